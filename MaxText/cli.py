@@ -1,0 +1,44 @@
+"""`maxloom NAME [CONFIG] key=value...`: finds the command, and turns errors into messages and exit codes."""
+
+import ast
+import difflib
+import importlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from MaxText import __version__
+from MaxText.errors import MaxloomError, Refusal
+from MaxText.pyconfig import Request
+from MaxText.pyconfig.files import BASE
+
+_COMMANDS = {path.stem: path for path in sorted((Path(__file__).parent / "commands").glob("[!_]*.py"))}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        if name == "--version":
+            print(f"maxloom {__version__}")
+        elif name in ("-h", "--help"):
+            print("usage: maxloom NAME [CONFIG] key=value...\n")
+            print("\n".join(f"  {command:32}{_help(command).splitlines()[0]}" for command in _COMMANDS))
+        elif name not in _COMMANDS:
+            nearest = difflib.get_close_matches(name, _COMMANDS, n=1)
+            raise Refusal(f"There is no command {name}. Try {nearest[0] if nearest else '--help'}.")
+        elif {"-h", "--help"} & set(rest):
+            print(f"usage: maxloom {name} [CONFIG] key=value...\n\n{_help(name)}\n\nAll keys are explained in {BASE}.")
+        else:
+            request = Request.parse(rest)
+            importlib.import_module(f"MaxText.commands.{name}").run(request)
+    except MaxloomError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _help(name: str) -> str:
+    """The command's docstring, read without importing JAX."""
+    return ast.get_docstring(ast.parse(_COMMANDS[name].read_text(encoding="utf-8"))) or ""

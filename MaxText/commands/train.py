@@ -1,0 +1,38 @@
+"""Train a model, or resume the run of that name.
+
+maxloom train run_name=demo
+maxloom train run_name=mine grain_train_files='corpus/*.jsonl' tokenizer_path=my.model steps=1000
+"""
+
+import os
+import shlex
+import sys
+
+from MaxText import console
+from MaxText.pyconfig import Config, Request
+from MaxText.run import configure, training
+from MaxText.run.folder import RunFolder
+
+
+def run(request: Request) -> None:
+    config = configure.for_training(request)
+    progress, folder = training.train(config), RunFolder.named(config.run)
+    console.say(f"Trained {progress.steps} steps. The run is in {folder.path}")
+    if config.checkpoint.enable_checkpointing and folder.tokenizer.exists():
+        console.say(f"Sample from it with:\n  {_decode_command(config)}")
+
+
+def _decode_command(config: Config) -> str:
+    """One that works as printed, from this folder, however maxloom was installed."""
+    script = os.path.join(os.path.dirname(os.path.dirname(__file__)), "decode.py")
+    program = [_short(sys.executable), _short(script), "configs/base.yml"]
+    changed = config.changed()
+    keys = [f"{key}={changed[key]}" for key in ("run_name", "base_output_directory", "prompt") if key in changed]
+    if config.decode.max_prefill_predict_length > (half := config.batch.max_target_length // 2):
+        keys.append(f"max_prefill_predict_length={half}")
+    return shlex.join([*program, *keys])
+
+
+def _short(path: str) -> str:
+    relative = os.path.relpath(path)
+    return path if relative.startswith("..") else relative

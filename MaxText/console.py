@@ -1,0 +1,30 @@
+"""Messages for the person who watches a command."""
+
+import sys
+
+from tqdm import tqdm
+
+_muted = False
+_said: set[str] = set()
+
+
+def mute() -> None:
+    """Drops `say` on all but the first host, which would only repeat it. Warnings still show."""
+    global _muted
+    _muted = True
+
+
+def say(message: str) -> None:
+    if not _muted:
+        tqdm.write(message, file=sys.stdout)
+        sys.stdout.flush()
+
+
+def warn(message: str) -> None:
+    tqdm.write(f"warning: {message}", file=sys.stderr)
+
+
+def warn_once(message: str) -> None:
+    if message not in _said:
+        _said.add(message)
+        warn(message)

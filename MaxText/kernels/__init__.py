@@ -1,0 +1,1 @@
+"""The numerical kernels. Every choice that depends on the device is made here."""

@@ -1,0 +1,30 @@
+"""cuDNN's fused attention for NVIDIA GPUs."""
+
+import jax
+import jax.numpy as jnp
+
+# The public wrapper has no packed documents.
+from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
+
+from MaxText.kernels.attention.options import AttentionOptions, name_context
+
+
+def obstacle(query: jax.Array, value: jax.Array, options: AttentionOptions) -> str:
+    """What cuDNN cannot do here, or nothing."""
+    if options.soft_cap:
+        return "has no soft cap"
+    if query.dtype == jnp.float32 or options.float32_operands:
+        return "has no float32 form"
+    if any(size % 8 or size > 256 for size in (query.shape[-1], value.shape[-1])):
+        return "needs a head size that is a multiple of 8, up to 256"
+    return ""
+
+
+def attend(
+    query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array | None, options: AttentionOptions
+) -> jax.Array:
+    mask = None if segments is None else segments[:, None, :, None] == segments[:, None, None, :]
+    mixed = dot_product_attention(
+        query, key, value, mask=mask, mask_type=MaskType.CAUSAL, sliding_window_length=options.window or None
+    )
+    return name_context(mixed)

@@ -1,0 +1,42 @@
+"""The reference: builds the whole score matrix."""
+
+import jax
+import jax.numpy as jnp
+
+from MaxText.kernels.attention.options import MASKED, AttentionOptions, name_context
+from MaxText.kernels.dropout import dropout
+
+
+def attend(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    segments: jax.Array | None,
+    options: AttentionOptions,
+    dropout_key: jax.Array | None = None,
+) -> jax.Array:
+    first = key.shape[1] - query.shape[1]
+    index = jnp.arange(key.shape[1])
+    visible = options.visible(index[first:], index)[None]
+    if segments is not None:
+        visible &= segments[:, first:, None] == segments[:, None, :]
+    return attend_where(query, key, value, visible, options, dropout_key)
+
+
+def attend_where(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    visible: jax.Array,  # [batch, queries, keys]
+    options: AttentionOptions,
+    dropout_key: jax.Array | None = None,
+) -> jax.Array:
+    batch, length, heads, channels = query.shape
+    grouped = query.reshape(batch, length, key.shape[2], -1, channels)
+    scores = options.scores("bqkgd,bskd->bkgqs", grouped, key)
+    if not (options.float32_scores or options.float32_operands):
+        scores = scores.astype(query.dtype).astype(jnp.float32)
+    weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, MASKED), axis=-1)
+    weights = dropout(weights, options.dropout_rate, dropout_key)
+    mixed = options.matmul.wide("bkgqs,bskd->bkgqd", weights, value).transpose(0, 3, 1, 2, 4)
+    return name_context(mixed.astype(query.dtype).reshape(batch, length, heads, -1))

@@ -1,0 +1,46 @@
+"""What all attention back ends agree on.
+
+A back end takes `query` [batch, queries, heads, channels], already scaled, and `key` and `value`
+[batch, keys, kv_heads, channels]. The queries belong to the last keys. `segments` [batch, keys] numbers the
+documents of each row, in runs; None means one document per row.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from MaxText.kernels.matmul import Matmul
+
+MASKED = -0.7 * float(jnp.finfo(jnp.float32).max)  # Finite, so that a fully masked block gives no NaN.
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionOptions:
+    matmul: Matmul
+    window: int = 0  # Keys that a query sees, itself included. 0: all earlier ones.
+    soft_cap: float = 0.0
+    dropout_rate: float = 0.0
+    float32_operands: bool = False
+    float32_scores: bool = False
+
+    def scores(self, equation: str, query: jax.Array, key: jax.Array) -> jax.Array:
+        matmul = self.matmul
+        if self.float32_operands:
+            matmul = dataclasses.replace(matmul, dtype=jnp.dtype(jnp.float32))
+        return soft_cap(matmul.wide(equation, query, key), self.soft_cap)
+
+    def visible(self, query_index: jax.Array, key_index: jax.Array) -> jax.Array:
+        distance = query_index[..., :, None] - key_index[..., None, :]
+        return (distance >= 0) & (distance < self.window) if self.window else distance >= 0
+
+
+def soft_cap(x: jax.Array, cap: float) -> jax.Array:
+    return cap * jnp.tanh(x / cap) if cap else x
+
+
+def name_context(outputs: Any) -> Any:
+    """Marks what a remat policy keeps to avoid running the kernel again."""
+    return jax.tree.map(lambda x: checkpoint_name(x, "context"), outputs)

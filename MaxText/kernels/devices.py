@@ -1,0 +1,38 @@
+"""Facts and defaults that depend on the device."""
+
+from typing import Any
+
+import psutil
+
+from MaxText.pyconfig.sections.execution import MemoryKeys
+
+# Dense bfloat16 TFLOP/s of one JAX device, from the makers' data sheets. The first match in `device_kind` counts.
+_PEAK_TFLOPS = {
+    "TPU v4": 275.0,
+    "TPU v5 lite": 197.0,
+    "TPU v5": 459.0,
+    "TPU v6 lite": 918.0,
+    "A100": 312.0,
+    "H100 PCIe": 756.0,
+    "H100 NVL": 835.0,
+    "H100": 989.0,
+    "H200 NVL": 835.0,
+    "H200": 989.0,
+}
+_DEEPEST_UNROLLED_ON_CPU = 12
+
+
+def peak_tflops(device_kind: str) -> float | None:
+    return next((peak for name, peak in _PEAK_TFLOPS.items() if name in device_kind), None)
+
+
+def settle_memory_keys(keys: MemoryKeys, device: Any, layers: int, bytes_without_remat: float) -> MemoryKeys:
+    """Replaces `auto`. A CPU is fastest unrolled and without recomputing, as far as compile time and memory allow."""
+    on_cpu = device.platform == "cpu"
+    # Total rather than free memory, so that a restart compiles the same program.
+    roomy = on_cpu and bytes_without_remat < psutil.virtual_memory().total / 3
+    chosen = {
+        "scan_layers": not (roomy and layers <= _DEEPEST_UNROLLED_ON_CPU),
+        "remat_policy": "none" if roomy else "full",
+    }
+    return keys.model_copy(update={key: value for key, value in chosen.items() if getattr(keys, key) == "auto"})

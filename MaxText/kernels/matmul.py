@@ -1,0 +1,67 @@
+"""The product of activations and weights."""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+@dataclasses.dataclass(frozen=True)
+class Matmul:
+    """Contracts the last axes of `x` with the first axes of a weight, on operands of `dtype`."""
+
+    dtype: jnp.dtype
+    precision: str
+    platform: str
+
+    def __call__(self, x: jax.Array, weight: jax.Array, contracted: int = 1) -> jax.Array:
+        x = x.astype(self.dtype)
+        if self.platform == "cpu" and self.dtype == jnp.bfloat16:
+            inner = math.prod(weight.shape[:contracted])
+            flat = _cpu_matmul(x.reshape(-1, inner), weight.reshape(inner, -1), weight.dtype)
+            return flat.reshape(*x.shape[:-contracted], *weight.shape[contracted:])
+        return jnp.tensordot(x, weight.astype(self.dtype), contracted, precision=self.precision)
+
+    def wide(self, equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
+        """An einsum with a float32 result, the form in which CPUs use their bfloat16 instructions."""
+        return jnp.einsum(
+            equation,
+            a.astype(self.dtype),
+            b.astype(self.dtype),
+            precision=self.precision,
+            preferred_element_type=jnp.float32,
+        )
+
+    def transposed(self, x: jax.Array) -> jax.Array:
+        """Swaps the last two axes, for a left operand. XLA would fold this into a CPU matmul and halve its speed."""
+        swapped = x.astype(self.dtype).swapaxes(-1, -2)
+        return lax.optimization_barrier(swapped) if self.platform == "cpu" else swapped
+
+
+_CPU = Matmul(jnp.dtype(jnp.bfloat16), "default", "cpu")
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _cpu_matmul(x: jax.Array, weight: jax.Array, weight_dtype: jnp.dtype) -> jax.Array:
+    """Autodiff would give the backward products a float32 operand, and with it float32 speed."""
+    return _cpu_forward(x, weight, weight_dtype)[0]
+
+
+def _cpu_forward(x: jax.Array, weight: jax.Array, _: jnp.dtype) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    weight = weight.astype(x.dtype)
+    return _CPU.wide("mk,kn->mn", x, weight).astype(x.dtype), (x, weight)
+
+
+def _cpu_backward(
+    weight_dtype: jnp.dtype, saved: tuple[jax.Array, jax.Array], grad: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    x, weight = saved
+    x_grad = _CPU.wide("mn,kn->mk", grad, weight)
+    weight_grad = _CPU.wide("km,mn->kn", _CPU.transposed(x), grad)
+    return x_grad.astype(x.dtype), weight_grad.astype(weight_dtype)
+
+
+_cpu_matmul.defvjp(_cpu_forward, _cpu_backward)

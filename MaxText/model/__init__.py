@@ -1,0 +1,1 @@
+"""The decoder: one block design, from which every family is specified."""

@@ -1,0 +1,54 @@
+"""The one decoder block: h = x + post(attention(pre(x))), y = h + post(mlp(pre(h)))."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
+
+from MaxText.kernels.dropout import dropout, subkey
+from MaxText.model.attention import Attention
+from MaxText.model.execution import RESIDUAL, Execution, Extras, LayerCache, Tokens
+from MaxText.model.mlp import Mlp
+from MaxText.model.norm import Norm
+from MaxText.model.spec import BlockSpec, ModelSpec
+
+
+class Block(nnx.Module):
+    def __init__(self, spec: BlockSpec, model: ModelSpec, execution: Execution) -> None:
+        self.spec, self.execution, self.dropout_rate = spec, execution, model.dropout_rate
+        self.pre_self_attention_layer_norm = Norm(model.embed, model.norm)
+        self.self_attention = Attention(spec.attention, model, execution)
+        if spec.post_attention_norm:
+            self.post_self_attention_norm = Norm(model.embed, model.norm)
+        if spec.residual != "parallel_shared_norm":
+            self.post_self_attention_layer_norm = Norm(model.embed, model.norm)  # MaxText's name for the pre-MLP norm.
+        self.mlp = Mlp(spec.mlp, model, execution)
+        if spec.post_mlp_norm:
+            self.post_ffw_norm = Norm(model.embed, model.norm)
+
+    def __call__(
+        self, x: jax.Array, tokens: Tokens, cache: LayerCache | None = None
+    ) -> tuple[jax.Array, LayerCache | None, Extras]:
+        spec, key = self.spec, tokens.dropout_key
+        x = checkpoint_name(self._spread(x), "decoder_layer_input")
+        normed = self._spread(self.pre_self_attention_layer_norm(x))
+        branch, cache = self.self_attention(normed, tokens._replace(dropout_key=subkey(key, 0)), cache)
+        if spec.post_attention_norm:
+            branch = self.post_self_attention_norm(branch)
+        h = x + self._spread(dropout(branch, self.dropout_rate, subkey(key, 1)))
+
+        if spec.residual != "parallel_shared_norm":
+            normed = self._spread(self.post_self_attention_layer_norm(h if spec.residual == "sequential" else x))
+        branch = self.mlp(normed)
+        if spec.post_mlp_norm:
+            branch = self.post_ffw_norm(branch)
+        y = h + self._spread(dropout(branch, self.dropout_rate, subkey(key, 2)))
+        return y, cache, _statistics(y) if self.execution.record_activations else {}
+
+    def _spread(self, x: jax.Array) -> jax.Array:
+        return self.execution.layout.constrain(x, RESIDUAL)
+
+
+def _statistics(y: jax.Array) -> Extras:
+    y = jax.lax.stop_gradient(y).astype(jnp.float32)
+    return {"activ_mean": y.mean(), "activ_stdev": y.std(), "activ_fraction_zero": jnp.mean(y == 0)}

@@ -1,0 +1,55 @@
+"""How a model is run, as opposed to what it computes, and what one call is given."""
+
+import dataclasses
+from typing import Any, NamedTuple, Protocol, Self
+
+import jax
+import jax.numpy as jnp
+
+from MaxText.kernels.attention import AttentionKernel
+from MaxText.kernels.attention.options import AttentionOptions
+from MaxText.kernels.matmul import Matmul
+from MaxText.parallel.layout import Layout
+from MaxText.pyconfig.sections.cluster import PipelineKeys
+from MaxText.pyconfig.sections.execution import MemoryKeys
+from MaxText.pyconfig.sections.precision import PrecisionKeys
+
+RESIDUAL = ("activation_batch", "activation_norm_length", "activation_embed")
+
+
+@dataclasses.dataclass(frozen=True)
+class Execution:
+    layout: Layout
+    precision: PrecisionKeys
+    memory: MemoryKeys  # With `auto` settled.
+    matmul: Matmul
+    attention: AttentionKernel
+    pipeline: PipelineKeys
+    layer_axis: int = 1
+    packed: bool = True  # False promises one document per row, with any padding at its end.
+    iota_embed: bool = False
+    record_activations: bool = False
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.matmul.dtype
+
+
+class Tokens(NamedTuple):
+    """What the layers know of their input besides its values."""
+
+    positions: jax.Array  # [batch, length]
+    segment_ids: jax.Array | None = None  # Documents, with 0 for padding. None: one document, no padding.
+    dropout_key: jax.Array | None = None  # None: no dropout.
+
+
+class LayerCache(Protocol):
+    """One layer's earlier keys and values. A pytree."""
+
+    def attend(
+        self, query: jax.Array, key: jax.Array, value: jax.Array, positions: jax.Array, options: AttentionOptions
+    ) -> tuple[jax.Array, Self]:
+        """Adds the new keys and values, and attends over all."""
+
+
+Extras = dict[str, Any]  # By-products of a layer, such as auxiliary losses and statistics.

@@ -1,0 +1,110 @@
+"""The whole model: pure functions of a plain parameter tree, which has the layout of a checkpoint."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from MaxText.kernels.cross_entropy import Head
+from MaxText.kernels.dropout import dropout, subkey
+from MaxText.model.execution import RESIDUAL, Execution, Extras, LayerCache, Tokens
+from MaxText.model.norm import Norm
+from MaxText.model.spec import ModelSpec
+from MaxText.model.stack import Stack
+from MaxText.model.weights import Blueprint, Init, Tree, WeightSpec, initial_values
+
+
+class Transformer:
+    def __init__(self, spec: ModelSpec, execution: Execution) -> None:
+        self.spec, self.execution = spec, execution
+        self.stacks = {group.name: Stack(group, spec, execution) for group in spec.groups}
+        self._final_norm = Blueprint(Norm(spec.embed, spec.norm))
+        decoder = {name: stack.weights for name, stack in self.stacks.items()}
+        decoder["decoder_norm"] = self._final_norm.weights
+        if not spec.tied_head:
+            init = Init("truncated", spec.embed**-0.5)
+            decoder["logits_dense"] = {"kernel": WeightSpec((spec.embed, spec.vocab_size), ("embed", "vocab"), init)}
+        table = WeightSpec((spec.vocab_size, spec.embed), ("vocab", "embed"), Init("normal", 1.0))
+        self.weights: Tree = {"token_embedder": {"embedding": table}, "decoder": decoder}
+
+        precision, float32 = execution.precision, jnp.dtype(jnp.float32)
+        matmul = dataclasses.replace(
+            execution.matmul, dtype=float32 if precision.logits_dot_in_fp32 else execution.dtype
+        )
+        logits_dtype = float32 if precision.cast_logits_to_fp32 else matmul.dtype
+        self.head = Head(
+            matmul, execution.layout, spec.vocab_size, spec.logits_scale, spec.logits_soft_cap, logits_dtype
+        )
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(math.prod(weight.stored_shape) for weight in jax.tree.leaves(self.weights))
+
+    def abstract_params(self) -> Tree:
+        """Shapes, types and shardings, without values."""
+        layout, dtype = self.execution.layout, jnp.dtype(self.execution.precision.weight_dtype)
+        return jax.tree.map(
+            lambda weight: jax.ShapeDtypeStruct(
+                weight.stored_shape, dtype, sharding=layout.sharding(weight.stored_axes, weight.stored_shape)
+            ),
+            self.weights,
+        )
+
+    def init(self, seed: int) -> Tree:
+        """Creates the weights already sharded."""
+        dtype = jnp.dtype(self.execution.precision.weight_dtype)
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_params())
+        draw = jax.jit(lambda key: initial_values(self.weights, key, dtype), out_shardings=shardings)
+        return draw(jax.random.key(seed, impl="threefry2x32"))
+
+    def hidden(self, params: Tree, inputs: jax.Array, tokens: Tokens) -> tuple[jax.Array, Extras]:
+        """The normalised output [batch, length, embed], and each extra stacked over the layers that make it."""
+        x = self.embed(params, inputs, tokens._replace(dropout_key=subkey(tokens.dropout_key, 0)))
+        collected: dict[str, list[jax.Array]] = {}
+        for index, (name, stack) in enumerate(self.stacks.items(), 1):
+            x, extras = stack(
+                params["decoder"][name], x, tokens._replace(dropout_key=subkey(tokens.dropout_key, index))
+            )
+            for extra in {extra for block in extras for extra in block}:
+                by_repeat = jnp.stack([block[extra] for block in extras if extra in block], axis=1)
+                collected.setdefault(extra, []).append(by_repeat.reshape(-1, *by_repeat.shape[2:]))
+        return self._finish(params, x), {extra: jnp.concatenate(parts) for extra, parts in collected.items()}
+
+    def hidden_cached(
+        self, unstacked: Tree, inputs: jax.Array, tokens: Tokens, caches: Sequence[LayerCache]
+    ) -> tuple[jax.Array, list[Any]]:
+        """As `hidden`, continuing from one cache for each block. Takes the result of `unstack`."""
+        x = self.embed(unstacked, inputs, tokens)
+        updated: list[Any] = []
+        for name, stack in self.stacks.items():
+            for layer in unstacked["decoder"][name]:
+                x, new, _ = stack.once(layer, x, tokens, caches[len(updated) :])
+                updated += new
+        return self._finish(unstacked, x), updated
+
+    def unstack(self, params: Tree) -> Tree:
+        """Gives each layer its own arrays. Slicing them out of the stack would copy them for every decoded token."""
+        layers = {name: stack.unstack(params["decoder"][name]) for name, stack in self.stacks.items()}
+        return params | {"decoder": params["decoder"] | layers}
+
+    def logits(self, params: Tree, inputs: jax.Array, tokens: Tokens) -> jax.Array:
+        return self.head.logits(self.hidden(params, inputs, tokens)[0], self.head_kernel(params))
+
+    def head_kernel(self, params: Tree) -> jax.Array:
+        if self.spec.tied_head:
+            return params["token_embedder"]["embedding"].T
+        return params["decoder"]["logits_dense"]["kernel"]
+
+    def embed(self, params: Tree, inputs: jax.Array, tokens: Tokens) -> jax.Array:
+        table, execution = params["token_embedder"]["embedding"], self.execution
+        if execution.iota_embed:
+            x = execution.matmul(jax.nn.one_hot(inputs, len(table), dtype=execution.dtype), table)
+        else:
+            x = table.at[inputs].get(mode="promise_in_bounds").astype(execution.dtype)  # Ids are checked on the host.
+        return dropout(execution.layout.constrain(x, RESIDUAL), self.spec.dropout_rate, tokens.dropout_key)
+
+    def _finish(self, params: Tree, x: jax.Array) -> jax.Array:
+        return self._final_norm.bind(params["decoder"]["decoder_norm"])(x)

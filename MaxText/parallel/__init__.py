@@ -1,0 +1,1 @@
+"""Processes, devices, the mesh, and how arrays are laid over it."""

@@ -1,0 +1,66 @@
+"""The one place where logical array axes become mesh axes."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+Axes = Sequence[str | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    mesh: Mesh
+    rules: tuple[tuple[str, tuple[str, ...]], ...]
+
+    @property
+    def platform(self) -> str:
+        return self.mesh.devices.flat[0].platform
+
+    def size(self, mesh_axes: Iterable[str]) -> int:
+        return math.prod(self.mesh.shape.get(axis, 1) for axis in mesh_axes)
+
+    def assign(self, axes: Axes, shape: Sequence[int], without: Iterable[str] = ()) -> list[tuple[str, ...]]:
+        """The mesh axes of each dimension, by first fit. One that does not divide its dimension is left out."""
+        assigned: dict[int, tuple[str, ...]] = {}
+        taken: set[str] = set()
+        for name, offered in self.rules:
+            wanted = [axis for axis in offered if axis not in without]
+            if name in axes and (dimension := axes.index(name)) not in assigned and taken.isdisjoint(wanted):
+                assigned[dimension] = self.dividing(wanted, shape[dimension])
+                taken.update(wanted)
+        return [assigned.get(dimension, ()) for dimension in range(len(axes))]
+
+    def dividing(self, mesh_axes: Iterable[str], length: int) -> tuple[str, ...]:
+        """As many of the mesh axes as divide the length together, without those of size 1."""
+        kept: tuple[str, ...] = ()
+        for axis in mesh_axes:
+            if self.size([axis]) > 1 and length % self.size([*kept, axis]) == 0:
+                kept += (axis,)
+        return kept
+
+    def offered(self, name: str) -> tuple[str, ...]:
+        """The mesh axes, larger than 1, of the first rule for a logical axis."""
+        return next((self.dividing(axes, 0) for rule, axes in self.rules if rule == name), ())
+
+    def sharding(self, axes: Axes = (), shape: Sequence[int] = ()) -> NamedSharding:
+        return NamedSharding(self.mesh, partition(*self.assign(axes, shape)))
+
+    def constrain(self, x: jax.Array, axes: Axes, without: Iterable[str] = ()) -> jax.Array:
+        return self.pin(x, partition(*self.assign(axes, x.shape, without)))
+
+    def pin(self, x: jax.Array, spec: PartitionSpec) -> jax.Array:
+        return x if self.mesh.size == 1 else jax.lax.with_sharding_constraint(x, NamedSharding(self.mesh, spec))
+
+    def per_device(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
+        """Runs the function on each device's own shards, which the two trees of `PartitionSpec` describe."""
+        if self.mesh.size == 1:
+            return function
+        return jax.shard_map(function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+
+
+def partition(*dimensions: Sequence[str]) -> PartitionSpec:
+    return PartitionSpec(*(tuple(axes) or None for axes in dimensions))

@@ -1,0 +1,81 @@
+"""Arranges devices into the named mesh."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import Mesh
+
+from MaxText.errors import Refusal
+from MaxText.parallel.layout import Layout
+from MaxText.pyconfig.sections.cluster import MeshKeys, axis_key
+
+
+def build_layout(keys: MeshKeys, devices: Sequence[Any]) -> Layout:
+    slices = count_slices(keys, devices)
+    within = axis_sizes(keys, "ici", len(devices) // slices)
+    across = axis_sizes(keys, "dcn", slices)
+    names = list(keys.mesh_axes)
+    if within.get("stage", 1) * across.get("stage", 1) > 1:  # Stages talk least, so they get the slowest links.
+        names.sort(key=lambda name: name != "stage")
+    grid = _arrange(keys, devices, [within[name] for name in names], [across[name] for name in names])
+    return Layout(Mesh(grid, tuple(names)), keys.logical_axis_rules)
+
+
+def count_slices(keys: MeshKeys, devices: Sequence[Any]) -> int:
+    reported = len({_slice_of(device) for device in devices})
+    if keys.num_slices in (-1, reported):
+        return reported
+    if devices[0].platform == "tpu" or len(devices) % keys.num_slices:
+        raise Refusal(
+            f"num_slices={keys.num_slices} does not fit {len(devices)} devices in {reported} slice(s). Set it to -1."
+        )
+    return keys.num_slices
+
+
+def axis_sizes(keys: MeshKeys, network: str, count: int) -> dict[str, int]:
+    """Sizes of the ici or dcn axes, with the -1 filled in so that they multiply to `count`."""
+    sizes = {axis: getattr(keys, axis_key(network, axis)) for axis in keys.mesh_axes}
+    open_axes = [axis for axis, size in sizes.items() if size == -1]
+    fixed = math.prod(size for size in sizes.values() if size != -1)
+    named = " ".join(f"{axis_key(network, axis)}={size}" for axis, size in sizes.items() if size != 1)
+    if len(open_axes) > 1:
+        raise Refusal(f"{named}: only one of these may be -1. Give the others a size.")
+    if count % fixed or (not open_axes and fixed != count):
+        unit = "device(s) in a slice" if network == "ici" else "slice(s)"
+        raise Refusal(
+            f"The mesh does not fit: {named or f'the {network}_* keys'} ask(s) for "
+            f"{'a multiple of ' if open_axes else ''}{fixed}, but there are {count} {unit}.\n"
+            f"Choose sizes whose product is {count}; one of them may be -1."
+        )
+    return sizes | dict.fromkeys(open_axes, count // fixed)
+
+
+def describe_mesh(mesh: Mesh) -> str:
+    return " x ".join(f"{axis}={size}" for axis, size in mesh.shape.items() if size > 1) or "one device"
+
+
+def _slice_of(device: Any) -> int:
+    return (getattr(device, "slice_index", 0) or 0) if device.platform != "cpu" else 0
+
+
+def _arrange(keys: MeshKeys, devices: Sequence[Any], within: list[int], across: list[int]) -> np.ndarray:
+    ordered = sorted(devices, key=lambda device: (_slice_of(device), device.process_index, device.id))
+    size = math.prod(within)
+    slices = np.empty(math.prod(across), object)
+    for index in range(len(slices)):
+        slices[index] = _arrange_slice(keys, ordered[index * size : (index + 1) * size], within)
+    return np.block(slices.reshape(across).tolist())
+
+
+def _arrange_slice(keys: MeshKeys, devices: Sequence[Any], shape: list[int]) -> np.ndarray:
+    try:
+        return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=keys.allow_split_physical_axes)
+    except RuntimeError:
+        sizes = " x ".join(str(size) for size in shape if size > 1)
+        raise Refusal(
+            f"A {sizes} mesh does not map onto whole axes of this TPU slice. "
+            "Set allow_split_physical_axes=true, or choose other ici_* sizes."
+        ) from None

@@ -1,0 +1,46 @@
+"""Starts JAX in this process. Call it before anything touches a device."""
+
+import ctypes
+import logging
+import os
+import platform
+from typing import Any
+
+import jax
+
+from MaxText import console
+from MaxText.errors import Refusal
+from MaxText.pyconfig.sections.cluster import RuntimeKeys
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def start(keys: RuntimeKeys) -> list[Any]:
+    """Returns the devices of all hosts."""
+    _keep_freed_memory()
+    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax and Grain narrate routine work as warnings.
+    if keys.jax_debug_log_modules:
+        jax.config.update("jax_debug_log_modules", keys.jax_debug_log_modules)
+    jax.config.update("jax_compilation_cache_dir", os.path.expanduser(keys.jax_cache_dir) or None)
+    kind = keys.hardware.removesuffix("_multiprocess")
+    if kind == "cpu":
+        jax.config.update("jax_platforms", "cpu")
+    try:
+        devices = jax.devices(None if kind == "auto" else kind)
+    except RuntimeError as error:
+        raise Refusal(
+            f"hardware={keys.hardware}, but JAX finds no such device: {str(error).splitlines()[0]}\n"
+            "Set hardware=auto or hardware=cpu, or install the driver with ./setup.sh DEVICE=gpu or DEVICE=tpu."
+        ) from None
+    if jax.process_index():
+        console.mute()
+    return devices
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large buffers back to the kernel, and a CPU step then faults every page in again."""
+    if platform.libc_ver()[0] != "glibc" or any(name.startswith("MALLOC_") for name in os.environ):
+        return
+    libc = ctypes.CDLL(None)
+    for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
+        libc.mallopt(option, value)

@@ -1,0 +1,79 @@
+"""Finds and reads YAML files, the packaged ones included."""
+
+import codecs
+import functools
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from MaxText.errors import Refusal
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel has configs/ and assets/ inside the package; a checkout has them beside it.
+ROOT = _PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent
+CONFIGS = ROOT / "configs"
+BASE = CONFIGS / "base.yml"
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+# A run_name such as 2025-01-31 is text.
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
+
+
+def parse_yaml(text: str, origin: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise Refusal(f"{origin}{line} is not valid YAML: {error.problem}.") from None
+    except yaml.YAMLError:
+        raise Refusal(f"{origin} is not valid YAML: it holds control characters. Save it as UTF-8 text.") from None
+
+
+def read_keys(path: Path) -> dict[str, Any]:
+    try:
+        raw = path.read_bytes()
+        text = raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    except OSError as error:
+        raise Refusal(f"{path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise Refusal(f"{path}, line {line} is not UTF-8. Save the file as UTF-8.") from None
+    keys = parse_yaml(text, str(path))
+    if not isinstance(keys, dict | None):
+        raise Refusal(f"{path} should hold 'key: value' lines, but holds a {type(keys).__name__}.")
+    return {str(key): value for key, value in (keys or {}).items()}
+
+
+@functools.cache
+def defaults() -> dict[str, Any]:
+    return read_keys(BASE)
+
+
+def find_config(name: str, beside: Path = Path()) -> Path:
+    """The file as named, else the packaged config of that name."""
+    short = name.removeprefix("MaxText/").removeprefix("configs/")
+    for path in (beside / Path(name).expanduser(), CONFIGS / short, CONFIGS / f"{short}.yml"):
+        if path.is_file():
+            return path.resolve()
+    raise Refusal(f"There is no config {name}, neither in {beside.resolve()} nor among the packaged ones in {CONFIGS}.")
+
+
+def find_asset(name: str, beside: Path) -> str:
+    """A relative path that does not exist as given, tried beside the config and then in the package."""
+    if name and "://" not in name and not Path(name).exists():
+        for path in (beside / name, ROOT / name):
+            if path.exists():
+                return str(path)
+    return name

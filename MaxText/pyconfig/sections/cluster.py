@@ -1,0 +1,146 @@
+"""Processes, devices and how the work is spread over them."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from MaxText.errors import Refusal
+from MaxText.pyconfig.section import (
+    Count,
+    CountOrUnset,
+    NonNegative,
+    Positive,
+    PositiveOrUnset,
+    Section,
+    Share,
+    unbuilt,
+)
+
+MeshAxes = Annotated[tuple[str, ...], BeforeValidator(lambda axes: [axes] if isinstance(axes, str) else axes or [])]
+
+AXES = (
+    "data",
+    "stage",
+    "fsdp",
+    "fsdp_transpose",
+    "sequence",
+    "tensor",
+    "tensor_transpose",
+    "tensor_sequence",
+    "expert",
+    "autoregressive",
+)
+
+
+def axis_key(network: str, axis: str) -> str:
+    """The key with the size of a mesh axis on the ici or dcn network."""
+    return f"{network}_{'pipeline' if axis == 'stage' else axis}_parallelism"
+
+
+class RuntimeKeys(Section):
+    hardware: Literal["auto", "cpu", "gpu", "gpu_multiprocess", "tpu"]
+    jax_cache_dir: str
+    jax_debug_log_modules: str
+    skip_jax_distributed_system: bool
+    jax_distributed_initialization_timeout: Positive
+    enable_single_controller: bool
+    dump_hlo: bool
+    dump_hlo_local_dir: str
+    dump_hlo_delete_local_after: bool
+    dump_hlo_gcs_dir: str
+    dump_hlo_module_name: str
+    dump_hlo_xla_flags: str
+    dump_hlo_upload_all: bool
+
+    refused = {"enable_single_controller": "it needs Pathways; start one process per host"} | unbuilt(
+        "dump_hlo dump_hlo_local_dir dump_hlo_delete_local_after dump_hlo_gcs_dir dump_hlo_module_name "
+        "dump_hlo_xla_flags dump_hlo_upload_all"
+    )
+
+
+class MeshKeys(Section):
+    mesh_axes: tuple[str, ...]
+    ici_data_parallelism: PositiveOrUnset
+    ici_fsdp_parallelism: PositiveOrUnset
+    ici_fsdp_transpose_parallelism: PositiveOrUnset
+    ici_sequence_parallelism: PositiveOrUnset
+    ici_tensor_parallelism: PositiveOrUnset
+    ici_tensor_transpose_parallelism: PositiveOrUnset
+    ici_tensor_sequence_parallelism: PositiveOrUnset
+    ici_expert_parallelism: PositiveOrUnset
+    ici_pipeline_parallelism: PositiveOrUnset
+    ici_autoregressive_parallelism: PositiveOrUnset
+    dcn_data_parallelism: PositiveOrUnset
+    dcn_fsdp_parallelism: PositiveOrUnset
+    dcn_fsdp_transpose_parallelism: PositiveOrUnset
+    dcn_sequence_parallelism: PositiveOrUnset
+    dcn_tensor_parallelism: PositiveOrUnset
+    dcn_tensor_transpose_parallelism: PositiveOrUnset
+    dcn_tensor_sequence_parallelism: PositiveOrUnset
+    dcn_expert_parallelism: PositiveOrUnset
+    dcn_pipeline_parallelism: PositiveOrUnset
+    dcn_autoregressive_parallelism: PositiveOrUnset
+    num_slices: PositiveOrUnset
+    sharding_tolerance: NonNegative
+    allow_split_physical_axes: bool
+    custom_mesh: Literal["", "hybrid_ring_64x4", "hybrid_ring_32x8"]
+    optimize_mesh_for_tpu_v6e: bool
+    data_sharding: tuple[MeshAxes]
+    logical_axis_rules: tuple[tuple[str, MeshAxes], ...]
+
+    refused = unbuilt("custom_mesh optimize_mesh_for_tpu_v6e ici_pipeline_parallelism dcn_pipeline_parallelism")
+
+    def check(self) -> None:
+        if sorted(self.mesh_axes) != sorted(AXES):
+            raise Refusal(f"mesh_axes={list(self.mesh_axes)} should list each of these once: {', '.join(AXES)}.")
+        for owner, axes in (*self.logical_axis_rules, ("data_sharding", self.data_sharding[0])):
+            for axis in set(axes) - set(AXES):
+                raise Refusal(f"The rule for {owner} names {axis}, which is not one of: {', '.join(AXES)}.")
+
+
+class PipelineKeys(Section):
+    num_layers_per_pipeline_stage: Positive
+    num_pipeline_repeats: PositiveOrUnset
+    num_pipeline_microbatches: PositiveOrUnset
+    num_layers_in_first_pipeline_stage: CountOrUnset
+    num_layers_in_last_pipeline_stage: CountOrUnset
+    pipeline_delay_activation_forwarding: bool
+    pipeline_fsdp_ag_once: bool
+    scan_pipeline_iterations: bool
+    set_remat_policy_on_pipeline_iterations: bool
+    set_remat_policy_on_layers_per_stage: bool
+
+    refused = unbuilt(
+        "num_layers_per_pipeline_stage num_pipeline_repeats num_pipeline_microbatches "
+        "num_layers_in_first_pipeline_stage num_layers_in_last_pipeline_stage "
+        "pipeline_delay_activation_forwarding pipeline_fsdp_ag_once scan_pipeline_iterations "
+        "set_remat_policy_on_pipeline_iterations set_remat_policy_on_layers_per_stage"
+    )
+
+
+class PlanningKeys(Section):
+    compile_topology: str
+    compile_topology_num_slices: PositiveOrUnset
+    compiled_trainstep_file: str
+    auto_config: bool
+    auto_config_memory_fraction: Annotated[Share, Field(gt=0)]
+    auto_config_reference_batch: Count
+
+    refused = unbuilt(
+        "compile_topology compile_topology_num_slices compiled_trainstep_file auto_config "
+        "auto_config_memory_fraction auto_config_reference_batch"
+    )
+
+
+class LaunchKeys(Section):
+    launch_cluster: str
+    launch_image: str
+    launch_project: str
+    launch_zone: str
+    launch_max_restarts: Count
+    launch_dry_run: bool
+    compiler_flags: tuple[str, ...]
+
+    refused = unbuilt(
+        "launch_cluster launch_image launch_project launch_zone launch_max_restarts launch_dry_run compiler_flags"
+    )

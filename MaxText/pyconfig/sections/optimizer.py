@@ -1,0 +1,34 @@
+"""The update rule and its schedule."""
+
+from typing import Literal
+
+from MaxText.pyconfig.section import (
+    CountOrUnset,
+    NonNegative,
+    PositiveOrUnset,
+    Rate,
+    Section,
+    Share,
+    unbuilt,
+)
+
+
+class OptimizerKeys(Section):
+    opt_type: Literal["adamw"]
+    learning_rate: NonNegative
+    lr_schedule_type: Literal["cosine"]
+    cosine_learning_rate_final_fraction: Share
+    warmup_steps_fraction: Share
+    warmup_steps: CountOrUnset
+    learning_rate_schedule_steps: PositiveOrUnset
+    gradient_clipping_threshold: NonNegative
+    adam_b1: Rate
+    adam_b2: Rate
+    adam_eps: NonNegative
+    adam_eps_root: NonNegative
+    adam_weight_decay: NonNegative
+    adamw_mask: tuple[str, ...]
+    mu_dtype: Literal["", "float32", "bfloat16"]
+    z_loss_multiplier: NonNegative
+
+    refused = unbuilt("adamw_mask mu_dtype")

@@ -1,0 +1,62 @@
+"""What a run shows of itself."""
+
+from typing import Literal
+
+from MaxText.pyconfig.section import (
+    Count,
+    CountOrUnset,
+    Positive,
+    Section,
+    unbuilt,
+)
+
+
+class TelemetryKeys(Section):
+    log_period: Positive
+    metrics_file: str
+    enable_tensorboard: bool
+    gcs_metrics: bool
+    save_config_to_gcs: bool
+    record_internal_nn_metrics: bool
+    wandb_project: str
+    report_path: str
+    report_runs: tuple[str, ...]
+    profiler: Literal["", "xplane", "nsys"]
+    skip_first_n_steps_for_profiler: Count
+    profiler_steps: Positive
+    profile_cleanly: bool
+    profile_periodically_period: CountOrUnset
+    upload_all_profiler_results: bool
+    collect_stack_trace: bool
+    stack_trace_to_cloud: bool
+    stack_trace_interval_seconds: Positive
+    enable_goodput_recording: bool
+    monitor_goodput: bool
+    goodput_upload_interval_seconds: Positive
+    monitor_step_time_deviation: bool
+    step_deviation_interval_seconds: Positive
+    prometheus_port: Count
+    report_heartbeat_metric_for_gcp_monitoring: bool
+    heartbeat_reporting_interval_in_seconds: Positive
+    report_performance_metric_for_gcp_monitoring: bool
+    enable_checkpoint_cloud_logger: bool
+    enable_pathways_goodput: bool
+    use_vertex_tensorboard: bool
+    vertex_tensorboard_project: str
+    vertex_tensorboard_region: str
+
+    refused = {
+        "enable_pathways_goodput": "it needs Pathways; use enable_goodput_recording",
+        "use_vertex_tensorboard": "it needs Vertex AI; point TensorBoard at the run's tensorboard folder",
+        "vertex_tensorboard_project": "it needs Vertex AI; point TensorBoard at the run's tensorboard folder",
+        "vertex_tensorboard_region": "it needs Vertex AI; point TensorBoard at the run's tensorboard folder",
+    } | unbuilt(
+        "gcs_metrics record_internal_nn_metrics wandb_project report_path report_runs profiler "
+        "skip_first_n_steps_for_profiler profiler_steps profile_cleanly profile_periodically_period "
+        "upload_all_profiler_results collect_stack_trace stack_trace_to_cloud stack_trace_interval_seconds "
+        "enable_goodput_recording monitor_goodput goodput_upload_interval_seconds monitor_step_time_deviation "
+        "step_deviation_interval_seconds prometheus_port report_heartbeat_metric_for_gcp_monitoring "
+        "heartbeat_reporting_interval_in_seconds report_performance_metric_for_gcp_monitoring "
+        "enable_checkpoint_cloud_logger"
+    )
+    hints = {"save_config_to_gcs": "config.yml is always written"}

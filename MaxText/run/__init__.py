@@ -1,0 +1,1 @@
+"""Assembles the parts. The only code that sees every key."""

@@ -1,0 +1,117 @@
+"""Builds the model and the step for a set of devices, real or only described. Nothing here touches one."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+
+from MaxText import console
+from MaxText.data.batch import Batch, BatchPlan, plan_batches
+from MaxText.errors import Refusal
+from MaxText.kernels.attention import AttentionKernel
+from MaxText.kernels.devices import peak_tflops, settle_memory_keys
+from MaxText.kernels.matmul import Matmul
+from MaxText.model import cost
+from MaxText.model.execution import Execution
+from MaxText.model.families import model_spec
+from MaxText.model.transformer import Transformer
+from MaxText.parallel.balance import check_batch_split, check_weight_split
+from MaxText.parallel.layout import partition
+from MaxText.parallel.mesh import build_layout, describe_mesh
+from MaxText.pyconfig import Config
+from MaxText.run.learning import build_stepper
+from MaxText.telemetry.recorder import StepCost
+from MaxText.training.step import Stepper
+
+
+def build_model(config: Config, devices: Sequence[Any], tokens: int = 0, packed: bool = True) -> Transformer:
+    """`tokens` is the size of a training micro batch; without it, the model is for inference."""
+    spec, precision = model_spec(config.model, config.positions, config.experts), config.precision
+    layout = build_layout(config.mesh, devices)
+    matmul = Matmul(jnp.dtype(precision.dtype), precision.matmul_precision, layout.platform)
+    host_bytes = (4 * tokens * cost.activation_values(spec) + 3 * cost.weight_flops(spec)) / jax.process_count()
+    execution = Execution(
+        layout=layout,
+        precision=precision,
+        memory=settle_memory_keys(config.memory, devices[0], len(spec.blocks), host_bytes),
+        matmul=matmul,
+        attention=AttentionKernel(config.attention, layout),
+        pipeline=config.pipeline,
+        layer_axis=config.model.param_scan_axis,
+        packed=packed,
+        iota_embed=config.model.use_iota_embed,
+        record_activations=bool(tokens) and config.telemetry.record_internal_nn_metrics,
+    )
+    return Transformer(spec, execution)
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A training run, resolved against its devices."""
+
+    config: Config
+    plan: BatchPlan
+    steps: int
+    stepper: Stepper
+
+    @property
+    def model(self) -> Transformer:
+        return self.stepper.model
+
+    def batch_sharding(self, rows: int) -> NamedSharding:
+        layout = self.model.execution.layout
+        return NamedSharding(layout.mesh, partition(layout.dividing(self.config.mesh.data_sharding[0], rows)))
+
+    def lower(self) -> Any:
+        rows, sharding = self.plan.rows, self.batch_sharding(self.plan.rows)
+        batch = (
+            jax.ShapeDtypeStruct((rows, self.plan.length), x.dtype, sharding=sharding) for x in Batch.padding(1, 1)
+        )
+        return self.stepper.jitted().lower(self.stepper.abstract_state, Batch(*batch))
+
+    def step_cost(self) -> StepCost:
+        mesh, spec = self.model.execution.layout.mesh, self.model.spec
+        tokens = self.plan.tokens / mesh.size
+        flops = cost.weight_flops(spec) + cost.attention_flops(spec, self.plan.length)
+        return StepCost(tokens, tokens * flops / 1e12, peak_tflops(mesh.devices.flat[0].device_kind))
+
+    def describe(self) -> None:
+        execution, plan = self.model.execution, self.plan
+        mesh, memory, count = execution.layout.mesh, execution.memory, self.model.parameter_count
+        if self.config.run.log_config:
+            console.say("keys: " + " ".join(f"{key}={value}" for key, value in self.config.changed().items()))
+        for hint in self.config.hints():
+            console.say(f"note: {hint}")
+        console.say(f"devices: {mesh.size} x {mesh.devices.flat[0].device_kind}; mesh: {describe_mesh(mesh)}")
+        console.say(f"number parameters: {count / 1e9:.3f} billion")
+        console.say(
+            f"model: {count:,} parameters, {len(self.model.spec.blocks)} layers, {execution.dtype}, attention="
+            f"{execution.attention.name} scan_layers={memory.scan_layers} remat_policy={memory.remat_policy}"
+        )
+        console.say(
+            f"batch: {plan.tokens:,} tokens per step, as {plan.accumulation} x {plan.micro} rows of {plan.length}; "
+            f"{self.steps:,} steps"
+        )
+
+
+def build_job(config: Config, devices: Sequence[Any], packed: bool = True) -> Job:
+    plan = plan_batches(config.batch, len(devices))
+    model = build_model(config, devices, plan.micro * plan.length, packed)
+    check_weight_split(model.execution.layout, model.weights, config.mesh.sharding_tolerance)
+    check_batch_split(model.execution.layout, plan.micro)
+    steps = count_steps(config, plan)
+    return Job(config, plan, steps, build_stepper(config, model, plan, steps))
+
+
+def count_steps(config: Config, plan: BatchPlan) -> int:
+    if budget := config.run.max_train_tokens:
+        if budget < plan.tokens:
+            raise Refusal(f"max_train_tokens={budget} is less than the {plan.tokens} tokens of one step. Raise it.")
+        return budget // plan.tokens
+    steps = config.optimizer.learning_rate_schedule_steps if config.run.steps == -1 else config.run.steps
+    if steps == -1:
+        raise Refusal("steps and learning_rate_schedule_steps are both -1. Set one of them.")
+    return steps

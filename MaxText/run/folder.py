@@ -1,0 +1,57 @@
+"""The layout of a run's folder."""
+
+import dataclasses
+from typing import Any
+
+import yaml
+from etils import epath
+
+from MaxText.errors import Refusal
+from MaxText.pyconfig import Config
+from MaxText.pyconfig.files import parse_yaml
+from MaxText.pyconfig.sections.run import RunKeys
+
+
+@dataclasses.dataclass(frozen=True)
+class RunFolder:
+    path: epath.Path
+
+    @classmethod
+    def named(cls, keys: RunKeys) -> "RunFolder":
+        if not keys.run_name:
+            raise Refusal("run_name is empty. Add run_name=NAME; it names the folder that the run is kept in.")
+        return cls((epath.Path(keys.base_output_directory).expanduser() / keys.run_name).resolve())
+
+    @classmethod
+    def holding(cls, path: str) -> "RunFolder | None":
+        """The run that a path is, or is a checkpoint of."""
+        folder = epath.Path(path).expanduser().resolve()
+        for candidate in (folder, folder.parent, folder.parent.parent, folder.parent.parent.parent):
+            run = cls(candidate)
+            if (folder == candidate or folder.is_relative_to(run.checkpoints)) and run.config.exists():
+                return run
+        return None
+
+    @property
+    def checkpoints(self) -> epath.Path:
+        return self.path / "checkpoints"
+
+    @property
+    def config(self) -> epath.Path:
+        return self.path / "config.yml"
+
+    @property
+    def tokenizer(self) -> epath.Path:
+        return self.path / "tokenizer"
+
+    def saved_keys(self) -> dict[str, Any]:
+        return parse_yaml(self.config.read_text(), str(self.config))
+
+    def write_config(self, config: Config) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            draft = self.path / "config.yml.tmp"
+            draft.write_text(yaml.safe_dump(config.flat(), sort_keys=False, default_flow_style=None))
+            draft.replace(self.config)
+        except OSError as error:
+            raise Refusal(f"{self.path} cannot be written: {error.strerror}. Check base_output_directory.") from None

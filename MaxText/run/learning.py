@@ -1,0 +1,23 @@
+"""Chooses the objective and the update rule."""
+
+from MaxText.data.batch import BatchPlan
+from MaxText.model.transformer import Transformer
+from MaxText.pyconfig import Config
+from MaxText.training.guards import Guard
+from MaxText.training.objective import NextToken
+from MaxText.training.optimizer import build_optimizer
+from MaxText.training.schedule import learning_rate_schedule
+from MaxText.training.step import Stepper
+
+
+def build_stepper(config: Config, model: Transformer, plan: BatchPlan, steps: int) -> Stepper:
+    return Stepper(
+        model=model,
+        objective=NextToken(model, config.optimizer.z_loss_multiplier),
+        optimizer=build_optimizer(config.optimizer),
+        schedule=learning_rate_schedule(config.optimizer, steps),
+        guard=Guard(config.guards),
+        accumulation=plan.accumulation,
+        clip=config.optimizer.gradient_clipping_threshold,
+        dropout_seed=config.run.init_weights_seed if config.run.enable_dropout else None,
+    )

@@ -1,0 +1,1 @@
+"""The objective, the update, and the loop around them."""

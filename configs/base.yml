@@ -1,0 +1,437 @@
+# Every key, its default and its meaning. Override with another YAML, M_<KEY> variables or key=value arguments.
+# docs/configuration.md is generated from this file: keep one comment per key, on the key's first line.
+
+## Run
+run_name: ""  # Names the run's folder; a run that has checkpoints resumes. Empty: $JOBSET_NAME.
+base_output_directory: runs  # Local or gs:// parent of the run folders. Empty also means runs.
+model_name: default  # Preset from configs/models/. Keys set beside it or above it win over the preset.
+steps: 150_001  # Optimizer steps in the whole run. -1: learning_rate_schedule_steps.
+max_train_tokens: 0  # When positive, sets steps to the whole steps that fit in this many token slots.
+init_weights_seed: 0  # Seeds the initial weights and dropout.
+enable_dropout: true  # false switches off every dropout rate.
+eval_interval: -1  # Evaluate after every this many steps, and after the last. -1: never.
+eval_steps: -1  # Batches per evaluation. -1: the whole evaluation set.
+target_eval_loss: 0.0  # Stop once the evaluation loss is at or under this. 0: never.
+reuse_example_batch: 0  # 1 trains on the first batch over and over, to time the step without the loader.
+log_config: true  # Print the keys that differ from this file at start-up.
+
+## Batch
+per_device_batch_size: 12.0  # Rows per device in one micro batch. May be a fraction.
+eval_per_device_batch_size: 0.0  # The same for evaluation. 0: as in training.
+gradient_accumulation_steps: 1  # Micro batches per optimizer step; they enlarge the batch.
+global_batch_size: 0  # When positive, rows per optimizer step; accumulation is derived from it.
+max_target_length: 2048  # Tokens per row, and the longest prompt plus completion when decoding.
+
+## Model
+decoder_block: llama2  # Family of the decoder block.
+global_parameter_scale: 1  # Power of two that multiplies the parameter count, by doubling the base_* sizes in turn.
+base_emb_dim: 2048  # Width of the residual stream.
+base_num_query_heads: 16  # Query heads.
+base_num_kv_heads: 16  # Key and value heads; must divide the query heads.
+base_mlp_dim: 7168  # Hidden width of the feed-forward layer.
+base_num_decoder_layers: 16  # Depth. For gemma2, pairs of a local and a global layer.
+head_dim: 128  # Size of one attention head.
+vocab_size: 32_000  # Rows of the embedding; at least the tokenizer's size.
+make_vocab_size_divisible_by: 1  # Pads the embedding and head to a multiple of this. Padding gets no probability.
+mlp_activations: [silu, linear]  # One input projection per entry; their activated outputs are multiplied.
+normalization_layer_epsilon: 1.0e-5  # Added to the variance in every norm.
+dropout_rate: 0.0  # Dropout on the embeddings and on each residual branch.
+logits_via_embedding: false  # Tie the output head to the embedding.
+normalize_embedding_logits: true  # Divide a tied head's logits by the square root of the width.
+fused_qkv: false  # Store query, key and value as one projection.
+fused_mlp: false  # Store the feed-forward input projections as one.
+param_scan_axis: 1  # Position of the layer axis in stacked weights: 0 or 1.
+use_iota_embed: false  # Look tokens up by a one-hot product, which shards well over the vocabulary.
+attention_type: global  # global, local_sliding or mla.
+sliding_window_size: 0  # Keys that a query sees in a local layer, itself included.
+attn_logits_soft_cap: 0.0  # Bounds attention scores by cap * tanh(score / cap). 0: off.
+final_logits_soft_cap: 0.0  # The same bound on the output logits. 0: off.
+use_post_attn_norm: false  # Normalise the attention branch before adding it.
+use_post_ffw_norm: false  # Normalise the feed-forward branch before adding it.
+use_qk_norm: false  # Normalise each query and key head.
+attention_bias: false  # Biases on the attention projections.
+mlp_bias: false  # Biases on the feed-forward projections.
+q_lora_rank: 0  # MLA: rank of the query bottleneck. 0: a plain projection.
+kv_lora_rank: 512  # MLA: rank of the shared key and value latent.
+qk_nope_head_dim: 128  # MLA: query and key channels without rotation.
+qk_rope_head_dim: 64  # MLA: rotated query and key channels.
+v_head_dim: 128  # MLA: size of a value head.
+mtp_num_layers: 0  # Extra depths of multi-token prediction.
+mtp_loss_scaling_factor: 0.1  # Weight of their mean loss.
+
+## Positions
+use_untrainable_positional_embedding: false  # Add sinusoidal positions to the embeddings.
+trainable_position_size: -1  # When positive, rows of a learned position table.
+rope_type: default  # Rotary variant: default, llama3.1 or yarn.
+rope_min_timescale: 1  # Timescale of the fastest rotary channel.
+rope_max_timescale: 10_000  # Base of the rotary timescales.
+partial_rotary_factor: 1.0  # Share of each head that is rotated.
+rope_linear_scaling_factor: 1.0  # Divides positions before rotation.
+original_seq_len: 4096  # YaRN: context length before extension.
+rope_theta: 10000.0  # YaRN: base of the timescales.
+rope_factor: 40  # YaRN: how many times longer the context is.
+beta_fast: 32  # YaRN: channels that turn more often than this in the original context keep their frequency.
+beta_slow: 1  # YaRN: channels that turn less often than this are fully interpolated.
+mscale: 1.0  # YaRN: strength of the attention temperature correction.
+
+## Mixture of experts
+num_experts: 1  # Routed experts per layer. 1: a dense feed-forward layer.
+num_experts_per_tok: 1  # Experts that each token visits.
+megablox: true  # Use the megablox grouped matmul on TPU.
+sparse_matmul: true  # Compute only the chosen experts. false: the dense reference.
+capacity_factor: -1.0  # When positive, an expert takes this multiple of its even share of a row and drops the rest.
+load_balance_loss_weight: 0.01  # Weight of the loss that spreads tokens over experts.
+base_moe_mlp_dim: 7168  # DeepSeek: hidden width of one expert. Other blocks use base_mlp_dim.
+first_num_dense_layers: 0  # Leading layers that stay dense.
+shared_experts: 1  # DeepSeek: experts that every token visits.
+routed_scaling_factor: 1.0  # Multiplies the routed experts' weights.
+routed_score_func: ""  # softmax or sigmoid over all experts. Empty: softmax over the chosen ones.
+routed_bias: false  # Steer the choice of experts with a bias that is adjusted without gradient.
+
+## Precision
+dtype: bfloat16  # Type of activations and matmul operands.
+weight_dtype: float32  # Type in which weights are kept.
+matmul_precision: default  # default, high or highest: passes that an accelerator spends on a float32 matmul.
+activations_in_float32: false  # Apply the feed-forward non-linearity in float32.
+logits_dot_in_fp32: false  # Give the output head float32 operands.
+cast_logits_to_fp32: true  # Keep logits in float32. false rounds them to dtype.
+float32_qk_product: false  # dot_product and blockwise attention: float32 operands for the scores.
+float32_logits: false  # dot_product attention: keep scores in float32 instead of rounding them to dtype.
+
+## Quantization
+quantization: ""  # int8 or fp8 matmuls in the layers; intmp for mixed widths at inference. Empty: off.
+quantization_local_shard_count: -1  # Separate scales along the token axis of a weight gradient. -1: one per slice.
+replicate_quant_scale: false  # Replicate quantization scales over the mesh.
+quant_cfg_path: ""  # intmp: JSON file with the bit widths by weight name.
+checkpoint_is_quantized: false  # The loaded parameters were written by save_quantized_params_path.
+save_quantized_params_path: ""  # Where decode writes the quantized parameters.
+model_call_mode: ""  # inference marks a config as not for training.
+
+## Attention kernel
+attention: autoselected  # autoselected or flash (the hardware's fast kernel), dot_product, blockwise, splash, cudnn_flash_te.
+sa_block_q: 512  # Splash: query block, forward.
+sa_block_kv: 512  # Splash: key block loaded, forward.
+sa_block_kv_compute: 512  # Splash: key block computed, forward.
+sa_block_q_dkv: 512  # Splash: query block for the key and value gradients.
+sa_block_kv_dkv: 512  # Splash: key block loaded for them.
+sa_block_kv_dkv_compute: 512  # Splash: key block computed for them.
+sa_block_q_dq: 512  # Splash: query block for the query gradient.
+sa_block_kv_dq: 512  # Splash: key block for it.
+sa_use_fused_bwd_kernel: false  # Splash: one kernel for all three gradients.
+sa_q_layout: HEAD_DIM_MINOR  # Splash: query memory order, or SEQ_MINOR.
+sa_k_layout: HEAD_DIM_MINOR  # Splash: key memory order, or SEQ_MINOR.
+sa_v_layout: HEAD_DIM_MINOR  # Splash: value memory order, or SEQ_MINOR.
+
+## Memory
+scan_layers: auto  # Compile one layer and loop over it. auto: true, except for shallow models on CPU.
+remat_policy: auto  # What the backward pass keeps instead of recomputing. auto: full, or none on a CPU with room.
+decoder_layer_input: device  # remat_policy=custom: keep each layer's input on the device, or offload it to the host.
+context: remat  # custom: remat, device or offload, for the attention kernel's output.
+mlpwi: remat  # custom: the same for all feed-forward input projections.
+mlpwi_0: remat  # custom: the first of them alone.
+mlpwi_1: remat  # custom: the second of them alone.
+mlpwo: remat  # custom: the feed-forward output.
+query_proj: remat  # custom: the queries.
+key_proj: remat  # custom: the keys.
+value_proj: remat  # custom: the values.
+qkv_proj: remat  # custom: queries, keys and values together.
+out_proj: remat  # custom: the attention output projection.
+optimizer_memory_host_offload: false  # Keep the optimizer's state in host memory.
+
+## Optimizer
+opt_type: adamw  # The update rule.
+learning_rate: 3.0e-5  # Peak rate.
+lr_schedule_type: cosine  # Shape of the rate after warmup.
+cosine_learning_rate_final_fraction: 0.1  # Last rate of the schedule, as a share of the peak.
+warmup_steps_fraction: 0.1  # Share of the schedule spent rising from 0.
+warmup_steps: -1  # When 0 or more, replaces warmup_steps_fraction.
+learning_rate_schedule_steps: -1  # Length of the schedule; the rate is 0 after it. -1: steps.
+gradient_clipping_threshold: 1.0  # Largest global gradient norm. 0: no clipping.
+adam_b1: 0.9  # Decay of the first moment.
+adam_b2: 0.95  # Decay of the second moment.
+adam_eps: 1.0e-8  # Added outside the square root.
+adam_eps_root: 0.0  # Added inside the square root.
+adam_weight_decay: 0.1  # Decoupled weight decay.
+adamw_mask: []  # Regular expressions; weights whose path matches one do not decay.
+mu_dtype: ""  # Type of the first moment. Empty: weight_dtype.
+z_loss_multiplier: 0.0  # Weight of the squared log-partition in the loss.
+
+## Preference tuning
+use_dpo: false  # Train on chosen and rejected answers with DPO.
+dpo_beta: 0.1  # How tightly the policy is held to the reference model.
+dpo_label_smoothing: 0.0  # Assumed share of wrong preferences.
+
+## Tokenizer
+tokenizer_path: ""  # The tokenizer's file. Also tried beside the config and in the packaged assets.
+tokenizer_type: auto  # auto tells it from the file. bytes needs no file.
+add_bos: true  # Start each document with BOS.
+add_eos: true  # End each document with EOS.
+lowercase: false  # Lower-case text before tokenizing.
+special_markers: []  # Entries "A=B" turn the literal text A into the special token B.
+tokenizer_dropout: 0.0  # BPE dropout while training.
+superset_tokenizers: []  # tokenizer_type=super: paths or hub names of the members.
+suitable_tokenizer_probability: 1.0  # tokenizer_type=super: chance of using a source's own member.
+max_corpus_chars: 10_000_000  # Characters that a new tokenizer is trained on.
+
+## Data
+dataset_type: auto  # synthetic, grain (files), tfds or hf. auto: whichever source is named.
+grain_train_files: ""  # Training files: globs or folders, separated by commas. {stdlib} is Python's own library.
+grain_eval_files: ""  # Evaluation files, in the same form.
+grain_file_type: auto  # Format of the files. auto: from the extension.
+grain_worker_count: 1  # Workers that prepare data. 0: none besides the loader's thread.
+train_data_columns: [text]  # Column or field with the training text.
+eval_data_columns: [text]  # Column or field with the evaluation text.
+tokenize_train_data: true  # false: the training column holds token ids.
+tokenize_eval_data: true  # false: the evaluation column holds token ids.
+dataset_path: ""  # tfds: folder of the prepared data sets.
+dataset_name: c4/en:3.0.1  # tfds: training set.
+eval_dataset_name: c4/en:3.0.1  # tfds: evaluation set.
+eval_split: validation  # tfds: its split.
+hf_path: ""  # hf: data set name, or a loader such as parquet.
+hf_data_dir: ""  # hf: folder within the data set.
+hf_train_files: ""  # hf: training files.
+hf_eval_split: ""  # hf: evaluation split.
+hf_eval_files: ""  # hf: evaluation files.
+hf_access_token: ""  # Hugging Face token. Never logged or saved.
+enable_data_shuffling: true  # false reads the data in file order.
+data_shuffle_seed: 0  # Seeds the order of the data.
+shuffle_buffer_size: 1024  # Rows that are shuffled together in streamed data.
+packing: true  # Fill rows with several documents. false: one document per row, padded.
+mask_across_documents: true  # Keep attention, positions and targets inside a document.
+use_truncation: false  # Cut documents to one row instead of continuing them in the next.
+num_epoch: 0  # Passes over the data, after which the run ends. 0: repeat.
+max_eval_tokens: 0  # When positive, evaluate on this many tokens at most.
+eval_holdout_fraction: 0.0  # Seeded share of the training data that is kept for evaluation alone.
+token_cache: auto  # Tokenize once into memory-mapped files. auto: for small local corpora.
+token_cache_dir: ""  # Where the cache lives. Empty: token_cache under base_output_directory.
+rebuild_token_cache: false  # Tokenize again even if the cache matches.
+data_mixture: []  # Weighted sources: a list of {name, files, weight, tokenizer}.
+data_mixture_unit: document  # Whether the weights count documents or tokens.
+data_streams: 0  # Logical streams of streamed data, fixed for the run's life. 0: chosen from the batch.
+expansion_factor_real_data: -1  # When over 1, only one host in this many reads data.
+load_lingua_state_path: ""  # Folder of lingua's train_state_*.json files, whose data order is continued.
+lingua_data_root: ""  # Where the lingua run's corpus is now. Empty: where its state says.
+
+## Checkpoints
+enable_checkpointing: true  # Save checkpoints and resume from them.
+async_checkpointing: true  # Write them in the background.
+checkpoint_period: 10_000  # Save after each step whose number is a multiple of this, and after the last.
+max_num_checkpoints_to_keep: 0  # When positive, older checkpoints are removed.
+load_parameters_path: ""  # Weights to start from, such as <run>/checkpoints/<n>/items. The run's own checkpoint wins.
+load_full_state_path: ""  # The same with the optimizer's state and the step.
+allow_resume_changes: []  # Keys that may differ from those the run was saved with.
+checkpoint_storage_target_data_file_size_bytes: 2147483648  # Size at which a data file is split.
+checkpoint_storage_use_ocdbt: true  # Gather arrays into a few large files.
+checkpoint_storage_use_zarr3: true  # Store arrays as Zarr 3 instead of Zarr 2.
+enable_single_replica_ckpt_restoring: false  # One replica reads the checkpoint and sends it to the others.
+enable_emergency_checkpoint: false  # Also save often to each host's local disk.
+local_checkpoint_directory: ""  # Where those local checkpoints go.
+local_checkpoint_period: 0  # Steps between them.
+use_replicator_service: false  # Google's hosted checkpoint replicator.
+replicator_backup_interval_minutes: 0  # Its backup period.
+
+## Export
+force_unroll: false  # generate_param_only_checkpoint: write one entry per layer instead of stacked weights.
+export_path: ""  # Folder that export writes a Hugging Face model to.
+
+## Guards
+skip_step_on_spikes: false  # Skip an update whose loss or gradient norm is far above the recent ones.
+max_checkify: false  # Check the step for NaN and bad indices, and name the operation. Slow.
+
+## Telemetry
+log_period: 100  # Steps between flushes of the metric sinks.
+metrics_file: ""  # A further local file for the metrics, as JSON lines.
+enable_tensorboard: true  # Write TensorBoard events.
+gcs_metrics: false  # Also write the metrics in pieces under metrics/.
+save_config_to_gcs: false  # Write config.yml to the run folder.
+record_internal_nn_metrics: 0  # 1 logs statistics of each layer's output.
+wandb_project: ""  # Send metrics to this Weights & Biases project.
+report_path: ""  # The page that report writes. Empty: report.html in the run folder.
+report_runs: []  # Further runs, by name or folder, that report overlays.
+profiler: ""  # xplane or nsys. Empty: off.
+skip_first_n_steps_for_profiler: 1  # Steps before the profile starts.
+profiler_steps: 5  # Steps in one profile.
+profile_cleanly: true  # Wait for the device at both ends of a profile.
+profile_periodically_period: -1  # When positive, profile again every this many steps.
+upload_all_profiler_results: false  # Profile every host instead of the first.
+collect_stack_trace: false  # Dump every thread's stack when no step ends for a while.
+stack_trace_to_cloud: false  # Write those dumps as JSON log lines.
+stack_trace_interval_seconds: 600  # How long that while is.
+enable_goodput_recording: true  # Keep the event log from which goodput is computed.
+monitor_goodput: true  # Add goodput to the metrics.
+goodput_upload_interval_seconds: 30  # Seconds between goodput records.
+monitor_step_time_deviation: true  # Add the step time's distance from its median to the metrics.
+step_deviation_interval_seconds: 30  # Seconds between those records.
+prometheus_port: 0  # Port of the Prometheus metrics. 0: off.
+report_heartbeat_metric_for_gcp_monitoring: false  # Publish a heartbeat on prometheus_port.
+heartbeat_reporting_interval_in_seconds: 5  # Seconds between heartbeats.
+report_performance_metric_for_gcp_monitoring: false  # Publish step time and throughput on prometheus_port.
+enable_checkpoint_cloud_logger: false  # Log checkpoint events as JSON lines.
+enable_pathways_goodput: false  # Goodput from Google's Pathways service.
+use_vertex_tensorboard: false  # Upload events to Vertex AI.
+vertex_tensorboard_project: ""  # Its project.
+vertex_tensorboard_region: ""  # Its region.
+
+## Runtime
+hardware: auto  # auto, cpu, gpu, gpu_multiprocess or tpu. A named kind must be present.
+jax_cache_dir: ~/jax_cache  # Keeps compiled programs between starts. Empty: off.
+jax_debug_log_modules: ""  # Modules whose debug log JAX prints, such as jax.
+skip_jax_distributed_system: false  # Never join other processes, even under a launcher.
+jax_distributed_initialization_timeout: 300  # Seconds to wait for the other processes.
+enable_single_controller: false  # Drive all hosts from one process through Pathways.
+dump_hlo: false  # Save the compiler's view of the step.
+dump_hlo_local_dir: /tmp/xla_dump/  # Where the compiler writes it.
+dump_hlo_delete_local_after: true  # Remove those files once they are copied.
+dump_hlo_gcs_dir: ""  # Where they are copied. Empty: xla_dump in the run folder.
+dump_hlo_module_name: jit_train_step  # Dump only programs whose name contains this.
+dump_hlo_xla_flags: ""  # Replaces the dump flags made from the keys above.
+dump_hlo_upload_all: false  # Copy every host's dump instead of the first's.
+
+## Mesh
+mesh_axes: [data, stage, fsdp, fsdp_transpose, sequence, tensor, tensor_transpose, tensor_sequence, expert, autoregressive]  # Order of the axes, slowest links first.
+ici_data_parallelism: 1  # Within a slice: replicas of the model. One ici_* key may be -1, for what is left.
+ici_fsdp_parallelism: -1  # Within a slice: splits the batch, and the weights along the width.
+ici_fsdp_transpose_parallelism: 1  # Within a slice: as fsdp, but splits feed-forward weights along their hidden side.
+ici_sequence_parallelism: 1  # Within a slice: splits each row along its length.
+ici_tensor_parallelism: 1  # Within a slice: splits heads, the feed-forward layer and the vocabulary.
+ici_tensor_transpose_parallelism: 1  # Within a slice: as tensor, but splits feed-forward weights along the width.
+ici_tensor_sequence_parallelism: 1  # Within a slice: as tensor, with the residual stream split along the length.
+ici_expert_parallelism: 1  # Within a slice: splits the experts, and acts as fsdp elsewhere.
+ici_pipeline_parallelism: 1  # Within a slice: splits the layers into stages.
+ici_autoregressive_parallelism: 1  # Within a slice: splits weights and the cache by head, for decoding.
+dcn_data_parallelism: -1  # The data axis across slices. One dcn_* key may be -1, for what is left.
+dcn_fsdp_parallelism: 1  # The fsdp axis across slices.
+dcn_fsdp_transpose_parallelism: 1  # The fsdp_transpose axis across slices.
+dcn_sequence_parallelism: 1  # The sequence axis across slices.
+dcn_tensor_parallelism: 1  # The tensor axis across slices.
+dcn_tensor_transpose_parallelism: 1  # The tensor_transpose axis across slices.
+dcn_tensor_sequence_parallelism: 1  # The tensor_sequence axis across slices.
+dcn_expert_parallelism: 1  # The expert axis across slices.
+dcn_pipeline_parallelism: 1  # The stage axis across slices.
+dcn_autoregressive_parallelism: 1  # The autoregressive axis across slices.
+num_slices: -1  # Slices that the devices form. -1: as the devices report.
+sharding_tolerance: 0.02  # How far a device's share of the weights may exceed an even split.
+allow_split_physical_axes: false  # Let one physical axis of the TPU torus serve several mesh axes.
+custom_mesh: ""  # hybrid_ring_64x4 or hybrid_ring_32x8: ring arrangements of a 16x16 slice.
+optimize_mesh_for_tpu_v6e: false  # Arrange an axis of 4 on a 2x4 v6e slice as a ring.
+data_sharding: [[data, stage, fsdp, fsdp_transpose, sequence, tensor, tensor_transpose, tensor_sequence, expert, autoregressive]]  # Axes over which the loaded rows are spread.
+logical_axis_rules:  # [array axis, mesh axes], tried in order; a rule applies if none of its mesh axes is taken in that array.
+  - [activation_batch, [data, fsdp, fsdp_transpose, expert]]
+  - [activation_batch_no_exp, [data, fsdp, fsdp_transpose]]
+  - [activation_embed_and_logits_batch, [data, stage, fsdp, fsdp_transpose, expert]]
+  - [activation_heads, [tensor, tensor_transpose, sequence, tensor_sequence]]
+  - [activation_kv_heads, [tensor, tensor_transpose, sequence, tensor_sequence]]
+  - [activation_length, [sequence]]
+  - [activation_norm_length, [tensor_sequence, sequence]]
+  - [activation_embed, [tensor, tensor_transpose]]
+  - [activation_mlp, [tensor, tensor_transpose, tensor_sequence]]
+  - [activation_kv, [tensor, tensor_transpose, tensor_sequence]]
+  - [activation_prefill_kv_batch, [data, fsdp, fsdp_transpose, expert]]
+  - [activation_kv_batch, [data, fsdp, fsdp_transpose, expert]]
+  - [activation_kv_head_dim, [tensor, tensor_transpose, tensor_sequence]]
+  - [activation_vocab, [tensor, tensor_transpose, sequence, tensor_sequence]]
+  - [activation_vocab, [tensor, tensor_transpose]]
+  - [activation_vocab, tensor_sequence]
+  - [activation_vocab, sequence]
+  - [activation_stage, stage]
+  - [activation_exp, expert]
+  - [mlp, [fsdp_transpose, tensor, tensor_sequence, autoregressive]]
+  - [vocab, [tensor, tensor_transpose, tensor_sequence, autoregressive]]
+  - [heads, [tensor, tensor_transpose, tensor_sequence, autoregressive]]
+  - [q_heads, [tensor, tensor_transpose, tensor_sequence, autoregressive]]
+  - [kv_heads, [tensor, tensor_transpose, tensor_sequence, autoregressive]]
+  - [embed, [fsdp, fsdp_transpose, sequence, tensor_transpose, expert]]
+  - [embed, [fsdp, sequence, tensor_transpose, expert]]
+  - [embed, [fsdp, fsdp_transpose, sequence, expert]]
+  - [embed, [fsdp, sequence, expert]]
+  - [embed_no_exp, [fsdp, fsdp_transpose, sequence, tensor_transpose]]
+  - [embed_no_exp, [fsdp, sequence, tensor_transpose]]
+  - [embed_no_exp, [fsdp, fsdp_transpose, sequence]]
+  - [embed_no_exp, [fsdp, sequence]]
+  - [norm, [tensor, tensor_transpose, tensor_sequence]]
+  - [layers, stage]
+  - [kv, []]
+  - [kv_head_dim, []]
+  - [cache_batch_prefill, []]
+  - [cache_batch, []]
+  - [cache_heads, [autoregressive, tensor, tensor_transpose, tensor_sequence]]
+  - [cache_heads, [autoregressive, tensor, tensor_sequence]]
+  - [cache_kv, []]
+  - [cache_sequence, []]
+  - [exp, expert]
+
+## Pipeline
+num_layers_per_pipeline_stage: 1  # Layers that a stage runs before passing a microbatch on.
+num_pipeline_repeats: -1  # Trips of a microbatch around the stages. -1: as many as the depth needs.
+num_pipeline_microbatches: -1  # Pieces of the micro batch; a multiple of the stages. -1: the fewest allowed.
+num_layers_in_first_pipeline_stage: -1  # Fewer layers on the first stage, over all repeats. -1: as the others.
+num_layers_in_last_pipeline_stage: -1  # The same for the last stage.
+pipeline_delay_activation_forwarding: false  # Send activations one turn late, so that sending overlaps compute. Doubles the bubble.
+pipeline_fsdp_ag_once: false  # Gather a stage's weights once per step instead of every turn.
+scan_pipeline_iterations: true  # Compile one turn and loop over it.
+set_remat_policy_on_pipeline_iterations: true  # Apply remat_policy to each turn.
+set_remat_policy_on_layers_per_stage: false  # Apply remat_policy to each layer within a turn.
+
+## Compiling and planning
+compile_topology: ""  # Hardware to compile, plan or launch for, such as v5e-256.
+compile_topology_num_slices: -1  # Slices of that hardware. -1: one.
+compiled_trainstep_file: ""  # train_compile saves the compiled step here, and train loads it.
+auto_config: false  # Choose mesh, remat policy, micro batch, rate, warmup, workers and precision for this machine.
+auto_config_memory_fraction: 0.82  # Share of device memory that a plan may fill.
+auto_config_reference_batch: 0  # When positive, auto_config scales the rate by the root of global batch over this.
+
+## Launch
+launch_cluster: ""  # XPK cluster to submit to. Empty: print a JobSet instead.
+launch_image: ""  # Container image built from the Dockerfile.
+launch_project: ""  # Google Cloud project of the cluster. Empty: gcloud's.
+launch_zone: ""  # Its zone. Empty: gcloud's.
+launch_max_restarts: 50  # Restarts of a failed or preempted job; each resumes the run.
+launch_dry_run: false  # Have XPK print the workload without submitting it.
+compiler_flags: []  # XLA flags for the accelerator: added to LIBTPU_INIT_ARGS on TPU and XLA_FLAGS on GPU.
+
+## Decoding
+prompt: I love to  # Text to continue.
+prompts_file: ""  # Prompts to continue instead, one per line or as JSON lines.
+max_prefill_predict_length: 64  # Longest prompt. decode emits up to max_target_length minus this, plus one, tokens.
+decode_sampling_strategy: greedy  # greedy, weighted, nucleus or topk.
+decode_sampling_nucleus_p: -1  # nucleus: probability mass to sample from.
+decode_sampling_top_k: 0  # topk: tokens to sample from.
+decode_sampling_temperature: 1.0  # Divides the logits before sampling.
+decode_seed: 0  # Seeds the sampling.
+decode_stop_strings: []  # A completion ends before the first of these.
+decode_stream: false  # Print a completion as it is made.
+autoregressive_decode_assert: ""  # Fail unless the completion starts with this.
+load_from_prefill_dir: false  # Read the prompt's cache from prefill_cache_dir instead of computing it.
+prefill_cache_dir: ""  # Where the prompt's cache is written or read.
+hf_model_path: ""  # Compare the logits with those of this Hugging Face model.
+quantize_kvcache: false  # Store the cache in kv_quant_dtype.
+kv_quant_axis: heads_and_dkv  # What shares one scale: dkv (a head) or heads_and_dkv (a token).
+kv_quant_dtype: int8  # Type of the quantized cache.
+stack_prefill_result_cache: false  # Keep the prompt's cache as one array over all layers.
+prefill_cache_axis_order: "1,2,0,3"  # Memory order of the prompt's cache; 0 batch, 1 length, 2 heads, 3 channels.
+ar_cache_axis_order: "1,2,0,3"  # Memory order of the generation cache.
+compute_axis_order: "0,1,2,3"  # Axis order in which cached attention is computed: this or 0,2,1,3.
+reshape_q: false  # Widen a single query for the TPU's matrix unit.
+use_ragged_attention: false  # Read only the filled blocks of the cache.
+ragged_block_size: 256  # Length of those blocks.
+
+## Serving
+serve_host: 127.0.0.1  # Address that serve binds to.
+serve_port: 8000  # Its port. 0: any free one.
+serve_api_key: ""  # Bearer token that clients must send. Never logged or saved.
+serve_slots: 8  # Requests that are generated together.
+serve_max_queue: 256  # Requests that may wait for a slot.
+serve_max_body_bytes: 1048576  # Largest request body.
+inference_server: MaxtextInterleavedServer  # Kind of server.
+enable_model_warmup: false  # Compile for every prompt length before serving.
+enable_jax_profiler: false  # Let a profiler attach to the server.
+jax_profiler_port: 9999  # Where it attaches.
+inference_benchmark_test: false  # Run the microbenchmark in one process, even under a launcher.
+inference_microbenchmark_prefill_lengths: "64,128,256,512,1024"  # Prompt lengths to time.
+inference_microbenchmark_stages: prefill,generate  # Stages to time.
+inference_microbenchmark_loop_iters: 10  # Timed repeats.
+inference_microbenchmark_log_file_path: ""  # Write the timings here as JSON.
+inference_metadata_file: ""  # JSON file whose content is stored with the timings.
+
+## Inspecting data
+batches_file: ""  # inspect_data writes every row here, as JSON lines.

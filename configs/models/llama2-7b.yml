@@ -1,0 +1,8 @@
+decoder_block: llama2
+base_num_decoder_layers: 32
+base_emb_dim: 4096
+base_num_query_heads: 32
+base_num_kv_heads: 32
+head_dim: 128
+base_mlp_dim: 11008
+vocab_size: 32000

@@ -1,0 +1,47 @@
+#!/usr/bin/env bash
+# ./setup.sh [DEVICE=cpu|gpu|tpu] [COMMAND...]
+# Creates or updates .venv (or $VENV) with $PYTHON, else python3, then runs COMMAND inside it.
+set -euo pipefail
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+venv=${VENV:-$root/.venv}
+fail() { echo "error: $*" >&2; exit 2; }
+
+if [[ ${1:-} == DEVICE=* ]]; then
+  DEVICE=${1#DEVICE=}
+  shift
+elif [[ -z ${DEVICE:-} && -f $venv/.device ]]; then
+  DEVICE=$(<"$venv/.device")
+elif [[ -z ${DEVICE:-} ]]; then
+  DEVICE=cpu
+  if nvidia-smi -L &>/dev/null; then DEVICE=gpu; fi
+  if compgen -G '/dev/accel[0-9]*' >/dev/null || grep -qsx 0x1ae0 /sys/bus/pci/drivers/vfio-pci/*/vendor; then
+    DEVICE=tpu
+  fi
+fi
+[[ $DEVICE =~ ^(cpu|gpu|tpu)$ ]] || fail "DEVICE=$DEVICE should be cpu, gpu or tpu."
+
+if [[ -n ${PYTHON:-} || ! -x $venv/bin/python ]]; then
+  python=${PYTHON:-python3}
+  "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || fail "$python is not Python 3.11 or newer. Set PYTHON to one."
+  if [[ $("$venv/bin/python" -V 2>/dev/null) != "$("$python" -V)" ]]; then
+    [[ ! -e $venv || -f $venv/pyvenv.cfg ]] || fail "$venv is not a virtual environment. Move it, or set VENV."
+    "$python" -m venv --clear "$venv"
+  fi
+fi
+
+stamp="$DEVICE $root $(cat "$root/requirements.txt" "$root/pyproject.toml" | cksum)"
+if [[ $(cat "$venv/.stamp" 2>/dev/null) != "$stamp" ]]; then
+  echo "Installing maxloom for $DEVICE into $venv" >&2
+  extras=()
+  [[ $DEVICE == gpu ]] && extras+=(gpu)
+  # The TPU compiler also serves train_compile and plan on machines without a TPU.
+  [[ $DEVICE == tpu || $(uname -sm) == "Linux x86_64" ]] && extras+=(tpu)
+  "$venv/bin/python" -m pip install --quiet --disable-pip-version-check uv >&2
+  "$venv/bin/uv" pip install --quiet --compile-bytecode --python "$venv/bin/python" -r "$root/requirements.txt" \
+    -e "$root[$(IFS=,; echo "dev,${extras[*]:-dev}")]" >&2
+  echo "$DEVICE" >"$venv/.device"
+  echo "$stamp" >"$venv/.stamp"
+fi
+
+export VIRTUAL_ENV=$venv PATH=$venv/bin:$PATH
+if (($#)); then exec "$@"; fi

@@ -1,0 +1,164 @@
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from MaxText import cli
+from tests import kit
+
+STEP_LINE = (
+    r"completed step: \d+, seconds: \d+\.\d{3}, TFLOP/s/device: \d+\.\d{3}, "
+    r"Tokens/s/device: \d+\.\d{3}, total_weights: \d+, loss: \d+\.\d{3}\n"
+)
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    kit.write_corpus(tmp_path / "corpus.jsonl")
+    return str(tmp_path / "corpus.jsonl")
+
+
+@pytest.mark.smoke
+def test_a_run_leaves_its_outputs_and_knows_when_it_is_finished(tmp_path, corpus, capsys):
+    keys = {"grain_train_files": corpus, "grain_eval_files": corpus, "eval_interval": 4, "checkpoint_period": 4}
+    result = kit.train(tmp_path, enable_tensorboard=True, metrics_file=str(tmp_path / "copy.jsonl"), **keys)
+    run, output = tmp_path / "run", capsys.readouterr().out
+    assert len(re.findall(STEP_LINE, output)) == result.steps == 6
+    assert "number parameters: 0.000 billion" in output
+    assert sorted(path.name for path in (run / "checkpoints").iterdir() if path.name.isdigit()) == ["0", "4", "5"]
+    assert [step for step, _ in kit.metric(run, "eval/avg_loss")] == [3, 5]
+    assert kit.metric(run)[-1][1] == result.loss < kit.metric(run)[0][1]
+    assert (tmp_path / "copy.jsonl").read_text() == (run / "metrics.jsonl").read_text()
+    assert b"learning/loss" in next((run / "tensorboard" / "run").iterdir()).read_bytes()
+    assert not kit.metric(run, "perf/mfu")
+
+    shutil.move(run, tmp_path / "moved")
+    assert kit.train(tmp_path, run_name="moved", **keys).eval_loss == result.eval_loss
+    assert "already finished" in capsys.readouterr().out
+    assert len(kit.load(tmp_path / "moved").generate(["warp", "weft loom"], max_new_tokens=4)) == 2
+
+
+def test_evaluation_is_the_mean_over_every_token_for_any_batch_size(tmp_path):
+    texts = kit.write_corpus(tmp_path / "corpus.jsonl")
+    files = dict.fromkeys(("grain_train_files", "grain_eval_files"), str(tmp_path / "corpus.jsonl"))
+    losses = [
+        kit.train(tmp_path / str(rows), eval_interval=6, eval_per_device_batch_size=rows, **files).eval_loss
+        for rows in (8, 200)
+    ]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-6)
+    assert kit.metric(tmp_path / "8" / "run", "eval/total_weights") == [
+        (5, sum(len(text.encode()) + 1 for text in texts))
+    ]
+
+
+def test_the_target_loss_stops_the_run_for_good(tmp_path, corpus):
+    keys = {
+        "grain_train_files": corpus,
+        "grain_eval_files": corpus,
+        "eval_interval": 2,
+        "target_eval_loss": 9,
+        "eval_steps": 1,
+    }
+    assert [kit.train(tmp_path, **keys).steps for _ in range(2)] == [2, 2]
+    assert kit.metric(tmp_path / "run", "eval/total_weights") == [(1, 8 * 16)]
+
+
+def test_a_stated_number_of_passes_ends_cleanly(tmp_path):
+    texts = kit.write_corpus(tmp_path / "corpus.jsonl", documents=10)
+    result = kit.train(tmp_path, grain_train_files=str(tmp_path / "corpus.jsonl"), num_epoch=1)
+    assert sum(weight for _, weight in kit.metric(result.folder, "learning/total_weights")) == sum(
+        len(text.encode()) + 1 for text in texts
+    )
+    assert result.steps < 6
+    assert (tmp_path / "run" / "checkpoints" / str(result.steps - 1)).exists()
+
+
+def test_weights_or_the_whole_state_start_a_new_run(tmp_path):
+    first = kit.train(
+        tmp_path, checkpoint_period=2, checkpoint_storage_use_ocdbt=False, checkpoint_storage_use_zarr3=False
+    )
+    items, losses = tmp_path / "run" / "checkpoints" / "2" / "items", kit.metric(first.folder)
+    assert list(items.rglob(".zarray"))
+    assert kit.metric(kit.train(tmp_path, run_name="state", load_full_state_path=str(items)).folder) == losses[3:]
+    assert kit.metric(kit.train(tmp_path, run_name="weights", load_parameters_path=str(items)).folder)[0] == (
+        0,
+        losses[3][1],
+    )
+
+
+def test_a_token_budget_and_a_global_batch_set_steps_and_accumulation():
+    job = kit.job(global_batch_size=24, max_train_tokens=1000)
+    assert (job.plan.accumulation, job.steps) == (3, 2)
+
+
+def test_one_batch_can_be_reused(tmp_path, corpus):
+    result = kit.train(tmp_path, grain_train_files=corpus, reuse_example_batch=1, learning_rate=0)
+    assert len({loss for _, loss in kit.metric(result.folder)}) == 1
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"stps": 1}, "Did you mean steps"),
+        ({"steps": "x"}, "steps='x'"),
+        ({"ici_tensor_parallelism": 3}, "ici_tensor_parallelism=3"),
+        ({"grain_train_files": "absent/*.txt"}, r"absent/\*.txt"),
+        ({"grain_train_files": __file__, "tokenizer_path": "assets/tokenizer.demo"}, "4096 tokens, but vocab_size=264"),
+        ({"grain_train_files": __file__, "tokenizer_path": "assets/tokenizer.llama2"}, "not ours to ship"),
+        ({"hardware": "tpu"}, "no such device"),
+        ({"run_name": ""}, "run_name is empty"),
+        ({"load_parameters_path": "absent"}, "absent"),
+    ],
+)
+def test_bad_input_exits_2_with_a_few_lines(tmp_path, capsys, keys, message):
+    assert cli.main(["train", *kit.arguments(kit.run_keys(tmp_path, **keys))]) == 2
+    error = capsys.readouterr().err
+    assert re.search(message, error)
+    assert len(error.splitlines()) <= 4
+
+
+@pytest.mark.slow
+def test_a_run_killed_twice_equals_the_unbroken_run_bit_for_bit(tmp_path, corpus):
+    def command(name):
+        keys = kit.run_keys(
+            tmp_path, run_name=name, grain_train_files=corpus, dropout_rate=0.1, steps=400, checkpoint_period=20
+        )
+        return kit.start("train", *kit.arguments(keys))
+
+    kit.finish(command("straight"))
+    for last in (130, 270):
+        process = command("killed")
+        next(line for line in process.stdout if line.startswith(f"completed step: {last},"))
+        process.send_signal(signal.SIGKILL)
+        kit.finish(process, -signal.SIGKILL)
+    assert "resuming at step" in kit.finish(command("killed"))
+    assert kit.metric(tmp_path / "killed") == kit.metric(tmp_path / "straight")
+    assert len(kit.metric(tmp_path / "killed")) == 400
+
+
+@pytest.mark.slow
+@pytest.mark.smoke
+def test_the_demo_learns_and_its_decode_command_works(tmp_path):
+    def shell(command):
+        flags = {"XLA_FLAGS": "", "M_JAX_CACHE_DIR": kit.JAX_CACHE}
+        return subprocess.run(
+            command, cwd=tmp_path, env=os.environ | flags, text=True, capture_output=True, check=True
+        ).stdout
+
+    output = shell([sys.executable, kit.ROOT / "MaxText" / "train.py", "configs/base.yml", "run_name=demo", "steps=40"])
+    losses = [loss for _, loss in kit.metric(tmp_path / "runs" / "demo")]
+    assert "this is the demo" in output
+    assert losses[0] - losses[-1] > 2
+    assert "Input `class Reader:` -> `" in shell(shlex.split(output.splitlines()[-1]))
+
+
+def test_maxtexts_own_base_yml_trains(tmp_path, reference_data):
+    keys = kit.run_keys(tmp_path, hardware="cpu", steps=2, per_device_batch_size=1)
+    assert cli.main(["train", str(reference_data / "reference" / "maxtext_base.yml"), *kit.arguments(keys)]) == 0
+    assert np.isfinite([loss for _, loss in kit.metric(tmp_path / "run")]).tolist() == [True, True]

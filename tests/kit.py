@@ -1,0 +1,141 @@
+"""A tiny model, and ways to run it. Tests that keep these shapes share compiled programs."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import jax
+import numpy as np
+
+from MaxText import api, pyconfig
+from MaxText.checkpoint.trees import flat
+from MaxText.data.batch import Batch
+from MaxText.parallel import runtime
+from MaxText.run.assemble import build_job
+
+ROOT = Path(__file__).resolve().parents[1]
+JAX_CACHE = str(ROOT / ".pytest_cache" / "jax")
+TINY = {
+    "base_emb_dim": 32,
+    "base_num_query_heads": 4,
+    "base_num_kv_heads": 2,
+    "head_dim": 8,
+    "base_mlp_dim": 48,
+    "base_num_decoder_layers": 2,
+    "vocab_size": 264,
+    "max_target_length": 16,
+    "dtype": "float32",
+    "scan_layers": True,
+    "learning_rate": 0.01,
+    "steps": 6,
+    "enable_tensorboard": False,
+    "jax_cache_dir": JAX_CACHE,
+}
+ROWS = 8
+
+
+def config(**keys):
+    return pyconfig.load(pyconfig.Request(overrides=TINY | keys))
+
+
+def job(devices=1, **keys):
+    """The tiny model with a global batch of `ROWS`."""
+    rows = ROWS / devices / keys.get("gradient_accumulation_steps", 1)
+    return build_job(config(**{"per_device_batch_size": rows} | keys), jax.devices()[:devices])
+
+
+def packed_batch(rows=ROWS, length=16, vocab_size=264, seed=0):
+    """Random documents, with very uneven padding."""
+    rng, batch = np.random.default_rng(seed), Batch.padding(rows, length)
+    for row in range(rows):
+        filled = length if row % 3 == 0 else rng.integers(2, length)
+        segments = 1 + np.cumsum(rng.random(filled) < 3 / length)
+        batch.segment_ids[row, :filled], batch.loss_weights[row, :filled] = segments, 1
+        batch.positions[row, :filled] = np.arange(filled) - np.searchsorted(segments, segments)
+    batch.inputs[:], batch.targets[:] = rng.integers(vocab_size, size=(2, rows, length))
+    return batch
+
+
+def loss_and_gradients(job, batch=None):
+    """Of the first step, as NumPy values."""
+    batch = batch or packed_batch(job.plan.rows, job.plan.length, job.model.spec.vocab_size)
+    state = job.stepper.initial_state(job.model.init(0))
+    sums, grads = jax.jit(job.stepper.gradients)(state, jax.device_put(batch, job.batch_sharding(job.plan.rows)))
+    return jax.device_get({"loss": sums.objective / batch.loss_weights.sum(), "gradients": grads})
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """Leaf by leaf, relative to the leaf's largest value."""
+    actual, expected = flat(actual), flat(expected)
+    assert actual.keys() == expected.keys()
+    for name, value in expected.items():
+        value = np.asarray(value, np.float64)
+        limit = tolerance * np.abs(value).max() + 1e-12
+        np.testing.assert_allclose(np.asarray(actual[name], np.float64), value, rtol=0, atol=limit, err_msg=name)
+
+
+def run_keys(folder, **keys):
+    """Keys for the tiny run `folder/run`; on synthetic data unless `keys` name other data."""
+    named = keys.keys() & {"grain_train_files", "data_mixture", "dataset_type", "load_lingua_state_path"}
+    data = {"tokenizer_type": "bytes"} if named else {"dataset_type": "synthetic"}
+    if "tokenizer_path" in keys:
+        data.pop("tokenizer_type", None)
+    return TINY | {"base_output_directory": str(folder), "run_name": "run", "per_device_batch_size": ROWS} | data | keys
+
+
+def on_devices(count):
+    """Lets `api` see only the first devices of this process."""
+    start = runtime.start
+    return mock.patch.object(runtime, "start", lambda *arguments: start(*arguments)[:count])
+
+
+def train(folder, devices=1, **keys):
+    """Trains in this process."""
+    with on_devices(devices):
+        return api.train(**run_keys(folder, **{"per_device_batch_size": ROWS / devices} | keys))
+
+
+def load(source, devices=1, **keys):
+    with on_devices(devices):
+        return api.load(source, **{"jax_cache_dir": JAX_CACHE} | keys)
+
+
+def arguments(keys):
+    return [f"{key}={json.dumps(value) if isinstance(value, list) else value}" for key, value in keys.items()]
+
+
+def start(*command, devices=1, env=(), cwd=ROOT):
+    """Starts `maxloom COMMAND...` in a process of its own. Its errors are merged into its output."""
+    flags = f"--xla_force_host_platform_device_count={devices} --xla_backend_optimization_level=0"
+    variables = os.environ | {"XLA_FLAGS": flags, "PYTHONPATH": f"{ROOT}:{os.getenv('PYTHONPATH', '')}"} | dict(env)
+    program = [sys.executable, "-m", "MaxText", *map(str, command)]
+    return subprocess.Popen(
+        program, cwd=cwd, env=variables, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
+
+
+def finish(process, exit_code=0):
+    """Waits, checks the exit code and returns the output."""
+    try:
+        output = process.communicate(timeout=540)[0]
+    finally:
+        process.kill()
+    assert process.returncode == exit_code, output
+    return output
+
+
+def metric(run_folder, name="learning/loss"):
+    """[(step, value)] from metrics.jsonl."""
+    records = map(json.loads, (Path(run_folder) / "metrics.jsonl").read_text().splitlines())
+    return [(int(record["step"]), record[name]) for record in records if name in record]
+
+
+def write_corpus(path, documents=40, seed=0):
+    """JSON lines of made-up words. Returns the texts."""
+    rng, words = np.random.default_rng(seed), ["warp", "weft", "loom", "thread", "shuttle", "naïve", "reed"]
+    texts = [" ".join(rng.choice(words, rng.integers(1, 9))) for _ in range(documents)]
+    Path(path).write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return texts

@@ -1,0 +1,51 @@
+import jax
+import pytest
+from flax import linen
+
+from MaxText.errors import Refusal
+from MaxText.parallel.mesh import build_layout
+from tests import kit
+
+
+def layout(**keys):
+    return build_layout(kit.config(**keys).mesh, jax.devices())
+
+
+def test_the_open_size_takes_what_is_left_and_slices_multiply():
+    shape = layout(num_slices=2, ici_tensor_parallelism=2).mesh.shape
+    assert {axis: size for axis, size in shape.items() if size > 1} == {"data": 2, "fsdp": 2, "tensor": 2}
+    assert len(shape) == 10
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"ici_tensor_parallelism": 3}, "ici_tensor_parallelism=3.*8 device"),
+        ({"ici_data_parallelism": -1}, "only one of these may be -1"),
+        ({"ici_fsdp_parallelism": 4}, "for 4, but there are 8"),
+    ],
+)
+def test_a_mesh_that_does_not_divide_is_refused_with_the_numbers(keys, message):
+    with pytest.raises(Refusal, match=message):
+        layout(**keys)
+
+
+@pytest.mark.parametrize("axes", [("embed", "mlp"), ("vocab", "embed"), ("embed", "layers", "q_heads", "kv")])
+def test_rules_apply_by_first_fit_as_in_flax(axes):
+    ours = layout(ici_fsdp_transpose_parallelism=2, ici_tensor_transpose_parallelism=2)
+    theirs = linen.logical_to_mesh_axes(axes, ours.rules)
+    assert ours.assign(axes, [8] * len(axes)) == [
+        ours.dividing(entry or (), 8) for entry in [(e,) if isinstance(e, str) else e for e in theirs]
+    ]
+
+
+def test_weights_are_created_sharded():
+    params = kit.job(8).model.init(0)
+    kernel = params["decoder"]["layers"]["mlp"]["wi_0"]["kernel"]
+    assert (kernel.shape, kernel.addressable_shards[0].data.shape) == ((32, 2, 48), (4, 2, 48))
+
+
+def test_weights_that_the_mesh_cannot_split_are_refused_unless_tolerated():
+    with pytest.raises(Refusal, match=r"sharding_tolerance=0.02.*self_attention"):
+        kit.job(8, ici_tensor_parallelism=8)
+    assert kit.job(8, ici_tensor_parallelism=8, sharding_tolerance=2).model.execution.layout.size(["tensor"]) == 8

@@ -1,0 +1,101 @@
+import pytest
+import yaml
+
+from MaxText.errors import Refusal
+from MaxText.pyconfig import Request, load, reference
+from MaxText.pyconfig.config import OWNERS, SECTIONS
+from MaxText.pyconfig.files import defaults
+from tests import kit
+
+pytestmark = pytest.mark.smoke
+
+
+def keys_of(*arguments, implied=None):
+    return load(Request.parse([str(argument) for argument in arguments]), implied).flat()
+
+
+def test_every_key_has_one_owner():
+    assert sorted(key for section in SECTIONS.values() for key in section.model_fields) == sorted(defaults())
+
+
+def test_reference_keys_and_defaults_are_kept(reference_data):
+    path = reference_data / "reference" / "maxtext_base.yml"
+    theirs, ours = keys_of(path), keys_of()
+    assert len(yaml.safe_load(path.read_text())) == 276
+    differing = {key for key in ours if ours[key] != theirs[key]}
+    assert differing <= {"hardware", "tokenizer_path", "tokenizer_type", "dataset_type", "scan_layers", "remat_policy"}
+
+
+def test_the_generated_manual_is_current():
+    assert (kit.ROOT / "docs" / "configuration.md").read_text() == reference.render() + "\n"
+    assert all(f"| `{key}` |" in reference.render() for key in OWNERS)
+
+
+def test_numbers_and_booleans_are_read_from_every_source(tmp_path, monkeypatch):
+    (tmp_path / "a.yml").write_text("learning_rate: 1e-4\nenable_dropout: False\n")
+    monkeypatch.setenv("M_ADAM_EPS", "1e-4")
+    keys = keys_of(tmp_path / "a.yml", "adam_eps_root=1e-4", "log_config=FALSE", "decode_sampling_nucleus_p=0.9")
+    assert [keys[key] for key in ("learning_rate", "adam_eps", "adam_eps_root")] == [1e-4] * 3
+    assert keys["enable_dropout"] is keys["log_config"] is False
+    assert keys["decode_sampling_nucleus_p"] == 0.9
+
+
+@pytest.mark.parametrize("text", ["[gelu,linear]", "gelu,linear", "['gelu', 'linear']"])
+def test_lists_on_the_command_line(text):
+    assert keys_of(f"mlp_activations={text}")["mlp_activations"] == ["gelu", "linear"]
+
+
+def test_precedence(tmp_path):
+    (tmp_path / "parent.yml").write_text("base_config: base.yml\nsteps: 1\nbase_emb_dim: 8\nhead_dim: 2\n")
+    (tmp_path / "child.yml").write_text("base_config: parent.yml\nsteps: 2\nmodel_name: llama2-7b\nhead_dim: 4\n")
+    keys = keys_of(tmp_path / "child.yml", "base_mlp_dim=5", implied={"steps": 9, "log_period": 9})
+    assert [keys[key] for key in ("steps", "log_period", "base_emb_dim", "head_dim", "base_mlp_dim")] == [
+        2,
+        9,
+        4096,
+        4,
+        5,
+    ]
+    assert keys_of(tmp_path / "child.yml", "model_name=llama2-7b")["head_dim"] == 128
+
+
+def test_a_presets_rules_replace_their_namesakes_and_go_last(tmp_path):
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models" / "mine.yml").write_text("logical_axis_rules: [[mlp, fsdp]]\n")
+    (tmp_path / "a.yml").write_text("model_name: mine\n")
+    rules = keys_of(tmp_path / "a.yml")["logical_axis_rules"]
+    assert [rule for rule in rules if rule[0] == "mlp"] == [rules[-1]] == [["mlp", ["fsdp"]]]
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("lerning_rate=1", "Did you mean learning_rate"),
+        ("steps=many", "steps='many'.*integer"),
+        ("dtype=int3", "bfloat16"),
+        ("learning_rate=nan", "finite"),
+        ("base_num_kv_heads=5", "5 does not divide .*16"),
+        ("model_name=lama2-7b", "llama2-7b"),
+        ("use_vertex_tensorboard=true", "cannot be changed.*Vertex"),
+        ("mlpwo=device", "remat_policy=custom"),
+        ("absent.yml", "no config absent.yml"),
+    ],
+)
+def test_bad_keys_are_refused_briefly(argument, message):
+    with pytest.raises(Refusal, match=message) as refusal:
+        keys_of(argument)
+    assert len(str(refusal.value)) < 500
+
+
+def test_a_key_set_twice_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "a.yml").write_text("steps: 1\nsteps: 2\n")
+    with pytest.raises(Refusal, match="line 2.*steps is set twice"):
+        keys_of(tmp_path / "a.yml")
+    monkeypatch.setenv("M_STEPS", "3")
+    with pytest.raises(Refusal, match="M_STEPS"):
+        keys_of("steps=4")
+
+
+def test_the_run_name_falls_back_to_the_jobset(monkeypatch):
+    monkeypatch.setenv("JOBSET_NAME", "job")
+    assert (keys_of()["run_name"], keys_of("run_name=007")["run_name"]) == ("job", "007")
