@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -115,6 +116,14 @@ def start(*command, devices=1, env=(), cwd=ROOT):
     return subprocess.Popen(
         program, cwd=cwd, env=variables, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     )
+
+
+def start_hosts(count, *command, devices=1, env=()):
+    """Starts the command as a job of `count` processes on loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    shared = {"JAX_COORDINATOR_ADDRESS": address, "JAX_PROCESS_COUNT": str(count)} | dict(env)
+    return [start(*command, devices=devices, env=shared | {"JOB_COMPLETION_INDEX": str(rank)}) for rank in range(count)]
 
 
 def finish(process, exit_code=0):

@@ -4,12 +4,15 @@ import ctypes
 import logging
 import os
 import platform
+from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax._src import hardware_utils
 
 from MaxText import console
 from MaxText.errors import Refusal
+from MaxText.parallel import launchers
 from MaxText.pyconfig.sections.cluster import RuntimeKeys
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
@@ -25,6 +28,11 @@ def start(keys: RuntimeKeys) -> list[Any]:
     kind = keys.hardware.removesuffix("_multiprocess")
     if kind == "cpu":
         jax.config.update("jax_platforms", "cpu")
+    chips = hardware_utils.num_available_tpu_chips_and_device_id()[0]
+    if not chips:
+        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")  # libtpu would wait for a cloud's metadata server.
+    add_compiler_flags(keys.compiler_flags, "tpu" if chips else kind)
+    launchers.join(keys, chips)
     try:
         devices = jax.devices(None if kind == "auto" else kind)
     except RuntimeError as error:
@@ -35,6 +43,15 @@ def start(keys: RuntimeKeys) -> list[Any]:
     if jax.process_index():
         console.mute()
     return devices
+
+
+def add_compiler_flags(flags: Sequence[str], kind: str) -> None:
+    """A flag that the environment already has keeps its value."""
+    variable = "LIBTPU_INIT_ARGS" if kind == "tpu" else "XLA_FLAGS"
+    present = os.environ.get(variable, "").split()
+    names = {flag.partition("=")[0] for flag in present}
+    if added := [flag for flag in flags if flag.partition("=")[0] not in names]:
+        os.environ[variable] = " ".join([*present, *added])
 
 
 def _keep_freed_memory() -> None:

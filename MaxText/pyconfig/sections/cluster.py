@@ -44,6 +44,7 @@ class RuntimeKeys(Section):
     skip_jax_distributed_system: bool
     jax_distributed_initialization_timeout: Positive
     enable_single_controller: bool
+    compiler_flags: tuple[Annotated[str, Field(pattern=r"^--\S+$")], ...]
     dump_hlo: bool
     dump_hlo_local_dir: str
     dump_hlo_delete_local_after: bool
@@ -139,8 +140,5 @@ class LaunchKeys(Section):
     launch_zone: str
     launch_max_restarts: Count
     launch_dry_run: bool
-    compiler_flags: tuple[str, ...]
 
-    refused = unbuilt(
-        "launch_cluster launch_image launch_project launch_zone launch_max_restarts launch_dry_run compiler_flags"
-    )
+    refused = unbuilt("launch_cluster launch_image launch_project launch_zone launch_max_restarts launch_dry_run")
