@@ -1,9 +1,12 @@
 """What every tokenizer offers."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
+
+Piece = str | bytes  # Bytes where a token may be part of a character.
 
 
 class Tokenizer(Protocol):
@@ -20,3 +23,18 @@ class Tokenizer(Protocol):
 
     def files(self) -> dict[str, bytes]:
         """All that is needed to make this tokenizer again, by file name."""
+
+    def pieces(self) -> dict[int, Piece]:
+        """The text of each ordinary token, with real spaces."""
+
+    def specials(self) -> dict[str, int]:
+        """The other tokens, by name."""
+
+
+def decode_known(tokenizer: Tokenizer, ids: Sequence[int], decode: Callable[[list[int]], str]) -> str:
+    """`Tokenizer.decode`, from a function that takes only ids of the vocabulary."""
+    shown = (int(i) for i in ids if i not in (tokenizer.bos_id, tokenizer.eos_id))
+    return "".join(
+        decode(list(run)) if known else "".join(f"<{i}>" for i in run)
+        for known, run in itertools.groupby(shown, lambda i: 0 <= i < tokenizer.vocab_size)
+    )

@@ -1,13 +1,13 @@
 """SentencePiece models: using one, and training one."""
 
 import io
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import sentencepiece
 
 from MaxText.errors import Refusal
+from MaxText.tokenizer.protocol import Piece, decode_known
 
 FILE = "tokenizer.model"
 _SAMPLE_CHARS = 1000  # The trainer skips sentences over 4192 bytes.
@@ -24,19 +24,28 @@ class SentencePieceTokenizer:
         self.eos_id: int | None = self._processor.eos_id() if self._processor.eos_id() >= 0 else None
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        return [np.array(self._processor.encode(text), np.int32) for text in texts]
+        return [self._processor.encode(text, return_type="numpy") for text in texts]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return "".join(
-            self._processor.decode([int(i) for i in run]) if known else "".join(f"<{i}>" for i in run)
-            for known, run in itertools.groupby(ids, lambda i: i < self.vocab_size)
-        )
+        return decode_known(self, ids, self._processor.decode)
 
     def files(self) -> dict[str, bytes]:
         return {FILE: self._model}
 
+    def pieces(self) -> dict[int, Piece]:
+        special, named = set(self.specials().values()), self._processor.id_to_piece
+        return {
+            i: bytes.fromhex(named(i)[3:5]) if self._processor.is_byte(i) else named(i).replace("▁", " ")
+            for i in range(self.vocab_size)
+            if i not in special
+        }
 
-def train(texts: Iterable[str], vocab_size: int, max_chars: int) -> bytes:
+    def specials(self) -> dict[str, int]:
+        model = self._processor
+        return {model.id_to_piece(i): i for i in range(self.vocab_size) if model.is_control(i) or model.is_unknown(i)}
+
+
+def train(texts: Iterable[str], vocab_size: int, max_chars: int, specials: Sequence[str] = ()) -> bytes:
     """A BPE model of at most `vocab_size` pieces. It gives back any text exactly, white space included."""
     samples, model = list(_samples(texts, max_chars)), io.BytesIO()
     try:
@@ -52,6 +61,7 @@ def train(texts: Iterable[str], vocab_size: int, max_chars: int) -> bytes:
             add_dummy_prefix=False,
             allow_whitespace_only_pieces=True,
             split_digits=True,
+            control_symbols=[name for name in dict.fromkeys(specials) if name not in ("<unk>", "<s>", "</s>")],
             minloglevel=2,
         )
     except RuntimeError as error:

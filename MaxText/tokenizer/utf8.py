@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from MaxText.tokenizer.protocol import Piece
+
 
 class ByteTokenizer:
     kind = "bytes"
@@ -20,3 +22,9 @@ class ByteTokenizer:
 
     def files(self) -> dict[str, bytes]:
         return {}
+
+    def pieces(self) -> dict[int, Piece]:
+        return {i: bytes([i]) for i in range(256)}
+
+    def specials(self) -> dict[str, int]:
+        return {"<s>": 256, "</s>": 257}

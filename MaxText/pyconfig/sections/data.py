@@ -16,7 +16,7 @@ from MaxText.pyconfig.section import (
 
 class TokenizerKeys(Section):
     tokenizer_path: str
-    tokenizer_type: Literal["auto", "bytes", "sentencepiece"]
+    tokenizer_type: Literal["auto", "bytes", "sentencepiece", "huggingface", "tiktoken", "super"]
     add_bos: bool
     add_eos: bool
     lowercase: bool

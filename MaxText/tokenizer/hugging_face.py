@@ -1,0 +1,91 @@
+"""Hugging Face's tokenizer.json, with BOS and EOS from the files beside it."""
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from MaxText.tokenizer.protocol import Piece, decode_known
+
+FILE = "tokenizer.json"
+SETTINGS = ("tokenizer_config.json", "special_tokens_map.json")
+MODEL_CONFIG = "config.json"
+_USUAL_NAMES = {
+    "bos": ("<s>", "<|begin_of_text|>", "<bos>", "[BOS]", "<|startoftext|>", "[CLS]", "<|endoftext|>"),
+    "eos": ("</s>", "<|end_of_text|>", "<eos>", "[EOS]", "<|endoftext|>", "[SEP]"),
+}
+
+
+class HuggingFaceTokenizer:
+    kind = "huggingface"
+
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        import tokenizers
+
+        self._files = {name: files[name] for name in (FILE, *SETTINGS) if name in files}
+        loaded: Any = tokenizers.Tokenizer.from_str(files[FILE].decode("utf-8-sig"))
+        # A file's own truncation would lose text, and its own dropout cannot be seeded.
+        if getattr(loaded.model, "dropout", None):
+            loaded.model.dropout = None
+        if hasattr(loaded, "compile"):  # From tokenizers 1.0 on.
+            loaded.padding = loaded.truncation = None
+            loaded = loaded.compile()
+        else:
+            loaded.no_padding()
+            loaded.no_truncation()
+        self._tokenizer, self._encode = loaded, getattr(loaded, "encode_batch_fast", loaded.encode_batch)
+        self.vocab_size: int = max(loaded.get_vocab().values()) + 1
+        self.bos_id, self.eos_id = self._find("bos", files), self._find("eos", files)
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return [np.array(encoding.ids, np.int32) for encoding in self._encode(list(texts), add_special_tokens=False)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return decode_known(self, ids, functools.partial(self._tokenizer.decode, skip_special_tokens=False))
+
+    def files(self) -> dict[str, bytes]:
+        return dict(self._files)
+
+    def pieces(self) -> dict[int, Piece]:
+        spec = json.loads(self._files[FILE])
+        model, added = spec["model"], {token["id"] for token in spec.get("added_tokens") or ()}
+        byte_level = '"ByteLevel"' in json.dumps([spec.get(part) for part in ("normalizer", "pre_tokenizer")])
+
+        def piece(token: str) -> Piece:
+            if byte_level and set(token) <= _BYTE_OF.keys():
+                return bytes(_BYTE_OF[character] for character in token)
+            if model.get("byte_fallback") and len(token) == 6 and token.startswith("<0x"):
+                return bytes.fromhex(token[3:5])
+            if prefix := model.get("continuing_subword_prefix"):
+                return token.removeprefix(prefix) if token.startswith(prefix) else " " + token
+            return token.replace("▁", " ")
+
+        return {i: piece(token) for token, i in self._tokenizer.get_vocab().items() if i not in added}
+
+    def specials(self) -> dict[str, int]:
+        return {token["content"]: token["id"] for token in json.loads(self._files[FILE]).get("added_tokens") or ()}
+
+    def _find(self, role: str, files: Mapping[str, bytes]) -> int | None:
+        key = f"{role}_token"
+        settings = [json.loads(files.get(name, b"{}")) for name in SETTINGS]
+        for entry in filter(None, (setting.get(key) for setting in settings)):
+            return self._tokenizer.token_to_id(entry["content"] if isinstance(entry, dict) else entry)
+        stated = np.ravel(json.loads(files.get(MODEL_CONFIG, b"{}")).get(f"{key}_id")).tolist()
+        if stated and stated[0] is not None and 0 <= stated[0] < self.vocab_size:
+            # config.json describes a model and is not kept, so what it says moves to the tokenizer's own settings.
+            own = json.loads(self._files.get(SETTINGS[0], b"{}")) | {key: self._tokenizer.id_to_token(stated[0])}
+            self._files[SETTINGS[0]] = json.dumps(own, indent=2).encode()
+            return stated[0]
+        return next((i for i in map(self._tokenizer.token_to_id, _USUAL_NAMES[role]) if i is not None), None)
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a printable byte as itself, and the others as the characters from U+0100 on."""
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != 32]
+    others = sorted(set(range(256)) - set(printable))
+    return {chr(byte): byte for byte in printable} | {chr(256 + rank): byte for rank, byte in enumerate(others)}
+
+
+_BYTE_OF = _byte_alphabet()
