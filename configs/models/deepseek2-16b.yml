@@ -1,0 +1,17 @@
+decoder_block: deepseek
+base_num_decoder_layers: 27
+base_emb_dim: 2048
+base_num_query_heads: 16
+base_num_kv_heads: 16
+base_mlp_dim: 10944
+vocab_size: 102_400
+normalization_layer_epsilon: 1.0e-6
+attention_type: mla
+rope_type: yarn
+mscale: 0.707
+first_num_dense_layers: 1
+base_moe_mlp_dim: 1408
+num_experts: 64
+num_experts_per_tok: 6
+shared_experts: 2
+routed_score_func: softmax

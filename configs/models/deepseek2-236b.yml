@@ -1,0 +1,12 @@
+base_config: deepseek2-16b.yml
+base_num_decoder_layers: 60
+base_emb_dim: 5120
+base_num_query_heads: 128
+base_num_kv_heads: 128
+base_mlp_dim: 12288
+q_lora_rank: 1536
+base_moe_mlp_dim: 1536
+num_experts: 160
+routed_scaling_factor: 16.0
+n_routing_groups: 8
+topk_routing_group: 3

@@ -1,0 +1,22 @@
+# Without the multi-token prediction module, which mtp_num_layers=1 adds.
+decoder_block: deepseek
+base_num_decoder_layers: 61
+base_emb_dim: 7168
+base_num_query_heads: 128
+base_num_kv_heads: 128
+base_mlp_dim: 18432
+vocab_size: 129_280
+normalization_layer_epsilon: 1.0e-6
+attention_type: mla
+q_lora_rank: 1536
+rope_type: yarn
+first_num_dense_layers: 3
+base_moe_mlp_dim: 2048
+num_experts: 256
+num_experts_per_tok: 8
+shared_experts: 1
+routed_score_func: sigmoid
+routed_scaling_factor: 2.5
+routed_bias: true
+n_routing_groups: 8
+topk_routing_group: 4

@@ -1,0 +1,16 @@
+decoder_block: gpt3
+base_num_decoder_layers: 1
+base_emb_dim: 16
+base_num_query_heads: 2
+base_num_kv_heads: 2
+head_dim: 8
+base_mlp_dim: 64
+vocab_size: 1024
+trainable_position_size: 2048
+mlp_activations: [gelu]
+logits_via_embedding: true
+normalize_embedding_logits: false
+use_iota_embed: true
+fused_qkv: true
+opt_type: adam_pax
+attention: dot_product

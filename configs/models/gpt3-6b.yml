@@ -1,0 +1,16 @@
+decoder_block: gpt3
+base_num_decoder_layers: 48
+base_emb_dim: 3072
+base_num_query_heads: 12
+base_num_kv_heads: 12
+head_dim: 256
+base_mlp_dim: 12288
+vocab_size: 32768
+max_target_length: 1024
+trainable_position_size: 16384
+mlp_activations: [gelu]
+logits_via_embedding: true
+normalize_embedding_logits: false
+use_iota_embed: true
+fused_qkv: true
+opt_type: adam_pax

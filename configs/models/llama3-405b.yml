@@ -1,0 +1,9 @@
+decoder_block: llama2
+base_num_decoder_layers: 126
+base_emb_dim: 16384
+base_num_query_heads: 128
+base_num_kv_heads: 8
+head_dim: 128
+base_mlp_dim: 53248
+vocab_size: 128_256
+rope_max_timescale: 500_000

@@ -1,0 +1,2 @@
+base_config: llama3-8b.yml
+rope_type: llama3.1

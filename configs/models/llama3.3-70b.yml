@@ -1,0 +1,1 @@
+base_config: llama3.1-70b.yml

@@ -1,0 +1,10 @@
+base_config: nemo-gpt-126m.yml
+base_num_decoder_layers: 96
+base_emb_dim: 12288
+base_num_query_heads: 96
+base_num_kv_heads: 96
+head_dim: 128
+base_mlp_dim: 49152
+zero_centered_gamma: true
+dropout_rate: 0.0
+attention_dropout_rate: 0.0

@@ -1,0 +1,11 @@
+decoder_block: gpt_neox
+base_num_decoder_layers: 12
+base_emb_dim: 768
+base_num_query_heads: 12
+base_num_kv_heads: 12
+head_dim: 64
+base_mlp_dim: 3072
+vocab_size: 50304
+mlp_activations: [gelu_exact]
+partial_rotary_factor: 0.25
+init_method_std: 0.02

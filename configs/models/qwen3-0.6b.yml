@@ -1,0 +1,13 @@
+decoder_block: qwen3
+base_num_decoder_layers: 28
+base_emb_dim: 1024
+base_num_query_heads: 16
+base_num_kv_heads: 8
+head_dim: 128
+base_mlp_dim: 3072
+vocab_size: 151_936
+normalization_layer_epsilon: 1.0e-6
+rope_max_timescale: 1_000_000
+use_qk_norm: true
+logits_via_embedding: true
+normalize_embedding_logits: false

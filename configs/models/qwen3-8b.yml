@@ -1,0 +1,11 @@
+decoder_block: qwen3
+base_num_decoder_layers: 36
+base_emb_dim: 4096
+base_num_query_heads: 32
+base_num_kv_heads: 8
+head_dim: 128
+base_mlp_dim: 12288
+vocab_size: 151_936
+normalization_layer_epsilon: 1.0e-6
+rope_max_timescale: 1_000_000
+use_qk_norm: true
