@@ -23,7 +23,7 @@ global_batch_size: 0  # When positive, rows per optimizer step; accumulation is 
 max_target_length: 2048  # Tokens per row, and the longest prompt plus completion when decoding.
 
 ## Model
-decoder_block: llama2  # Family of the decoder block.
+decoder_block: llama2  # Family, which settles this section's auto keys: default, llama2, mistral, mixtral, gemma, gemma2, gpt2, gpt3, gpt_neox, qwen3 or deepseek.
 global_parameter_scale: 1  # Power of two that multiplies the parameter count, by doubling the base_* sizes in turn.
 base_emb_dim: 2048  # Width of the residual stream.
 base_num_query_heads: 16  # Query heads.
@@ -31,11 +31,17 @@ base_num_kv_heads: 16  # Key and value heads; must divide the query heads.
 base_mlp_dim: 7168  # Hidden width of the feed-forward layer.
 base_num_decoder_layers: 16  # Depth. For gemma2, pairs of a local and a global layer.
 head_dim: 128  # Size of one attention head.
-vocab_size: 32_000  # Rows of the embedding; at least the tokenizer's size.
+vocab_size: 32_000  # Rows of the embedding; at least the tokenizer's size. -1: exactly that size.
 make_vocab_size_divisible_by: 1  # Pads the embedding and head to a multiple of this. Padding gets no probability.
 mlp_activations: [silu, linear]  # One input projection per entry; their activated outputs are multiplied.
 normalization_layer_epsilon: 1.0e-5  # Added to the variance in every norm.
+norm_type: auto  # rms, or layer for LayerNorm with a bias.
+zero_centered_gamma: auto  # Norms scale by 1 + gamma, and gamma starts at 0.
+parallel_residual: auto  # Attention and the feed-forward layer both read the block's input.
+fold_query_scale: auto  # Keep 1/sqrt(head_dim) in the query weights, as MaxText does, instead of applying it at run time.
+init_method_std: 0.0  # When positive, NeMo's initialisation: this deviation, over sqrt(2 * layers) for a branch's last matrix.
 dropout_rate: 0.0  # Dropout on the embeddings and on each residual branch.
+attention_dropout_rate: 0.0  # Dropout on the attention weights.
 logits_via_embedding: false  # Tie the output head to the embedding.
 normalize_embedding_logits: true  # Divide a tied head's logits by the square root of the width.
 fused_qkv: false  # Store query, key and value as one projection.
@@ -48,9 +54,9 @@ attn_logits_soft_cap: 0.0  # Bounds attention scores by cap * tanh(score / cap).
 final_logits_soft_cap: 0.0  # The same bound on the output logits. 0: off.
 use_post_attn_norm: false  # Normalise the attention branch before adding it.
 use_post_ffw_norm: false  # Normalise the feed-forward branch before adding it.
-use_qk_norm: false  # Normalise each query and key head.
-attention_bias: false  # Biases on the attention projections.
-mlp_bias: false  # Biases on the feed-forward projections.
+use_qk_norm: auto  # Normalise each query and key head.
+attention_bias: auto  # Biases on the attention projections.
+mlp_bias: auto  # Biases on the feed-forward projections. Routed experts have none.
 q_lora_rank: 0  # MLA: rank of the query bottleneck. 0: a plain projection.
 kv_lora_rank: 512  # MLA: rank of the shared key and value latent.
 qk_nope_head_dim: 128  # MLA: query and key channels without rotation.
@@ -62,11 +68,16 @@ mtp_loss_scaling_factor: 0.1  # Weight of their mean loss.
 ## Positions
 use_untrainable_positional_embedding: false  # Add sinusoidal positions to the embeddings.
 trainable_position_size: -1  # When positive, rows of a learned position table.
+use_rope: auto  # Rotate queries and keys by position. auto: except in the gpt2 and gpt3 blocks.
 rope_type: default  # Rotary variant: default, llama3.1 or yarn.
 rope_min_timescale: 1  # Timescale of the fastest rotary channel.
 rope_max_timescale: 10_000  # Base of the rotary timescales.
 partial_rotary_factor: 1.0  # Share of each head that is rotated.
 rope_linear_scaling_factor: 1.0  # Divides positions before rotation.
+llama3_rope_factor: 8.0  # llama3.1: how much the slow channels are slowed.
+llama3_rope_low_freq_factor: 1.0  # llama3.1: channels that turn less often than this in the original context are fully slowed.
+llama3_rope_high_freq_factor: 4.0  # llama3.1: channels that turn more often than this keep their frequency.
+llama3_rope_original_seq_len: 8192  # llama3.1: context length before extension.
 original_seq_len: 4096  # YaRN: context length before extension.
 rope_theta: 10000.0  # YaRN: base of the timescales.
 rope_factor: 40  # YaRN: how many times longer the context is.
@@ -87,6 +98,10 @@ shared_experts: 1  # DeepSeek: experts that every token visits.
 routed_scaling_factor: 1.0  # Multiplies the routed experts' weights.
 routed_score_func: ""  # softmax or sigmoid over all experts. Empty: softmax over the chosen ones.
 routed_bias: false  # Steer the choice of experts with a bias that is adjusted without gradient.
+routed_bias_update_rate: 0.001  # Step by which that bias rises for an underused expert and falls for an overused one.
+norm_topk_prob: auto  # Make the chosen experts' weights sum to 1. auto: unless routed_score_func is softmax.
+n_routing_groups: -1  # When over 1, experts form this many groups, and a token chooses within its best ones.
+topk_routing_group: -1  # How many groups those are.
 
 ## Precision
 dtype: bfloat16  # Type of activations and matmul operands.

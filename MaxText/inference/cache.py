@@ -24,5 +24,9 @@ class KVCache(NamedTuple):
 
 
 def empty_caches(model: Transformer, batch: int, slots: int) -> list[KVCache]:
-    shapes = ((batch, slots, block.attention.kv_heads, block.attention.head_dim) for block in model.spec.blocks)
-    return [KVCache(*(jnp.zeros(shape, model.execution.dtype) for _ in "kv")) for shape in shapes]
+    model.check_length(slots - 1)  # The last token is never fed back.
+    dtype = model.execution.dtype
+    return [
+        KVCache(*(jnp.zeros((batch, slots, *shape), dtype) for shape in block.attention.cached_shapes))
+        for block in model.spec.blocks
+    ]

@@ -1,5 +1,7 @@
 """Grouped-query self-attention."""
 
+from typing import cast
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -18,7 +20,8 @@ class Attention(nnx.Module):
     def __init__(self, spec: AttentionSpec, model: ModelSpec, execution: Execution) -> None:
         self.spec, self.execution = spec, execution
         embed, matmul = {"embed": model.embed}, execution.matmul
-        std = model.embed**-0.5
+        init = model.init(Init("normal", model.embed**-0.5))
+        std = cast(float, init.scale)
         query_std = std * spec.head_dim**-0.5 if spec.query_scale is None else std
         heads = {"heads": spec.heads, "kv": spec.head_dim}
         if spec.fused:
@@ -27,12 +30,13 @@ class Attention(nnx.Module):
             q_heads = {"q_heads": spec.heads, "kv": spec.head_dim}
             kv_heads = {"kv_heads": spec.kv_heads, "kv_head_dim": spec.head_dim}
             self.query = Dense(embed, q_heads, Init("normal", query_std), matmul, spec.bias)
-            self.key = Dense(embed, kv_heads, Init("normal", std), matmul, spec.bias)
-            self.value = Dense(embed, kv_heads, Init("normal", std), matmul, spec.bias)
+            self.key = Dense(embed, kv_heads, init, matmul, spec.bias)
+            self.value = Dense(embed, kv_heads, init, matmul, spec.bias)
         if spec.qk_norm:
             self.query_norm = Norm(spec.head_dim, model.norm)
             self.key_norm = Norm(spec.head_dim, model.norm)
-        self.out = Dense(heads, embed, Init("normal", (spec.heads * spec.head_dim) ** -0.5), matmul, spec.bias)
+        out_init = model.init(Init("normal", (spec.heads * spec.head_dim) ** -0.5), ends_branch=True)
+        self.out = Dense(heads, embed, out_init, matmul, spec.bias)
 
     def __call__(self, x: jax.Array, tokens: Tokens, cache: LayerCache | None) -> tuple[jax.Array, LayerCache | None]:
         spec = self.spec

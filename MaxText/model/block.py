@@ -8,7 +8,9 @@ from jax.ad_checkpoint import checkpoint_name
 from MaxText.kernels.dropout import dropout, subkey
 from MaxText.model.attention import Attention
 from MaxText.model.execution import RESIDUAL, Execution, Extras, LayerCache, Tokens
+from MaxText.model.latent_attention import LatentAttention
 from MaxText.model.mlp import Mlp
+from MaxText.model.moe import Moe
 from MaxText.model.norm import Norm
 from MaxText.model.spec import BlockSpec, ModelSpec
 
@@ -17,12 +19,17 @@ class Block(nnx.Module):
     def __init__(self, spec: BlockSpec, model: ModelSpec, execution: Execution) -> None:
         self.spec, self.execution, self.dropout_rate = spec, execution, model.dropout_rate
         self.pre_self_attention_layer_norm = Norm(model.embed, model.norm)
-        self.self_attention = Attention(spec.attention, model, execution)
+        self.self_attention = (LatentAttention if spec.attention.latent else Attention)(
+            spec.attention, model, execution
+        )
         if spec.post_attention_norm:
             self.post_self_attention_norm = Norm(model.embed, model.norm)
         if spec.residual != "parallel_shared_norm":
             self.post_self_attention_layer_norm = Norm(model.embed, model.norm)  # MaxText's name for the pre-MLP norm.
-        self.mlp = Mlp(spec.mlp, model, execution)
+        if spec.mlp:
+            self.mlp = Mlp(spec.mlp, model, execution)
+        if spec.moe:
+            self.MoeBlock_0 = Moe(spec.moe, model, execution)  # MaxText's name, too.
         if spec.post_mlp_norm:
             self.post_ffw_norm = Norm(model.embed, model.norm)
 
@@ -39,11 +46,17 @@ class Block(nnx.Module):
 
         if spec.residual != "parallel_shared_norm":
             normed = self._spread(self.post_self_attention_layer_norm(h if spec.residual == "sequential" else x))
-        branch = self.mlp(normed)
+        branch, extras = self._feed_forward(normed, tokens, decoding=cache is not None)
         if spec.post_mlp_norm:
             branch = self.post_ffw_norm(branch)
         y = h + self._spread(dropout(branch, self.dropout_rate, subkey(key, 2)))
-        return y, cache, _statistics(y) if self.execution.record_activations else {}
+        return y, cache, extras | (_statistics(y) if self.execution.record_activations else {})
+
+    def _feed_forward(self, x: jax.Array, tokens: Tokens, decoding: bool) -> tuple[jax.Array, Extras]:
+        if not self.spec.moe:
+            return self.mlp(x), {}
+        routed, extras = self.MoeBlock_0(x, tokens.segment_ids, decoding)
+        return routed + self.mlp(x) if self.spec.mlp else routed, extras
 
     def _spread(self, x: jax.Array) -> jax.Array:
         return self.execution.layout.constrain(x, RESIDUAL)

@@ -52,4 +52,5 @@ class LayerCache(Protocol):
         """Adds the new keys and values, and attends over all."""
 
 
-Extras = dict[str, Any]  # By-products of a layer, such as auxiliary losses and statistics.
+# By-products of a layer. One whose name starts with `activ_` is a mean; every other is a sum over the rows.
+Extras = dict[str, Any]

@@ -31,12 +31,11 @@ class Mlp(nnx.Module):
         self.spec, self.execution = spec, execution
         embed, hidden, count = {"embed": model.embed}, {"mlp": spec.hidden}, len(spec.activations)
         self.inputs = ("wi",) if spec.fused or count == 1 else tuple(f"wi_{index}" for index in range(count))
+        outputs = {"num_activations": count} | hidden if spec.fused else hidden
+        first, last = mlp_inits(spec.hidden, model)
         for name in self.inputs:
-            outputs = {"num_activations": count} | hidden if spec.fused else hidden
-            setattr(
-                self, name, Dense(embed, outputs, Init("truncated", model.embed**-0.5), execution.matmul, spec.bias)
-            )
-        self.wo = Dense(hidden, embed, Init("truncated", spec.hidden**-0.5), execution.matmul, spec.bias)
+            setattr(self, name, Dense(embed, outputs, first, execution.matmul, spec.bias))
+        self.wo = Dense(hidden, embed, last, execution.matmul, spec.bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         projections = [getattr(self, name)(x) for name in self.inputs]
@@ -45,6 +44,11 @@ class Mlp(nnx.Module):
         hidden = activate(projections, self.spec.activations, self.execution)
         hidden = self.execution.layout.constrain(hidden, ("activation_batch", "activation_length", "activation_mlp"))
         return checkpoint_name(self.wo(hidden), "mlpwo")
+
+
+def mlp_inits(hidden: int, model: ModelSpec) -> tuple[Init, Init]:
+    """For the input projections and for the output projection."""
+    return model.init(Init("truncated", model.embed**-0.5)), model.init(Init("truncated", hidden**-0.5), True)
 
 
 def activate(projections: Sequence[jax.Array], activations: Sequence[str], execution: Execution) -> jax.Array:

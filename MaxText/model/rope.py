@@ -1,4 +1,6 @@
-"""Rotary position embedding."""
+"""Positions as angles: rotary embedding with its scalings, and sinusoids."""
+
+import math
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +11,52 @@ from MaxText.model.spec import RopeSpec
 from MaxText.pyconfig.sections.model import PositionKeys
 
 
-def rope_spec(keys: PositionKeys, channels: int) -> RopeSpec:
+def rope_spec(keys: PositionKeys, head_dim: int) -> RopeSpec | None:
+    channels = int(head_dim * keys.partial_rotary_factor)
     if channels % 2:
-        raise Refusal(f"Rotary positions turn pairs of channels, but head_dim={channels} is odd.")
-    shortest, longest = keys.rope_min_timescale, keys.rope_max_timescale
-    timescales = shortest * (longest / shortest) ** (np.arange(0, channels, 2) / channels)
-    return RopeSpec(tuple((1 / timescales).tolist()))
+        raise Refusal(
+            f"Rotary positions turn pairs of channels, but partial_rotary_factor={keys.partial_rotary_factor} of a "
+            f"head of {head_dim} is {channels}. Change head_dim or the factor to make that even."
+        )
+    if not channels:
+        return None
+    exponents = np.arange(0, channels, 2) / channels
+    if keys.rope_type == "yarn":
+        frequencies = _yarn(keys, keys.rope_theta**-exponents)
+    else:
+        shortest, longest = keys.rope_min_timescale, keys.rope_max_timescale
+        frequencies = 1 / (shortest * (longest / shortest) ** exponents)
+    if keys.rope_type == "llama3.1":
+        turns = frequencies * keys.llama3_rope_original_seq_len / (2 * math.pi)
+        edges = keys.llama3_rope_low_freq_factor, keys.llama3_rope_high_freq_factor
+        frequencies *= np.interp(turns, edges, (1 / keys.llama3_rope_factor, 1))
+    return RopeSpec(
+        tuple((frequencies / keys.rope_linear_scaling_factor).tolist()),
+        interleaved=keys.rope_type != "default",
+        amplitude=yarn_amplitude(keys.rope_factor, keys.mscale) if keys.rope_type == "yarn" else 1.0,
+    )
+
+
+def yarn_amplitude(factor: float, mscale: float) -> float:
+    return 1 + 0.1 * mscale * math.log(max(factor, 1))
+
+
+def _yarn(keys: PositionKeys, frequencies: np.ndarray) -> np.ndarray:
+    pairs = len(frequencies)
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(keys.original_seq_len / (2 * math.pi * times), keys.rope_theta)
+
+    first = max(math.floor(pair_that_turns(keys.beta_fast)), 0)
+    last = min(math.ceil(pair_that_turns(keys.beta_slow)), 2 * pairs - 1)
+    slowed = np.clip((np.arange(pairs) - first) / (last - first or 1e-3), 0, 1)
+    return frequencies * (1 - slowed + slowed / keys.rope_factor)
+
+
+def sinusoids(positions: jax.Array, width: int) -> jax.Array:
+    """All sines, then all cosines, with timescales from 1 to 10,000."""
+    angles = positions[..., None] * jnp.asarray(np.geomspace(1, 1e-4, width // 2), jnp.float32)
+    return jnp.concatenate([jnp.sin(angles), jnp.cos(angles), jnp.zeros((*positions.shape, width % 2))], axis=-1)
 
 
 def rotate(x: jax.Array, positions: jax.Array, spec: RopeSpec) -> jax.Array:
@@ -22,7 +64,7 @@ def rotate(x: jax.Array, positions: jax.Array, spec: RopeSpec) -> jax.Array:
     pairs = len(spec.frequencies)
     angles = positions[..., None, None] * jnp.asarray(spec.frequencies, jnp.float32)
     # Without the barrier, XLA fuses the trigonometry into its user and repeats it for every head.
-    cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
+    cos, sin = jax.lax.optimization_barrier((spec.amplitude * jnp.cos(angles), spec.amplitude * jnp.sin(angles)))
     shape, axis = ((pairs, 2), -1) if spec.interleaved else ((2, pairs), -2)
     first, second = jnp.unstack(x[..., : 2 * pairs].reshape(*x.shape[:-1], *shape), axis=axis)
     turned = jnp.stack([first * cos - second * sin, second * cos + first * sin], axis).astype(x.dtype)

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Literal
 
+from MaxText.model.weights import Init
+
 
 @dataclasses.dataclass(frozen=True)
 class NormSpec:
@@ -15,6 +17,17 @@ class NormSpec:
 class RopeSpec:
     frequencies: tuple[float, ...]  # One for each rotated pair of channels.
     interleaved: bool = False  # Pairs are (2i, 2i + 1) instead of (i, i + pairs).
+    amplitude: float = 1.0  # Multiplies the rotated channels.
+
+
+@dataclasses.dataclass(frozen=True)
+class LatentSpec:
+    """Multi-head latent attention. A head has its plain channels first, then the rotary ones."""
+
+    query_rank: int  # 0: queries have no bottleneck.
+    kv_rank: int
+    rotary_dim: int
+    value_dim: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +44,18 @@ class AttentionSpec:
     window: int = 0
     soft_cap: float = 0.0
     dropout_rate: float = 0.0
+    latent: LatentSpec | None = None
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent.value_dim if self.latent else self.head_dim
+
+    @property
+    def cached_shapes(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        """[heads, channels] of the key and of the value that one token hands to a `LayerCache`."""
+        if self.latent:
+            return (1, self.latent.kv_rank + self.latent.rotary_dim), (1, self.latent.kv_rank)
+        return (self.kv_heads, self.head_dim), (self.kv_heads, self.head_dim)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,9 +67,28 @@ class MlpSpec:
 
 
 @dataclasses.dataclass(frozen=True)
+class MoeSpec:
+    experts: int
+    chosen: int
+    hidden: int
+    activation: str  # Of an expert's gate.
+    score: Literal["softmax", "sigmoid"] = "softmax"
+    normalized: bool = True  # The chosen experts' weights sum to 1, before `scale`.
+    scale: float = 1.0
+    groups: int = 1
+    chosen_groups: int = 1
+    biased: bool = False
+    bias_rate: float = 0.0
+    capacity_factor: float = 0.0  # 0: no token is dropped.
+    balance_weight: float = 0.0
+    kernel: Literal["megablox", "tiled", "dense"] = "tiled"  # megablox stands for tiled where there is no TPU.
+
+
+@dataclasses.dataclass(frozen=True)
 class BlockSpec:
     attention: AttentionSpec
-    mlp: MlpSpec
+    mlp: MlpSpec | None  # Beside `moe`, it is the shared experts.
+    moe: MoeSpec | None = None
     post_attention_norm: bool = False
     post_mlp_norm: bool = False
     # parallel: both branches read the block's input. parallel_shared_norm: and through one norm.
@@ -70,6 +114,22 @@ class ModelSpec:
     logits_scale: float = 1.0
     logits_soft_cap: float = 0.0
     dropout_rate: float = 0.0
+    vocab_multiple: int = 1
+    learned_positions: int = 0
+    sinusoidal_positions: bool = False
+    init_std: float = 0.0  # 0: each weight's usual initialiser.
+    mtp_depths: int = 0  # Each is one more block, like the last.
+    mtp_weight: float = 0.0
+    stored_names: tuple[tuple[str, str], ...] = ()  # Parts of a block for which MaxText's family has other names.
+
+    @property
+    def padded_vocab_size(self) -> int:
+        return self.vocab_size + -self.vocab_size % self.vocab_multiple
+
+    def init(self, usual: Init, ends_branch: bool = False) -> Init:
+        if not self.init_std:
+            return usual
+        return Init("normal", self.init_std * ((2 * len(self.blocks)) ** -0.5 if ends_branch else 1))
 
     @property
     def blocks(self) -> list[BlockSpec]:

@@ -8,10 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from MaxText.errors import Refusal
 from MaxText.kernels.cross_entropy import Head
 from MaxText.kernels.dropout import dropout, subkey
 from MaxText.model.execution import RESIDUAL, Execution, Extras, LayerCache, Tokens
+from MaxText.model.multi_token import Depth
 from MaxText.model.norm import Norm
+from MaxText.model.remat import rematerialized
+from MaxText.model.rope import sinusoids
 from MaxText.model.spec import ModelSpec
 from MaxText.model.stack import Stack
 from MaxText.model.weights import Blueprint, Init, Tree, WeightSpec, initial_values
@@ -24,11 +28,18 @@ class Transformer:
         self._final_norm = Blueprint(Norm(spec.embed, spec.norm))
         decoder = {name: stack.weights for name, stack in self.stacks.items()}
         decoder["decoder_norm"] = self._final_norm.weights
+        vocab, unit = spec.padded_vocab_size, spec.init(Init("normal", 1.0))
         if not spec.tied_head:
-            init = Init("truncated", spec.embed**-0.5)
-            decoder["logits_dense"] = {"kernel": WeightSpec((spec.embed, spec.vocab_size), ("embed", "vocab"), init)}
-        table = WeightSpec((spec.vocab_size, spec.embed), ("vocab", "embed"), Init("normal", 1.0))
+            init = spec.init(Init("truncated", spec.embed**-0.5))
+            decoder["logits_dense"] = {"kernel": WeightSpec((spec.embed, vocab), ("embed", "vocab"), init)}
+        if spec.learned_positions:
+            shape = (spec.learned_positions, spec.embed)
+            decoder["position_embedder"] = {"embedding": WeightSpec(shape, ("vocab", "embed"), unit)}
+        table = WeightSpec((vocab, spec.embed), ("vocab", "embed"), unit)
         self.weights: Tree = {"token_embedder": {"embedding": table}, "decoder": decoder}
+        if spec.mtp_depths:
+            self._depth = Blueprint(Depth(spec, execution))
+            self.weights["mtp"] = {f"depth_{depth}": self._depth.weights for depth in range(1, spec.mtp_depths + 1)}
 
         precision, float32 = execution.precision, jnp.dtype(jnp.float32)
         matmul = dataclasses.replace(
@@ -68,7 +79,7 @@ class Transformer:
             x, extras = stack(
                 params["decoder"][name], x, tokens._replace(dropout_key=subkey(tokens.dropout_key, index))
             )
-            for extra in {extra for block in extras for extra in block}:
+            for extra in sorted({extra for block in extras for extra in block}):
                 by_repeat = jnp.stack([block[extra] for block in extras if extra in block], axis=1)
                 collected.setdefault(extra, []).append(by_repeat.reshape(-1, *by_repeat.shape[2:]))
         return self._finish(params, x), {extra: jnp.concatenate(parts) for extra, parts in collected.items()}
@@ -98,13 +109,42 @@ class Transformer:
             return params["token_embedder"]["embedding"].T
         return params["decoder"]["logits_dense"]["kernel"]
 
+    def look_ahead(
+        self, params: Tree, depth: int, hidden: jax.Array, inputs: jax.Array, tokens: Tokens
+    ) -> tuple[jax.Array, Extras]:
+        """One depth of multi-token prediction, from the previous depth's output and the tokens `depth` ahead."""
+
+        def run(weights: Tree, hidden: jax.Array, embedded: jax.Array) -> tuple[jax.Array, Extras]:
+            own = tokens._replace(dropout_key=subkey(tokens.dropout_key, 1))
+            return self._depth.bind(weights)(hidden, embedded, own)
+
+        embedded = self.embed(params, inputs, tokens._replace(dropout_key=subkey(tokens.dropout_key, 0)))
+        step = rematerialized(run, self.execution.memory, in_loop=False)
+        return step(params["mtp"][f"depth_{depth}"], hidden, embedded)
+
     def embed(self, params: Tree, inputs: jax.Array, tokens: Tokens) -> jax.Array:
-        table, execution = params["token_embedder"]["embedding"], self.execution
+        spec = self.spec
+        x = self._look_up(params["token_embedder"]["embedding"], inputs)  # Ids are checked on the host.
+        if spec.sinusoidal_positions:
+            x += sinusoids(tokens.positions, spec.embed).astype(x.dtype)
+        if spec.learned_positions:
+            self.check_length(inputs.shape[1])
+            x += self._look_up(params["decoder"]["position_embedder"]["embedding"], tokens.positions)
+        return dropout(self.execution.layout.constrain(x, RESIDUAL), spec.dropout_rate, tokens.dropout_key)
+
+    def check_length(self, length: int) -> None:
+        """Whoever feeds a sequence in pieces must call this with its whole length."""
+        if 0 < self.spec.learned_positions < length:
+            raise Refusal(
+                f"A sequence of {length} tokens does not fit trainable_position_size={self.spec.learned_positions}. "
+                "Use shorter sequences (max_target_length), or train with a larger table."
+            )
+
+    def _look_up(self, table: jax.Array, ids: jax.Array) -> jax.Array:
+        execution = self.execution
         if execution.iota_embed:
-            x = execution.matmul(jax.nn.one_hot(inputs, len(table), dtype=execution.dtype), table)
-        else:
-            x = table.at[inputs].get(mode="promise_in_bounds").astype(execution.dtype)  # Ids are checked on the host.
-        return dropout(execution.layout.constrain(x, RESIDUAL), self.spec.dropout_rate, tokens.dropout_key)
+            return execution.matmul(jax.nn.one_hot(ids, len(table), dtype=execution.dtype), table)
+        return table.at[ids].get(mode="promise_in_bounds").astype(execution.dtype)
 
     def _finish(self, params: Tree, x: jax.Array) -> jax.Array:
         return self._final_norm.bind(params["decoder"]["decoder_norm"])(x)

@@ -6,23 +6,26 @@ from pydantic import Field
 
 from MaxText.errors import Refusal
 from MaxText.pyconfig.section import (
+    AutoBool,
     Count,
     CountOrUnset,
     Float,
     NonNegative,
     Positive,
     PositiveFloat,
+    PositiveOrUnset,
     Rate,
     Section,
     Share,
-    unbuilt,
 )
 
 Activation = Literal["linear", "silu", "swish", "gelu", "gelu_exact", "relu", "sigmoid", "tanh"]
 
 
 class ModelKeys(Section):
-    decoder_block: Literal["llama2"]
+    decoder_block: Literal[
+        "default", "llama2", "mistral", "mixtral", "gemma", "gemma2", "gpt2", "gpt3", "gpt_neox", "qwen3", "deepseek"
+    ]
     global_parameter_scale: Positive
     base_emb_dim: Positive
     base_num_query_heads: Positive
@@ -30,11 +33,17 @@ class ModelKeys(Section):
     base_mlp_dim: Positive
     base_num_decoder_layers: Positive
     head_dim: Positive
-    vocab_size: Positive
+    vocab_size: PositiveOrUnset
     make_vocab_size_divisible_by: Positive
     mlp_activations: Annotated[tuple[Activation, ...], Field(min_length=1)]
     normalization_layer_epsilon: PositiveFloat
+    norm_type: Literal["auto", "rms", "layer"]
+    zero_centered_gamma: AutoBool
+    parallel_residual: AutoBool
+    fold_query_scale: AutoBool
+    init_method_std: NonNegative
     dropout_rate: Rate
+    attention_dropout_rate: Rate
     logits_via_embedding: bool
     normalize_embedding_logits: bool
     fused_qkv: bool
@@ -47,9 +56,9 @@ class ModelKeys(Section):
     final_logits_soft_cap: NonNegative
     use_post_attn_norm: bool
     use_post_ffw_norm: bool
-    use_qk_norm: bool
-    attention_bias: bool
-    mlp_bias: bool
+    use_qk_norm: AutoBool
+    attention_bias: AutoBool
+    mlp_bias: AutoBool
     q_lora_rank: Count
     kv_lora_rank: Positive
     qk_nope_head_dim: Positive
@@ -58,31 +67,37 @@ class ModelKeys(Section):
     mtp_num_layers: Count
     mtp_loss_scaling_factor: NonNegative
 
-    refused = unbuilt(
-        "make_vocab_size_divisible_by attention_type sliding_window_size attn_logits_soft_cap "
-        "final_logits_soft_cap use_post_attn_norm use_post_ffw_norm use_qk_norm attention_bias mlp_bias "
-        "q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim mtp_num_layers "
-        "mtp_loss_scaling_factor"
-    )
-
     def check(self) -> None:
         if self.global_parameter_scale.bit_count() != 1:
             raise Refusal(f"global_parameter_scale={self.global_parameter_scale} is not a power of two.")
-        if self.base_num_query_heads % self.base_num_kv_heads:
+        if self.base_num_query_heads % self.base_num_kv_heads and self.attention_type != "mla":
             raise Refusal(
                 f"base_num_kv_heads={self.base_num_kv_heads} does not divide "
                 f"base_num_query_heads={self.base_num_query_heads}. Set it to a divisor."
+            )
+        local = self.attention_type == "local_sliding" or self.decoder_block == "gemma2"
+        if local and not self.sliding_window_size:
+            raise Refusal("The model has local attention layers, but sliding_window_size=0. Give them a window.")
+        if self.sliding_window_size and self.attention_type == "global" and not local:
+            raise Refusal(
+                f"sliding_window_size={self.sliding_window_size} does not apply to attention_type=global. "
+                "Set attention_type=local_sliding."
             )
 
 
 class PositionKeys(Section):
     use_untrainable_positional_embedding: bool
     trainable_position_size: CountOrUnset
+    use_rope: AutoBool
     rope_type: Literal["default", "llama3.1", "yarn"]
     rope_min_timescale: PositiveFloat
     rope_max_timescale: PositiveFloat
     partial_rotary_factor: Share
     rope_linear_scaling_factor: PositiveFloat
+    llama3_rope_factor: PositiveFloat
+    llama3_rope_low_freq_factor: PositiveFloat
+    llama3_rope_high_freq_factor: PositiveFloat
+    llama3_rope_original_seq_len: Positive
     original_seq_len: Positive
     rope_theta: NonNegative
     rope_factor: PositiveFloat
@@ -90,10 +105,11 @@ class PositionKeys(Section):
     beta_slow: PositiveFloat
     mscale: NonNegative
 
-    refused = unbuilt(
-        "use_untrainable_positional_embedding trainable_position_size rope_type partial_rotary_factor "
-        "rope_linear_scaling_factor original_seq_len rope_theta rope_factor beta_fast beta_slow mscale"
-    )
+    def check(self) -> None:
+        if self.llama3_rope_high_freq_factor <= self.llama3_rope_low_freq_factor:
+            raise Refusal("llama3_rope_high_freq_factor should be above llama3_rope_low_freq_factor.")
+        if self.rope_type == "yarn" and self.rope_theta <= 1:
+            raise Refusal(f"rope_type=yarn takes its base from rope_theta={self.rope_theta}. Set it above 1.")
 
 
 class ExpertKeys(Section):
@@ -109,16 +125,26 @@ class ExpertKeys(Section):
     routed_scaling_factor: NonNegative
     routed_score_func: Literal["", "softmax", "sigmoid"]
     routed_bias: bool
+    routed_bias_update_rate: NonNegative
+    norm_topk_prob: AutoBool
+    n_routing_groups: PositiveOrUnset
+    topk_routing_group: PositiveOrUnset
 
-    refused = unbuilt(
-        "num_experts num_experts_per_tok megablox sparse_matmul capacity_factor load_balance_loss_weight "
-        "base_moe_mlp_dim first_num_dense_layers shared_experts routed_scaling_factor routed_score_func "
-        "routed_bias"
-    )
+    def check(self) -> None:
+        count, chosen, groups = self.num_experts, self.num_experts_per_tok, self.n_routing_groups
+        if count == 1:
+            return
+        if chosen > count:
+            raise Refusal(f"num_experts_per_tok={chosen} is more than num_experts={count}. Lower it.")
+        if groups > 1 and count % groups:
+            raise Refusal(f"n_routing_groups={groups} does not divide num_experts={count}. Set it to a divisor, or -1.")
+        if groups > 1 and not (fewest := -(-chosen * groups // count)) <= self.topk_routing_group <= groups:
+            raise Refusal(
+                f"topk_routing_group={self.topk_routing_group} should lie between {fewest}, which leaves "
+                f"num_experts_per_tok={chosen} experts to choose from, and n_routing_groups={groups}."
+            )
 
 
 class ExportKeys(Section):
     force_unroll: bool
     export_path: str
-
-    refused = unbuilt("force_unroll export_path")
