@@ -78,10 +78,11 @@ class Stepper:
         """The batch's sums, and the gradient of its mean. A micro batch counts by its weight."""
         params, divisor = state.params["params"], _divisor(self.objective.weight(batch))
         key = None if self.dropout_seed is None else subkey(jax.random.key(self.dropout_seed), state.step)
+        buffers = self.objective.buffers_for(state.buffers["objective"], batch)
 
         def micro(batch: Batch, index: Any) -> tuple[Sums, Tree]:
             def share(params: Tree) -> tuple[jax.Array, Sums]:
-                sums = self.objective(params, state.buffers["objective"], batch, subkey(key, index))
+                sums = self.objective(params, buffers, batch, subkey(key, index))
                 return sums.objective / divisor, sums
 
             grads, sums = jax.grad(share, has_aux=True)(params)
