@@ -6,7 +6,7 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,9 +36,12 @@ class Matmul:
         )
 
     def transposed(self, x: jax.Array) -> jax.Array:
-        """Swaps the last two axes, for a left operand. XLA would fold this into a CPU matmul and halve its speed."""
-        swapped = x.astype(self.dtype).swapaxes(-1, -2)
-        return lax.optimization_barrier(swapped) if self.platform == "cpu" else swapped
+        """Swaps the last two axes, for a left operand. A CPU multiplies one that is not row-major in float32."""
+        x = x.astype(self.dtype)
+        if self.platform != "cpu" or self.dtype != jnp.bfloat16:
+            return x.mT
+        row_major = Layout(tuple(range(x.ndim)))
+        return with_layout_constraint(with_layout_constraint(x, row_major).mT, row_major)
 
 
 _CPU = Matmul(jnp.dtype(jnp.bfloat16), "default", "cpu")
