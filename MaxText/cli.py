@@ -1,14 +1,17 @@
 """`maxloom NAME [CONFIG] key=value...`: finds the command, and turns errors into messages and exit codes."""
 
 import ast
+import contextlib
 import difflib
 import importlib
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from MaxText import __version__
-from MaxText.errors import MaxloomError, Refusal
+from MaxText.errors import Interrupted, MaxloomError, Refusal
 from MaxText.pyconfig import Request
 from MaxText.pyconfig.files import BASE
 
@@ -30,13 +33,29 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(f"usage: maxloom {name} [CONFIG] key=value...\n\n{_help(name)}\n\nAll keys are explained in {BASE}.")
         else:
             request = Request.parse(rest)
-            importlib.import_module(f"MaxText.commands.{name}").run(request)
+            with _exiting_on_sigterm():
+                importlib.import_module(f"MaxText.commands.{name}").run(request)
     except MaxloomError as error:
         print(f"error: {error}", file=sys.stderr)
         return error.exit_code
+    except Interrupted as interruption:
+        return interruption.exit_code
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+@contextlib.contextmanager
+def _exiting_on_sigterm() -> Iterator[None]:
+    """A container's first process ignores SIGTERM unless it has a handler. Training puts in its own, which saves."""
+
+    def leave(number: int, _: object) -> None:
+        raise Interrupted(number)
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, leave) or signal.SIG_DFL)
+        yield
 
 
 def _help(name: str) -> str:

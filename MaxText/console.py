@@ -1,6 +1,9 @@
 """Messages for the person who watches a command."""
 
+import datetime
+import json
 import sys
+from typing import Any
 
 from tqdm import tqdm
 
@@ -28,3 +31,10 @@ def warn_once(message: str) -> None:
     if message not in _said:
         _said.add(message)
         warn(message)
+
+
+def structured(severity: str, message: str, **fields: Any) -> None:
+    """One JSON line, with the field names that GKE's log agent turns into a Cloud Logging entry."""
+    now = datetime.datetime.now(datetime.UTC).isoformat()
+    tqdm.write(json.dumps({"severity": severity, "message": message, "time": now} | fields) + "\n", sys.stdout, end="")
+    sys.stdout.flush()

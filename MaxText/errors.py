@@ -15,3 +15,15 @@ class Refusal(MaxloomError, ValueError):
 
 class RunFailure(MaxloomError, RuntimeError):
     """A fault in the middle of a run."""
+
+
+class Divergence(RunFailure):
+    """The numbers have gone bad, so the state at hand must not become the one that a restart resumes."""
+
+
+class Interrupted(SystemExit):
+    """A signal has ended the command. It is no `Exception`, so that no handler for errors swallows it."""
+
+    def __init__(self, signal_number: int) -> None:
+        self.exit_code = 128 + signal_number
+        super().__init__(self.exit_code)

@@ -1,67 +1,160 @@
-"""A run's `checkpoints` folder. Folder n is written after step n, and holds the state before step n + 1."""
+"""When a run saves, and what it resumes. Folder n is written after step n, and holds the state before step n + 1."""
 
-from typing import Any, NamedTuple
+import dataclasses
+import functools
+import threading
+import time
+from collections.abc import Callable
+from concurrent import futures
+from typing import Any
 
-import orbax.checkpoint as ocp
+import jax
 from etils import epath
 
-from MaxText.checkpoint import trees
-from MaxText.errors import Refusal
+from MaxText import console, storage
+from MaxText.checkpoint.store import Contents, Saved, Store
+from MaxText.errors import RunFailure
 from MaxText.parallel import hosts
 from MaxText.pyconfig.sections.checkpoint import CheckpointKeys
 
-FORMAT = 1
+_LOCAL_KEPT = 2  # Hosts finish a save at different moments, and must still have a step in common.
 
 
-class Restored(NamedTuple):
-    state: Any
-    data_states: list[dict[str, Any]]  # One for each host that saved.
-    about: dict[str, Any]
+@dataclasses.dataclass
+class _Lane:
+    """A store, and the thread that writes to it."""
+
+    store: Store
+    period: int
+    kept: int
+    thread: futures.ThreadPoolExecutor = dataclasses.field(
+        default_factory=lambda: futures.ThreadPoolExecutor(1, "save")
+    )
+    pending: futures.Future[None] | None = None
+    newest: int | None = None  # The last step that is complete.
+
+    def wait(self) -> None:
+        if self.pending:
+            self.pending.result()
 
 
 class Checkpoints:
-    def __init__(self, folder: epath.Path, keys: CheckpointKeys) -> None:
-        self._folder, self._keys = folder, keys
-        registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
-        arrays = ocp.PyTreeCheckpointHandler(
-            use_ocdbt=keys.checkpoint_storage_use_ocdbt, use_zarr3=keys.checkpoint_storage_use_zarr3
-        )
-        registry.add("items", ocp.args.PyTreeSave, arrays)
-        for name in ("iter", "about"):
-            for kind in (ocp.args.JsonSave, ocp.args.JsonRestore):
-                registry.add(name, kind, _JSON)
-        options = ocp.CheckpointManagerOptions(
-            enable_async_checkpointing=keys.async_checkpointing, cleanup_tmp_directories=True
-        )
-        self._manager = ocp.CheckpointManager(folder, options=options, handler_registry=registry)
+    def __init__(
+        self,
+        folder: epath.Path,
+        keys: CheckpointKeys,
+        mesh: jax.sharding.Mesh,
+        on_failure: Callable[[Exception], None],
+        on_event: Callable[..., None],
+    ) -> None:
+        """Saves fail in the background, so they call `on_failure` instead of raising."""
+        self._keys, self._on_failure, self._on_event = keys, on_failure, on_event
+        self._main = _Lane(Store(folder, keys), keys.checkpoint_period, keys.max_num_checkpoints_to_keep)
+        self._lanes = [self._main]
+        if keys.enable_emergency_checkpoint:
+            own = storage.locate(keys.local_checkpoint_directory) / folder.parent.name / f"host_{jax.process_index()}"
+            self._lanes.append(_Lane(Store(own, keys, local=True), keys.local_checkpoint_period, _LOCAL_KEPT))
+        # A host's local checkpoint has only the shards that the host held.
+        self._layout = [list(mesh.axis_sizes), [device.process_index for device in mesh.devices.flat]]
+
+    @property
+    def newest(self) -> int | None:
+        return self._main.newest
+
+    def candidates(self) -> list[Saved]:
+        """The newest sound checkpoint, if any, preceded by a later local one where every host has that."""
+        store = self._main.store
+        store.clear_leftovers()
+        steps = store.steps()
+        found = next(filter(None, map(store.open, reversed(steps))), None)
+        if not found:
+            if steps and hosts.is_first():
+                console.warn(f"No checkpoint in {store.folder} is sound, so the run starts from its beginning.")
+            return []
+        self._main.newest = found.step
+        return [*(local for lane in self._lanes[1:] if (local := self._newest_local(lane.store, found))), found]
 
     def is_due(self, step: int) -> bool:
-        return step % self._keys.checkpoint_period == 0
+        return any(step % lane.period == 0 for lane in self._lanes)
 
-    def save(self, step: int, state: Any, data_state: dict[str, Any], about: dict[str, Any]) -> None:
-        """Returns once the arrays are on the host. `about` is any JSON that describes the run."""
-        size = self._keys.checkpoint_storage_target_data_file_size_bytes
-        parts = ocp.args.Composite(
-            items=ocp.args.PyTreeSave(trees.plain(state), ocdbt_target_data_file_size=size),
-            iter=ocp.args.JsonSave({"hosts": hosts.gather(data_state)}),
-            about=ocp.args.JsonSave({"format": FORMAT} | about),
-        )
-        self._manager.save(step, args=parts, force=True)
+    def save(self, step: int, due: int, contents: Contents, after: futures.Future[Any]) -> None:
+        """Saves what was due at step `due`. Returns once the arrays are on the host; is complete only `after`."""
+        lane = self._main if due % self._main.period == 0 else self._lanes[-1]
+        self._start(lane, step, lane.store.folder / str(step), contents, after)
 
-    def restore_newest(self, template: Any) -> Restored | None:
-        """`template` gives the state's structure, types and shardings."""
-        if (step := self._manager.latest_step()) is None:
-            return None
-        folder = self._folder / str(step)
-        about = _JSON.restore(folder / "about")
-        if about["format"] > FORMAT:
-            raise Refusal(f"{folder} has format {about['format']}, which a newer maxloom wrote. Upgrade maxloom.")
-        state = trees.shaped_like(template, trees.restore(folder / "items", trees.plain(template)))
-        return Restored(state, _JSON.restore(folder / "iter")["hosts"], about)
+    def save_last(self, step: int, contents: Contents, after: futures.Future[Any]) -> None:
+        """Returns when the step is saved, or has failed to be."""
+        self.wait()
+        if self.newest != step:
+            self._start(self._main, step, self._main.store.folder / str(step), contents, after)
+            self.wait()
+
+    def save_aside(self, step: int, contents: Contents, after: futures.Future[Any]) -> epath.Path | None:
+        """Keeps a doubtful state where no restart resumes it. None if that failed."""
+        self.wait()
+        target = epath.Path(hosts.from_first(lambda: str(self._main.store.place_aside(f"{step}-diverged"))))
+        self._start(_Lane(self._main.store, 1, 0, self._main.thread), step, target, contents, after, wait=True)
+        return target if target.exists() else None
+
+    def wait(self) -> None:
+        for lane in self._lanes:
+            lane.wait()
 
     def close(self) -> None:
-        """Waits for the save in progress."""
-        self._manager.close()
+        for lane in self._lanes:
+            lane.thread.shutdown()
 
+    def _start(
+        self,
+        lane: _Lane,
+        step: int,
+        target: epath.Path,
+        contents: Contents,
+        after: futures.Future[Any],
+        wait: bool = False,
+    ) -> None:
+        on_host = threading.Event()
 
-_JSON = ocp.JsonCheckpointHandler()
+        def release() -> None:
+            on_host.set()
+            futures.wait([after])
+
+        lane.wait()
+        if lane.store.local:
+            contents = contents._replace(about=contents.about | {"layout": self._layout})
+        lane.pending = lane.thread.submit(self._write, lane, step, target, contents, release)
+        lane.pending.add_done_callback(lambda _: on_host.set())
+        on_host.wait()
+        if wait or not self._keys.async_checkpointing:
+            lane.wait()
+
+    def _write(
+        self, lane: _Lane, step: int, target: epath.Path, contents: Contents, release: Callable[[], None]
+    ) -> None:
+        started, event = time.perf_counter(), functools.partial(self._on_event, step=step, folder=str(target))
+        doing = f"{target} could not be written"
+        try:
+            lane.store.write(target, contents, release)
+            lane.newest, doing = step, f"A checkpoint older than {target} could not be removed"
+            event("checkpoint_saved", seconds=time.perf_counter() - started)
+            if lane.kept:
+                lane.store.keep_newest(lane.kept, step)
+        except Exception as error:
+            safe = "Nothing was saved before it." if self.newest is None else f"Checkpoint {self.newest} is intact."
+            event("checkpoint_failed", reason=storage.reason(error))
+            advice = "Free some space or repair the storage, and run the same command again."
+            self._on_failure(RunFailure(f"{doing}: {storage.reason(error)}\n{safe} {advice}"))
+
+    def _newest_local(self, store: Store, stored: Saved) -> Saved | None:
+        with hosts.together():
+            store.clear_leftovers()
+            sound = filter(None, (store.open(step) for step in store.steps() if step > stored.step))
+            later = [saved for saved in sound if saved.about["run_id"] == stored.about["run_id"]]
+        own = {saved.step: saved for saved in later if saved.about["layout"] == self._layout}
+        common = set(own).intersection(*hosts.gather(list(own)))
+        if common:
+            return own[max(common)]
+        if later:
+            why = "another host lacks it" if own else "the mesh has changed"
+            console.warn(f"The local checkpoint {later[-1].items.parent} cannot be used, since {why}.")
+        return None

@@ -1,37 +1,45 @@
-"""Reads the arrays under one `items` folder."""
+"""Reads the arrays under one `items` folder, and never a damaged one."""
 
 from typing import Any
 
 import jax
-import orbax.checkpoint as ocp
 from etils import epath
 from flax import traverse_util
 
+from MaxText import console, storage
+from MaxText.checkpoint import integrity
 from MaxText.errors import Refusal
+from MaxText.parallel import hosts
 
 Tree = dict[str, Any]
 
 
 def find_items(path: str) -> epath.Path:
-    """Takes an `items` folder, or a step, `checkpoints` or run folder, which stand for their newest one."""
-    folder = epath.Path(path).expanduser().resolve()
+    """Takes an `items` folder, or a step, `checkpoints` or run folder, which stand for their newest sound one."""
+    folder = storage.locate(path)
     for parent in (folder / "checkpoints", folder):
-        if steps := saved_steps(parent):
-            return parent / str(steps[-1]) / "items"
+        if steps := hosts.from_first(saved_steps, parent):
+            return _newest_sound(parent, steps)
     for items in (folder / "items", folder):
+        _refuse_damaged(items)
         if (items / "_METADATA").exists():
             return items
     raise Refusal(f"There is no checkpoint at {path}. Name a run folder, or <run>/checkpoints/<n>/items.")
 
 
 def saved_steps(folder: epath.Path) -> list[int]:
-    children = folder.iterdir() if folder.exists() and folder.is_dir() else ()
-    return sorted(int(child.name) for child in children if child.name.isdigit() and (child / "items").exists())
+    return sorted(int(child.name) for child in storage.children(folder) if child.name.isdecimal())
 
 
-def stored_shapes(items: epath.Path) -> Tree:
-    """What the folder holds, as nested dicts of `ShapeDtypeStruct`."""
-    tree = ocp.PyTreeCheckpointHandler().metadata(items).tree
+def stored_shapes(items: epath.Path, local: bool = False) -> Tree:
+    """What the folder holds, as nested dicts of `ShapeDtypeStruct`. `local`: no other host sees the folder."""
+    from MaxText.checkpoint import arrays  # Orbax is slow to import.
+
+    _refuse_damaged(items, local)
+    try:
+        tree = arrays.describe(items)
+    except (OSError, ValueError) as error:
+        raise Refusal(f"{items} cannot be read: {storage.reason(error)}. Name another checkpoint.") from None
     return nested(
         {
             name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
@@ -41,9 +49,11 @@ def stored_shapes(items: epath.Path) -> Tree:
     )
 
 
-def restore(items: epath.Path, wanted: Tree) -> Tree:
+def restore(items: epath.Path, wanted: Tree, single_replica: bool = False, local: bool = False) -> Tree:
     """Reads the leaves of `wanted`, with their types and shardings. The folder may hold more."""
-    stored = flat(stored_shapes(items))
+    from MaxText.checkpoint import arrays
+
+    stored = flat(stored_shapes(items, local))
     faults = [
         f"  {name}: {f'{stored[name].shape} stored' if name in stored else 'not stored'}, {leaf.shape} expected"
         for name, leaf in flat(wanted).items()
@@ -53,9 +63,10 @@ def restore(items: epath.Path, wanted: Tree) -> Tree:
         more = [f"  and {len(faults) - 4} more"] if len(faults) > 4 else []
         lines = [f"{items} does not fit this model:", *faults[:4], *more, "Use the keys that it was saved with."]
         raise Refusal("\n".join(lines))
-    restore_args = ocp.checkpoint_utils.construct_restore_args(wanted)
-    with ocp.PyTreeCheckpointer() as checkpointer:
-        return checkpointer.restore(items, ocp.args.PyTreeRestore(wanted, restore_args, partial_restore=True))
+    try:
+        return arrays.read(items, wanted, single_replica)
+    except (OSError, ValueError) as error:
+        raise Refusal(f"{items} cannot be read: {storage.reason(error)}. Name another checkpoint.") from None
 
 
 def flat(tree: Any) -> dict[str, Any]:
@@ -77,3 +88,19 @@ def shaped_like(template: Any, tree: Tree) -> Any:
     """The inverse of `plain`."""
     leaves = flat(tree)
     return jax.tree.unflatten(jax.tree.structure(template), [leaves[name] for name in flat(template)])
+
+
+def _newest_sound(folder: epath.Path, steps: list[int]) -> epath.Path:
+    for step in reversed(steps):
+        checkpoint = folder / str(step)
+        if integrity.is_foreign(checkpoint) or not (fault := integrity.find_fault(checkpoint)):
+            return checkpoint / "items"
+        console.warn_once(f"{checkpoint} is not sound: {fault}. Falling back to the checkpoint before it.")
+    raise Refusal(f"No checkpoint in {folder} is sound. Restore one from a backup.")
+
+
+def _refuse_damaged(items: epath.Path, local: bool = False) -> None:
+    if items.name != "items" or not integrity.is_ours(items.parent):
+        return
+    if fault := integrity.find_fault(items.parent, integrity.Team(None if local else "main")):
+        raise Refusal(f"{items.parent} is not sound: {fault}.\nName the run folder to get its newest sound checkpoint.")

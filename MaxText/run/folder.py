@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 from etils import epath
 
+from MaxText import storage
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Config
 from MaxText.pyconfig.files import parse_yaml
@@ -20,12 +21,14 @@ class RunFolder:
     def named(cls, keys: RunKeys) -> "RunFolder":
         if not keys.run_name:
             raise Refusal("run_name is empty. Add run_name=NAME; it names the folder that the run is kept in.")
-        return cls((epath.Path(keys.base_output_directory).expanduser() / keys.run_name).resolve())
+        return cls(storage.locate(keys.base_output_directory) / keys.run_name)
 
     @classmethod
     def holding(cls, path: str) -> "RunFolder | None":
         """The run that a path is, or is a checkpoint of."""
-        folder = epath.Path(path).expanduser().resolve()
+        if storage.is_remote(path) and not path.startswith("gs://"):  # Such as a model on a hub.
+            return None
+        folder = storage.locate(path)
         for candidate in (folder, folder.parent, folder.parent.parent, folder.parent.parent.parent):
             run = cls(candidate)
             if (folder == candidate or folder.is_relative_to(run.checkpoints)) and run.config.exists():
@@ -48,10 +51,4 @@ class RunFolder:
         return parse_yaml(self.config.read_text(), str(self.config))
 
     def write_config(self, config: Config) -> None:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            draft = self.path / "config.yml.tmp"
-            draft.write_text(yaml.safe_dump(config.flat(), sort_keys=False, default_flow_style=None))
-            draft.replace(self.config)
-        except OSError as error:
-            raise Refusal(f"{self.path} cannot be written: {error.strerror}. Check base_output_directory.") from None
+        storage.write(self.config, yaml.safe_dump(config.flat(), sort_keys=False, default_flow_style=None).encode())

@@ -2,34 +2,45 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import Any
 
 import jax
 import numpy as np
 
+from MaxText.data.batch import Delivery
 from MaxText.data.feeder import Feeder
 from MaxText.errors import RunFailure
 from MaxText.training.state import TrainState
 from MaxText.training.step import Stepper
+from MaxText.training.stopping import Stop
 
 
 class Evaluator:
     def __init__(self, stepper: Stepper, open_feeder: Callable[[], Feeder], max_batches: int | None) -> None:
         self._step, self._open_feeder, self._max_batches = jax.jit(stepper.eval_step), open_feeder, max_batches
 
-    def __call__(self, state: TrainState) -> dict[str, Any]:
+    def __call__(self, state: TrainState, stop: Stop) -> dict[str, Any] | None:
+        """None if the run has to stop instead."""
         totals = None
-        with contextlib.closing(self._open_feeder()) as feeder:
-            for delivery in itertools.islice(feeder, self._max_batches):
+        with contextlib.closing(self._deliveries()) as deliveries:
+            for delivery in stop.until_asked(deliveries):
                 result = jax.device_get(self._step(state.params, state.buffers, delivery.batch))
                 if not result[0]:
                     break
                 result = jax.tree.map(np.float64, result)
                 totals = result if totals is None else jax.tree.map(np.add, totals, result)
+        if stop.agreed:
+            return None
         if totals is None:
-            raise RunFailure("The evaluation data has no token to predict. Check its files and columns.")
+            stop.fail(RunFailure("The evaluation data has no token to predict. Check its files and columns."))
+            stop.agreed = True  # Every host has seen the same weights.
+            return None
         weight, sums = totals
         reported = {"eval/avg_loss": sums.loss / weight, "eval/total_loss": sums.loss, "eval/total_weights": weight}
         learning = {name: total for name, total in sums.metrics.items() if name.startswith("learning/")}
         return reported | {name.replace("learning/", "eval/"): total / weight for name, total in learning.items()}
+
+    def _deliveries(self) -> Generator[Delivery, None, None]:
+        with contextlib.closing(self._open_feeder()) as feeder:
+            yield from itertools.islice(feeder, self._max_batches)

@@ -1,20 +1,27 @@
 """The training loop. Step n + 1 is dispatched before step n is read, so the device never waits for the host."""
 
 import dataclasses
+import itertools
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 
 from MaxText import console
+from MaxText.checkpoint import trees
 from MaxText.checkpoint.manager import Checkpoints
+from MaxText.checkpoint.store import Contents
 from MaxText.data.batch import Batch, Delivery, State
+from MaxText.errors import Divergence
 from MaxText.pyconfig.sections.run import RunKeys
+from MaxText.telemetry.profiler import Profiler
 from MaxText.telemetry.recorder import Recorder
 from MaxText.training.evaluation import Evaluator
+from MaxText.training.guards import Watch
 from MaxText.training.state import TrainState
 from MaxText.training.step import Metrics
+from MaxText.training.stopping import Stop
 
 
 class Progress(NamedTuple):
@@ -35,62 +42,122 @@ class Loop:
     train_step: Callable[[TrainState, Batch], tuple[TrainState, Metrics]]
     deliveries: Iterator[Delivery]
     recorder: Recorder
+    profiler: Profiler
     evaluator: Evaluator | None
     checkpoints: Checkpoints | None
+    stop: Stop
     about: dict[str, Any]  # Saved with each checkpoint.
 
-    def run(self, state: TrainState, steps: range) -> Progress:
-        self._progress = Progress(steps.start)
-        self._data_state: State = {}
-        self._evaluated = self._saved = steps.start
-        self._clock = time.perf_counter()
-        in_flight = None
-        for step in steps:
-            delivery = next(self.deliveries)
-            state, metrics = self.train_step(state, delivery.batch)
-            earlier, in_flight = in_flight, _InFlight(step, metrics | delivery.metrics, delivery.state)
-            if earlier and not self._read(earlier):
-                break
-            evaluate = self.evaluator and (step + 1) % self.keys.eval_interval == 0
-            save = self.checkpoints and self.checkpoints.is_due(step)
-            if evaluate or save or step == steps[-1]:
-                if not self._read(in_flight) or (evaluate and self._evaluate(state)):
-                    break
-                if save and step != steps[-1]:
-                    self._save(state)
-                in_flight, self._clock = None, time.perf_counter()
-        self._evaluate(state)
-        self._save(state)
+    def run(self, state: TrainState, steps: range, eval_loss: float | None, eval_owed: bool) -> Progress:
+        """`eval_owed`: the last attempt was stopped before it had evaluated this state."""
+        self._state, self._progress, self._eval_owed = state, Progress(steps.start, None, eval_loss), eval_owed
+        self._watch, self._input_wait = Watch(), 0.0
+        self._in_flight: _InFlight | None = None
+        self._data_state: State | None = None  # None until a step has been read.
+        self._evaluated = steps.start - eval_owed
+        try:
+            if not (eval_owed and self._evaluate()):
+                self._train(steps)
+        except Divergence as divergence:
+            self._abandon(divergence)
+        self.profiler.close()
+        if not self.stop.agreed or self._progress.steps == steps.stop:
+            self._evaluate()
+        if self.checkpoints and self._data_state is not None and self.stop.may_save():
+            with self.recorder.timing("checkpoint"):
+                self.checkpoints.save_last(self._progress.steps - 1, self._contents(), self.recorder.flush())
+        self.recorder.flush().result()
+        if self.stop.agreed:
+            console.say(f"Stopped after {self._progress.steps} steps. {self._restart_point()}")
+        self.stop.conclude()
         return self._progress
 
-    def _read(self, done: _InFlight) -> bool:
-        """Waits for a step and records it. False if the data had ended before it."""
+    def _train(self, steps: range) -> None:
+        deliveries = self.stop.until_asked(self._timed(itertools.islice(self.deliveries, len(steps))))
+        self._clock, due = time.perf_counter(), None
+        for step, delivery in enumerate(deliveries, steps.start):
+            with self.profiler.around(step, lambda: jax.block_until_ready(self._state)):
+                try:
+                    self._state, metrics = self.train_step(self._state, delivery.batch)
+                except Divergence:
+                    self._read()
+                    raise
+            if not self._read(then=_InFlight(step, metrics | delivery.metrics, delivery.state)):
+                return
+            evaluate = self.evaluator and (step + 1) % self.keys.eval_interval == 0
+            if due is None and self.checkpoints and self.checkpoints.is_due(step):
+                due = step
+            if evaluate or due is not None or self._watch.skips:
+                if not self._read() or (evaluate and self._evaluate()):
+                    return
+                # Weights that have just given a NaN may be its cause, so a save waits for the next sound step.
+                if due is not None and not self._watch.skips and step != steps[-1]:
+                    self._save(due)
+                    due = None
+                self._clock = time.perf_counter()
+        self._read()
+
+    def _timed(self, deliveries: Iterator[Delivery]) -> Iterator[Delivery]:
+        """Counts a wait for data unless the device has stayed busy throughout."""
+        asked = time.perf_counter()
+        for delivery in deliveries:
+            if not self._in_flight or self._in_flight.metrics["learning/loss"].is_ready():
+                self._input_wait += time.perf_counter() - asked
+            yield delivery
+            asked = time.perf_counter()
+
+    def _read(self, then: _InFlight | None = None) -> bool:
+        """Waits for the step in flight and records it. False if the data had ended before it."""
+        done, self._in_flight = self._in_flight, then
+        if not done:
+            return True
         metrics = jax.device_get(done.metrics)
         started, self._clock = self._clock, time.perf_counter()
         if not metrics["learning/total_weights"]:
             console.say(f"The data has ended after {done.step} steps, as num_epoch asks.")
             return False
-        self.recorder.step(done.step, self._clock - started, metrics)
-        if metrics["learning/skipped"]:
-            console.warn(f"step {done.step} has a loss or gradient that is not finite; its update was skipped.")
+        self.recorder.step(done.step, self._clock - started, self._input_wait, metrics)
         self._progress = self._progress._replace(steps=done.step + 1, loss=float(metrics["learning/loss"]))
-        self._data_state = done.data_state
+        self._data_state, self._input_wait = done.data_state, 0.0
+        self._watch.observe(done.step, metrics)
         return True
 
-    def _evaluate(self, state: TrainState) -> bool:
-        """True if the target is reached."""
+    def _evaluate(self) -> bool:
+        """True if the run should end: the target is reached, or a stop has cut the evaluation short."""
         if not self.evaluator or self._evaluated == self._progress.steps:
             return False
-        metrics, self._evaluated = self.evaluator(state), self._progress.steps
+        with self.recorder.timing("evaluation"):
+            metrics = None if self.stop.agreed else self.evaluator(self._state, self.stop)
+        self._eval_owed = metrics is None
+        if metrics is None:
+            return True
+        self._evaluated = self._progress.steps
         self.recorder.evaluation(self._evaluated - 1, metrics)
         self._progress = self._progress._replace(eval_loss=float(metrics["eval/avg_loss"]))
         if reached := 0 < metrics["eval/avg_loss"] <= self.keys.target_eval_loss:
             console.say(f"The evaluation loss has reached target_eval_loss={self.keys.target_eval_loss}.")
         return bool(reached)
 
-    def _save(self, state: TrainState) -> None:
-        if self.checkpoints and self._saved != self._progress.steps:
-            self.recorder.flush()  # No checkpoint is ahead of the metrics.
-            self._saved = self._progress.steps
-            about = self.about | {"eval_loss": self._progress.eval_loss}
-            self.checkpoints.save(self._saved - 1, state, self._data_state, about)
+    def _save(self, due: int) -> None:
+        if self.checkpoints and self.stop.may_save():
+            with self.recorder.timing("checkpoint"):  # It waits for the flush, so it is never ahead of the metrics.
+                self.checkpoints.save(self._progress.steps - 1, due, self._contents(), self.recorder.flush())
+
+    def _contents(self) -> Contents:
+        evaluation = {"eval_loss": self._progress.eval_loss, "eval_owed": self._eval_owed}
+        return Contents(trees.plain(self._state), self._data_state or {}, self.about | evaluation)
+
+    def _abandon(self, divergence: Divergence) -> NoReturn:
+        lines = [str(divergence)]
+        if self.checkpoints:
+            self.checkpoints.wait()
+            if self._watch.weights_are_finite and self._data_state is not None and self.stop.may_save():
+                kept = self.checkpoints.save_aside(self._progress.steps - 1, self._contents(), self.recorder.flush())
+                lines += [f"Its last finite state is kept in {kept}, for load_full_state_path."] if kept else []
+        lines.append(f"{self._restart_point()} Lower learning_rate, or check the data at those steps.")
+        raise Divergence("\n".join(lines)) from None
+
+    def _restart_point(self) -> str:
+        if not self.checkpoints or self.checkpoints.newest is None:
+            return "No checkpoint was saved."
+        return f"The same command resumes from checkpoint {self.checkpoints.newest}."

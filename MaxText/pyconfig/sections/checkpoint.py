@@ -1,7 +1,7 @@
 """Saving, resuming, and the guards on an update."""
 
 from MaxText.errors import Refusal
-from MaxText.pyconfig.section import Count, Positive, Section, unbuilt
+from MaxText.pyconfig.section import Count, Positive, Section
 
 
 class CheckpointKeys(Section):
@@ -25,18 +25,26 @@ class CheckpointKeys(Section):
     refused = {
         "use_replicator_service": "it needs a Google-hosted service; use enable_emergency_checkpoint",
         "replicator_backup_interval_minutes": "it needs a Google-hosted service; use enable_emergency_checkpoint",
-    } | unbuilt(
-        "max_num_checkpoints_to_keep allow_resume_changes enable_single_replica_ckpt_restoring "
-        "enable_emergency_checkpoint local_checkpoint_directory local_checkpoint_period"
-    )
+    }
 
     def check(self) -> None:
         if self.load_parameters_path and self.load_full_state_path:
             raise Refusal("load_parameters_path and load_full_state_path are both set. Keep one.")
+        local = [bool(self.local_checkpoint_directory), bool(self.local_checkpoint_period)]
+        if self.enable_emergency_checkpoint and not (all(local) and self.enable_checkpointing):
+            raise Refusal(
+                "enable_emergency_checkpoint needs local_checkpoint_directory, a positive local_checkpoint_period "
+                "and enable_checkpointing=true. Set them."
+            )
+        if any(local) and not self.enable_emergency_checkpoint:
+            raise Refusal(
+                "local_checkpoint_directory and local_checkpoint_period have no effect by themselves. "
+                "Add enable_emergency_checkpoint=true."
+            )
+        if "://" in self.local_checkpoint_directory:
+            raise Refusal(f"local_checkpoint_directory={self.local_checkpoint_directory} should be on the host's disk.")
 
 
 class GuardKeys(Section):
     skip_step_on_spikes: bool
     max_checkify: bool
-
-    refused = unbuilt("skip_step_on_spikes max_checkify")

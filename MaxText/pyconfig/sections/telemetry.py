@@ -2,13 +2,8 @@
 
 from typing import Literal
 
-from MaxText.pyconfig.section import (
-    Count,
-    CountOrUnset,
-    Positive,
-    Section,
-    unbuilt,
-)
+from MaxText.errors import Refusal
+from MaxText.pyconfig.section import Count, CountOrUnset, Positive, Section
 
 
 class TelemetryKeys(Section):
@@ -50,13 +45,21 @@ class TelemetryKeys(Section):
         "use_vertex_tensorboard": "it needs Vertex AI; point TensorBoard at the run's tensorboard folder",
         "vertex_tensorboard_project": "it needs Vertex AI; point TensorBoard at the run's tensorboard folder",
         "vertex_tensorboard_region": "it needs Vertex AI; point TensorBoard at the run's tensorboard folder",
-    } | unbuilt(
-        "gcs_metrics record_internal_nn_metrics wandb_project report_path report_runs profiler "
-        "skip_first_n_steps_for_profiler profiler_steps profile_cleanly profile_periodically_period "
-        "upload_all_profiler_results collect_stack_trace stack_trace_to_cloud stack_trace_interval_seconds "
-        "enable_goodput_recording monitor_goodput goodput_upload_interval_seconds monitor_step_time_deviation "
-        "step_deviation_interval_seconds prometheus_port report_heartbeat_metric_for_gcp_monitoring "
-        "heartbeat_reporting_interval_in_seconds report_performance_metric_for_gcp_monitoring "
-        "enable_checkpoint_cloud_logger"
-    )
+    }
     hints = {"save_config_to_gcs": "config.yml is always written"}
+
+    def check(self) -> None:
+        if self.prometheus_port > 65535:
+            raise Refusal(f"prometheus_port={self.prometheus_port} is no port. Choose one up to 65535.")
+        for key, needed, example in (
+            ("report_heartbeat_metric_for_gcp_monitoring", "prometheus_port", 9090),
+            ("report_performance_metric_for_gcp_monitoring", "prometheus_port", 9090),
+            ("stack_trace_to_cloud", "collect_stack_trace", "true"),
+        ):
+            if getattr(self, key) and not getattr(self, needed):
+                raise Refusal(f"{key}=true has no effect by itself. Add {needed}={example}.")
+        if self.profiler and 0 < self.profile_periodically_period < self.profiler_steps:
+            raise Refusal(
+                f"profile_periodically_period={self.profile_periodically_period} is shorter than one profile of "
+                f"profiler_steps={self.profiler_steps}. Raise it."
+            )

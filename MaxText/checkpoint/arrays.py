@@ -1,0 +1,87 @@
+"""All that is asked of Orbax. It is slow to import, so this file is imported only where arrays are stored or read.
+
+Orbax's handler is used without its managers, whose barriers would leave hosts waiting for one that has failed.
+"""
+
+import asyncio
+import logging
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+from etils import epath
+
+from MaxText import console, storage
+from MaxText.pyconfig.sections.checkpoint import CheckpointKeys
+
+# Orbax logs a failed write with kilobytes of traceback, and then raises it, which we report.
+logging.getLogger("absl").addFilter(lambda record: "_SignalingThread.run() raised" not in str(record.msg))
+
+
+class Writing:
+    """One tree on its way into `items`. With `local`, every host writes all that it holds into its own folder."""
+
+    def __init__(self, items: epath.Path, tree: Any, keys: CheckpointKeys, local: bool = False) -> None:
+        """Returns once the arrays are on the host."""
+        primary = None if local else 0
+        spread = jax.process_count() > 1 and not local  # Replicas each write a part.
+        self._items, self._handler = (
+            items,
+            _handler(
+                ocp.type_handlers.ArrayHandler(primary_host=primary, replica_id=primary, use_replica_parallel=spread),
+                use_ocdbt=keys.checkpoint_storage_use_ocdbt,
+                use_zarr3=keys.checkpoint_storage_use_zarr3,
+                use_compression=False,  # Weights barely compress, and trying takes the step's CPU.
+                multiprocessing_options=ocp.options.MultiprocessingOptions(primary_host=primary),
+            ),
+        )
+        storage.make_folder(items)
+        size = keys.checkpoint_storage_target_data_file_size_bytes
+        arguments = ocp.args.PyTreeSave(tree, ocdbt_target_data_file_size=size)
+        self._writes = asyncio.run(self._handler.async_save(items, args=arguments)) or []
+
+    def wait(self) -> None:
+        for write in self._writes:
+            write.result()
+
+    def finish(self) -> None:
+        """For one host to call, when all have waited."""
+        self._handler.finalize(self._items)
+        storage.write(self._items / "commit_success.txt", b"")  # By which other programs know that it is complete.
+
+
+def describe(items: epath.Path) -> Any:
+    return _handler(ocp.type_handlers.ArrayHandler()).metadata(items).tree
+
+
+def read(items: epath.Path, wanted: Any, single_replica: bool = False) -> Any:
+    handler, arguments = ocp.type_handlers.ArrayHandler(), ocp.checkpoint_utils.construct_restore_args(wanted)
+    if single_replica := single_replica and _has_replicas(wanted):
+        axis = jax.tree.leaves(wanted)[0].sharding.mesh.axis_names.index("data")
+        limit = 1 << 30 if jax.default_backend() == "cpu" else None  # Orbax asks an accelerator for its memory.
+        handler = ocp.type_handlers.SingleReplicaArrayHandler(axis, broadcast_memory_limit_bytes=limit)
+        arguments = jax.tree.map(
+            lambda leaf: ocp.type_handlers.SingleReplicaArrayRestoreArgs(
+                sharding=leaf.sharding.with_memory_kind("device"), global_shape=leaf.shape, dtype=leaf.dtype
+            ),
+            wanted,
+        )
+    tree = _handler(handler).restore(items, args=ocp.args.PyTreeRestore(wanted, arguments, partial_restore=True))
+    if single_replica:
+        console.say("checkpoint: one replica has read it and sent it to the others")
+        return jax.device_put(tree, jax.tree.map(lambda leaf: leaf.sharding, wanted))
+    return tree
+
+
+def _has_replicas(wanted: Any) -> bool:
+    mesh = jax.tree.leaves(wanted)[0].sharding.mesh
+    first = mesh.devices.take(0, mesh.axis_names.index("data"))
+    if len({device.process_index for device in first.flat}) < jax.process_count():
+        return True
+    console.say("note: enable_single_replica_ckpt_restoring saves nothing here: every host has part of replica 0.")
+    return False
+
+
+def _handler(arrays: Any, **options: Any) -> Any:
+    registry = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
+    return ocp.PyTreeCheckpointHandler(type_handler_registry=registry, **options)
