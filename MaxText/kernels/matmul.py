@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +17,15 @@ class Matmul:
     dtype: jnp.dtype
     precision: str
     platform: str
+    quantized: Callable[[jax.Array, jax.Array], jax.Array] | None = None  # Replaces the product of two matrices.
 
     def __call__(self, x: jax.Array, weight: jax.Array, contracted: int = 1) -> jax.Array:
         x = x.astype(self.dtype)
+        inner, shape = math.prod(weight.shape[:contracted]), (*x.shape[:-contracted], *weight.shape[contracted:])
+        if self.quantized:
+            return self.quantized(x.reshape(-1, inner), weight.astype(self.dtype).reshape(inner, -1)).reshape(shape)
         if self.platform == "cpu" and self.dtype == jnp.bfloat16:
-            inner = math.prod(weight.shape[:contracted])
-            flat = _cpu_matmul(x.reshape(-1, inner), weight.reshape(inner, -1), weight.dtype)
-            return flat.reshape(*x.shape[:-contracted], *weight.shape[contracted:])
+            return _cpu_matmul(x.reshape(-1, inner), weight.reshape(inner, -1), weight.dtype).reshape(shape)
         return jnp.tensordot(x, weight.astype(self.dtype), contracted, precision=self.precision)
 
     def wide(self, equation: str, a: jax.Array, b: jax.Array) -> jax.Array:

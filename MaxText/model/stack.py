@@ -1,4 +1,4 @@
-"""Runs one group of repeated blocks, as a loop or unrolled."""
+"""Runs one group of repeated blocks, as a loop, unrolled or pipelined."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from MaxText.kernels.dropout import subkey
 from MaxText.model.block import Block
 from MaxText.model.execution import Execution, Extras, LayerCache, Tokens
+from MaxText.model.pipeline import Pipeline, count_microbatches, place_layers
 from MaxText.model.remat import rematerialized
 from MaxText.model.spec import GroupSpec, ModelSpec
 from MaxText.model.weights import Blueprint, Tree
@@ -23,15 +24,24 @@ class Stack:
             lambda weight: dataclasses.replace(weight, layers=spec.repeats, layer_axis=execution.layer_axis),
             {name + suffix: part for suffix, block in self.blocks.items() for name, part in block.weights.items()},
         )
+        self.pipeline = None
+        # A smaller group, such as a dense prefix, runs on every stage alike.
+        if (stages := execution.layout.size(["stage"])) > 1 and spec is max(
+            model.groups, key=lambda group: group.repeats
+        ):
+            places = place_layers(execution.pipeline, stages, spec.repeats)
+            microbatches = count_microbatches(execution.pipeline, stages)
+            self.pipeline = Pipeline(self._uncached, self.weights, execution, places, microbatches)
 
     def __call__(self, params: Tree, x: jax.Array, tokens: Tokens) -> tuple[jax.Array, list[Extras]]:
         """Also returns the extras of each block of the pattern, stacked over the repeats."""
+        if self.pipeline:
+            return self.pipeline(self.layers_first(params), x, tokens)
         scanned = bool(self.execution.memory.scan_layers)
 
         def repeat(x: jax.Array, inputs: tuple[Tree, Any]) -> tuple[jax.Array, list[Extras]]:
             layer, index = inputs
-            y, _, extras = self.once(layer, x, tokens._replace(dropout_key=subkey(tokens.dropout_key, index)))
-            return y, extras
+            return self._uncached(layer, x, tokens._replace(dropout_key=subkey(tokens.dropout_key, index)))
 
         step = rematerialized(repeat, self.execution.memory, in_loop=scanned)
         if scanned:
@@ -55,6 +65,10 @@ class Stack:
             updated.append(cache)
             extras.append(extra)
         return x, updated, extras
+
+    def _uncached(self, layer: Tree, x: jax.Array, tokens: Tokens) -> tuple[jax.Array, list[Extras]]:
+        y, _, extras = self.once(layer, x, tokens)
+        return y, extras
 
     def layers_first(self, params: Tree) -> Tree:
         return jax.tree.map(lambda weight: jnp.moveaxis(weight, self.execution.layer_axis, 0), params)

@@ -27,12 +27,21 @@ class Layout:
         """The mesh axes of each dimension, by first fit. One that does not divide its dimension is left out."""
         assigned: dict[int, tuple[str, ...]] = {}
         taken: set[str] = set()
+        # The rules offer the sequence axis to the heads first; a length keeps it, so that attention can balance it.
+        reserved = self.offered("activation_length") if "activation_length" in axes else ()
         for name, offered in self.rules:
-            wanted = [axis for axis in offered if axis not in without]
+            wanted = [axis for axis in offered if name == "activation_length" or axis not in reserved]
             if name in axes and (dimension := axes.index(name)) not in assigned and taken.isdisjoint(wanted):
-                assigned[dimension] = self.dividing(wanted, shape[dimension])
+                assigned[dimension] = self.dividing((axis for axis in wanted if axis not in without), shape[dimension])
                 taken.update(wanted)
-        return [assigned.get(dimension, ()) for dimension in range(len(axes))]
+        split = [assigned.get(dimension, ()) for dimension in range(len(axes))]
+        if "layers" in axes and not split[axes.index("layers")] and (stages := self.offered("layers")):
+            # A depth that the stages do not divide must not put all layers on each of them.
+            for dimension in sorted(range(len(axes)), key=lambda dimension: -shape[dimension]):
+                if shape[dimension] % self.size(split[dimension] + stages) == 0:
+                    split[dimension] += stages
+                    break
+        return split
 
     def dividing(self, mesh_axes: Iterable[str], length: int) -> tuple[str, ...]:
         """As many of the mesh axes as divide the length together, without those of size 1."""

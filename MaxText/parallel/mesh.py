@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from MaxText.errors import Refusal
 from MaxText.parallel.layout import Layout
+from MaxText.parallel.mesh_rings import ring_mesh
 from MaxText.pyconfig.sections.cluster import MeshKeys, axis_key
 
 
@@ -71,6 +72,11 @@ def _arrange(keys: MeshKeys, devices: Sequence[Any], within: list[int], across: 
 
 
 def _arrange_slice(keys: MeshKeys, devices: Sequence[Any], shape: list[int]) -> np.ndarray:
+    if keys.custom_mesh:
+        others, ring = map(int, keys.custom_mesh.removeprefix("hybrid_ring_").split("x"))
+        return ring_mesh(devices, shape, ring, others, f"custom_mesh={keys.custom_mesh}")
+    if keys.optimize_mesh_for_tpu_v6e:
+        return ring_mesh(devices, shape, 4, 2, "optimize_mesh_for_tpu_v6e")
     try:
         return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=keys.allow_split_physical_axes)
     except RuntimeError:

@@ -1,6 +1,7 @@
 """Starts JAX in this process. Call it before anything touches a device."""
 
 import ctypes
+import importlib.util
 import logging
 import os
 import platform
@@ -30,7 +31,10 @@ def start(keys: RuntimeKeys) -> list[Any]:
         jax.config.update("jax_platforms", "cpu")
     chips = hardware_utils.num_available_tpu_chips_and_device_id()[0]
     if not chips:
-        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")  # libtpu would wait for a cloud's metadata server.
+        keep_libtpu_local()
+        other_accelerator = hardware_utils.has_visible_nvidia_gpu() or importlib.util.find_spec("jax_plugins")
+        if kind == "auto" and not (other_accelerator or jax.config.jax_platforms):
+            jax.config.update("jax_platforms", "cpu")  # Spares loading the TPU compiler.
     add_compiler_flags(keys.compiler_flags, "tpu" if chips else kind)
     launchers.join(keys, chips)
     try:
@@ -43,6 +47,13 @@ def start(keys: RuntimeKeys) -> list[Any]:
     if jax.process_index():
         console.mute()
     return devices
+
+
+def keep_libtpu_local() -> None:
+    """Without a TPU, libtpu would wait for a cloud's metadata server, and warn of what it did not learn."""
+    for name, value in (("SKIP_MDS_QUERY", "1"), ("ACCELERATOR_TYPE", "v5e-4"), ("WORKER_HOSTNAMES", "localhost")):
+        os.environ.setdefault(f"TPU_{name}", value)
+    os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
 
 
 def add_compiler_flags(flags: Sequence[str], kind: str) -> None:

@@ -14,13 +14,15 @@ from MaxText.errors import Refusal
 from MaxText.kernels.attention import AttentionKernel
 from MaxText.kernels.devices import peak_tflops, settle_memory_keys
 from MaxText.kernels.matmul import Matmul
+from MaxText.kernels.quantized_dot import QuantizedDot
 from MaxText.model import cost
 from MaxText.model.execution import Execution
 from MaxText.model.families import model_spec
+from MaxText.model.pipeline import count_microbatches
 from MaxText.model.transformer import Transformer
 from MaxText.parallel.balance import check_batch_split, check_weight_split
 from MaxText.parallel.layout import partition
-from MaxText.parallel.mesh import build_layout, describe_mesh
+from MaxText.parallel.mesh import build_layout, count_slices, describe_mesh
 from MaxText.pyconfig import Config
 from MaxText.run.learning import build_stepper
 from MaxText.telemetry.recorder import StepCost
@@ -31,7 +33,8 @@ def build_model(config: Config, devices: Sequence[Any], tokens: int = 0, packed:
     """`tokens` is the size of a training micro batch; without it, the model is for inference."""
     spec, precision = model_spec(config.model, config.positions, config.experts), config.precision
     layout = build_layout(config.mesh, devices)
-    matmul = Matmul(jnp.dtype(precision.dtype), precision.matmul_precision, layout.platform)
+    quantized = _quantized_dot(config, count_slices(config.mesh, devices)) if tokens else None
+    matmul = Matmul(jnp.dtype(precision.dtype), precision.matmul_precision, layout.platform, quantized)
     host_bytes = (4 * tokens * cost.activation_values(spec) + 3 * cost.weight_flops(spec)) / jax.process_count()
     execution = Execution(
         layout=layout,
@@ -46,6 +49,13 @@ def build_model(config: Config, devices: Sequence[Any], tokens: int = 0, packed:
         record_activations=bool(tokens) and config.telemetry.record_internal_nn_metrics,
     )
     return Transformer(spec, execution)
+
+
+def _quantized_dot(config: Config, slices: int) -> QuantizedDot | None:
+    kind, shards = config.quantization.quantization, config.quantization.quantization_local_shard_count
+    if kind == "intmp":
+        raise Refusal("quantization=intmp is for inference. Train with quantization=int8 or fp8.")
+    return QuantizedDot(kind, slices if shards == -1 else shards) if kind else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,9 +111,22 @@ def build_job(config: Config, devices: Sequence[Any], packed: bool = True) -> Jo
     plan = plan_batches(config.batch, len(devices))
     model = build_model(config, devices, plan.micro * plan.length, packed)
     check_weight_split(model.execution.layout, model.weights, config.mesh.sharding_tolerance)
-    check_batch_split(model.execution.layout, plan.micro)
+    check_batch_split(model.execution.layout, plan.micro // _microbatches(config, model, plan))
     steps = count_steps(config, plan)
     return Job(config, plan, steps, build_stepper(config, model, plan, steps))
+
+
+def _microbatches(config: Config, model: Transformer, plan: BatchPlan) -> int:
+    if (stages := model.execution.layout.size(["stage"])) == 1:
+        for key in config.changed().keys() & config.flat("pipeline").keys():
+            console.warn_once(f"{key} has no effect without ici_pipeline_parallelism or dcn_pipeline_parallelism.")
+        return 1
+    if plan.micro % (count := count_microbatches(config.pipeline, stages)):
+        raise Refusal(
+            f"A micro batch of {plan.micro} rows cannot be cut into {count} pipeline microbatches. "
+            "Change per_device_batch_size or num_pipeline_microbatches."
+        )
+    return count
 
 
 def count_steps(config: Config, plan: BatchPlan) -> int:

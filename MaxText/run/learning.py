@@ -14,7 +14,7 @@ def build_stepper(config: Config, model: Transformer, plan: BatchPlan, steps: in
     return Stepper(
         model=model,
         objective=NextToken(model, config.optimizer.z_loss_multiplier),
-        optimizer=build_optimizer(config.optimizer),
+        optimizer=build_optimizer(config.optimizer, {"params": model.weights}),
         schedule=learning_rate_schedule(config.optimizer, steps),
         guard=Guard(config.guards),
         accumulation=plan.accumulation,

@@ -12,6 +12,7 @@ from MaxText.data.batch import Batch
 from MaxText.kernels.dropout import subkey
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
+from MaxText.training import loss_scale
 from MaxText.training.guards import Guard
 from MaxText.training.objective import Objective, Sums
 from MaxText.training.state import TrainState, placed_like, shardings
@@ -57,12 +58,19 @@ class Stepper:
         grads = jax.tree.map(lambda grad: (grad * shrink).astype(grad.dtype), grads)
         sound, guard_buffers = self.guard.judge(state.buffers["guard"], means.objective, raw_norm)
 
+        overflow, scaling = jnp.bool(False), {}
+        if self._scaled:
+            overflow, scaling["loss_scale"] = loss_scale.adapt(state.buffers["loss_scale"], means.objective, raw_norm)
+            guard_buffers = _select(overflow, state.buffers["guard"], guard_buffers)
+            means.metrics["learning/loss_scale"] = state.buffers["loss_scale"]["scale"]
+
         rate, opt_state = self.schedule(state.step), self._on_device(state.opt_state)
         updates, next_opt_state = self.optimizer.update({"params": grads}, opt_state, state.params)
         params = optax.apply_updates(state.params, jax.tree.map(lambda update: rate * update, updates))
         params = {"params": self.objective.adjusted(state.params["params"], params["params"], sums.counts)}
         params, opt_state = _select(sound & (weight > 0), (params, next_opt_state), (state.params, opt_state))
-        buffers = state.buffers | {"guard": _select(weight > 0, guard_buffers, state.buffers["guard"])}
+        changed = {"guard": guard_buffers} | scaling
+        buffers = state.buffers | _select(weight > 0, changed, {name: state.buffers[name] for name in changed})
         metrics = means.metrics | {
             "learning/loss": means.objective,
             "learning/total_weights": weight,
@@ -70,7 +78,7 @@ class Stepper:
             "learning/raw_grad_norm": raw_norm,
             "learning/param_norm": _norm(params),
             "learning/current_learning_rate": rate,
-            "learning/skipped": ~sound,
+            "learning/skipped": ~(sound | overflow),
         }
         return TrainState(state.step + (weight > 0), params, opt_state, buffers), metrics
 
@@ -79,13 +87,15 @@ class Stepper:
         params, divisor = state.params["params"], _divisor(self.objective.weight(batch))
         key = None if self.dropout_seed is None else subkey(jax.random.key(self.dropout_seed), state.step)
         buffers = self.objective.buffers_for(state.buffers["objective"], batch)
+        scale = state.buffers["loss_scale"]["scale"] if self._scaled else 1.0
 
         def micro(batch: Batch, index: Any) -> tuple[Sums, Tree]:
             def share(params: Tree) -> tuple[jax.Array, Sums]:
                 sums = self.objective(params, buffers, batch, subkey(key, index))
-                return sums.objective / divisor, sums
+                return sums.objective * (scale / divisor), sums
 
             grads, sums = jax.grad(share, has_aux=True)(params)
+            grads = jax.tree.map(lambda grad: grad / scale, grads) if self._scaled else grads
             return sums, jax.lax.with_sharding_constraint(grads, shardings(self.model.abstract_params()))
 
         if self.accumulation == 1:
@@ -104,8 +114,14 @@ class Stepper:
     def eval_step(self, params: Tree, buffers: Tree, batch: Batch) -> tuple[jax.Array, Sums]:
         return self.objective.weight(batch), self.objective(params["params"], buffers["objective"], batch, None)
 
+    @property
+    def _scaled(self) -> bool:
+        return self.model.execution.dtype == jnp.float16
+
     def _fresh(self, params: Tree, step: Any = 0) -> TrainState:
         buffers = {"objective": self.objective.initial_buffers(params), "guard": self.guard.initial_buffers()}
+        if self._scaled:
+            buffers["loss_scale"] = loss_scale.initial()
         return TrainState(jnp.int32(step), {"params": params}, self.optimizer.init({"params": params}), buffers)
 
     def _on_device(self, opt_state: Any) -> Any:

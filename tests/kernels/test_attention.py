@@ -5,17 +5,24 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from MaxText.kernels.attention import blockwise, dot_product, splash
+from MaxText.kernels.attention import AttentionKernel, blockwise, dot_product
 from MaxText.kernels.attention.options import AttentionOptions
+from MaxText.kernels.attention.sequence import SequenceSplit
 from MaxText.kernels.matmul import Matmul
+from MaxText.parallel.mesh import build_layout
 from tests import kit
 
 FLOAT32 = Matmul(jnp.dtype(jnp.float32), "default", "cpu")
 BACK_ENDS = {
     "dot_product": dot_product.attend,
     "blockwise": functools.partial(blockwise.attend, block=32),
-    "splash": lambda *operands: splash.attend(*operands, kit.config(sa_block_q=128, sa_block_kv=128).attention),
+    "splash": lambda *operands: kernel("splash")(*operands),
 }
+
+
+def kernel(name, devices=1, **keys):
+    config = kit.config(attention=name, sa_block_q=128, sa_block_kv=128, **keys)
+    return AttentionKernel(config.attention, build_layout(config.mesh, jax.devices()[:devices]))
 
 
 def operands(length, channels=8):
@@ -85,3 +92,31 @@ def test_blockwise_dropout_has_the_gradient_of_its_own_mask():
     direction = np.random.default_rng(1).normal(size=query.shape).astype(np.float32)
     measured = (total(query + 2e-3 * direction) - total(query - 2e-3 * direction)) / 4e-3
     assert float((jax.grad(total)(query) * direction).sum()) == pytest.approx(float(measured), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("name", "length", "window"), [("blockwise", 90, 0), ("splash", 500, 0), ("splash", 1024, 200)]
+)
+def test_a_split_sequence_equals_the_whole(name, length, window):
+    inputs = *operands(length), AttentionOptions(FLOAT32, window=window)
+    split = kernel(name, 4, ici_sequence_parallelism=4)
+    kit.assert_close(output_and_gradients(split, *inputs), output_and_gradients(dot_product.attend, *inputs))
+
+
+def test_a_split_sequence_gives_each_device_the_same_work():
+    order = SequenceSplit(("sequence",), 4).query_order(16)
+    assert [sorted(set(row // 2)) for row in order] == [[0, 7], [1, 6], [2, 5], [3, 4]]
+
+
+def test_sage_rounds_the_scores_slightly_even_when_the_keys_share_a_large_offset():
+    query, key, value, segments = operands(128, channels=96)
+    inputs = query, key + 20, value, segments, AttentionOptions(FLOAT32)
+    ours, exact = output_and_gradients(kernel("sage"), *inputs), output_and_gradients(dot_product.attend, *inputs)
+    kit.assert_close(ours, exact, 0.02)
+    assert np.abs(ours[0] - exact[0]).max() > 1e-3
+
+
+@pytest.mark.parametrize("name", ["blockwise", "splash"])
+def test_head_size_96(name):
+    inputs = *operands(128, channels=96), AttentionOptions(FLOAT32)
+    kit.assert_close(jax.jit(BACK_ENDS[name], static_argnums=4)(*inputs), dot_product.attend(*inputs))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from MaxText.kernels.attention.options import MASKED, AttentionOptions, name_context
+from MaxText.kernels.attention.sequence import SequenceSplit
 from MaxText.kernels.dropout import dropout, subkey
 
 BLOCK = 128
@@ -34,6 +35,7 @@ def attend(
     segments: jax.Array | None,
     options: AttentionOptions,
     dropout_key: jax.Array | None = None,
+    split: SequenceSplit | None = None,
     block: int = BLOCK,
 ) -> jax.Array:
     batch, length, heads, _ = query.shape
@@ -47,7 +49,8 @@ def attend(
         earliest = jnp.maximum(earliest, index - options.window + 1)
 
     def rows(x: jax.Array) -> jax.Array:
-        return jnp.tile(_cut(x[:, -length:], block, "edge"), heads // kv_heads)
+        own = x[:, jnp.asarray(split.query_order(keys))[split.rank]] if split else x
+        return jnp.tile(_cut(own, block, "edge"), heads // kv_heads)
 
     def tiles(x: jax.Array) -> jax.Array:
         cut = _cut(x, block, "constant").swapaxes(2, 3)
@@ -69,7 +72,7 @@ def _cut(x: jax.Array, block: int, padding: str) -> jax.Array:
 def _key_blocks(blocks: _Blocks, mask: _Mask, i: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The range of key blocks that query block `i` sees."""
     block = blocks.key.shape[3]
-    return mask.earliest[i].min() // block, mask.query_index[i, -1] // block + 1
+    return mask.earliest[i].min() // block, mask.query_index[i].max() // block + 1
 
 
 def _masked(scores: jax.Array, mask: _Mask, i: jax.Array, j: jax.Array) -> jax.Array:

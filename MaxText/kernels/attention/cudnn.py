@@ -1,5 +1,7 @@
 """cuDNN's fused attention for NVIDIA GPUs."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -9,7 +11,7 @@ from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_atten
 from MaxText.kernels.attention.options import AttentionOptions, name_context
 
 
-def obstacle(query: jax.Array, value: jax.Array, options: AttentionOptions) -> str:
+def obstacle(query: jax.Array, value: jax.Array, options: AttentionOptions, device: Any) -> str:
     """What cuDNN cannot do here, or nothing."""
     if options.soft_cap:
         return "has no soft cap"

@@ -15,11 +15,10 @@ def attend(
     options: AttentionOptions,
     dropout_key: jax.Array | None = None,
 ) -> jax.Array:
-    first = key.shape[1] - query.shape[1]
     index = jnp.arange(key.shape[1])
-    visible = options.visible(index[first:], index)[None]
+    visible = options.visible(index, index)[None]
     if segments is not None:
-        visible &= segments[:, first:, None] == segments[:, None, :]
+        visible &= segments[:, :, None] == segments[:, None, :]
     return attend_where(query, key, value, visible, options, dropout_key)
 
 

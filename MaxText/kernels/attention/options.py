@@ -1,7 +1,7 @@
 """What all attention back ends agree on.
 
 A back end takes `query` [batch, queries, heads, channels], already scaled, and `key` and `value`
-[batch, keys, kv_heads, channels]. The queries belong to the last keys. `segments` [batch, keys] numbers the
+[batch, keys, kv_heads, channels]. `segments` [batch, keys] numbers the
 documents of each row, in runs; None means one document per row.
 """
 
@@ -25,8 +25,13 @@ class AttentionOptions:
     dropout_rate: float = 0.0
     float32_operands: bool = False
     float32_scores: bool = False
+    int8_scores: bool = False  # For the blockwise kernel, whose backward pass then goes straight through.
 
     def scores(self, equation: str, query: jax.Array, key: jax.Array) -> jax.Array:
+        if self.int8_scores:
+            (query, query_scale), (key, key_scale) = _as_int8(query), _as_int8(key)
+            products = jnp.einsum(equation, query, key, preferred_element_type=jnp.int32)
+            return soft_cap(products * query_scale * key_scale.mT, self.soft_cap)
         matmul = self.matmul
         if self.float32_operands:
             matmul = dataclasses.replace(matmul, dtype=jnp.dtype(jnp.float32))
@@ -35,6 +40,13 @@ class AttentionOptions:
     def visible(self, query_index: jax.Array, key_index: jax.Array) -> jax.Array:
         distance = query_index[..., :, None] - key_index[..., None, :]
         return (distance >= 0) & (distance < self.window) if self.window else distance >= 0
+
+
+def _as_int8(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """With one scale for each token and head."""
+    x = x.astype(jnp.float32)
+    scale = jnp.maximum(jnp.abs(x).max(-1, keepdims=True), 1e-30) / 127
+    return jax.lax.round(x / scale).astype(jnp.int8), scale
 
 
 def soft_cap(x: jax.Array, cap: float) -> jax.Array:

@@ -1,11 +1,14 @@
 """JAX's splash kernel for TPUs. Elsewhere it runs in the Pallas interpreter, which serves tests."""
 
+from typing import Any
+
 import jax
-import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from MaxText.errors import Refusal
 from MaxText.kernels.attention.options import AttentionOptions
+from MaxText.kernels.attention.sequence import SequenceSplit
 from MaxText.pyconfig.sections.execution import AttentionKeys
 
 _LANES = 128
@@ -18,33 +21,40 @@ def attend(
     segments: jax.Array | None,
     options: AttentionOptions,
     keys: AttentionKeys,
+    split: SequenceSplit | None = None,
 ) -> jax.Array:
-    length, first = query.shape[1], key.shape[1] - query.shape[1]
-    # Padding goes at the end, where causality hides it.
-    queries = length + -length % _LANES
-    total = first + queries + -first % _LANES
-    mask: splash.Mask = splash.CausalMask((queries, total), offset=first)
-    if options.window:
-        mask = splash.LocalMask((queries, total), (options.window - 1, 0), offset=first)
+    """Each device's number of queries must be a multiple of 128."""
+    length, shape = query.shape[1], (key.shape[1], key.shape[1])
+    mask = splash.LocalMask(shape, (options.window - 1, 0), 0) if options.window else splash.CausalMask(shape)
+    if split:
+        mask.q_sequence = split.query_order(shape[0]).ravel()
     kernel = splash.make_splash_mha(
         splash.MultiHeadMask([mask] * query.shape[2]),
-        block_sizes=_block_sizes(keys, queries, total),
+        block_sizes=_block_sizes(keys, length, shape[0]),
         head_shards=1,
-        q_seq_shards=1,
+        q_seq_shards=split.devices if split else 1,
         attn_logits_soft_cap=options.soft_cap or None,
         residual_checkpoint_name="context",
         interpret=options.matmul.platform != "tpu",
     )
-    ids = None
-    if segments is not None:
-        padded = jnp.pad(segments, ((0, 0), (0, total - key.shape[1])))
-        ids = splash.SegmentIds(padded[:, first : first + queries], padded)
-    mixed = jax.vmap(kernel)(_by_head(query, queries), _by_head(key, total), _by_head(value, total), ids)
-    return mixed.swapaxes(1, 2)[:, :length]
+    query_segments = segments
+    if split:
+        kernel = _own_part(kernel, split)
+        query_segments = None if segments is None else segments[:, _own(mask.q_sequence, 0, split)]
+    ids = None if segments is None or query_segments is None else splash.SegmentIds(query_segments, segments)
+    return jax.vmap(kernel)(query.swapaxes(1, 2), key.swapaxes(1, 2), value.swapaxes(1, 2), ids).swapaxes(1, 2)
 
 
-def _by_head(x: jax.Array, length: int) -> jax.Array:
-    return jnp.pad(x, ((0, 0), (0, length - x.shape[1]), (0, 0), (0, 0))).swapaxes(1, 2)
+def _own_part(kernel: Any, split: SequenceSplit) -> Any:
+    """The kernel with only this device's rows of its tables of blocks."""
+    mesh = AbstractMesh((split.devices,), ("queries",))
+    specs = kernel.manual_sharding_spec(NamedSharding(mesh, PartitionSpec(None, "queries")))
+    return jax.tree.map(lambda table, spec: _own(table, len(spec) - 1, split) if len(spec) else table, kernel, specs)
+
+
+def _own(table: Any, axis: int, split: SequenceSplit) -> jax.Array:
+    size = table.shape[axis] // split.devices
+    return jax.lax.dynamic_slice_in_dim(table, split.rank * size, size, axis)
 
 
 def _block_sizes(keys: AttentionKeys, queries: int, total: int) -> splash.BlockSizes:

@@ -13,7 +13,6 @@ from MaxText.pyconfig.section import (
     PositiveOrUnset,
     Section,
     Share,
-    unbuilt,
 )
 
 MeshAxes = Annotated[tuple[str, ...], BeforeValidator(lambda axes: [axes] if isinstance(axes, str) else axes or [])]
@@ -53,10 +52,7 @@ class RuntimeKeys(Section):
     dump_hlo_xla_flags: str
     dump_hlo_upload_all: bool
 
-    refused = {"enable_single_controller": "it needs Pathways; start one process per host"} | unbuilt(
-        "dump_hlo dump_hlo_local_dir dump_hlo_delete_local_after dump_hlo_gcs_dir dump_hlo_module_name "
-        "dump_hlo_xla_flags dump_hlo_upload_all"
-    )
+    refused = {"enable_single_controller": "it needs Pathways; start one process per host"}
 
 
 class MeshKeys(Section):
@@ -89,8 +85,6 @@ class MeshKeys(Section):
     data_sharding: tuple[MeshAxes]
     logical_axis_rules: tuple[tuple[str, MeshAxes], ...]
 
-    refused = unbuilt("custom_mesh optimize_mesh_for_tpu_v6e ici_pipeline_parallelism dcn_pipeline_parallelism")
-
     def check(self) -> None:
         if sorted(self.mesh_axes) != sorted(AXES):
             raise Refusal(f"mesh_axes={list(self.mesh_axes)} should list each of these once: {', '.join(AXES)}.")
@@ -111,13 +105,6 @@ class PipelineKeys(Section):
     set_remat_policy_on_pipeline_iterations: bool
     set_remat_policy_on_layers_per_stage: bool
 
-    refused = unbuilt(
-        "num_layers_per_pipeline_stage num_pipeline_repeats num_pipeline_microbatches "
-        "num_layers_in_first_pipeline_stage num_layers_in_last_pipeline_stage "
-        "pipeline_delay_activation_forwarding pipeline_fsdp_ag_once scan_pipeline_iterations "
-        "set_remat_policy_on_pipeline_iterations set_remat_policy_on_layers_per_stage"
-    )
-
 
 class PlanningKeys(Section):
     compile_topology: str
@@ -127,11 +114,6 @@ class PlanningKeys(Section):
     auto_config_memory_fraction: Annotated[Share, Field(gt=0)]
     auto_config_reference_batch: Count
 
-    refused = unbuilt(
-        "compile_topology compile_topology_num_slices compiled_trainstep_file auto_config "
-        "auto_config_memory_fraction auto_config_reference_batch"
-    )
-
 
 class LaunchKeys(Section):
     launch_cluster: str
@@ -140,5 +122,3 @@ class LaunchKeys(Section):
     launch_zone: str
     launch_max_restarts: Count
     launch_dry_run: bool
-
-    refused = unbuilt("launch_cluster launch_image launch_project launch_zone launch_max_restarts launch_dry_run")

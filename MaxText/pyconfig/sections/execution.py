@@ -3,7 +3,7 @@
 from typing import Literal
 
 from MaxText.errors import Refusal
-from MaxText.pyconfig.section import AutoBool, Positive, Section, unbuilt
+from MaxText.pyconfig.section import AutoBool, Positive, Section
 
 SplashLayout = Literal["HEAD_DIM_MINOR", "SEQ_MINOR"]
 Placement = Literal["remat", "device", "offload"]
@@ -24,7 +24,7 @@ RematPolicy = Literal[
 
 
 class AttentionKeys(Section):
-    attention: Literal["autoselected", "flash", "dot_product", "blockwise", "splash", "cudnn_flash_te"]
+    attention: Literal["autoselected", "flash", "dot_product", "blockwise", "splash", "sage", "cudnn_flash_te"]
     sa_block_q: Positive
     sa_block_kv: Positive
     sa_block_kv_compute: Positive
@@ -54,8 +54,6 @@ class MemoryKeys(Section):
     qkv_proj: Placement
     out_proj: Placement
     optimizer_memory_host_offload: bool
-
-    refused = unbuilt("optimizer_memory_host_offload")
 
     def placements(self) -> dict[str, str]:
         """The tensors that `remat_policy=custom` is asked to treat specially."""

@@ -9,14 +9,13 @@ from MaxText.pyconfig.section import (
     Rate,
     Section,
     Share,
-    unbuilt,
 )
 
 
 class OptimizerKeys(Section):
-    opt_type: Literal["adamw"]
+    opt_type: Literal["adamw", "adam_pax", "sgd", "muon"]
     learning_rate: NonNegative
-    lr_schedule_type: Literal["cosine"]
+    lr_schedule_type: Literal["cosine", "wsd", "linear", "constant"]
     cosine_learning_rate_final_fraction: Share
     warmup_steps_fraction: Share
     warmup_steps: CountOrUnset
@@ -30,5 +29,3 @@ class OptimizerKeys(Section):
     adamw_mask: tuple[str, ...]
     mu_dtype: Literal["", "float32", "bfloat16"]
     z_loss_multiplier: NonNegative
-
-    refused = unbuilt("adamw_mask mu_dtype")

@@ -8,7 +8,7 @@ from MaxText.pyconfig.section import (
 
 
 class PrecisionKeys(Section):
-    dtype: Literal["bfloat16", "float32"]
+    dtype: Literal["bfloat16", "float32", "float16"]
     weight_dtype: Literal["float32", "bfloat16"]
     matmul_precision: Literal["default", "high", "highest"]
     activations_in_float32: bool

@@ -18,7 +18,5 @@ class QuantizationKeys(Section):
     save_quantized_params_path: str
     model_call_mode: Literal["", "inference"]
 
-    refused = unbuilt(
-        "quantization quantization_local_shard_count replicate_quant_scale quant_cfg_path "
-        "checkpoint_is_quantized save_quantized_params_path model_call_mode"
-    )
+    hints = {"replicate_quant_scale": "the compiler places the scales"}
+    refused = unbuilt("quant_cfg_path checkpoint_is_quantized save_quantized_params_path model_call_mode")
