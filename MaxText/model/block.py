@@ -16,6 +16,9 @@ from MaxText.model.spec import BlockSpec, ModelSpec
 
 
 class Block(nnx.Module):
+    mlp: Mlp
+    shared_experts: Mlp
+
     def __init__(self, spec: BlockSpec, model: ModelSpec, execution: Execution) -> None:
         self.spec, self.execution, self.dropout_rate = spec, execution, model.dropout_rate
         self.pre_self_attention_layer_norm = Norm(model.embed, model.norm)
@@ -27,7 +30,7 @@ class Block(nnx.Module):
         if spec.residual != "parallel_shared_norm":
             self.post_self_attention_layer_norm = Norm(model.embed, model.norm)  # MaxText's name for the pre-MLP norm.
         if spec.mlp:
-            self.mlp = Mlp(spec.mlp, model, execution)
+            setattr(self, "shared_experts" if spec.moe else "mlp", Mlp(spec.mlp, model, execution))
         if spec.moe:
             self.MoeBlock_0 = Moe(spec.moe, model, execution)  # MaxText's name, too.
         if spec.post_mlp_norm:
@@ -56,7 +59,7 @@ class Block(nnx.Module):
         if not self.spec.moe:
             return self.mlp(x), {}
         routed, extras = self.MoeBlock_0(x, tokens.segment_ids, decoding)
-        return routed + self.mlp(x) if self.spec.mlp else routed, extras
+        return routed + self.shared_experts(x) if self.spec.mlp else routed, extras
 
     def _spread(self, x: jax.Array) -> jax.Array:
         return self.execution.layout.constrain(x, RESIDUAL)

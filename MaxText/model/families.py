@@ -119,6 +119,14 @@ def _attention(keys: ModelKeys, positions: PositionKeys, family: Family, hidden_
             raise Refusal(
                 "attention_type=mla has its own projections and norms. Set use_qk_norm and fused_qkv to false."
             )
+    local = keys.attention_type == "local_sliding" or family.alternating
+    if local and not keys.sliding_window_size:
+        raise Refusal("The model has local attention layers, but sliding_window_size=0. Give them a window.")
+    if keys.sliding_window_size and not (local or latent):
+        raise Refusal(
+            f"sliding_window_size={keys.sliding_window_size} does not apply to attention_type=global. "
+            "Set attention_type=local_sliding."
+        )
     if keys.fused_qkv and kv_heads != heads:
         raise Refusal(
             f"fused_qkv stores equally many query and kv heads, but there are {heads} and {kv_heads}. "

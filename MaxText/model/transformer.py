@@ -64,11 +64,12 @@ class Transformer:
             self.weights,
         )
 
-    def init(self, seed: int) -> Tree:
-        """Creates the weights already sharded."""
+    def init(self, seed: int, only: str | None = None) -> Tree:
+        """Creates the weights already sharded: all of them, or one entry of the tree."""
         dtype = jnp.dtype(self.execution.precision.weight_dtype)
-        shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_params())
-        draw = jax.jit(lambda key: initial_values(self.weights, key, dtype), out_shardings=shardings)
+        weights, shapes = ({only: tree[only]} if only else tree for tree in (self.weights, self.abstract_params()))
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, shapes)
+        draw = jax.jit(lambda key: initial_values(weights, key, dtype), out_shardings=shardings)
         return draw(jax.random.key(seed, impl="threefry2x32"))
 
     def hidden(self, params: Tree, inputs: jax.Array, tokens: Tokens) -> tuple[jax.Array, Extras]:

@@ -75,14 +75,6 @@ class ModelKeys(Section):
                 f"base_num_kv_heads={self.base_num_kv_heads} does not divide "
                 f"base_num_query_heads={self.base_num_query_heads}. Set it to a divisor."
             )
-        local = self.attention_type == "local_sliding" or self.decoder_block == "gemma2"
-        if local and not self.sliding_window_size:
-            raise Refusal("The model has local attention layers, but sliding_window_size=0. Give them a window.")
-        if self.sliding_window_size and self.attention_type == "global" and not local:
-            raise Refusal(
-                f"sliding_window_size={self.sliding_window_size} does not apply to attention_type=global. "
-                "Set attention_type=local_sliding."
-            )
 
 
 class PositionKeys(Section):

@@ -1,0 +1,16 @@
+"""Write a run's newest checkpoint, or load_parameters_path, as a Hugging Face folder.
+
+maxloom export run_name=demo export_path=demo-hf
+
+The folder gets safetensors in weight_dtype, config.json and the tokenizer.
+"""
+
+from MaxText.errors import Refusal
+from MaxText.pyconfig import Request, load
+from MaxText.run import configure, exporting
+
+
+def run(request: Request) -> None:
+    if load(request).checkpoint.load_full_state_path:
+        raise Refusal("export needs only the weights. Give that path as load_parameters_path.")
+    exporting.export(configure.for_trained(request))
