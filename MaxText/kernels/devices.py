@@ -1,5 +1,6 @@
 """Facts and defaults that depend on the device."""
 
+import os
 from typing import Any
 
 import psutil
@@ -20,6 +21,13 @@ _PEAK_TFLOPS = {
     "H200": 989.0,
 }
 _DEEPEST_UNROLLED_ON_CPU = 12
+_COMPILER_OPTIONS: dict[str, dict[str, Any]] = {"gpu": {"xla_gpu_enable_latency_hiding_scheduler": True}}
+
+
+def compiler_options(platform: str) -> dict[str, Any]:
+    """For the training step. A flag in XLA_FLAGS, or in `compiler_flags`, wins."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    return {name: value for name, value in _COMPILER_OPTIONS.get(platform, {}).items() if name not in flags}
 
 
 def peak_tflops(device_kind: str) -> float | None:

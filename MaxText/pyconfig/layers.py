@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from MaxText.errors import Refusal
+from MaxText.pyconfig import luna
 from MaxText.pyconfig.config import OWNERS, Config, build
 from MaxText.pyconfig.files import BASE, CONFIGS, defaults, find_asset, find_config, parse_yaml, read_keys
 
@@ -39,7 +40,10 @@ class Request:
 def load(request: Request, implied: Mapping[str, Any] | None = None) -> Config:
     """Lowest first: base.yml, `implied` (the demo, a saved run), the YAML chain, then variables and overrides."""
     path = find_config(request.config)
-    layers = [*_chain(path), _top_layer(request.overrides)]
+    overrides, fallbacks = dict(request.overrides), {}
+    if path != BASE and luna.recognises(foreign := read_keys(path)):
+        fallbacks = luna.translate(foreign | {key: overrides.pop(key) for key in luna.PATHS if key in overrides}, path)
+    layers = [*([fallbacks] if fallbacks else _chain(path)), _top_layer(overrides)]
     keys = defaults() | dict(implied or {})
     naming = max((index for index, layer in enumerate(layers) if "model_name" in layer), default=None)
     given: set[str] = set(implied or ())
@@ -47,7 +51,8 @@ def load(request: Request, implied: Mapping[str, Any] | None = None) -> Config:
         if index == naming and layer["model_name"] != (implied or {}).get("model_name"):  # A saved run has its own.
             layer = _preset(str(layer["model_name"]), path.parent, keys["logical_axis_rules"]) | layer
         keys |= layer
-        given |= layer.keys()
+        if index or not fallbacks:  # auto_config may replace what LUNA's file says.
+            given |= layer.keys()
     keys |= {key: _as_text(value) for key, value in keys.items() if OWNERS[key].model_fields[key].annotation is str}
     keys["run_name"] = keys["run_name"] or os.environ.get("JOBSET_NAME", "")
     keys["base_output_directory"] = keys["base_output_directory"] or defaults()["base_output_directory"]

@@ -133,7 +133,8 @@ def count_steps(config: Config, plan: BatchPlan) -> int:
     if budget := config.run.max_train_tokens:
         if budget < plan.tokens:
             raise Refusal(f"max_train_tokens={budget} is less than the {plan.tokens} tokens of one step. Raise it.")
-        return budget // plan.tokens
+        limit = config.changed().get("steps", -1)
+        return budget // plan.tokens if limit == -1 else min(budget // plan.tokens, limit)
     steps = config.optimizer.learning_rate_schedule_steps if config.run.steps == -1 else config.run.steps
     if steps == -1:
         raise Refusal("steps and learning_rate_schedule_steps are both -1. Set one of them.")

@@ -68,7 +68,7 @@ class AttentionKernel:
             return split.deal(mixed, back=True) if split else mixed
 
         # Padding goes at the end, where causality hides it.
-        spare = -count % (layout.size(length) * (128 if name == "splash" else 2 if split else 1))
+        spare = -count % (layout.size(length) * (128 if name == "splash" else 2))
         operands = jax.tree.map(
             lambda x: jnp.pad(x, [(0, 0), (0, spare)] + [(0, 0)] * (x.ndim - 2)) if spare else x,
             (query, key, value, segments),

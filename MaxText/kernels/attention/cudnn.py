@@ -13,13 +13,17 @@ from MaxText.kernels.attention.options import AttentionOptions, name_context
 
 def obstacle(query: jax.Array, value: jax.Array, options: AttentionOptions, device: Any) -> str:
     """What cuDNN cannot do here, or nothing."""
+    generation, sizes = float(getattr(device, "compute_capability", 9)), {query.shape[-1], value.shape[-1]}
+    largest = 256 if generation >= 9 else 128
+    if generation < 8:
+        return "needs an Ampere GPU or a newer one"
     if options.soft_cap:
         return "has no soft cap"
     if query.dtype == jnp.float32 or options.float32_operands:
         return "has no float32 form"
-    if any(size % 8 or size > 256 for size in (query.shape[-1], value.shape[-1])):
-        return "needs a head size that is a multiple of 8, up to 256"
-    return ""
+    if any(size % 8 or size > largest for size in sizes):
+        return f"needs a head size that is a multiple of 8, up to {largest}"
+    return "needs Hopper for values of another size than the keys" if len(sizes) > 1 and generation < 9 else ""
 
 
 def attend(

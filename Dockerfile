@@ -1,0 +1,14 @@
+# docker build --build-arg DEVICE=tpu -t IMAGE .      (or DEVICE=gpu; JAX's wheels bring CUDA with them)
+FROM python:3.12-slim
+ARG DEVICE=tpu
+WORKDIR /maxloom
+COPY requirements.txt .
+RUN pip install --no-cache-dir -r requirements.txt
+COPY pyproject.toml README.md LICENSE ./
+COPY MaxText MaxText
+COPY configs configs
+COPY assets assets
+RUN pip install --no-cache-dir -c requirements.txt -e ".[${DEVICE},gcs,hf,quantize]"
+# GKE mounts the GPU driver here.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PYTHONUNBUFFERED=1
+CMD ["maxloom", "--help"]
