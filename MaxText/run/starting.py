@@ -33,6 +33,11 @@ class Start(NamedTuple):
 def find_start(job: Job, data: Data, checkpoints: Checkpoints | None, on_event: Callable[..., None]) -> Start:
     started = time.perf_counter()
     if checkpoints and (candidates := checkpoints.candidates()):
+        if "parameters_of" in candidates[0].about:
+            items = candidates[0].items
+            raise Refusal(
+                f"This run holds parameters alone. Choose a new run_name, and add load_parameters_path={items}"
+            )
         allowed = changes.check(job, data.identity, candidates[0].about)
         saved, state = _first_readable(job, candidates, new_optimizer="opt_type" in allowed)
         on_event(
