@@ -150,7 +150,7 @@ def _deepseek_keys(fields: Mapping[str, Any], keys: dict[str, Any]) -> dict[str,
 
 
 def _fields(kind: str, architecture: Architecture, keys: Mapping[str, Any]) -> dict[str, Any]:
-    fields = {"architectures": [architecture.name], "model_type": kind}
+    fields: dict[str, Any] = {"architectures": [architecture.name], "model_type": kind}
     fields |= {
         field: None if keys[key] == _UNSET.get(key) else keys[key] for field, (key, _) in architecture.fields.items()
     }

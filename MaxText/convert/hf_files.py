@@ -43,7 +43,7 @@ class Source:
     def tensors(self) -> dict[str, Any]:
         """The open file of each tensor. Nothing is read until it is asked for."""
         index = self._json(_INDEX)
-        opened = {}
+        opened: dict[str, Any] = {}
         for name in sorted(set(index["weight_map"].values())) if index else [_WEIGHTS]:
             if not (path := self._file(name)):
                 raise Refusal(
@@ -107,7 +107,7 @@ def write_tensors(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> No
             flush()
         pending[name], total = tensor, total + tensor.nbytes
     flush()
-    files = {}
+    files: dict[str, str] = {}
     for index, names in enumerate(shards):
         file = _WEIGHTS if len(shards) == 1 else f"model-{index + 1:05d}-of-{len(shards):05d}.safetensors"
         (folder / str(index)).rename(folder / file)

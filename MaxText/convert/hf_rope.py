@@ -75,7 +75,7 @@ def write(keys: Mapping[str, Any], architecture: Architecture) -> dict[str, Any]
     keys = {**keys, "rope_linear_scaling_factor": keys["rope_linear_scaling_factor"] * shortest}
     unscaled = "default" if keys["rope_linear_scaling_factor"] == 1 else "linear"
     kind = {"llama3.1": "llama3", "yarn": "yarn"}.get(keys["rope_type"], unscaled)
-    scaling = {"rope_type": kind} | {name: keys[key] for name, key in _SCALINGS[kind].items()}
+    scaling: dict[str, Any] = {"rope_type": kind} | {name: keys[key] for name, key in _SCALINGS[kind].items()}
     if kind == "yarn" and architecture.keys.get("attention_type") == "mla" and keys["mscale"]:
         scaling |= {"mscale": keys["mscale"], "mscale_all_dim": keys["mscale"]}
     elif kind == "yarn":

@@ -110,7 +110,7 @@ def _check_unused(
 
 
 def _assembled(wanted: jax.ShapeDtypeStruct, own: Sequence[Link], tensor: Callable[[str], np.ndarray]) -> jax.Array:
-    def ranges(index: Sequence[Any]) -> tuple[range, ...]:
+    def ranges(index: Any) -> tuple[range, ...]:
         return tuple(range(size)[entry] for entry, size in zip(index, wanted.shape, strict=True))
 
     boxes = set(map(ranges, wanted.sharding.addressable_devices_indices_map(wanted.shape).values()))

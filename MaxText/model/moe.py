@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
+from MaxText import console
 from MaxText.kernels import dispatch
 from MaxText.kernels.grouped_matmul import GroupedMatmul
 from MaxText.model.execution import Execution, Extras
@@ -23,6 +24,8 @@ _INPUT_AXES = ("exp", "embed_no_exp", "mlp")
 class Moe(nnx.Module):
     def __init__(self, spec: MoeSpec, model: ModelSpec, execution: Execution) -> None:
         self.spec, self.execution = spec, execution
+        if execution.matmul.quantized and spec.kernel != "dense":
+            console.warn_once(f"quantization does not reach the routed experts, which multiply in {execution.dtype}.")
         self.gate = Router(spec, model, execution)
         first, last = mlp_inits(spec.hidden, model)
         self.wi_0, self.wi_1 = (declare((spec.experts, model.embed, spec.hidden), _INPUT_AXES, first) for _ in range(2))

@@ -144,7 +144,8 @@ class Transformer:
     def _look_up(self, table: jax.Array, ids: jax.Array) -> jax.Array:
         execution = self.execution
         if execution.iota_embed:
-            return execution.matmul(jax.nn.one_hot(ids, len(table), dtype=execution.dtype), table)
+            exact = dataclasses.replace(execution.matmul, quantized=None)
+            return exact(jax.nn.one_hot(ids, len(table), dtype=execution.dtype), table)
         return table.at[ids].get(mode="promise_in_bounds").astype(execution.dtype)
 
     def _finish(self, params: Tree, x: jax.Array) -> jax.Array:

@@ -28,13 +28,14 @@ def for_training(request: Request) -> Config:
 
 
 def for_trained(request: Request) -> Config:
-    """Points `load_parameters_path` at the run, unless it is set, and starts from the keys saved there."""
+    """Points `load_parameters_path` at the run, unless a path is set, and starts from the keys saved there."""
     config = pyconfig.load(request)
-    path = config.checkpoint.load_parameters_path or str(RunFolder.named(config.run).path)
+    named = config.checkpoint.load_parameters_path or config.checkpoint.load_full_state_path
+    path = named or str(RunFolder.named(config.run).path)
     implied = _keys_of_weights(path, config)
     if run := RunFolder.holding(path):
         implied |= _saved(run, "precision") | {"max_target_length": run.saved_keys()["max_target_length"]}
-    return with_vocabulary(pyconfig.load(request, implied).replace(load_parameters_path=path))
+    return with_vocabulary(pyconfig.load(request, implied).replace(load_parameters_path=path, load_full_state_path=""))
 
 
 def with_vocabulary(config: Config) -> Config:

@@ -5,10 +5,13 @@ import json
 import shutil
 from pathlib import Path
 
+import jax
+import numpy as np
 from safetensors import SafetensorError
 
-from MaxText import console, tokenizer
-from MaxText.convert import hf_config, hf_files, hf_tokenizer, hf_weights
+from MaxText import console, storage, tokenizer
+from MaxText.checkpoint.store import Contents, Store
+from MaxText.convert import hf_config, hf_files, hf_tokenizer, hf_weights, orbax_weights
 from MaxText.errors import Refusal, RunFailure
 from MaxText.parallel import hosts, runtime
 from MaxText.pyconfig import Config
@@ -55,6 +58,28 @@ def export(config: Config) -> Path:
         raise RunFailure(f"{target} cannot be written: {error}. Check export_path and the free space.") from None
     console.say(f"exported: {fields['architectures'][0]} to {target}")
     return target
+
+
+def write_parameters(config: Config) -> None:
+    """As the only checkpoint of the named run, with the keys and the tokenizer that open it."""
+    folder, source = RunFolder.named(config.run), config.checkpoint.load_parameters_path
+    model = build_model(config, runtime.start(config.runtime))
+    store = Store(folder.checkpoints, config.checkpoint)
+    if store.steps():
+        raise Refusal(f"{folder.path} has checkpoints already, and nothing is overwritten. Choose another run_name.")
+    params, encoder = initial_params(config, model), _tokenizer_if_any(config)
+    stored = orbax_weights.as_maxtext_stores(params, model, config.export.force_unroll)
+    tree = {"step": jax.device_put(np.int32(0), model.execution.layout.sharding()), "params": {"params": stored}}
+    try:
+        hosts.from_first(folder.write_config, config)
+        if encoder:
+            hosts.from_first(tokenizer.save, encoder, folder.tokenizer)
+        store.clear_leftovers()
+        store.write(folder.checkpoints / "0", Contents(tree, {}, {"parameters_of": source}), lambda: None)
+    except (OSError, ValueError) as error:
+        reason = storage.reason(error)
+        raise RunFailure(f"{folder.path} cannot be written: {reason}. Check base_output_directory.") from None
+    console.say(f"parameters: written to {folder.checkpoints / '0' / 'items'}")
 
 
 def _export_folder(path: str) -> Path:

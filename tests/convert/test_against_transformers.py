@@ -226,7 +226,7 @@ def test_a_preset_has_as_many_parameters_as_in_transformers(name):
     import torch
     import transformers
 
-    keys = {"model_name": name, "make_vocab_size_divisible_by": 1, "opt_type": "adamw", "tokenizer_type": "bytes"}
+    keys = {"model_name": name, "make_vocab_size_divisible_by": 1, "tokenizer_type": "bytes"}
     config = configure.with_vocabulary(pyconfig.load(pyconfig.Request(overrides=keys)))
     model = build_model(config, jax.devices()[:1])
     with torch.device("meta"):
@@ -246,21 +246,16 @@ def test_published_models(name, tmp_path):
     text = "The weaver passed the shuttle through the warp, and beat the weft into place with the reed. " * 4
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokens, theirs = np.array([tokenizer.encode(text)[:72]]), their_model(name, dtype=torch.float32)
-    single = their_logits(theirs, tokens)
     prompt = tokenizer("The capital of France is", return_tensors="pt")
     completion = tokenizer.decode(
         theirs.generate(**prompt, max_new_tokens=8, do_sample=False)[0, prompt.input_ids.shape[1] :]
     )
     expected = their_logits(theirs.double(), tokens)
-    # Pythia's logits are so large that float32 alone moves them by more than 1e-4.
-    rounding = np.abs(single - expected).max() / np.abs(expected).max()
-    tolerance = 1e-4 if rounding < 5e-5 else 3 * rounding
 
     ours = kit.load(name, dtype="float32", scan_layers=True)
     logits = ours.logits(tokens)
     exported = export(f"hf://{name}", tmp_path / "out")
     again = their_logits(their_model(exported), tokens)
-    print(name, "RESULT", rounding, *(np.abs(x - expected).max() / np.abs(expected).max() for x in (logits, again)))
-    kit.assert_close([logits, again], [expected, expected], tolerance)
+    kit.assert_close([logits, again], [expected, expected], 1e-4)
     assert ours.generate(["The capital of France is"], max_new_tokens=8) == [completion]
     assert transformers.AutoTokenizer.from_pretrained(exported).encode(text) == tokenizer.encode(text)
