@@ -8,20 +8,26 @@ from etils import epath
 from MaxText import console
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Request, load
-from MaxText.run.feeding import read_texts
-from MaxText.tokenizer import sentence_piece
+from MaxText.run.corpora import train_corpora
+from MaxText.run.tokenizing import train_model
+from MaxText.tokenizer.sentence_piece import SentencePieceTokenizer
 
 
 def run(request: Request) -> None:
     config = load(request)
-    if not (config.tokenizer.tokenizer_path and config.data.grain_train_files):
-        raise Refusal("train_tokenizer needs grain_train_files to read, and tokenizer_path to write.")
-    path = epath.Path(config.tokenizer.tokenizer_path)
+    if not config.tokenizer.tokenizer_path or config.tokenizer.tokenizer_type not in ("auto", "sentencepiece"):
+        raise Refusal(
+            "train_tokenizer writes a SentencePiece model. Set tokenizer_path, and leave tokenizer_type unset."
+        )
+    path = epath.Path(config.tokenizer.tokenizer_path).expanduser()
     if path.exists():
         raise Refusal(f"{path} exists, and runs may depend on it. Remove it, or choose another tokenizer_path.")
-    model = sentence_piece.train(
-        read_texts(config, "train"), config.model.vocab_size, config.tokenizer.max_corpus_chars
-    )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(model)
-    console.say(f"Wrote a tokenizer of {sentence_piece.SentencePieceTokenizer(model).vocab_size} pieces to {path}")
+    if not (texts := [corpus for corpus in train_corpora(config) if corpus.is_text]):
+        raise Refusal("train_tokenizer needs text, but the training data holds token ids. Name the text instead.")
+    model = train_model(config, texts)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(model)
+    except OSError as error:
+        raise Refusal(f"{path} cannot be written: {error.strerror}. Choose another tokenizer_path.") from None
+    console.say(f"Wrote a tokenizer of {SentencePieceTokenizer(model).vocab_size} pieces to {path}")

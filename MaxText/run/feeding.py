@@ -1,18 +1,25 @@
-"""Chooses the tokenizer and the sources of batches."""
+"""Opens the data that the keys name."""
 
-from collections.abc import Iterator, Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from MaxText import console, tokenizer
+from MaxText.data import lingua_state
 from MaxText.data.batch import Source
-from MaxText.data.readers import find_files, read_documents
+from MaxText.data.corpus import Corpus
+from MaxText.data.encoding import Encoder
 from MaxText.data.synthetic import SyntheticSource
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Config
-from MaxText.run.folder import RunFolder
+from MaxText.run import lingua
+from MaxText.run.corpora import eval_corpora, source_key, train_corpora, unused_keys
+from MaxText.run.sources import Sources
+from MaxText.run.tokenizing import find_tokenizer, tokenizer_for
 from MaxText.tokenizer import Tokenizer
+from MaxText.tokenizer.prepared import PreparedTokenizer
+
+__all__ = ["Data", "find_tokenizer", "implied_by_data", "open_data", "open_sources"]
 
 
 class Data(NamedTuple):
@@ -26,59 +33,77 @@ class Data(NamedTuple):
 
 def implied_by_data(config: Config) -> dict[str, Any]:
     """Keys that the data settles, unless the user sets them."""
-    return {}
+    if config.data.load_lingua_state_path:
+        return lingua.implied_keys(lingua_state.load(config.data.load_lingua_state_path)[0])
+    members = list(dict.fromkeys(entry.tokenizer for entry in config.data.data_mixture if entry.tokenizer))
+    weights = config.checkpoint.load_parameters_path or config.checkpoint.load_full_state_path
+    return {"tokenizer_type": "super", "superset_tokenizers": members} if members and not weights else {}
 
 
 def open_data(config: Config) -> Data:
-    keys, length, evaluated = config.data, config.batch.max_target_length, config.run.eval_interval > 0
+    keys, evaluated = config.data, config.run.eval_interval > 0
     if keys.dataset_type == "synthetic":
+        length = config.batch.max_target_length
         train, held = (
             SyntheticSource(config.model.vocab_size, length, keys.data_shuffle_seed, once) for once in (False, True)
         )
         return Data(train, held if evaluated else None, None)
-    if keys.dataset_type not in ("auto", "grain") or not keys.grain_train_files:
-        raise Refusal("No data is named. Set grain_train_files to text or JSONL files, or dataset_type=synthetic.")
-    if evaluated and not keys.grain_eval_files:
-        raise Refusal("eval_interval is set, but there is no evaluation data. Set grain_eval_files.")
-    from MaxText.data.indexed import IndexedSource, TokenRows  # Grain is slow to import.
-
-    encoder = find_tokenizer(config)
-
-    def rows(split: str) -> TokenRows:
-        made = TokenRows(_documents(config, encoder, split), length, keys.mask_across_documents)
-        console.say(f"{split} data: {len(made.tokens):,} tokens, {len(made):,} rows")
-        return made
-
-    seed = keys.data_shuffle_seed if keys.enable_data_shuffling else None
-    shuffled = IndexedSource(rows("train"), seed, keys.num_epoch, keys.grain_worker_count)
-    return Data(shuffled, IndexedSource(rows("eval"), None, 1) if evaluated else None, encoder)
+    key = source_key(config)
+    if unused := unused_keys(config, key):
+        console.warn(f"{', '.join(unused)} has no effect, since the data is named by {key}.")
+    if keys.eval_holdout_fraction and not evaluated:
+        console.warn("eval_holdout_fraction keeps data from training, but nothing is evaluated. Set eval_interval.")
+    if key == "load_lingua_state_path":
+        return _continue_lingua(config, evaluated)
+    training, evaluation = open_sources(config, evaluated)
+    identity = {key: "".join(corpus.digest for corpus in training.corpora)}
+    if training.encoder:
+        identity["tokenizer_path"] = training.encoder.digest
+    encoder = training.encoder.tokenizer if training.encoder else None
+    return Data(training.for_training(), evaluation.for_evaluation() if evaluation else None, encoder, identity)
 
 
-def find_tokenizer(config: Config) -> Tokenizer:
-    """The one that the keys name, else the one kept with the loaded weights."""
-    weights = config.checkpoint.load_parameters_path or config.checkpoint.load_full_state_path
-    run = RunFolder.holding(weights) if weights and not tokenizer.is_named(config.tokenizer) else None
-    found = (run and tokenizer.load_saved(run.tokenizer)) or tokenizer.load(config.tokenizer)
-    if found.vocab_size > config.model.vocab_size:
-        raise Refusal(
-            f"The tokenizer has {found.vocab_size} tokens, but vocab_size={config.model.vocab_size}. "
-            f"Set vocab_size={found.vocab_size} or more."
-        )
-    return found
+def open_sources(config: Config, evaluated: bool) -> tuple[Sources, Sources | None]:
+    """Of training and of evaluation. Nothing is tokenized yet."""
+    corpora = train_corpora(config)
+    held = eval_corpora(config, corpora) if evaluated else []
+    found = tokenizer_for(config, corpora)
+    if not found and any(corpus.is_text for corpus in held):
+        found = find_tokenizer(config)
+    encoder = _encoder(config, found, [*corpora, *held]) if found else None
+    return Sources(config, corpora, encoder, True), _for_evaluation(config, held, encoder) if held else None
 
 
-def read_texts(config: Config, split: str) -> Iterator[str]:
-    key, columns = f"grain_{split}_files", getattr(config.data, f"{split}_data_columns")
-    if len(columns) != 1:
-        raise Refusal(f"{split}_data_columns={list(columns)} should name one column.")
-    return read_documents(find_files(getattr(config.data, key), key), config.data.grain_file_type, columns[0])
+def _continue_lingua(config: Config, evaluated: bool) -> Data:
+    ranks = lingua_state.load(config.data.load_lingua_state_path)
+    lingua.check_keys(config, ranks[0])
+    files = lingua_state.data_files(ranks, config.data.lingua_data_root)
+    encoder = Encoder(find_tokenizer(config), config.tokenizer, config.data.data_shuffle_seed)
+    source, digest, step = lingua.continue_run(config, ranks, files, encoder)
+    evaluation = _for_evaluation(config, eval_corpora(config, ()), encoder).for_evaluation() if evaluated else None
+    identity = {"load_lingua_state_path": digest, "tokenizer_path": tokenizer.digest(encoder.tokenizer)}
+    return Data(source, evaluation, encoder.tokenizer, identity, step)
 
 
-def _documents(config: Config, encoder: Tokenizer, split: str) -> Iterator[np.ndarray]:
+def _encoder(config: Config, found: PreparedTokenizer, corpora: Sequence[Corpus]) -> Encoder:
     keys = config.tokenizer
-    ends = {"add_bos": encoder.bos_id, "add_eos": encoder.eos_id}
-    for key, token in ends.items():
-        if getattr(keys, key) and token is None:
-            raise Refusal(f"{key}=true, but the tokenizer has no such token. Set {key}=false.")
-    before, after = (np.array([token] * getattr(keys, key), np.int32) for key, token in ends.items())
-    return (np.concatenate([before, *encoder.encode([text]), after]) for text in read_texts(config, split) if text)
+    if not any(corpus.is_text for corpus in corpora):  # Ids are taken as they are.
+        keys = keys.model_copy(update={"add_bos": False, "add_eos": False})
+    encoder = Encoder(found, keys, config.data.data_shuffle_seed)
+    members = encoder.superset.names if encoder.superset else []
+    for corpus in corpora:
+        if corpus.member and corpus.member not in members:
+            raise Refusal(
+                f"{corpus.key} has tokenizer={corpus.member}, which is not among superset_tokenizers={members}. Add it."
+            )
+    if keys.suitable_tokenizer_probability < 1 and not any(corpus.member for corpus in corpora):
+        console.warn("suitable_tokenizer_probability has no effect, since no source in data_mixture names a tokenizer.")
+    if keys.tokenizer_dropout and found.kind == "bytes":
+        raise Refusal("tokenizer_dropout is set, but tokenizer_type=bytes has no merges to drop. Leave it at 0.")
+    return encoder
+
+
+def _for_evaluation(config: Config, corpora: Sequence[Corpus], encoder: Encoder | None) -> Sources:
+    if encoder and encoder.keys.tokenizer_dropout:
+        encoder = dataclasses.replace(encoder, keys=encoder.keys.model_copy(update={"tokenizer_dropout": 0.0}))
+    return Sources(config, corpora, encoder, False)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import xxhash
 from etils import epath
 
+from MaxText import storage
 from MaxText.errors import Refusal
 from MaxText.pyconfig.sections.data import TokenizerKeys
 from MaxText.tokenizer import locate, sentence_piece, superset
@@ -23,11 +24,13 @@ _MANIFEST = "manifest.json"
 
 
 def is_named(keys: TokenizerKeys) -> bool:
-    return bool(keys.tokenizer_path or keys.superset_tokenizers) or keys.tokenizer_type != "auto"
+    return bool(keys.tokenizer_path) or keys.tokenizer_type != "auto"
 
 
 def load(keys: TokenizerKeys, token: str = "") -> Tokenizer:
     """`token` opens gated repositories of the hub."""
+    if (keys.tokenizer_type == "super") != bool(keys.superset_tokenizers) and keys.tokenizer_type != "auto":
+        raise Refusal("tokenizer_type=super and superset_tokenizers go together. Set both, or neither.")
     if keys.tokenizer_type == "bytes":
         # The demo's tokenizer is a default, which bytes may replace.
         if keys.tokenizer_path and not keys.tokenizer_path.endswith("assets/tokenizer.demo"):
@@ -41,12 +44,10 @@ def load(keys: TokenizerKeys, token: str = "") -> Tokenizer:
 
 
 def save(tokenizer: Tokenizer, folder: epath.Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
     files = tokenizer.files()
     manifest = json.dumps({"format": _FORMAT, "kind": tokenizer.kind, "files": list(files)}).encode()
     for name, content in (files | {_MANIFEST: manifest}).items():
-        (draft := folder / f"{name}.tmp").write_bytes(content)  # A kill must not tear the run's only copy.
-        draft.replace(folder / name)
+        storage.write(folder / name, content)
 
 
 def load_saved(folder: epath.Path) -> Tokenizer | None:

@@ -3,6 +3,7 @@
 import codecs
 import json
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -95,5 +96,9 @@ def _canonical(member: Tokenizer) -> dict[int, str]:
     return texts if member.bos_id is None else texts | {member.bos_id: _BOS}
 
 
-# The vocabulary does not tell the byte 0xE9 from the letter é. Where it is no part of a character, it is the letter.
-codecs.register_error("maxloom_latin", lambda error: (chr(error.object[error.start]), error.start + 1))  # type: ignore[attr-defined]
+def _as_letter(error: Any) -> tuple[str, int]:
+    """The vocabulary does not tell the byte 0xE9 from the letter é. Where it is no part of a character, it is é."""
+    return chr(error.object[error.start]), error.start + 1
+
+
+codecs.register_error("maxloom_latin", _as_letter)

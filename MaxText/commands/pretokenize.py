@@ -1,0 +1,29 @@
+"""Build the token cache, on all cores. If it is interrupted, the same command goes on where it stopped.
+
+maxloom pretokenize grain_train_files='corpus/*.jsonl.zst' tokenizer_path=my.model token_cache_dir=/data/cache
+
+`train` with the same data, tokenizer and token_cache_dir then reads the cache.
+"""
+
+from MaxText import console
+from MaxText.errors import Refusal
+from MaxText.pyconfig import Request, load
+from MaxText.run import configure
+from MaxText.run.corpora import cache_root, source_key
+from MaxText.run.feeding import open_sources
+
+
+def run(request: Request) -> None:
+    source_key(load(request))  # Without data, `configure` would choose the demo.
+    config = configure.for_training(request)
+    keys = config.data
+    if keys.token_cache is False:
+        raise Refusal("token_cache=false, so training would not read the cache. Leave it unset.")
+    has_evaluation = keys.grain_eval_files or keys.hf_eval_files or keys.hf_eval_split or keys.eval_holdout_fraction
+    training, evaluation = open_sources(config, bool(has_evaluation) or config.run.eval_interval > 0)
+    for sources in filter(None, (training, evaluation)):
+        sources.indexed()
+    if all(corpus.is_stored for corpus in training.corpora):
+        console.say("The training files are tokens with an index already, and need no cache.")
+    else:
+        console.say(f"The token cache is ready in {cache_root(config)}")
