@@ -13,6 +13,8 @@ from jax.custom_batching import sequential_vmap
 from MaxText.kernels.matmul import Matmul
 
 _MEGABLOX_TILE = (512, 1024, 1024)
+_MERGED = 4  # Small tiles in a large one.
+_LEAST_TO_MERGE = 16  # Under this size, a second loop is not worth compiling.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,9 +30,7 @@ class GroupedMatmul:
     def padded_rows(self, rows: int, groups: int) -> int:
         if self.megablox:
             return rows + -rows % (_MEGABLOX_TILE[0] if rows > _MEGABLOX_TILE[0] else 128)
-        return rows + _tile(
-            rows + 2 * _tile(rows, groups), groups
-        )  # A tile of the padded size can overhang the last run.
+        return rows + _small_tile(2 * rows, groups)  # A tile can overhang the last run.
 
     def __call__(self, x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
         dtype = self.matmul.dtype
@@ -50,28 +50,42 @@ def _megablox_tiling(rows: int, inputs: int, outputs: int, widest: int = _MEGABL
 _megablox_tiling_float32 = functools.partial(_megablox_tiling, widest=512)  # To fit the TPU's vector memory.
 
 
-def _tile(rows: int, groups: int) -> int:
-    """About a quarter of an even run: each run wastes half a tile, and each tile reads a whole matrix."""
+def _small_tile(rows: int, groups: int) -> int:
+    """About a quarter of an even run, of which each run wastes half."""
     return max(8, 1 << (rows // (4 * groups)).bit_length() >> 1)
 
 
-def _over_tiles(rows: int, sizes: jax.Array, visit: Callable[..., jax.Array], start: jax.Array) -> jax.Array:
-    """Folds `visit(total, group, first row, rows of the group from there, tile)` over the runs' tiles, in order."""
-    tile = _tile(rows, len(sizes))
-    ends, counts = jnp.cumsum(sizes), -(-sizes // tile)
-    tile_ends, index = jnp.cumsum(counts), jnp.arange(rows // tile + len(sizes))
-    groups = jnp.minimum(jnp.sum(index[:, None] >= tile_ends, axis=1), len(sizes) - 1)
-    firsts = (ends - sizes)[groups] + (index - (tile_ends - counts)[groups]) * tile
-    tiles = jnp.stack([groups, firsts, ends[groups] - firsts], axis=1)
-    return lax.fori_loop(0, tile_ends[-1], lambda index, total: visit(total, *tiles[index], tile), start)
+def _over_tiles(rows: int, sizes: jax.Array, visit: Callable[..., jax.Array], total: jax.Array) -> jax.Array:
+    """Folds `visit(total, group, first row, which rows are the group's)` over tiles that cover the runs.
+
+    Every tile reads a whole matrix, so long runs are covered by large tiles first, and only their ends by small ones.
+    """
+    small, ends = _small_tile(rows, len(sizes)), jnp.cumsum(sizes)
+
+    def cover(total: jax.Array, tile: int, starts: jax.Array, counts: jax.Array) -> jax.Array:
+        tile_ends, index = jnp.cumsum(counts), jnp.arange(rows // tile + len(sizes))
+        groups = jnp.minimum(jnp.sum(index[:, None] >= tile_ends, axis=1), len(sizes) - 1)
+        firsts = starts[groups] + (index - (tile_ends - counts)[groups]) * tile
+        tiles = jnp.stack([groups, firsts, ends[groups] - firsts], axis=1)
+
+        def step(index: jax.Array, total: jax.Array) -> jax.Array:
+            group, first, left = tiles[index]
+            return visit(total, group, first, jnp.arange(tile)[:, None] < left)
+
+        return lax.fori_loop(0, tile_ends[-1], step, total)
+
+    starts, counts = ends - sizes, -(-sizes // small)
+    if small >= _LEAST_TO_MERGE:
+        total = cover(total, _MERGED * small, starts, counts // _MERGED)
+        starts, counts = starts + counts // _MERGED * _MERGED * small, counts % _MERGED
+    return cover(total, small, starts, counts)
 
 
 def _products(matmul: Matmul, transposed: bool, x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
-    def visit(y: jax.Array, group: jax.Array, first: jax.Array, _: jax.Array, tile: int) -> jax.Array:
-        rows = lax.dynamic_slice_in_dim(x, first, tile)
+    def visit(y: jax.Array, group: jax.Array, first: jax.Array, inside: jax.Array) -> jax.Array:
+        rows, old = (lax.dynamic_slice_in_dim(part, first, len(inside)) for part in (x, y))
         product = matmul.wide("mn,kn->mk" if transposed else "mk,kn->mn", rows, weights[group])
-        # What overhangs the run is overwritten by the next one.
-        return lax.dynamic_update_slice_in_dim(y, product.astype(y.dtype), first, 0)
+        return lax.dynamic_update_slice_in_dim(y, jnp.where(inside, product.astype(y.dtype), old), first, 0)
 
     # A CPU would convert the whole of a narrower buffer for every tile that it writes.
     dtype = jnp.float32 if matmul.platform == "cpu" else x.dtype
@@ -80,9 +94,8 @@ def _products(matmul: Matmul, transposed: bool, x: jax.Array, weights: jax.Array
 
 
 def _weight_grads(matmul: Matmul, x: jax.Array, grad: jax.Array, sizes: jax.Array) -> jax.Array:
-    def visit(total: jax.Array, group: jax.Array, first: jax.Array, left: jax.Array, tile: int) -> jax.Array:
-        inside = jnp.arange(tile)[:, None] < left
-        rows, grads = (jnp.where(inside, lax.dynamic_slice_in_dim(part, first, tile), 0) for part in (x, grad))
+    def visit(total: jax.Array, group: jax.Array, first: jax.Array, inside: jax.Array) -> jax.Array:
+        rows, grads = (jnp.where(inside, lax.dynamic_slice_in_dim(part, first, len(inside)), 0) for part in (x, grad))
         product = matmul.wide("km,mn->kn", matmul.transposed(rows), grads)
         return lax.dynamic_update_index_in_dim(total, total[group] + product, group, 0)
 

@@ -111,16 +111,16 @@ def test_a_capacity_of_nothing_is_refused():
 @pytest.mark.parametrize("megablox", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_grouped_matmul_with_empty_and_uneven_groups(megablox):
     matmul = GroupedMatmul(Matmul(jnp.dtype(jnp.float32), "default", "cpu"), megablox)
-    sizes, rng = np.array([0, 131, 1, 0, 68], np.int32), np.random.default_rng(0)
-    x, weights = rng.normal(size=(matmul.padded_rows(200, 5), 24)), rng.normal(size=(5, 24, 40))
-    x[200:] = np.nan
+    sizes, rng = np.array([0, 331, 1, 0, 68], np.int32), np.random.default_rng(0)
+    x, weights = rng.normal(size=(matmul.padded_rows(400, 5), 24)), rng.normal(size=(5, 24, 40))
+    x[400:] = np.nan
 
     def results(product):
         value, grads = jax.jit(jax.value_and_grad(lambda x, w: jnp.sin(product(x, w)).sum(), (0, 1)))(x, weights)
-        return value, grads[0][:200], grads[1]
+        return value, grads[0][:400], grads[1]
 
-    expected = results(lambda x, w: jnp.einsum("mk,mkn->mn", x[:200], w[np.repeat(np.arange(5), sizes)]))
-    kit.assert_close(results(lambda x, w: matmul(x, w, sizes)[:200]), expected, 1e-4)
+    expected = results(lambda x, w: jnp.einsum("mk,mkn->mn", x[:400], w[np.repeat(np.arange(5), sizes)]))
+    kit.assert_close(results(lambda x, w: matmul(x, w, sizes)[:400]), expected, 1e-4)
 
 
 def test_the_sparse_path_does_not_multiply_by_every_expert():
