@@ -92,7 +92,10 @@ class Corpus:
         if self.holdout:
             fix = "Raise" if self.holdout.held else "Lower"
             return Refusal(f"With eval_holdout_fraction={self.holdout.fraction}, {self.key} is empty. {fix} it.")
-        return Refusal(f"{self.key} has no two tokens in a row to learn from. Check the files and the column.")
+        return Refusal(
+            f"{self.key} has no two tokens in a row to learn from, in {self.files[0].path}"
+            f"{' or its other files' * (len(self.files) > 1)}. Check the files and the column."
+        )
 
     def _blocks(self, share: int, shares: int, seed: int | None) -> list[Part]:
         files, starts = self._laid_out(seed)

@@ -30,7 +30,7 @@ class IndexedSource:
         self.packed = self._packing.packing and self._packing.masked
 
     def batches(self, share: Share, states: Sequence[State] = ()) -> Iterator[Delivery]:
-        state = {"rows": 0, "passes": self.passes, "before": []} | (states[0] if states else {})
+        state: State = {"rows": 0, "passes": self.passes, "before": []} | (states[0] if states else {})
         start, before, turns = state["rows"], state["before"], self._turns(self.passes, state["before"])
         # Another num_epoch changes when sources drop out, so the turns go on from the rows that each has given.
         given = self._turns(state["passes"], before).counts(start)

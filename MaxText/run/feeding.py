@@ -4,7 +4,9 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from MaxText import console, tokenizer
+import xxhash
+
+from MaxText import console
 from MaxText.data import lingua_state
 from MaxText.data.batch import Source
 from MaxText.data.corpus import Corpus
@@ -43,7 +45,9 @@ def implied_by_data(config: Config) -> dict[str, Any]:
 def open_data(config: Config) -> Data:
     keys, evaluated = config.data, config.run.eval_interval > 0
     if keys.dataset_type == "synthetic":
-        length = config.batch.max_target_length
+        length, used = config.batch.max_target_length, {"dataset_type", "data_shuffle_seed"}
+        if unused := sorted(config.changed().keys() & config.flat("data").keys() - used):
+            console.say(f"note: {', '.join(unused)} has no effect on synthetic data.")
         train, held = (
             SyntheticSource(config.model.vocab_size, length, keys.data_shuffle_seed, once) for once in (False, True)
         )
@@ -56,9 +60,7 @@ def open_data(config: Config) -> Data:
     if key == "load_lingua_state_path":
         return _continue_lingua(config, evaluated)
     training, evaluation = open_sources(config, evaluated)
-    identity = {key: "".join(corpus.digest for corpus in training.corpora)}
-    if training.encoder:
-        identity["tokenizer_path"] = training.encoder.digest
+    identity = _identity(key, training)
     encoder = training.encoder.tokenizer if training.encoder else None
     return Data(training.for_training(), evaluation.for_evaluation() if evaluation else None, encoder, identity)
 
@@ -70,8 +72,25 @@ def open_sources(config: Config, evaluated: bool) -> tuple[Sources, Sources | No
     found = tokenizer_for(config, corpora)
     if not found and any(corpus.is_text for corpus in held):
         found = find_tokenizer(config)
+    unused = sorted(config.changed().keys() & {"lowercase", "special_markers", "tokenizer_dropout"})
+    if unused and not any(corpus.is_text for corpus in corpora):
+        console.say(f"note: {', '.join(unused)} has no effect on training data that is token ids already.")
     encoder = _encoder(config, found, [*corpora, *held]) if found else None
     return Sources(config, corpora, encoder, True), _for_evaluation(config, held, encoder) if held else None
+
+
+def _identity(key: str, training: Sources) -> dict[str, str]:
+    """A key whose digest is unchanged may change freely, so the digest has all of the key but its paths."""
+    encoder = training.encoder
+    members = encoder.superset.names if encoder and encoder.superset else []
+    sources = [(one.name, one.weight, one.member and members.index(one.member), one.digest) for one in training.corpora]
+    digest = xxhash.xxh3_128_hexdigest(repr(sources).encode())
+    return dict.fromkeys([key, "hf_train_files"] if key == "hf_path" else [key], digest) | _tokenizer_identity(encoder)
+
+
+def _tokenizer_identity(encoder: Encoder | None) -> dict[str, str]:
+    keys = ["tokenizer_path", "superset_tokenizers"] if encoder and encoder.superset else ["tokenizer_path"]
+    return dict.fromkeys(keys, encoder.digest) if encoder else {}
 
 
 def _continue_lingua(config: Config, evaluated: bool) -> Data:
@@ -81,7 +100,7 @@ def _continue_lingua(config: Config, evaluated: bool) -> Data:
     encoder = Encoder(find_tokenizer(config), config.tokenizer, config.data.data_shuffle_seed)
     source, digest, step = lingua.continue_run(config, ranks, files, encoder)
     evaluation = _for_evaluation(config, eval_corpora(config, ()), encoder).for_evaluation() if evaluated else None
-    identity = {"load_lingua_state_path": digest, "tokenizer_path": tokenizer.digest(encoder.tokenizer)}
+    identity = {"load_lingua_state_path": digest} | _tokenizer_identity(encoder)
     return Data(source, evaluation, encoder.tokenizer, identity, step)
 
 

@@ -17,6 +17,7 @@ from MaxText.data.rows import Packing, Shard, TokenRows, check_ids
 from MaxText.data.streams import StreamedSource
 from MaxText.data.supply import EvaluationSupply, TrainingSupply
 from MaxText.errors import Refusal
+from MaxText.parallel import hosts
 from MaxText.pyconfig import Config
 from MaxText.run.corpora import cache_root
 
@@ -80,7 +81,10 @@ class Sources:
             return False
         missing = [corpus for corpus in raw if keys.rebuild_token_cache or not self._cache(corpus).is_complete()]
         local = not any(file.remote for corpus in missing for file in corpus.files)
-        return local and sum(corpus.size for corpus in missing) <= _SMALL_BYTES
+        # A stream would have to tokenize a text file whole before its first step, too.
+        texts = [file.size for corpus in missing for file in corpus.files if file.format == "text"]
+        small = local and sum(corpus.size for corpus in missing) - max(texts, default=0) <= _SMALL_BYTES
+        return all(hosts.gather(small))  # Only some hosts may have a cache, and all must read in one way.
 
     def _varies(self, corpus: Corpus) -> bool:
         return bool(self.training and self.encoder and self.encoder.varies(corpus))

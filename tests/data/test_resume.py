@@ -128,3 +128,11 @@ def test_identity_follows_content_and_not_place_or_time(tmp_path):
     file.write_text(file.read_text().replace('"id": 1', '"id": 7'))
     changed = ledger.data(tmp_path, **keys).identity
     assert [key for key in identity if identity[key] != changed[key]] == ["grain_train_files"]
+
+
+def test_a_mixtures_identity_has_its_weights_but_not_its_paths(tmp_path):
+    here, there, other = (
+        ledger.data(tmp_path, **mixture(tmp_path / name, weights)[0]).identity
+        for name, weights in [("here", (3, 1)), ("there", (3, 1)), ("other", (2, 1))]
+    )
+    assert here == there != other

@@ -65,6 +65,7 @@ def test_the_type_and_the_columns_can_be_named(tmp_path):
         == TEXTS
     )
     assert read(tmp_path, "a.csv", "text\nyes, text\n") == ["yes, text"]
+    assert read(tmp_path, "a.csv", 'id, text\n1, "yes, no"\n2, end\0\n') == ["yes, no", "end\0"]
     keys = {"grain_train_files": str(tmp_path / "a.dat"), "grain_file_type": "csv"}
     records = list(read_records(ledger.config(tmp_path, train_data_columns=["body", "text"], **keys), "train"))
     assert records[1] == (f"{tmp_path}/a.dat, record 2", [TEXTS[1], "1"])

@@ -57,7 +57,7 @@ class Text:
         else:
             head = stream.peek(_HEAD)[:_HEAD]
         wide = _wide_encoding(head)
-        if not wide and b"\0" in head:
+        if not wide and head.count(0) > max(len(head) // 100, 2):
             raise Refusal(f"{path} is not text. Leave it out, or set grain_file_type to its format.")
         if wide or (b"\r" in head[:-1] and b"\n" not in head):
             encoding = wide or "latin-1"
