@@ -175,6 +175,10 @@ def _corpus(config: Config, split: str, key: str, files: Sequence[File], **field
         files = [token_files.unpack_chunk(file, str(cache_root(config) / "unpacked")) for file in files]
     column_key, text_key = f"{split}_data_columns", f"tokenize_{split}_data"
     has_ids = any(stored) or not getattr(keys, text_key)
+    if config.model.vocab_size < 0:
+        raise Refusal(
+            "vocab_size=-1 takes the size of a tokenizer, but none is named. Set vocab_size, or tokenizer_path."
+        )
     columns = Columns(getattr(keys, column_key), column_key, ("cu_seqlens",) if has_ids else ())
     holdout = Holdout(keys.eval_holdout_fraction, keys.data_shuffle_seed, False) if keys.eval_holdout_fraction else None
     corpus = Corpus("", key, tuple(files), columns, config.model.vocab_size if has_ids else 0, holdout=holdout)

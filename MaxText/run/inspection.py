@@ -14,10 +14,11 @@ from MaxText import console
 from MaxText.data.batch import Batch, Share, plan_batches
 from MaxText.data.usage import by_source
 from MaxText.errors import Refusal
-from MaxText.parallel import hosts, runtime
+from MaxText.parallel import hosts
 from MaxText.pyconfig import Config
 from MaxText.run import lingua
 from MaxText.run.assemble import count_steps
+from MaxText.run.compiling import start_for_training
 from MaxText.run.feeding import open_data
 from MaxText.tokenizer import Tokenizer
 
@@ -37,9 +38,9 @@ class _Tally:
 
 
 def inspect(config: Config) -> None:
-    devices = len(runtime.start(config.runtime))
-    config = lingua.fit_batch(config, devices)
-    plan, data, tally = plan_batches(config.batch, devices), open_data(config), _Tally()
+    config, devices = start_for_training(config)
+    config = lingua.fit_batch(config, len(devices))
+    plan, data, tally = plan_batches(config.batch, len(devices)), open_data(config), _Tally()
     steps, path = range(data.first_step, count_steps(config, plan)), config.inspect.batches_file
     if not steps:
         raise Refusal(f"The data continues at step {steps.start}, but the run ends at steps={steps.stop}. Raise steps.")

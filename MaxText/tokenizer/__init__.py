@@ -113,6 +113,8 @@ def _saved_superset(files: Mapping[str, bytes], location: str) -> Tokenizer:
 def _superset(keys: TokenizerKeys, token: str) -> Tokenizer:
     names = [entry.removeprefix(UNMAPPED) for entry in keys.superset_tokenizers]
     if not (home := keys.tokenizer_path):
+        if names != list(keys.superset_tokenizers):
+            raise Refusal(f"A member marked {UNMAPPED} needs an existing union. Set tokenizer_path to its folder.")
         return SupersetTokenizer.union({name: _open(name, "auto", token) for name in names})
     if not (vocabulary := locate.read(home, [superset.VOCABULARY], token)):
         raise Refusal(f"{home} has no {superset.VOCABULARY}. Set tokenizer_path to its folder, or empty to build one.")

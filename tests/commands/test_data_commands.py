@@ -102,15 +102,15 @@ def test_a_bad_line_in_mid_run_saves_and_names_its_place(tmp_path, texts):
     assert (tmp_path / "run" / "checkpoints" / str(last)).exists()
 
 
-def test_synthetic_data_imports_no_reader_library():
-    program = "import sys, MaxText.run.feeding; print(*sys.modules)"
-    loaded = subprocess.run(
-        [sys.executable, "-c", program], cwd=kit.ROOT, text=True, capture_output=True, check=True
-    ).stdout.split()
-    assert "MaxText.data.synthetic" in loaded
-    assert not {"pyarrow", "zstandard", "datasets", "array_record", "google_crc32c", "tiktoken", "tokenizers"} & set(
-        loaded
+def test_synthetic_data_needs_no_reader_library():
+    absent = "pyarrow zstandard datasets array_record google_crc32c tiktoken tokenizers grain tensorflow_datasets"
+    program = (
+        f"import sys; sys.modules.update(dict.fromkeys({absent.split()}))\n"
+        "from MaxText import pyconfig; from MaxText.run.feeding import open_data\n"
+        "print(open_data(pyconfig.load(pyconfig.Request.parse(['dataset_type=synthetic']))).train)"
     )
+    done = subprocess.run([sys.executable, "-c", program], cwd=kit.ROOT, text=True, capture_output=True)
+    assert done.stdout.startswith("SyntheticSource"), done.stderr
 
 
 @pytest.mark.slow

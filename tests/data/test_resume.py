@@ -136,3 +136,37 @@ def test_a_mixtures_identity_has_its_weights_but_not_its_paths(tmp_path):
         for name, weights in [("here", (3, 1)), ("there", (3, 1)), ("other", (2, 1))]
     )
     assert here == there != other
+
+
+@pytest.mark.parametrize(
+    ("state", "first_inputs"),
+    [
+        ({"format": 1, "rows": 20, "passes": 0, "before": []}, [118, 181, 25, 172]),
+        (
+            {
+                "format": 1,
+                "count": 1,
+                "streams": {
+                    "0": {
+                        "origin": {
+                            "buffer": 3,
+                            "begun": None,
+                            "skip": 0,
+                            "limit": 0,
+                            "sources": [
+                                {"position": [1, 1, 58, 2], "amount": 32, "passes": 1.5936507936507938},
+                                {"position": [0, 1, 36, 6], "amount": 10, "passes": 1.0},
+                            ],
+                        },
+                        "served": 2,
+                        "tokens": [66, 94],
+                    }
+                },
+            },
+            [129, 37, 149, 12],
+        ),
+    ],
+)
+def test_states_of_format_1_keep_their_meaning(tmp_path, state, first_inputs):
+    source = ledger.data(tmp_path, shuffle_buffer_size=6, **mixture(tmp_path)[0]).train
+    assert ledger.take(source, 1, states=[state])[0][0].inputs[:, 0].tolist() == first_inputs

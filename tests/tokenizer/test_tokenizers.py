@@ -138,6 +138,8 @@ def test_a_superset_is_the_sorted_union_and_loads_from_mapping_files(tmp_path):
         (tmp_path / f"{path.replace('/', '--')}_super_mapping.json").write_text(
             json.dumps({own: 1000 - i for own, i in mapping.items()})
         )
+    unmapped = keys | {"superset_tokenizers": ["unmapped:bytes"]}
+    assert load(tmp_path, **unmapped).encode(["ab"])[0].tolist() == [97, 98]
     assert load(tmp_path, **keys).encode(["ab é"])[0].tolist() == (1000 - built.encode(["ab é"])[0]).tolist()
 
 

@@ -27,7 +27,7 @@ def read_csv(part: Part, columns: Columns, mark: Mark) -> Iterator[Record]:
         return
     width, named = len(header.names), max(place for place, name in enumerate(header.names, 1) if name.strip())
     places = [None if name is None else header.names.index(name) for name in columns.match(header.names, path)]
-    spaced = named > 1 and all(name.startswith(" ") for name in header.names[1:named])  # As in "id, text".
+    spaced = named > 1 and all(name == f" {name.strip()}" for name in header.names[1:named])  # As in "id, text".
     with decoding.open_text(path) as text:
         start, size = mark.offset or header.end, part.file.size if text.stream.seekable() else 0
         lines = (text.decode(line).replace("\r\n", "\n") for line in text.lines(start))
