@@ -13,12 +13,18 @@ from jax import lax
 _HEADROOM = 1.5  # One round of an exchange carries this multiple of an even share to each peer.
 
 
+def take(rows: jax.Array, index: jax.Array, missing: int = 0) -> jax.Array:
+    """`rows[index]`, with `missing` past the end. The gather itself stays in bounds, as `max_checkify` demands."""
+    present = jnp.expand_dims(index < len(rows), range(index.ndim, index.ndim + rows.ndim - 1))
+    return jnp.where(present, rows.at[jnp.minimum(index, len(rows) - 1)].get(mode="promise_in_bounds"), missing)
+
+
 def rank_in_groups(groups: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     """How many earlier entries are in each entry's group, and the sizes of the first `count` groups."""
     flat = groups.ravel()
     sizes = jnp.sum(flat[:, None] == jnp.arange(count), axis=0, dtype=jnp.int32)
     places = jnp.argsort(jnp.argsort(flat, stable=True))
-    return (places - (jnp.cumsum(sizes) - sizes).at[flat].get(mode="clip")).reshape(groups.shape), sizes
+    return (places - take(jnp.cumsum(sizes) - sizes, flat)).reshape(groups.shape), sizes
 
 
 def weighted_sum(outputs: jax.Array, weights: jax.Array) -> jax.Array:
@@ -35,8 +41,8 @@ class Slots(NamedTuple):
     @classmethod
     def of(cls, wanted: jax.Array, placed: jax.Array, count: int) -> "Slots":
         of_choice = jnp.where(placed, wanted, count)
-        empty = jnp.full(count, wanted.size, jnp.int32)
-        return cls(of_choice, empty.at[of_choice.ravel()].set(jnp.arange(wanted.size), mode="drop"))
+        empty = jnp.full(count + 1, wanted.size, jnp.int32)
+        return cls(of_choice, empty.at[of_choice.ravel()].set(jnp.arange(wanted.size))[:count])
 
     def fill(self, rows: jax.Array) -> jax.Array:
         return _gather(rows, self.choice_in // self.of_choice.shape[1], self.of_choice)
@@ -48,11 +54,11 @@ class Slots(NamedTuple):
 @jax.custom_vjp
 def _gather(rows: jax.Array, index: jax.Array, readers: jax.Array) -> jax.Array:
     """`readers` lists who reads each row, so that the gradient is a gather too, not a slow scatter."""
-    return rows.at[index].get(mode="fill", fill_value=0)
+    return take(rows, index)
 
 
 def _gather_backward(readers: jax.Array, grad: jax.Array) -> tuple[jax.Array, None, None]:
-    return grad.reshape(-1, grad.shape[-1]).at[readers].get(mode="fill", fill_value=0).sum(1), None, None
+    return take(grad.reshape(-1, grad.shape[-1]), readers).sum(1), None, None
 
 
 _gather.defvjp(lambda rows, index, readers: (_gather(rows, index, readers), readers), _gather_backward)
@@ -96,7 +102,7 @@ class Exchange:
         due = (peer < self.peers) & (ranks // room == index)
         slots = Slots.of(peer * room + ranks % room, due, self.peers * room)
         swap = functools.partial(lax.all_to_all, axis_name=self.axes, split_axis=0, concat_axis=0, tiled=True)
-        wanted = expert.ravel().at[slots.choice_in].get(mode="fill", fill_value=self._each)
+        wanted = take(expert.ravel(), slots.choice_in, self._each)
         outputs = self.local(swap(slots.fill(rows)), swap(wanted)[:, None], kernels)
         return weighted_sum(slots.read(swap(outputs[:, 0])), weights)
 

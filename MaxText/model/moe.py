@@ -88,7 +88,7 @@ def _local_experts(spec: MoeSpec, execution: Execution, rows: jax.Array, experts
     matmul = GroupedMatmul(execution.matmul, spec.kernel == "megablox" and execution.layout.platform == "tpu")
     ranks, sizes = dispatch.rank_in_groups(experts, len(output))
     slots = dispatch.Slots.of(
-        (jnp.cumsum(sizes) - sizes).at[experts].get(mode="clip") + ranks,
+        dispatch.take(jnp.cumsum(sizes) - sizes, experts) + ranks,
         experts < len(output),
         matmul.padded_rows(experts.size, len(output)),
     )

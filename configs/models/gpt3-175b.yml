@@ -18,4 +18,5 @@ dataset_path: gs://mlperf-llm-public2
 dataset_name: c4/en:3.0.4
 eval_dataset_name: c4/en:3.0.5
 target_eval_loss: 2.69
+eval_interval: 100  # Without evaluation, the target could never be met.
 eval_per_device_batch_size: 1.0

@@ -1,4 +1,3 @@
-import dataclasses
 import functools
 import math
 import re
@@ -7,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 
 from MaxText.checkpoint.trees import flat
 from MaxText.errors import Refusal
@@ -38,11 +38,9 @@ DEEPSEEK = {
 }
 
 
-def layer(devices=1, stages=1, **keys):
+def layer(devices=1, **keys):
     """One expert layer as a function of its weights and input, with values for both."""
-    config = kit.config(**MIXTRAL | keys)
-    config = dataclasses.replace(config, mesh=config.mesh.model_copy(update={"ici_pipeline_parallelism": stages}))
-    model = build_model(config, jax.devices()[:devices])
+    model = build_model(kit.config(**MIXTRAL | keys), jax.devices()[:devices])
     blueprint = Blueprint(Moe(model.spec.blocks[-1].moe, model.spec, model.execution))
     rng = np.random.default_rng(0)
     params = jax.tree.map(lambda weight: rng.normal(0, 0.2, weight.shape).astype(np.float32), blueprint.weights)
@@ -100,6 +98,13 @@ def test_a_layer_follows_the_formula_and_ignores_padding(keys):
     kit.assert_close([y, extras["moe_balance"]], [expected, balance])
     assert extras.get("moe_dropped", 0) == dropped
     assert bool(dropped) == ("capacity_factor" in keys)
+
+
+def test_checkify_finds_no_fault_in_a_sound_layer():
+    apply, params, x = layer()
+    grads = jax.grad(lambda *inputs: apply(*inputs, kit.packed_batch().segment_ids)[0].sum(), (0, 1))
+    error, _ = jax.jit(checkify.checkify(grads, checkify.nan_checks | checkify.index_checks))(params, x)
+    assert error.get() is None
 
 
 def test_a_capacity_of_nothing_is_refused():
@@ -188,7 +193,7 @@ def test_no_token_is_lost_when_all_want_one_device_and_no_expert_is_gathered():
 
 @pytest.mark.slow
 def test_experts_run_under_a_vmap_over_stages():
-    apply, params, x = layer(8, stages=2, ici_expert_parallelism=4, routed_bias=True)
+    apply, params, x = layer(8, ici_pipeline_parallelism=2, ici_expert_parallelism=4, routed_bias=True)
     params["gate"]["bias"][2:4] += 10  # Only the first stage needs further rounds.
     stacked = jax.tree.map(lambda leaf: np.stack([leaf, -leaf]), (params, x))
 
@@ -213,15 +218,17 @@ def test_the_balance_loss_is_a_mean_over_rows_and_layers_that_trains_the_router(
 
 
 def test_the_routing_bias_steps_towards_even_load_and_the_load_is_reported():
-    job = kit.job(
-        **DEEPSEEK, mtp_num_layers=1, routed_bias_update_rate=0.25, warmup_steps_fraction=0, sparse_matmul=False
-    )
-    state, batch = job.stepper.initial_state(job.model.init(0)), kit.packed_batch()
-    visits = jax.jit(job.stepper.objective)(state.params["params"], {}, batch, None).counts["moe_visits"]
-    assert visits[0].sum() == 3 * batch.loss_weights.sum()
-    state, metrics = job.stepper.jitted()(state, batch)
-    biases = [leaf.ravel() for path, leaf in flat(state.params).items() if path.endswith("gate/bias")]
+    job = kit.job(**DEEPSEEK, mtp_num_layers=1, routed_bias_update_rate=0.25, sparse_matmul=False)
+    objective, batch, rng = job.stepper.objective, kit.packed_batch(), np.random.default_rng(0)
+    params = jax.tree.map(lambda leaf: rng.normal(0, 0.3, leaf.shape).astype(np.float32), job.model.abstract_params())
+    sums = jax.device_get(jax.jit(objective)(params, {}, batch, None))
+    visits, tokens = sums.counts["moe_visits"], batch.loss_weights.sum()
+    assert visits[0].sum() == 3 * tokens
     load = visits / visits.mean(1, keepdims=True)
-    np.testing.assert_array_equal(biases, 0.25 * np.sign(1 - load))
-    np.testing.assert_allclose(metrics["learning/moe_max_load"], load.max(1), rtol=1e-5)
-    assert metrics["learning/moe_load/expert_003"] == pytest.approx(float(load[:, 3].mean()), rel=1e-5)
+    np.testing.assert_allclose(sums.metrics["learning/moe_max_load"] / tokens, load.max(1), rtol=1e-5)
+    np.testing.assert_allclose(sums.metrics["learning/moe_load/expert_003"] / tokens, load[:, 3].mean(), rtol=1e-5)
+
+    from_optimizer = jax.tree.map(np.zeros_like, params)
+    adjusted = flat(jax.device_get(jax.jit(objective.adjusted)(params, from_optimizer, sums.counts)))
+    steps = [(leaf - flat(params)[path]).ravel() for path, leaf in adjusted.items() if leaf.any()]
+    np.testing.assert_allclose(steps, 0.25 * np.sign(1 - load), atol=1e-6)

@@ -12,6 +12,7 @@ from MaxText.errors import Refusal
 from MaxText.inference.cache import empty_caches
 from MaxText.model import cost
 from MaxText.model.execution import Tokens
+from MaxText.model.families import model_spec
 from MaxText.pyconfig.config import SECTIONS
 from MaxText.run import configure
 from MaxText.run.assemble import build_model
@@ -118,15 +119,16 @@ CHANGES = [
 
 
 def test_every_key_changes_the_specification():
-    from MaxText.model.families import model_spec
+    tiny = kit.config()
 
     def spec(keys):
-        config = kit.config().replace(**keys)
+        config = tiny.replace(**keys)
         return model_spec(config.model, config.positions, config.experts)
 
     for base, changes in CHANGES:
+        before = spec(base)
         for key, value in changes.items():
-            assert spec(base | {key: value}) != spec(base), key
+            assert spec(base | {key: value}) != before, key
     owned = {key for name in ("model", "positions", "experts") for key in SECTIONS[name].model_fields}
     assert owned - {key for _, changes in CHANGES for key in changes} == {"param_scan_axis", "use_iota_embed"}
 
