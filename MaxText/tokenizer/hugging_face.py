@@ -40,7 +40,7 @@ class HuggingFaceTokenizer:
         self.bos_id, self.eos_id = self._find("bos", files), self._find("eos", files)
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        return [np.array(encoding.ids, np.int32) for encoding in self._encode(list(texts), add_special_tokens=False)]
+        return [_ids(encoding) for encoding in self._encode(list(texts), add_special_tokens=False)]
 
     def decode(self, ids: Sequence[int]) -> str:
         return decode_known(self, ids, functools.partial(self._tokenizer.decode, skip_special_tokens=False))
@@ -79,6 +79,12 @@ class HuggingFaceTokenizer:
             self._files[SETTINGS[0]] = json.dumps(own, indent=2).encode()
             return stated[0]
         return next((i for i in map(self._tokenizer.token_to_id, _USUAL_NAMES[role]) if i is not None), None)
+
+
+def _ids(encoding: Any) -> np.ndarray:
+    """From tokenizers 1.0 on, a list of Python integers would cost more than the tokenizing."""
+    exported = getattr(encoding, "ids_dlpack", None) if len(encoding) else None
+    return np.array(encoding.ids, np.int32) if exported is None else np.from_dlpack(exported).astype(np.int32)
 
 
 def _byte_alphabet() -> dict[str, int]:

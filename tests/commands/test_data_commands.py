@@ -131,6 +131,9 @@ def test_hosts_expansion_and_a_fractional_batch_change_neither_training_nor_eval
         arguments = kit.arguments(kit.run_keys(tmp_path, steps=steps, per_device_batch_size=4, **keys, **options))
         for process in kit.start_hosts(2, "train", *arguments):
             kit.finish(process)
+    saved = (json.loads((tmp_path / f"run/checkpoints/{step}/iter/states.json").read_text()) for step in (1, 3))
+    read = [[list(host.get("streams", ())) for host in states["hosts"]] for states in saved]
+    assert read == [[["0"], ["1"]], [["0", "1"], []]]
     moved = kit.train(tmp_path, **keys).folder
     for name in ("learning/loss", "eval/avg_loss", "eval/total_weights"):
         np.testing.assert_allclose(kit.metric(moved, name), kit.metric(alone, name), rtol=1e-5)

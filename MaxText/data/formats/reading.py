@@ -25,9 +25,10 @@ _READERS = {
 
 
 def read_part(part: Part, columns: Columns, mark: Mark) -> Iterator[Record]:
+    faults = OSError, EOFError, UnicodeError, zlib.error  # Named now: an open reader may outlive the modules.
     try:
         yield from _READERS[part.file.format](part, columns, mark)
-    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+    except faults as error:
         raise Refusal(f"{part.file.path} cannot be read: {error}. Copy it again, or leave it out.") from None
 
 
