@@ -39,12 +39,12 @@ def compare(options: argparse.Namespace, contenders: Contenders, unit: str, figu
             runs[name].append(run())
     medians = {name: statistics.median(map(figure, own)) for name, own in runs.items()}
     first = next(iter(medians.values()))
-    print(f"  {'':26}{unit:>14}  {'range':^23}{'first / this':>13}{'host GiB':>10}")
+    print(f"  {'':28}{unit:>14}  {'range':^23}{'first / this':>13}{'host GiB':>10}")
     for name, own in runs.items():
         spread = f"{min(map(figure, own)):,.6g} to {max(map(figure, own)):,.6g}"
         loss = f"  eval loss {own[0].eval_loss}" if "eval after" in own[0].output else ""
         figures = f"{medians[name]:14,.6g}  {spread:^23}{first / medians[name]:13.2f}"
-        print(f"  {name:26}{figures}{max(run.peak_gib for run in own):10.2f}{loss}", flush=True)
+        print(f"  {name:28}{figures}{max(run.peak_gib for run in own):10.2f}{loss}", flush=True)
     return first
 
 
@@ -64,6 +64,9 @@ def speed(options: argparse.Namespace, name: str) -> None:
         contenders["MaxText, best"] = lambda: maxtext(few | tuned | {"megablox": False})
     else:
         contenders["torch.compile"] = lambda: pytorch(name, steps)
+    if name.startswith("gpu"):
+        unrolled = shape.keys() | {"steps": steps, "scan_layers": False, "remat_policy": "none"}
+        contenders = {"maxloom, unrolled, no remat": lambda: maxloom(unrolled)} | contenders
     if name in ("wide", "deep"):
         contenders |= {"MaxText, defaults": lambda: maxtext(few), "MaxText, best": lambda: maxtext(few | tuned)}
     rate = compare(options, contenders, "tokens/s", lambda run: shape.tokens / run.step_seconds) * shape.flops_per_token

@@ -6,6 +6,8 @@ import math
 import re
 from typing import Any
 
+import jax
+
 _COLLECTIVE = re.compile(
     r" = (?P<result>.*?) (?P<kind>all-gather|all-reduce|reduce-scatter|(?:ragged-)?all-to-all|collective-permute)"
     r"(?P<start>-start)?\("
@@ -23,8 +25,8 @@ def peak_bytes(compiled: Any) -> int:
 
 
 def collective_bytes(text: str) -> dict[str, int]:
-    """For each kind, the size of the whole (gathered or unscattered) arrays that one device handles in one step."""
-    bodies = dict(re.findall(r"^(?:ENTRY )?%?([\w.\-]+) [^\n]*\{\n(.*?)^\}", text, re.MULTILINE | re.DOTALL))
+    """For each kind, about what one device sends in a step: the whole array, or twice that for an all-reduce."""
+    bodies = dict(re.findall(r"^(?:ENTRY )?%?([\w.\-]+) [^\n]*\{\n(.*?)^\}$", text, re.MULTILINE | re.DOTALL))
     entry = re.findall(r"^ENTRY %?([\w.\-]+)", text, re.MULTILINE)[0]
     moved: dict[Any, tuple[str, int]] = {}
 
@@ -57,8 +59,6 @@ def kernels(text: str) -> list[str]:
 
 
 def _platform(compiled: Any) -> str:
-    import jax
-
     return jax.tree.leaves(compiled.input_shardings)[0].mesh.devices.flat[0].platform
 
 
@@ -71,7 +71,9 @@ def _collective(match: re.Match[str], line: str, computation: str) -> tuple[str,
     if kind == "reduce-scatter":
         return kind, size * _group_size(line)
     # The TPU compiler writes a reduce-scatter as a fusion of an all-reduce and a slice.
-    return "reduce-scatter" if computation.startswith("all-reduce-scatter") else kind, size
+    if computation.startswith("all-reduce-scatter"):
+        return "reduce-scatter", size
+    return kind, size * (2 if kind == "all-reduce" else 1)
 
 
 def _group_size(line: str) -> int:

@@ -38,7 +38,7 @@ def run(request: Request) -> None:
         console.say(f"step: saved to {path}")
     text, memory = compiled.as_text(), compiled.memory_analysis()
     console.say(f"kernels: {', '.join(program.kernels(text)) or 'none but the compiler-made'}")
-    _table("Collectives in one step, as whole arrays on one device", program.collective_bytes(text))
+    _table("Sent by one device in one step", program.collective_bytes(text))
     _table("Largest weights that are not sharded", _unsharded(job))
     kinds = {
         "state and batch": memory.argument_size_in_bytes,

@@ -21,7 +21,12 @@ _PEAK_TFLOPS = {
     "H200": 989.0,
 }
 _DEEPEST_UNROLLED_ON_CPU = 12
-_COMPILER_OPTIONS: dict[str, dict[str, Any]] = {"gpu": {"xla_gpu_enable_latency_hiding_scheduler": True}}
+_COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
+    "gpu": {
+        "xla_gpu_enable_latency_hiding_scheduler": True,  # Overlaps collectives with compute.
+        "xla_gpu_enable_triton_gemm": False,  # cuBLAS is as fast, and needs no long autotuning.
+    }
+}
 
 
 def compiler_options(platform: str) -> dict[str, Any]:

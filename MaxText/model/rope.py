@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from MaxText.errors import Refusal
+from MaxText.kernels.rotary import turn_pairs
 from MaxText.model.spec import RopeSpec
 from MaxText.pyconfig.sections.model import PositionKeys
 
@@ -61,11 +62,7 @@ def sinusoids(positions: jax.Array, width: int) -> jax.Array:
 
 def rotate(x: jax.Array, positions: jax.Array, spec: RopeSpec) -> jax.Array:
     """Turns the leading channels of `x` [batch, length, heads, channels]."""
-    pairs = len(spec.frequencies)
     angles = positions[..., None, None] * jnp.asarray(spec.frequencies, jnp.float32)
     # Without the barrier, XLA fuses the trigonometry into its user and repeats it for every head.
     cos, sin = jax.lax.optimization_barrier((spec.amplitude * jnp.cos(angles), spec.amplitude * jnp.sin(angles)))
-    shape, axis = ((pairs, 2), -1) if spec.interleaved else ((2, pairs), -2)
-    first, second = jnp.unstack(x[..., : 2 * pairs].reshape(*x.shape[:-1], *shape), axis=axis)
-    turned = jnp.stack([first * cos - second * sin, second * cos + first * sin], axis).astype(x.dtype)
-    return jnp.concatenate([turned.reshape(*x.shape[:-1], -1), x[..., 2 * pairs :]], axis=-1)
+    return turn_pairs(x, cos, sin, spec.interleaved)

@@ -93,6 +93,8 @@ def choose_layout(config: Config, target: Target) -> dict[str, Any]:
             break
         choice = hopeful[0] if len(peaks) < _COMPILES - 1 else min(hopeful, key=lambda each: each.memory)
         overrides = choice.overrides(work, hardware)
+        if target.devices[0].platform == "gpu" and choice.remat_policy == "none" and "scan_layers" not in changed:
+            overrides["scan_layers"] = False  # A loop would copy every kept tensor in and out of a stack.
         peaks[choice] = _peak(job_without_data(config.replace(**overrides), target.devices))
         if peaks[choice] <= hardware.memory:
             _show([*peaks, *hopeful[1:4]], peaks, choice, work)
