@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 from typing import Any, NamedTuple
 
 from etils import epath
@@ -129,7 +130,7 @@ def reason(error: BaseException) -> str:
     """One short line. TensorStore's errors carry kilobytes of context in brackets."""
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
-    text = (str(error).strip().splitlines() or [type(error).__name__])[0].split(" [source locations")[0]
+    text = re.split(r"\n| \[[\w .]+=", str(error).strip())[0] or type(error).__name__
     return text if len(text) <= 400 else f"{text[:150]} ... {text[-245:]}"
 
 

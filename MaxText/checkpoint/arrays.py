@@ -8,11 +8,14 @@ import logging
 from typing import Any
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
 from MaxText import console, storage
 from MaxText.pyconfig.sections.checkpoint import CheckpointKeys
+
+SKIP = ocp.PLACEHOLDER
 
 # Orbax logs a failed write with kilobytes of traceback, and then raises it, which we report.
 logging.getLogger("absl").addFilter(lambda record: "_SignalingThread.run() raised" not in str(record.msg))
@@ -51,30 +54,38 @@ class Writing:
 
 
 def describe(items: epath.Path) -> Any:
-    return _handler(ocp.type_handlers.ArrayHandler()).metadata(items).tree
+    return ocp.PyTreeCheckpointHandler().metadata(items).tree
 
 
 def read(items: epath.Path, wanted: Any, single_replica: bool = False) -> Any:
-    handler, arguments = ocp.type_handlers.ArrayHandler(), ocp.checkpoint_utils.construct_restore_args(wanted)
-    if single_replica := single_replica and _has_replicas(wanted):
-        axis = jax.tree.leaves(wanted)[0].sharding.mesh.axis_names.index("data")
+    """`wanted` has the stored tree's structure, with `SKIP` for the leaves that are not needed."""
+    leaves = [leaf for leaf in jax.tree.leaves(wanted) if leaf is not SKIP]
+    handler, broadcast = ocp.PyTreeCheckpointHandler(), single_replica and _has_replicas(leaves[0].sharding.mesh)
+    if broadcast:
+        axis = leaves[0].sharding.mesh.axis_names.index("data")
         limit = 1 << 30 if jax.default_backend() == "cpu" else None  # Orbax asks an accelerator for its memory.
-        handler = ocp.type_handlers.SingleReplicaArrayHandler(axis, broadcast_memory_limit_bytes=limit)
-        arguments = jax.tree.map(
-            lambda leaf: ocp.type_handlers.SingleReplicaArrayRestoreArgs(
-                sharding=leaf.sharding.with_memory_kind("device"), global_shape=leaf.shape, dtype=leaf.dtype
-            ),
-            wanted,
+        handler = _handler(ocp.type_handlers.SingleReplicaArrayHandler(axis, broadcast_memory_limit_bytes=limit))
+
+    def how(leaf: Any) -> Any:
+        if leaf is SKIP or not leaf.sharding:
+            return ocp.RestoreArgs() if leaf is SKIP else ocp.RestoreArgs(restore_type=np.ndarray, dtype=leaf.dtype)
+        if not broadcast:
+            return ocp.ArrayRestoreArgs(sharding=leaf.sharding, global_shape=leaf.shape, dtype=leaf.dtype)
+        sharding = leaf.sharding.with_memory_kind("device")
+        return ocp.type_handlers.SingleReplicaArrayRestoreArgs(
+            sharding=sharding, global_shape=leaf.shape, dtype=leaf.dtype
         )
-    tree = _handler(handler).restore(items, args=ocp.args.PyTreeRestore(wanted, arguments, partial_restore=True))
-    if single_replica:
-        console.say("checkpoint: one replica has read it and sent it to the others")
-        return jax.device_put(tree, jax.tree.map(lambda leaf: leaf.sharding, wanted))
-    return tree
+
+    tree = handler.restore(items, args=ocp.args.PyTreeRestore(wanted, jax.tree.map(how, wanted)))
+    if not broadcast:
+        return tree
+    console.say("checkpoint: one replica has read it and sent it to the others")
+    return jax.tree.map(
+        lambda leaf, value: value if leaf is SKIP else jax.device_put(value, leaf.sharding), wanted, tree
+    )
 
 
-def _has_replicas(wanted: Any) -> bool:
-    mesh = jax.tree.leaves(wanted)[0].sharding.mesh
+def _has_replicas(mesh: jax.sharding.Mesh) -> bool:
     first = mesh.devices.take(0, mesh.axis_names.index("data"))
     if len({device.process_index for device in first.flat}) < jax.process_count():
         return True

@@ -1,5 +1,7 @@
 """Reads the arrays under one `items` folder, and never a damaged one."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -33,13 +35,7 @@ def saved_steps(folder: epath.Path) -> list[int]:
 
 def stored_shapes(items: epath.Path, local: bool = False) -> Tree:
     """What the folder holds, as nested dicts of `ShapeDtypeStruct`. `local`: no other host sees the folder."""
-    from MaxText.checkpoint import arrays  # Orbax is slow to import.
-
-    _refuse_damaged(items, local)
-    try:
-        tree = arrays.describe(items)
-    except (OSError, ValueError) as error:
-        raise Refusal(f"{items} cannot be read: {storage.reason(error)}. Name another checkpoint.") from None
+    tree = _describe(items, local)
     return nested(
         {
             name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
@@ -53,20 +49,23 @@ def restore(items: epath.Path, wanted: Tree, single_replica: bool = False, local
     """Reads the leaves of `wanted`, with their types and shardings. The folder may hold more."""
     from MaxText.checkpoint import arrays
 
-    stored = flat(stored_shapes(items, local))
+    structure, names = _describe(items, local), flat(wanted)
+    stored = {name: leaf for name, leaf in flat(structure).items() if hasattr(leaf, "shape")}
     faults = [
         f"  {name}: {f'{stored[name].shape} stored' if name in stored else 'not stored'}, {leaf.shape} expected"
-        for name, leaf in flat(wanted).items()
+        for name, leaf in names.items()
         if name not in stored or stored[name].shape != leaf.shape
     ]
     if faults:
         more = [f"  and {len(faults) - 4} more"] if len(faults) > 4 else []
         lines = [f"{items} does not fit this model:", *faults[:4], *more, "Use the keys that it was saved with."]
         raise Refusal("\n".join(lines))
-    try:
-        return arrays.read(items, wanted, single_replica)
-    except (OSError, ValueError) as error:
-        raise Refusal(f"{items} cannot be read: {storage.reason(error)}. Name another checkpoint.") from None
+    # Another program's tree may hold lists where ours has dicts.
+    asked = jax.tree.unflatten(
+        jax.tree.structure(structure), [names.get(name, arrays.SKIP) for name in flat(structure)]
+    )
+    with _refusing_unreadable(items):
+        return shaped_like(wanted, arrays.read(items, asked, single_replica))
 
 
 def flat(tree: Any) -> dict[str, Any]:
@@ -104,3 +103,20 @@ def _refuse_damaged(items: epath.Path, local: bool = False) -> None:
         return
     if fault := integrity.find_fault(items.parent, integrity.Team(None if local else "main")):
         raise Refusal(f"{items.parent} is not sound: {fault}.\nName the run folder to get its newest sound checkpoint.")
+
+
+def _describe(items: epath.Path, local: bool) -> Any:
+    from MaxText.checkpoint import arrays  # Orbax is slow to import.
+
+    _refuse_damaged(items, local)
+    with _refusing_unreadable(items):
+        return arrays.describe(items)
+
+
+@contextlib.contextmanager
+def _refusing_unreadable(items: epath.Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Orbax wraps what TensorStore raises in a bare Exception.
+        cause = storage.reason(error.__cause__ or error)
+        raise Refusal(f"{items} cannot be read: {cause}\nName another checkpoint.") from error

@@ -59,8 +59,8 @@ def _telling_peers(channel: str) -> Iterator[None]:
         yield
     except Exception as error:
         if not hasattr(error, "known_to_all"):
-            expected = isinstance(error, MaxloomError)
-            message = {"failure": str(error) if expected else repr(error), "exit_code": getattr(error, "exit_code", 1)}
+            text = str(error) if isinstance(error, MaxloomError | OSError) else repr(error)
+            message = {"failure": text, "exit_code": getattr(error, "exit_code", 1)}
             with contextlib.suppress(jax.errors.JaxRuntimeError):  # The peers may be gone; the cause matters more.
                 _exchange(message, channel, _PATIENCE_AFTER_FAILURE_MS)  # Answers whichever gather they reach next.
             _known_to_all(error)

@@ -14,10 +14,11 @@ from MaxText.run.assemble import Job
 _FREE = """
     use_iota_embed megablox sparse_matmul max_corpus_chars grain_worker_count token_cache_dir rebuild_token_cache
     expansion_factor_real_data lingua_data_root num_epoch grain_eval_files eval_data_columns tokenize_eval_data
-    eval_dataset_name eval_split hf_eval_split hf_eval_files max_eval_tokens
+    token_cache eval_dataset_name eval_split hf_eval_split hf_eval_files max_eval_tokens
 """
 _BATCH = {"global_batch_size", "per_device_batch_size", "gradient_accumulation_steps"}
 _UNREMARKABLE = {"run_name", "base_output_directory", "allow_resume_changes", "steps"}
+_ALSO_COVERED = {"tokenizer_path": ("tokenizer_type",), "hf_path": ("hf_data_dir",)}
 _SHOWN = 8
 
 
@@ -66,12 +67,11 @@ def _differences(job: Job, identity: Mapping[str, str], saved: Mapping[str, Any]
         if (before[key] != value if key in before else key in unusual)  # A later release has more keys.
     }
     for key in identity.keys() & saved["identity"].keys():  # Content counts, and not where it lies.
-        if identity[key] != saved["identity"][key]:
-            changes.setdefault(key, f"the content of {_short(now.get(key))} has changed")
-            continue
-        changes.pop(key, None)
-        if key == "tokenizer_path":
-            changes.pop("tokenizer_type", None)
+        if identity[key] == saved["identity"][key]:
+            for covered in (key, *_ALSO_COVERED.get(key, ())):
+                changes.pop(covered, None)
+        elif _short(before[key]) == _short(now[key]):
+            changes[key] = f"the content of {_short(now[key])} has changed"
     if {before["dataset_type"], now["dataset_type"]} >= {"auto"} and identity.keys() == saved["identity"].keys():
         changes.pop("dataset_type", None)  # `auto` is whichever source is named, and the same ones are.
     changes.pop("global_batch_size", None)
@@ -92,5 +92,7 @@ def _warn_about_schedule(job: Job, steps_before: int) -> None:
 
 
 def _short(value: Any) -> str:
+    if value and isinstance(value, list) and isinstance(value[0], dict):  # A mixture.
+        return ", ".join(f"{entry['name']}={entry['weight']} {entry['tokenizer']}".strip() for entry in value)
     text = str(value) or "''"
     return text if len(text) <= 60 else "..." + text[-57:]

@@ -18,7 +18,7 @@ _CHARTS = {
     "Learning rate": "learning/current_learning_rate",
     "Tokens per second and device": "perf/per_device_tokens_per_sec",
 }
-_SHARE = "data/share/"
+_TOKENS = "data/tokens"  # So far, in all and from each source.
 _USE_COLOURS = dict(zip(USES, map(colour, (2, 0, 4, 1, 5, 3, 7, 6)), strict=True))
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif }
@@ -34,7 +34,7 @@ polyline { fill: none; stroke-width: 1.4; stroke-linejoin: round }
 .bar { display: flex; height: 22px; margin: .2em 0 .8em; border-radius: 3px; overflow: hidden }
 .table { overflow-x: auto; margin: .6em 0 } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { text-align: left; vertical-align: top; padding: .2em 1.4em .2em 0; min-width: 4em }
-tr { border-bottom: 1px solid #8883 }
+tr { border-bottom: 1px solid #8883 } td:first-child { white-space: nowrap }
 """
 
 
@@ -96,9 +96,12 @@ def _charts(runs: Sequence[Run]) -> Iterable[str]:
     for title, metric in _CHARTS.items():
         yield chart(title, [Line(run.name, colour(i), run.series(metric), restarts[i]) for i, run in enumerate(runs)])
     for run in runs:
-        names = sorted({name for record in run.records for name in record if name.startswith(_SHARE)})
-        lines = [Line(name.removeprefix(_SHARE), colour(i), run.series(name)) for i, name in enumerate(names)]
-        yield chart(f"Source shares of {run.name}", lines)
+        names = sorted({name for record in run.records for name in record if name.startswith(_TOKENS + "/")})
+        totals, lines = dict(run.series(_TOKENS)), []
+        for index, name in enumerate(names):
+            shares = [(step, tokens / totals[step]) for step, tokens in run.series(name) if totals.get(step)]
+            lines.append(Line(name.removeprefix(_TOKENS + "/"), colour(index), shares))
+        yield chart(f"Source shares of the tokens so far, in {run.name}", lines)
 
 
 def _goodput(runs: Sequence[Run]) -> str:
