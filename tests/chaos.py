@@ -116,20 +116,10 @@ def attempt(keys, processes, log, trap=None, victim=0):
 
 
 def compare(straight, killed, steps):
-    import numpy as np
-    import orbax.checkpoint as ocp
-
-    from tests import kit
+    from tests import kit, mishaps
 
     def arrays(run):
-        items = run / "checkpoints" / str(steps - 1) / "items"
-        reader = ocp.PyTreeCheckpointer()
-        names = kit.flat(reader.metadata(items).item_metadata.tree)
-        plain = kit.jax.tree.map(
-            lambda _: ocp.RestoreArgs(restore_type=np.ndarray), reader.metadata(items).item_metadata.tree
-        )
-        values = kit.flat(reader.restore(items, restore_args=plain))
-        return {name: values[name].tobytes() for name in names}
+        return {name: array.tobytes() for name, array in mishaps.arrays(run / "checkpoints" / str(steps - 1)).items()}
 
     assert [step for step, _ in kit.metric(killed)] == list(range(steps))
     assert kit.metric(killed) == kit.metric(straight)

@@ -2,7 +2,6 @@ import os
 import re
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
 
@@ -69,16 +68,6 @@ def test_the_target_loss_stops_the_run_for_good(tmp_path, corpus):
     assert kit.metric(tmp_path / "run", "eval/total_weights") == [(1, 8 * 16)]
 
 
-def test_a_stated_number_of_passes_ends_cleanly(tmp_path):
-    texts = kit.write_corpus(tmp_path / "corpus.jsonl", documents=10)
-    result = kit.train(tmp_path, grain_train_files=str(tmp_path / "corpus.jsonl"), num_epoch=1)
-    assert sum(weight for _, weight in kit.metric(result.folder, "learning/total_weights")) == sum(
-        len(text.encode()) + 1 for text in texts
-    )
-    assert result.steps < 6
-    assert (tmp_path / "run" / "checkpoints" / str(result.steps - 1)).exists()
-
-
 def test_weights_or_the_whole_state_start_a_new_run(tmp_path):
     first = kit.train(
         tmp_path, checkpoint_period=2, checkpoint_storage_use_ocdbt=False, checkpoint_storage_use_zarr3=False
@@ -121,25 +110,6 @@ def test_bad_input_exits_2_with_a_few_lines(tmp_path, capsys, keys, message):
     error = capsys.readouterr().err
     assert re.search(message, error)
     assert len(error.splitlines()) <= 4
-
-
-@pytest.mark.slow
-def test_a_run_killed_twice_equals_the_unbroken_run_bit_for_bit(tmp_path, corpus):
-    def command(name):
-        keys = kit.run_keys(
-            tmp_path, run_name=name, grain_train_files=corpus, dropout_rate=0.1, steps=400, checkpoint_period=20
-        )
-        return kit.start("train", *kit.arguments(keys))
-
-    kit.finish(command("straight"))
-    for last in (130, 270):
-        process = command("killed")
-        next(line for line in process.stdout if line.startswith(f"completed step: {last},"))
-        process.send_signal(signal.SIGKILL)
-        kit.finish(process, -signal.SIGKILL)
-    assert "resuming at step" in kit.finish(command("killed"))
-    assert kit.metric(tmp_path / "killed") == kit.metric(tmp_path / "straight")
-    assert len(kit.metric(tmp_path / "killed")) == 400
 
 
 @pytest.mark.slow

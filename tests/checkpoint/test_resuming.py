@@ -1,0 +1,74 @@
+import shutil
+
+import numpy as np
+import pytest
+
+from tests import kit, mishaps
+
+
+def test_mesh_remat_and_logging_may_change(tmp_path, unbroken, capsys):
+    run = unbroken.copy(tmp_path, without=[4, 5]).train(devices=2, remat_policy="full", log_period=1)
+    assert "remat_policy: auto -> full" in capsys.readouterr().out
+    np.testing.assert_allclose(run.metric(), unbroken.metric(), rtol=1e-5)
+
+
+def test_data_is_known_by_its_content(tmp_path, unbroken, capsys):
+    run, moved = unbroken.copy(tmp_path, without=[4, 5]), shutil.copy(unbroken.corpus, tmp_path)
+    assert run.train(grain_train_files=moved).metric() == unbroken.metric()
+    kit.write_corpus(moved, seed=1)
+    run.train(2, grain_train_files=moved)
+    assert "grain_train_files: the content of" in capsys.readouterr().err
+
+
+def test_a_mixtures_files_may_move_but_its_weights_may_not_change(run, capsys):
+    def mixture(files, weight):
+        sources = [{"name": "a", "files": str(files), "weight": 1}, {"name": "b", "files": __file__, "weight": weight}]
+        return {"data_mixture": sources, "grain_train_files": "", "checkpoint_period": 100}
+
+    run.train(**mixture(run.corpus, 1)).train(**mixture(shutil.copy(run.corpus, run.folder), 1))
+    run.train(2, **mixture(run.corpus, 2))
+    assert "data_mixture: a=1.0, b=1.0 -> a=1.0, b=2.0" in capsys.readouterr().err
+
+
+def test_an_allowed_change_of_data_starts_the_data_afresh(tmp_path, unbroken, capsys):
+    keys = {"data_shuffle_seed": 1, "allow_resume_changes": ["data_shuffle_seed"]}
+    run = unbroken.copy(tmp_path, without=[4, 5]).train(**keys)
+    assert "the data starts afresh, since data_shuffle_seed changed" in capsys.readouterr().out
+    run.train(run_name="fresh", load_full_state_path=str(run.checkpoint(2)), **keys)
+    assert run.metric()[3:] == kit.metric(tmp_path / "fresh") != unbroken.metric()[3:]
+
+
+def test_an_allowed_change_of_batch_goes_on_and_more_steps_warn(tmp_path, unbroken, capsys):
+    run = unbroken.copy(tmp_path)
+    run.train(steps=7, per_device_batch_size=4, allow_resume_changes=["per_device_batch_size"])
+    assert "steps has changed from 6 to 7. The learning rate schedule" in capsys.readouterr().err
+    assert run.metric("learning/total_weights")[-2:] == [(5, 128), (6, 64)]
+
+
+def test_maxtexts_own_state_goes_on(tmp_path, reference_data):
+    items = reference_data / "data" / "maxtext_checkpoint" / "199" / "items"
+    shape = {"base_emb_dim": 64, "base_mlp_dim": 128, "head_dim": 16, "vocab_size": 512}
+    kit.train(tmp_path, load_full_state_path=str(items), steps=201, learning_rate=0, adam_b2=0.5, **shape)
+    before, after = mishaps.arrays(items.parent), mishaps.arrays(tmp_path / "run" / "checkpoints" / "200")
+    table = "params/token_embedder/embedding"
+    [moment], [count] = ([name for name in after if name.endswith(end)] for end in (f"nu/{table}", "count"))
+    assert (after["step"], after[count]) == (201, 201)
+    assert np.array_equal(after[f"params/{table}"], before[f"params/{table}"])
+    unseen = after[moment] == 0.5 * before[f"opt_state/0/nu/{table}"]  # Rows without a gradient only decay.
+    assert (unseen & (after[moment] > 0)).any()
+
+
+@pytest.mark.smoke
+def test_a_run_of_format_1_resumes(tmp_path, capsys, monkeypatch):
+    """Never write this fixture anew: it stands for the runs that users have kept."""
+    shutil.copytree(kit.ROOT / "tests" / "checkpoint" / "format_1", tmp_path / "anywhere")
+    monkeypatch.chdir(tmp_path)
+    run = mishaps.Run(tmp_path / "anywhere", tmp_path / "anywhere" / "corpus.txt")
+    expected = run.metric()
+    with kit.on_devices(1):
+        keys = {"base_output_directory": str(run.folder), "grain_train_files": str(run.corpus)}
+        kit.api.train(run.path / "config.yml", jax_cache_dir=kit.JAX_CACHE, **keys)
+    output, errors = capsys.readouterr()
+    assert "resuming at step 4" in output and "afresh" not in output and not errors
+    assert len(expected) == 8
+    np.testing.assert_allclose(run.metric(), expected, rtol=1e-5)

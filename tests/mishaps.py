@@ -1,0 +1,161 @@
+"""A tiny run on text, and ways to make things go wrong in it."""
+
+import contextlib
+import dataclasses
+import json
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from MaxText import cli
+from MaxText.run import training
+from MaxText.telemetry.recorder import Recorder
+from tests import kit
+
+_compiled = {}
+_compile = training.compiled_step
+
+
+@dataclasses.dataclass
+class Run:
+    """`folder/run`. Unbroken, it has six steps, and checkpoints 0, 2, 4 and 5."""
+
+    folder: Path
+    corpus: Path
+
+    @property
+    def path(self):
+        return self.folder / "run"
+
+    def keys(self, **keys):
+        return kit.run_keys(self.folder, **{"grain_train_files": str(self.corpus), "checkpoint_period": 2} | keys)
+
+    def train(self, exit_code=0, devices=1, **keys):
+        arguments = kit.arguments(self.keys(**{"per_device_batch_size": kit.ROWS / devices} | keys))
+        with kit.on_devices(devices), mock.patch.object(training, "compiled_step", _compiled_once):
+            assert cli.main(["train", *arguments]) == exit_code
+        return self
+
+    def checkpoint(self, step):
+        return self.path / "checkpoints" / str(step)
+
+    def saved(self):
+        return sorted(int(path.name) for path in (self.path / "checkpoints").glob("*") if path.name.isdigit())
+
+    def set_aside(self):
+        return sorted(path.name for path in (self.path / "checkpoints" / "set_aside").glob("*"))
+
+    def metric(self, name="learning/loss"):
+        return kit.metric(self.path, name)
+
+    def events(self, kind):
+        events = map(json.loads, (self.path / "events.jsonl").read_text().splitlines())
+        return [event for event in events if event["event"] == kind]
+
+    def copy(self, folder, without=()):
+        shutil.copytree(self.path, folder / "run")
+        copy = Run(folder, self.corpus)
+        for step in without:
+            shutil.rmtree(copy.checkpoint(step))
+        return copy
+
+
+def _compiled_once(job):
+    """Tracing is most of a tiny run's time, so runs that differ only in keys outside the step share it."""
+    config = job.config
+    outside = {"run_name", "base_output_directory", "eval_interval", "target_eval_loss"}
+    outside |= set(config.flat("checkpoint", "telemetry", "data", "tokenizer")) - {"record_internal_nn_metrics"}
+    keys = {key: value for key, value in config.flat().items() if key not in outside}
+    name = json.dumps([keys, job.model.execution.packed, job.model.execution.layout.mesh.size])
+    if name not in _compiled:
+        _compiled[name] = _compile(job)
+    return _compiled[name]
+
+
+_unbroken = []
+
+
+@pytest.fixture
+def unbroken(tmp_path_factory):
+    """Trained once for all tests, which must not change it."""
+    if not _unbroken:
+        folder = tmp_path_factory.mktemp("unbroken")
+        kit.write_corpus(folder / "corpus.jsonl")
+        _unbroken.append(Run(folder, folder / "corpus.jsonl").train())
+    return _unbroken[0]
+
+
+@pytest.fixture
+def run(tmp_path, unbroken):
+    """Not yet started."""
+    return Run(tmp_path, unbroken.corpus)
+
+
+@contextlib.contextmanager
+def after_step(number, action):
+    """Calls the action once that step has been recorded."""
+    record = Recorder.step
+
+    def step(self, step, *rest):
+        record(self, step, *rest)
+        if step == number:
+            action()
+
+    with mock.patch.object(Recorder, "step", step):
+        yield
+
+
+@contextlib.contextmanager
+def with_batches(change, source="train"):
+    """Passes each batch through `change(index, batch)`, counting from the attempt's first."""
+    open_data = training.open_data
+
+    class Changed:
+        def __init__(self, inner):
+            self.inner, self.packed = inner, inner.packed
+
+        def batches(self, *arguments):
+            for index, delivery in enumerate(self.inner.batches(*arguments)):
+                yield delivery._replace(batch=change(index, delivery.batch))
+
+    def opened(*arguments):
+        data = open_data(*arguments)
+        return data._replace(**{source: Changed(getattr(data, source))})
+
+    with mock.patch.object(training, "open_data", opened):
+        yield
+
+
+def with_nan_at(steps):
+    def poison(index, batch):
+        return batch._replace(loss_weights=np.full_like(batch.loss_weights, np.inf)) if index in steps else batch
+
+    return with_batches(poison)
+
+
+def flip(path, count=64):
+    content = bytearray(path.read_bytes() or b"\0")
+    for index in range(len(content) // 2, min(len(content) // 2 + count, len(content))):
+        content[index] ^= 1
+    path.write_bytes(content)
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+def largest_file(folder):
+    return max((path for path in folder.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
+
+
+def arrays(checkpoint):
+    """As any program with Orbax would read them."""
+    import orbax.checkpoint as ocp
+
+    reader = ocp.PyTreeCheckpointer()
+    tree = reader.metadata(checkpoint / "items").item_metadata.tree
+    plain = kit.jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), tree)
+    return kit.flat(reader.restore(checkpoint / "items", restore_args=plain))
