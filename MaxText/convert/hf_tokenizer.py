@@ -30,12 +30,11 @@ def files(tokenizer: Tokenizer, add_bos: bool) -> dict[str, bytes]:
     # The generic class follows tokenizer.json; a model's own class would rebuild parts of it.
     settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
     settings = {name: value for name, value in settings.items() if name not in ("add_bos_token", "add_eos_token")}
-    made = {hugging_face.FILE: json.dumps(spec).encode()}
-    import tokenizers
-
-    loaded = tokenizers.Tokenizer.from_buffer(made[hugging_face.FILE])
-    for role, token in (("bos_token", tokenizer.bos_id), ("eos_token", tokenizer.eos_id)):
-        settings[role] = None if token is None else loaded.id_to_token(token)
+    vocabulary = spec["model"]["vocab"]
+    if isinstance(vocabulary, list):  # Unigram's, of pieces with their scores.
+        vocabulary = {piece: i for i, (piece, _) in enumerate(vocabulary)}
+    names = {i: name for name, i in (vocabulary | specials).items()}
+    settings |= {"bos_token": names.get(tokenizer.bos_id), "eos_token": names.get(tokenizer.eos_id)}
     spec["post_processor"] = (
         _template(settings["bos_token"], tokenizer.bos_id) if add_bos and settings["bos_token"] else None
     )
