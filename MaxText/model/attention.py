@@ -39,7 +39,7 @@ class Attention(nnx.Module):
         self.out = Dense(heads, embed, out_init, matmul, spec.bias)
 
     def __call__(self, x: jax.Array, tokens: Tokens, cache: LayerCache | None) -> tuple[jax.Array, LayerCache | None]:
-        spec, x = self.spec, for_heads(self.execution, x)
+        spec = self.spec
         if spec.fused:
             query, key, value = jnp.unstack(self.qkv_proj(x), axis=2)
         else:
@@ -53,17 +53,6 @@ class Attention(nnx.Module):
             query *= spec.query_scale
         mixed, cache = mix(query, key, value, spec, self.execution, tokens, cache)
         return checkpoint_name(self.out(mixed), "out_proj"), cache
-
-
-def for_heads(execution: Execution, x: jax.Array) -> jax.Array:
-    """Gathers the input of projections whose heads are split over several mesh axes.
-
-    Left to find that itself, XLA has been seen to return their weights' gradient with the heads out of order.
-    """
-    layout = execution.layout
-    if len(layout.offered("q_heads")) < 2:
-        return x
-    return layout.constrain(x, ("activation_batch", "activation_length", None))
 
 
 def by_head(execution: Execution, query: jax.Array, key: jax.Array, value: jax.Array) -> list[jax.Array]:

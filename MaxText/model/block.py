@@ -39,17 +39,19 @@ class Block(nnx.Module):
     def __call__(
         self, x: jax.Array, tokens: Tokens, cache: LayerCache | None = None
     ) -> tuple[jax.Array, LayerCache | None, Extras]:
-        spec, key = self.spec, tokens.dropout_key
+        spec, key, edge = self.spec, tokens.dropout_key, self.execution.beside_weights
         x = checkpoint_name(self._spread(x), "decoder_layer_input")
         normed = self._spread(self.pre_self_attention_layer_norm(x))
-        branch, cache = self.self_attention(normed, tokens._replace(dropout_key=subkey(key, 0)), cache)
+        branch, cache = self.self_attention(edge(normed), tokens._replace(dropout_key=subkey(key, 0)), cache)
+        branch = edge(branch)
         if spec.post_attention_norm:
             branch = self.post_self_attention_norm(branch)
         h = x + self._spread(dropout(branch, self.dropout_rate, subkey(key, 1)))
 
         if spec.residual != "parallel_shared_norm":
             normed = self._spread(self.post_self_attention_layer_norm(h if spec.residual == "sequential" else x))
-        branch, extras = self._feed_forward(normed, tokens, decoding=cache is not None)
+        branch, extras = self._feed_forward(edge(normed), tokens, decoding=cache is not None)
+        branch = edge(branch)
         if spec.post_mlp_norm:
             branch = self.post_ffw_norm(branch)
         y = h + self._spread(dropout(branch, self.dropout_rate, subkey(key, 2)))

@@ -34,6 +34,17 @@ class Execution:
     def dtype(self) -> jnp.dtype:
         return self.matmul.dtype
 
+    def beside_weights(self, x: jax.Array) -> jax.Array:
+        """For a [batch, length, width] array that a projection reads or writes, and so for its gradient.
+
+        If tensor_sequence splits its length and, with another axis, the weight, XLA can return the weight's gradient
+        with its shards out of order. Gathering first leaves XLA no such choice.
+        """
+        axes = self.layout.offered("activation_mlp")
+        if "tensor_sequence" not in axes or len(axes) < 2:
+            return x
+        return self.layout.constrain(x, ("activation_batch", "activation_length", None))
+
 
 class Tokens(NamedTuple):
     """What the layers know of their input besides its values."""

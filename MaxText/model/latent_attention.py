@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from MaxText.model.attention import by_head, for_heads, mix
+from MaxText.model.attention import by_head, mix
 from MaxText.model.dense import Dense
 from MaxText.model.execution import Execution, LayerCache, Tokens
 from MaxText.model.norm import Norm
@@ -43,7 +43,7 @@ class LatentAttention(nnx.Module):
         )
 
     def __call__(self, x: jax.Array, tokens: Tokens, cache: LayerCache | None) -> tuple[jax.Array, LayerCache | None]:
-        spec, execution, x = self.spec, self.execution, for_heads(self.execution, x)
+        spec, execution = self.spec, self.execution
         query = self.wq_b(self.q_norm(self._whole(self.wq_a(x)))) if self.bottleneck else self.query(x)
         query, rotary_query = jnp.split(query * self.scale, [self.plain_dim], axis=-1)
         latent, rotary_key = jnp.split(self._whole(self.wkv_a(x))[:, :, None], [self.rank], axis=-1)

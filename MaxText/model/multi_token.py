@@ -21,5 +21,6 @@ class Depth(nnx.Module):
 
     def __call__(self, hidden: jax.Array, embedded: jax.Array, tokens: Tokens) -> tuple[jax.Array, Extras]:
         joined = jnp.concatenate([self.embedding_norm(embedded), self.hidden_norm(hidden)], axis=-1)
-        y, _, extras = self.block(self.projection(joined), tokens)
+        edge = self.block.execution.beside_weights
+        y, _, extras = self.block(edge(self.projection(edge(joined))), tokens)
         return self.final_norm(y), extras

@@ -145,7 +145,7 @@ class Transformer:
         execution = self.execution
         if execution.iota_embed:
             exact = dataclasses.replace(execution.matmul, quantized=None)
-            return exact(jax.nn.one_hot(ids, len(table), dtype=execution.dtype), table)
+            return execution.beside_weights(exact(jax.nn.one_hot(ids, len(table), dtype=execution.dtype), table))
         return table.at[ids].get(mode="promise_in_bounds").astype(execution.dtype)
 
     def _finish(self, params: Tree, x: jax.Array) -> jax.Array:

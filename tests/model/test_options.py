@@ -275,6 +275,7 @@ def test_flops_count_the_weights_that_a_token_meets():
     assert cost.attention_flops(model.spec, 4096) == 6 * 62 * 2048 * 128 * (192 + 128)
 
 
-def test_heads_split_over_two_mesh_axes_keep_their_order():
-    split = kit.job(4, ici_tensor_parallelism=2, ici_tensor_sequence_parallelism=2, sharding_tolerance=1)
-    kit.assert_close(kit.loss_and_gradients(split), kit.loss_and_gradients(kit.job()))
+def test_weights_split_over_tensor_and_tensor_sequence_get_their_gradients_in_order():
+    narrow = {"base_mlp_dim": 16}  # Small weights tempt the partitioner into the faulty plan.
+    split = kit.job(4, ici_tensor_parallelism=2, ici_tensor_sequence_parallelism=2, sharding_tolerance=1, **narrow)
+    kit.assert_close(kit.loss_and_gradients(split), kit.loss_and_gradients(kit.job(**narrow)))
