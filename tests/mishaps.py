@@ -11,12 +11,13 @@ import numpy as np
 import pytest
 
 from MaxText import cli
+from MaxText.model.transformer import Transformer
 from MaxText.run import training
 from MaxText.telemetry.recorder import Recorder
 from tests import kit
 
-_compiled = {}
-_compile = training.compiled_step
+_compiled, _drawn = {}, {}
+_compile, _draw = training.compiled_step, Transformer.init
 
 
 @dataclasses.dataclass
@@ -35,7 +36,11 @@ class Run:
 
     def train(self, exit_code=0, devices=1, **keys):
         arguments = kit.arguments(self.keys(**{"per_device_batch_size": kit.ROWS / devices} | keys))
-        with kit.on_devices(devices), mock.patch.object(training, "compiled_step", _compiled_once):
+        with (
+            kit.on_devices(devices),
+            mock.patch.object(training, "compiled_step", _compiled_once),
+            mock.patch.object(Transformer, "init", _drawn_once),
+        ):
             assert cli.main(["train", *arguments]) == exit_code
         return self
 
@@ -73,6 +78,13 @@ def _compiled_once(job):
     if name not in _compiled:
         _compiled[name] = _compile(job)
     return _compiled[name]
+
+
+def _drawn_once(model, seed):
+    shapes = model.abstract_params()
+    if (name := (model.spec, seed, str(shapes))) not in _drawn:
+        _drawn[name] = kit.jax.tree.map(np.array, _draw(model, seed))
+    return kit.jax.tree.map(lambda value, leaf: kit.jax.device_put(value.copy(), leaf.sharding), _drawn[name], shapes)
 
 
 _unbroken = []

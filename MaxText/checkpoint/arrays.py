@@ -4,7 +4,9 @@ Orbax's handler is used without its managers, whose barriers would leave hosts w
 """
 
 import asyncio
+import functools
 import logging
+import sys
 from typing import Any
 
 import jax
@@ -19,6 +21,10 @@ SKIP = ocp.PLACEHOLDER
 
 # Orbax logs a failed write with kilobytes of traceback, and then raises it, which we report.
 logging.getLogger("absl").addFilter(lambda record: "_SignalingThread.run() raised" not in str(record.msg))
+# asyncio repeats it for every other array.
+logging.getLogger("asyncio").addFilter(
+    lambda record: not (record.exc_info and "Error writing" in str(record.exc_info[1]))
+)
 
 
 class Writing:
@@ -38,6 +44,7 @@ class Writing:
                 multiprocessing_options=ocp.options.MultiprocessingOptions(primary_host=primary),
             ),
         )
+        _mute_abandoned_writes()
         storage.make_folder(items)
         size = keys.checkpoint_storage_target_data_file_size_bytes
         arguments = ocp.args.PyTreeSave(tree, ocdbt_target_data_file_size=size)
@@ -83,6 +90,13 @@ def read(items: epath.Path, wanted: Any, single_replica: bool = False) -> Any:
     return jax.tree.map(
         lambda leaf, value: value if leaf is SKIP else jax.device_put(value, leaf.sharding), wanted, tree
     )
+
+
+@functools.cache
+def _mute_abandoned_writes() -> None:
+    """Those still under way when one fails each print a traceback, because their event loop is gone."""
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda event: None if str(event.exc_value) == "Event loop is closed" else report(event)
 
 
 def _has_replicas(mesh: jax.sharding.Mesh) -> bool:

@@ -78,8 +78,9 @@ class Checkpoints:
         return any(step % lane.period == 0 for lane in self._lanes)
 
     def save(self, step: int, due: int, contents: Contents, after: futures.Future[Any]) -> None:
-        """Saves what was due at step `due`. Returns once the arrays are on the host; is complete only `after`."""
-        lane = self._main if due % self._main.period == 0 else self._lanes[-1]
+        """Saves what has been due since step `due`. Returns once the arrays are on the host; commits only `after`."""
+        first = self.newest is None and not self._main.pending  # Local ones count only after the run's first.
+        lane = self._main if first or step - step % self._main.period >= due else self._lanes[-1]
         self._start(lane, step, lane.store.folder / str(step), contents, after)
 
     def save_last(self, step: int, contents: Contents, after: futures.Future[Any]) -> None:

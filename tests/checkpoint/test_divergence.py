@@ -37,7 +37,9 @@ def test_the_spike_guard_can_be_switched_on_at_a_resume_and_then_resumes_exactly
         losses = run.train(**keys).metric()
     output, errors = capsys.readouterr()
     assert "started anew: buffers/guard" in output and "step 95 is a spike" in errors
-    assert [step for step, skipped in run.metric("learning/skipped") if skipped] == [95]
+    skipped = [step for step, flag in run.metric("learning/skipped") if flag]
+    gradients = np.array(run.metric("learning/raw_grad_norm"))[:, 1]  # So small a batch has a spike of its own.
+    assert skipped == [step for step in range(22, 100) if gradients[step] > 4 * np.median(gradients)] and 95 in skipped
     norms = dict(run.metric("learning/param_norm"))
     assert norms[94] == norms[95] != norms[96]
     again = run.copy(tmp_path / "again", without=[99])

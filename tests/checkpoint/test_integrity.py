@@ -1,4 +1,5 @@
 import errno
+import gc
 import json
 import resource
 import shutil
@@ -97,7 +98,7 @@ def test_retention_keeps_the_newest(run):
 
 
 @pytest.mark.parametrize("in_background", [True, False])
-def test_a_full_disk_is_reported_and_loses_nothing_that_was_saved(tmp_path, unbroken, capsys, in_background):
+def test_a_full_disk_is_reported_and_loses_nothing_that_was_saved(tmp_path, unbroken, capsys, caplog, in_background):
     run, limits = unbroken.copy(tmp_path, without=[4, 5]), resource.getrlimit(resource.RLIMIT_FSIZE)
     try:
         with mishaps.after_step(3, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, limits[1]))):
@@ -107,5 +108,7 @@ def test_a_full_disk_is_reported_and_loses_nothing_that_was_saved(tmp_path, unbr
     errors = capsys.readouterr().err
     assert "checkpoints/4 could not be written" in errors and "File too large" in errors
     assert "Checkpoint 2 is intact" in errors and len(errors) < 900
+    gc.collect()
+    assert not caplog.text
     assert sorted(path.name for path in (run.path / "checkpoints").iterdir()) == ["0", "2"]
     assert run.train().metric() == unbroken.metric()

@@ -72,3 +72,19 @@ def test_a_run_of_format_1_resumes(tmp_path, capsys, monkeypatch):
     assert "resuming at step 4" in output and "afresh" not in output and not errors
     assert len(expected) == 8
     np.testing.assert_allclose(run.metric(), expected, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_loss_scale_and_an_optimizer_in_host_memory_resume_exactly(run):
+    keys = {"dtype": "float16", "optimizer_memory_host_offload": True}
+    resumed = run.train(**keys).copy(run.folder / "resumed", without=[4, 5]).train(**keys)
+    assert resumed.metric() == run.metric()
+    kit.assert_close(mishaps.arrays(resumed.checkpoint(5)), mishaps.arrays(run.checkpoint(5)), 0)
+
+
+@pytest.mark.slow
+def test_an_allowed_change_of_optimizer_starts_it_afresh(tmp_path, unbroken, capsys):
+    run = unbroken.copy(tmp_path, without=[4, 5]).train(2, opt_type="adam_pax")
+    run.train(opt_type="adam_pax", allow_resume_changes=["opt_type"])
+    assert "started anew: opt_state" in capsys.readouterr().out
+    assert run.metric()[3] == pytest.approx(unbroken.metric()[3]) and run.metric()[4] != unbroken.metric()[4]

@@ -121,3 +121,12 @@ def test_checkpoint_events_become_json_log_lines(tmp_path, unbroken, capsys):
 def test_bad_keys_are_refused(run, capsys, keys, message):
     run.train(2, **keys)
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_run_imports_no_library_that_it_does_not_use(run):
+    command = kit.start(
+        "train", *kit.arguments(run.keys(enable_checkpointing=False)), env={"PYTHONPROFILEIMPORTTIME": "1"}
+    )
+    imported = {line.rpartition("|")[2].strip() for line in kit.finish(command).splitlines()}
+    assert imported & {"jax", "orbax.checkpoint", "tensorboardX", "prometheus_client", "wandb", "gcsfs"} == {"jax"}
