@@ -14,6 +14,8 @@ import numpy as np
 from MaxText import api, pyconfig
 from MaxText.checkpoint.trees import flat
 from MaxText.data.batch import Batch
+from MaxText.inference.cache import CacheFormat, KVCache
+from MaxText.inference.runner import Runner
 from MaxText.parallel import runtime
 from MaxText.run.assemble import build_job
 
@@ -148,3 +150,22 @@ def write_corpus(path, documents=40, seed=0):
     texts = [" ".join(rng.choice(words, rng.integers(1, 9))) for _ in range(documents)]
     Path(path).write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     return texts
+
+
+def cached_logits(model, params, tokens, prompt, **form):
+    """Logits of one row from a prefill of `prompt` tokens and then one token at a time."""
+    runner = Runner(model, jax.tree.map(lambda leaf: leaf, params))
+    form = CacheFormat(model.execution.layout, model.execution.dtype, **form)
+    hidden, entries = runner.prefill(tokens[:, :prompt])
+
+    @jax.jit
+    def start(entries):
+        caches = (KVCache.empty(block.attention, form, 1).resized(tokens.shape[1]) for block in model.spec.blocks)
+        return [cache.with_prompt(0, own, prompt) for cache, own in zip(caches, entries, strict=True)]
+
+    pieces, caches = [hidden], start(entries)
+    for index in range(prompt, tokens.shape[1]):
+        hidden, caches = runner.advance(tokens[:, index, None], np.array([[index]]), caches)
+        pieces.append(hidden)
+    finish = jax.jit(lambda params, hidden: model.head.logits(model.finish(params, hidden), model.head_kernel(params)))
+    return finish(params, np.concatenate(pieces, axis=1))

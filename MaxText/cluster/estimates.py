@@ -79,7 +79,11 @@ def _divisors(number: int) -> list[int]:
 
 def _meshes(work: Workload, chips: int) -> Iterator[tuple[int, int, int, int]]:
     block = work.spec.blocks[-1]
-    splittable = (block.attention.kv_heads, block.mlp.hidden, work.spec.vocab_size)
+    splittable = (
+        block.attention.kv_heads,
+        work.spec.padded_vocab_size,
+        *(part.hidden for part in (block.mlp, block.moe) if part),
+    )
     for fsdp, tensor, expert in itertools.product(_divisors(chips), _divisors(chips), _divisors(work.experts)):
         fits = work.spec.embed % (fsdp * expert) == 0 and not any(size % tensor for size in splittable)
         if fits and tensor <= 16 and chips % (fsdp * tensor * expert) == 0:

@@ -1,13 +1,21 @@
 """Sample from a run's newest checkpoint, or from load_parameters_path.
 
 maxloom decode run_name=demo prompt='def ' decode_sampling_strategy=nucleus decode_sampling_nucleus_p=0.9
+maxloom decode load_parameters_path=hf://HuggingFaceTB/SmolLM2-135M prompts_file=prompts.txt max_target_length=128
 """
 
+import json
+
+import numpy as np
+from etils import epath
+
 from MaxText import console
+from MaxText.data.formats.decoding import open_text
 from MaxText.errors import Refusal, RunFailure
+from MaxText.parallel import hosts
 from MaxText.pyconfig import Request, load
 from MaxText.run import configure
-from MaxText.run.trained import Model
+from MaxText.run.trained import Loaded
 
 
 def run(request: Request) -> None:
@@ -15,7 +23,69 @@ def run(request: Request) -> None:
         raise Refusal("decode needs only the weights. Give that path as load_parameters_path.")
     config = configure.for_trained(request)
     keys = config.decode
-    completion = Model(config).generate([keys.prompt])[0]
-    console.say(f"Input `{keys.prompt}` -> `{completion}`")
-    if not completion.startswith(keys.autoregressive_decode_assert):
-        raise RunFailure(f"The completion does not start with `{keys.autoregressive_decode_assert}`.")
+    if keys.prompts_file and "prompt" in config.changed():
+        raise Refusal("prompt and prompts_file are both set. Keep one.")
+    prompts, model = _read_prompts(keys.prompts_file) if keys.prompts_file else [keys.prompt], Loaded(config)
+    if keys.hf_model_path:
+        _compare(model, keys.hf_model_path, prompts[0])
+    if keys.decode_stream:
+        completions = [_streamed(model, prompt) for prompt in prompts]
+    else:
+        completions = model.complete(config, prompts, None)
+        for prompt, completion in zip(prompts, completions, strict=True):
+            console.say(f"Input `{prompt}` -> `{completion}`")
+    if not all(completion.startswith(keys.autoregressive_decode_assert) for completion in completions):
+        raise RunFailure(f"A completion does not start with `{keys.autoregressive_decode_assert}`.")
+
+
+def _streamed(model: Loaded, prompt: str) -> str:
+    def show(text: str) -> None:
+        print(text * hosts.is_first(), end="", flush=True)
+
+    show(f"Input `{prompt}` -> `")
+    completion = model.complete(model.config, [prompt], None, show)[0]
+    show("`\n")
+    return completion
+
+
+def _read_prompts(path: str) -> list[str]:
+    """One to a line. In a .jsonl file, a line is a string or has the field `prompt`."""
+    if not epath.Path(path).exists() or epath.Path(path).is_dir():
+        raise Refusal(f"There is no prompts_file {path}. Check the path.")
+    with open_text(path) as text:
+        lines = [(number, line.rstrip("\r")) for number, line in enumerate(text.whole().split("\n"), 1) if line.strip()]
+    if not lines:
+        raise Refusal(f"{path} has no prompt.")
+    return [_from_json(line, f"{path}, line {n}") if path.lower().endswith(".jsonl") else line for n, line in lines]
+
+
+def _from_json(line: str, place: str) -> str:
+    try:
+        record = json.loads(line)
+    except ValueError as error:
+        raise Refusal(f"{place} is not JSON: {error}.") from None
+    if not isinstance(prompt := record.get("prompt") if isinstance(record, dict) else record, str):
+        raise Refusal(f"{place} is neither a string nor an object with text in the field prompt.")
+    return prompt
+
+
+def _compare(model: Loaded, path: str, prompt: str) -> None:
+    try:
+        import torch
+        from transformers import AutoModelForCausalLM
+    except ImportError:
+        raise Refusal("hf_model_path runs the model in transformers: pip install torch transformers") from None
+    ids, token = np.array([model.encode(prompt)]), model.config.data.hf_access_token or None
+    try:
+        other = AutoModelForCausalLM.from_pretrained(path.removeprefix("hf://"), dtype=torch.float32, token=token)
+    except (OSError, ValueError) as error:
+        raise Refusal(f"hf_model_path={path} cannot be loaded: {str(error).splitlines()[0]}") from None
+    with torch.no_grad():
+        ours, theirs = torch.tensor(model.runner.logits(ids))[0], other(torch.tensor(ids)).logits[0]
+    if ours.shape != theirs.shape:
+        raise Refusal(f"hf_model_path={path} has {theirs.shape[-1]} tokens, but this model has {ours.shape[-1]}.")
+    divergence = (theirs.softmax(-1) * (theirs.log_softmax(-1) - ours.log_softmax(-1))).sum(-1).max()
+    console.say(
+        f"against {path}: largest logit difference {(ours - theirs).abs().max():.3g}, largest KL divergence "
+        f"{divergence:.3g}, same top token at {(ours.argmax(-1) == theirs.argmax(-1)).sum()} of {len(ours)} positions"
+    )

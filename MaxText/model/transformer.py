@@ -2,8 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +9,7 @@ import jax.numpy as jnp
 from MaxText.errors import Refusal
 from MaxText.kernels.cross_entropy import Head
 from MaxText.kernels.dropout import dropout, subkey
-from MaxText.model.execution import RESIDUAL, Execution, Extras, LayerCache, Tokens
+from MaxText.model.execution import RESIDUAL, Execution, Extras, Tokens
 from MaxText.model.multi_token import Depth
 from MaxText.model.norm import Norm
 from MaxText.model.remat import rematerialized
@@ -83,24 +81,7 @@ class Transformer:
             for extra in sorted({extra for block in extras for extra in block}):
                 by_repeat = jnp.stack([block[extra] for block in extras if extra in block], axis=1)
                 collected.setdefault(extra, []).append(by_repeat.reshape(-1, *by_repeat.shape[2:]))
-        return self._finish(params, x), {extra: jnp.concatenate(parts) for extra, parts in collected.items()}
-
-    def hidden_cached(
-        self, unstacked: Tree, inputs: jax.Array, tokens: Tokens, caches: Sequence[LayerCache]
-    ) -> tuple[jax.Array, list[Any]]:
-        """As `hidden`, continuing from one cache for each block. Takes the result of `unstack`."""
-        x = self.embed(unstacked, inputs, tokens)
-        updated: list[Any] = []
-        for name, stack in self.stacks.items():
-            for layer in unstacked["decoder"][name]:
-                x, new, _ = stack.once(layer, x, tokens, caches[len(updated) :])
-                updated += new
-        return self._finish(unstacked, x), updated
-
-    def unstack(self, params: Tree) -> Tree:
-        """Gives each layer its own arrays. Slicing them out of the stack would copy them for every decoded token."""
-        layers = {name: stack.unstack(params["decoder"][name]) for name, stack in self.stacks.items()}
-        return params | {"decoder": params["decoder"] | layers}
+        return self.finish(params, x), {extra: jnp.concatenate(parts) for extra, parts in collected.items()}
 
     def logits(self, params: Tree, inputs: jax.Array, tokens: Tokens) -> jax.Array:
         return self.head.logits(self.hidden(params, inputs, tokens)[0], self.head_kernel(params))
@@ -148,5 +129,6 @@ class Transformer:
             return execution.beside_weights(exact(jax.nn.one_hot(ids, len(table), dtype=execution.dtype), table))
         return table.at[ids].get(mode="promise_in_bounds").astype(execution.dtype)
 
-    def _finish(self, params: Tree, x: jax.Array) -> jax.Array:
+    def finish(self, params: Tree, x: jax.Array) -> jax.Array:
+        """The final norm."""
         return self._final_norm.bind(params["decoder"]["decoder_norm"])(x)

@@ -4,6 +4,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from MaxText.errors import Refusal
+from MaxText.pyconfig.files import defaults
+
 
 def _not_a_bool(value: Any) -> Any:
     if isinstance(value, bool):
@@ -48,3 +51,9 @@ class Section(BaseModel):
 
     def check(self) -> None:
         """Raises `Refusal` if keys of this section contradict each other."""
+
+    def need(self, switch: str, *keys: str) -> None:
+        """Refuses keys that were changed while the one that they depend on is off."""
+        for key in keys:
+            if not getattr(self, switch) and getattr(self, key) != defaults()[key]:
+                raise Refusal(f"{key}={getattr(self, key)} has no effect without {switch}. Set that too.")

@@ -28,6 +28,8 @@ from MaxText.run.learning import build_stepper
 from MaxText.telemetry.recorder import StepCost
 from MaxText.training.step import Stepper
 
+_INFERENCE_ONLY = {"model_call_mode", "checkpoint_is_quantized", "save_quantized_params_path"}
+
 
 def build_model(config: Config, devices: Sequence[Any], tokens: int = 0, packed: bool = True) -> Transformer:
     """`tokens` is the size of a training micro batch; without it, the model is for inference."""
@@ -85,7 +87,8 @@ class Job:
     def step_cost(self) -> StepCost:
         mesh, spec = self.model.execution.layout.mesh, self.model.spec
         tokens = self.plan.tokens / mesh.size
-        flops = cost.weight_flops(spec) + cost.attention_flops(spec, self.plan.length)
+        flops = cost.weight_flops(spec) + cost.attention_flops(spec, self.config.batch.max_target_length)
+        flops *= 4 / 3 if self.config.preference.use_dpo else 1  # The reference model's forward pass.
         return StepCost(tokens, tokens * flops / 1e12, peak_tflops(mesh.devices.flat[0].device_kind))
 
     def describe(self) -> None:
@@ -108,7 +111,11 @@ class Job:
 
 
 def build_job(config: Config, devices: Sequence[Any], packed: bool = True) -> Job:
+    for key in sorted(config.changed().keys() & _INFERENCE_ONLY):
+        raise Refusal(f"{key} is for inference, and this is training. Leave it out.")
     plan = plan_batches(config.batch, len(devices))
+    if config.preference.use_dpo:  # A row holds both sequences of a pair.
+        plan = dataclasses.replace(plan, length=2 * plan.length)
     model = build_model(config, devices, plan.micro * plan.length, packed)
     check_weight_split(model.execution.layout, model.weights, config.mesh.sharding_tolerance)
     check_batch_split(model.execution.layout, plan.micro // _microbatches(config, model, plan))

@@ -16,6 +16,7 @@ from MaxText.errors import Refusal
 from MaxText.kernels.devices import compiler_options
 from MaxText.parallel import hosts, runtime
 from MaxText.pyconfig import Config
+from MaxText.run import lingua
 from MaxText.run.assemble import Job
 from MaxText.run.folder import RunFolder
 
@@ -26,6 +27,7 @@ _IN_THE_PROGRAM = "model positions experts precision quantization attention opti
 def start_for_training(config: Config) -> tuple[Config, list[Any]]:
     """Joins the other processes. Returns the keys as settled for this hardware, and the devices of all hosts."""
     devices = runtime.start(config.runtime)
+    config = lingua.fit_batch(config, len(devices))
     if config.planning.auto_config:
         from MaxText.run.auto_config import auto_configure
 

@@ -13,6 +13,7 @@ from MaxText import console, storage, tokenizer
 from MaxText.checkpoint.store import Contents, Store
 from MaxText.convert import hf_config, hf_files, hf_tokenizer, hf_weights, orbax_weights
 from MaxText.errors import Refusal, RunFailure
+from MaxText.model.weights import Tree
 from MaxText.parallel import hosts, runtime
 from MaxText.pyconfig import Config
 from MaxText.run.assemble import build_model
@@ -61,24 +62,26 @@ def export(config: Config) -> Path:
 
 
 def write_parameters(config: Config) -> None:
-    """As the only checkpoint of the named run, with the keys and the tokenizer that open it."""
-    folder, source = RunFolder.named(config.run), config.checkpoint.load_parameters_path
     model = build_model(config, runtime.start(config.runtime))
-    store = Store(folder.checkpoints, config.checkpoint)
+    stored = orbax_weights.as_maxtext_stores(initial_params(config, model), model, config.export.force_unroll)
+    step = jax.device_put(np.int32(0), model.execution.layout.sharding())
+    write_alone(RunFolder.named(config.run), config, {"step": step, "params": {"params": stored}})
+
+
+def write_alone(folder: RunFolder, config: Config, tree: Tree) -> None:
+    """As the only checkpoint of a new run, with the keys and the tokenizer that open it."""
+    store, encoder = Store(folder.checkpoints, config.checkpoint), _tokenizer_if_any(config)
     if store.steps():
-        raise Refusal(f"{folder.path} has checkpoints already, and nothing is overwritten. Choose another run_name.")
-    params, encoder = initial_params(config, model), _tokenizer_if_any(config)
-    stored = orbax_weights.as_maxtext_stores(params, model, config.export.force_unroll)
-    tree = {"step": jax.device_put(np.int32(0), model.execution.layout.sharding()), "params": {"params": stored}}
+        raise Refusal(f"{folder.path} has checkpoints already, and nothing is overwritten. Choose another name.")
     try:
         hosts.from_first(folder.write_config, config)
         if encoder:
             hosts.from_first(tokenizer.save, encoder, folder.tokenizer)
         store.clear_leftovers()
-        store.write(folder.checkpoints / "0", Contents(tree, {}, {"parameters_of": source}), lambda: None)
+        about = {"parameters_of": config.checkpoint.load_parameters_path}
+        store.write(folder.checkpoints / "0", Contents(tree, {}, about), lambda: None)
     except (OSError, ValueError) as error:
-        reason = storage.reason(error)
-        raise RunFailure(f"{folder.path} cannot be written: {reason}. Check base_output_directory.") from None
+        raise RunFailure(f"{folder.path} cannot be written: {storage.reason(error)}. Check the path.") from None
     console.say(f"parameters: written to {folder.checkpoints / '0' / 'items'}")
 
 

@@ -16,6 +16,7 @@ from MaxText.errors import Refusal
 from MaxText.pyconfig import Config
 from MaxText.run import lingua
 from MaxText.run.corpora import eval_corpora, source_key, train_corpora, unused_keys
+from MaxText.run.preferences import open_pairs
 from MaxText.run.sources import Sources
 from MaxText.run.tokenizing import find_tokenizer, tokenizer_for
 from MaxText.tokenizer import Tokenizer
@@ -44,6 +45,8 @@ def implied_by_data(config: Config) -> dict[str, Any]:
 
 def open_data(config: Config) -> Data:
     keys, evaluated = config.data, config.run.eval_interval > 0
+    if config.preference.use_dpo:
+        return _open_preferences(config)
     if keys.dataset_type == "synthetic":
         length, used = config.batch.max_target_length, {"dataset_type", "data_shuffle_seed"}
         if unused := sorted(config.changed().keys() & config.flat("data").keys() - used):
@@ -91,6 +94,14 @@ def _identity(key: str, training: Sources) -> dict[str, str]:
 def _tokenizer_identity(encoder: Encoder | None) -> dict[str, str]:
     keys = ["tokenizer_path", "superset_tokenizers"] if encoder and encoder.superset else ["tokenizer_path"]
     return dict.fromkeys(keys, encoder.digest) if encoder else {}
+
+
+def _open_preferences(config: Config) -> Data:
+    if config.data.dataset_type == "synthetic":
+        raise Refusal("use_dpo=true needs real pairs. Set grain_train_files instead of dataset_type=synthetic.")
+    encoder = Encoder(find_tokenizer(config), config.tokenizer, config.data.data_shuffle_seed)
+    train, held, digest = open_pairs(config, encoder.tokenizer)
+    return Data(train, held, encoder.tokenizer, {source_key(config): digest} | _tokenizer_identity(encoder))
 
 
 def _continue_lingua(config: Config, evaluated: bool) -> Data:

@@ -16,7 +16,6 @@ from MaxText.data.usage import by_source
 from MaxText.errors import Refusal
 from MaxText.parallel import hosts
 from MaxText.pyconfig import Config
-from MaxText.run import lingua
 from MaxText.run.assemble import count_steps
 from MaxText.run.compiling import start_for_training
 from MaxText.run.feeding import open_data
@@ -39,7 +38,6 @@ class _Tally:
 
 def inspect(config: Config) -> None:
     config, devices = start_for_training(config)
-    config = lingua.fit_batch(config, len(devices))
     plan, data, tally = plan_batches(config.batch, len(devices)), open_data(config), _Tally()
     steps, path = range(data.first_step, count_steps(config, plan)), config.inspect.batches_file
     if not steps:

@@ -6,14 +6,18 @@ from MaxText.pyconfig import Config
 from MaxText.training.guards import Guard
 from MaxText.training.objective import NextToken
 from MaxText.training.optimizer import build_optimizer
+from MaxText.training.preference import Preference
 from MaxText.training.schedule import learning_rate_schedule
 from MaxText.training.step import Stepper
 
 
 def build_stepper(config: Config, model: Transformer, plan: BatchPlan, steps: int) -> Stepper:
+    keys, objective = config.preference, NextToken(model, config.optimizer.z_loss_multiplier)
+    if keys.use_dpo:
+        objective = Preference(model, beta=keys.dpo_beta, smoothing=keys.dpo_label_smoothing)
     return Stepper(
         model=model,
-        objective=NextToken(model, config.optimizer.z_loss_multiplier),
+        objective=objective,
         optimizer=build_optimizer(config.optimizer, {"params": model.weights}),
         schedule=learning_rate_schedule(config.optimizer, steps),
         guard=Guard(config.guards),

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import optax
 
 from MaxText.errors import Refusal
-from MaxText.model.weights import Tree, WeightSpec, path_name
+from MaxText.model.matrices import matrix_sides
+from MaxText.model.weights import Tree, path_name
 from MaxText.pyconfig.sections.optimizer import OptimizerKeys
 
 _ADAM_UPDATE_RMS = 0.2  # Muon's updates are scaled to this, so that it shares AdamW's rate and decay.
@@ -65,9 +66,9 @@ def _scale_by_corrected_moments(
 def _muon_for_matrices(
     adam: optax.GradientTransformation, weights: Tree, mu_dtype: Any
 ) -> optax.GradientTransformation:
-    """Orthogonalises each layer's, and each expert's, matrices. Embeddings, the head, norms and biases keep Adam."""
+    """Orthogonalises each layer's, and each expert's, matrices. All other weights keep Adam."""
     specs = {path_name(path): weight for path, weight in jax.tree.leaves_with_path(weights)}
-    sides = {name: _matrix_sides(name, weight) for name, weight in specs.items()}
+    sides = {name: matrix_sides(name, weight) for name, weight in specs.items()}
 
     def for_each(tree: Any, function: Any) -> Any:
         return jax.tree.map_with_path(lambda path, leaf: function(sides[path_name(path)], leaf), tree)
@@ -78,23 +79,13 @@ def _muon_for_matrices(
 
     muon = optax.chain(
         optax.contrib.scale_by_muon(
-            mu_dtype=mu_dtype, weight_dimension_numbers=lambda tree: for_each(tree, lambda numbers, _: numbers)
+            mu_dtype=mu_dtype,
+            weight_dimension_numbers=lambda tree: for_each(
+                tree, lambda own, _: optax.contrib.MuonDimensionNumbers(*own)
+            ),
         ),
         optax.stateless(lambda updates, _: for_each(updates, rescale)),
     )
     return optax.partition(
         {"muon": muon, "adam": adam}, for_each(weights, lambda numbers, _: "muon" if numbers else "adam")
     )
-
-
-def _matrix_sides(name: str, weight: WeightSpec) -> Any:
-    """Which stored axes are the matrix's inputs and which its outputs; None if Muon does not apply."""
-    axes = [
-        index
-        for index, axis in enumerate(weight.stored_axes)
-        if axis not in ("layers", "exp", "qkv", "num_activations")
-    ]
-    if not weight.layers or len(axes) < 2 or weight.init.kind == "constant":
-        return None
-    inputs = len(axes) - 1 if "/out/" in name else 1
-    return optax.contrib.MuonDimensionNumbers(tuple(axes[:inputs]), tuple(axes[inputs:]))

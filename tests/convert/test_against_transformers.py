@@ -11,7 +11,6 @@ from MaxText import cli, pyconfig
 from MaxText.checkpoint import trees
 from MaxText.convert import hf_config, hf_files, hf_weights
 from MaxText.data.batch import Batch
-from MaxText.inference.cache import empty_caches
 from MaxText.model.execution import Tokens
 from MaxText.run import configure
 from MaxText.run.assemble import build_job, build_model
@@ -119,16 +118,7 @@ def our_logits(model, params, tokens=TOKENS):
 
 
 def cached_logits(model, params, tokens=TOKENS, prompt=50):
-    @jax.jit
-    def advance(params, inputs, positions, caches):
-        hidden, caches = model.hidden_cached(params, inputs, Tokens(positions), caches)
-        return model.head.logits(hidden, model.head_kernel(params)), caches
-
-    params, caches, pieces = jax.jit(model.unstack)(params), empty_caches(model, *tokens.shape), []
-    for piece in [slice(prompt), *(slice(index, index + 1) for index in range(prompt, tokens.shape[1]))]:
-        logits, caches = advance(params, tokens[:, piece], positions(tokens)[:, piece], caches)
-        pieces.append(logits)
-    return np.concatenate(pieces, axis=1)
+    return np.concatenate([kit.cached_logits(model, params, row[None], prompt) for row in tokens])
 
 
 def export(source, target, **keys):

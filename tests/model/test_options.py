@@ -9,7 +9,6 @@ import pytest
 from MaxText import console, pyconfig
 from MaxText.checkpoint.trees import flat
 from MaxText.errors import Refusal
-from MaxText.inference.cache import empty_caches
 from MaxText.model import cost
 from MaxText.model.execution import Tokens
 from MaxText.model.families import model_spec
@@ -172,7 +171,7 @@ def test_contradictions_are_refused(keys, message):
 
 def test_positions_past_a_learned_table_are_refused():
     job = kit.job(trainable_position_size=15)
-    for attempt in (job.lower, lambda: empty_caches(job.model, 1, 17)):
+    for attempt in (job.lower, lambda: job.model.check_length(16)):
         with pytest.raises(Refusal, match="16 tokens does not fit trainable_position_size=15"):
             attempt()
 
@@ -223,15 +222,8 @@ def test_cached_decoding_equals_the_whole_pass(keys):
     model = build(**keys)
     params = random_params(model)
 
-    @jax.jit
-    def advance(params, inputs, positions, caches):
-        return model.hidden_cached(model.unstack(params), inputs, Tokens(positions), caches)
-
-    caches, pieces = empty_caches(model, 1, 16), []
-    for index in range(16):
-        hidden, caches = advance(params, INPUTS[:, index, None], POSITIONS[:, index, None], caches)
-        pieces.append(hidden)
-    kit.assert_close(np.concatenate(pieces, 1), jax.jit(model.hidden)(params, INPUTS, Tokens(POSITIONS))[0])
+    whole = jax.jit(model.logits)(params, INPUTS, Tokens(POSITIONS))
+    kit.assert_close(kit.cached_logits(model, params, INPUTS, 7), whole)
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,17 @@
 """Generating text, from a command or a server."""
 
-from typing import Literal
+import re
+from typing import Annotated, Literal
 
+from pydantic import Field
+
+from MaxText.errors import Refusal
 from MaxText.pyconfig.section import (
     Count,
     Float,
     NonNegative,
     Positive,
     Section,
-    unbuilt,
 )
 
 
@@ -20,7 +23,7 @@ class DecodeKeys(Section):
     decode_sampling_nucleus_p: Float
     decode_sampling_top_k: Count
     decode_sampling_temperature: NonNegative
-    decode_seed: Count
+    decode_seed: Annotated[Count, Field(lt=2**32)]
     decode_stop_strings: tuple[str, ...]
     decode_stream: bool
     autoregressive_decode_assert: str
@@ -28,8 +31,8 @@ class DecodeKeys(Section):
     prefill_cache_dir: str
     hf_model_path: str
     quantize_kvcache: bool
-    kv_quant_axis: Literal["", "dkv", "heads_and_dkv"]
-    kv_quant_dtype: str
+    kv_quant_axis: Literal["dkv", "heads_and_dkv"]
+    kv_quant_dtype: Literal["int8", "int4", "fp8"]
     stack_prefill_result_cache: bool
     prefill_cache_axis_order: str
     ar_cache_axis_order: str
@@ -38,11 +41,19 @@ class DecodeKeys(Section):
     use_ragged_attention: bool
     ragged_block_size: Positive
 
-    refused = unbuilt(
-        "prompts_file decode_stop_strings decode_stream load_from_prefill_dir prefill_cache_dir hf_model_path "
-        "quantize_kvcache kv_quant_axis kv_quant_dtype stack_prefill_result_cache prefill_cache_axis_order "
-        "ar_cache_axis_order compute_axis_order reshape_q use_ragged_attention ragged_block_size"
-    )
+    hints = {
+        "stack_prefill_result_cache": "a prompt's keys and values go straight into the generation cache",
+        "prefill_cache_axis_order": "a prompt's keys and values go straight into the generation cache",
+        "compute_axis_order": "the compiler chooses the order of the computation",
+        "reshape_q": "the queries of one kv head already form a matrix",
+    }
+
+    def check(self) -> None:
+        if sorted(self.ar_cache_axis_order.split(",")) != list("0123"):
+            raise Refusal(f"ar_cache_axis_order={self.ar_cache_axis_order} should list 0, 1, 2 and 3, such as 0,2,1,3.")
+        self.need("quantize_kvcache", "kv_quant_axis", "kv_quant_dtype")
+        self.need("use_ragged_attention", "ragged_block_size")
+        self.need("prefill_cache_dir", "load_from_prefill_dir")
 
 
 class ServeKeys(Section):
@@ -63,10 +74,12 @@ class ServeKeys(Section):
     inference_microbenchmark_log_file_path: str
     inference_metadata_file: str
 
-    refused = unbuilt(
-        "serve_host serve_port serve_api_key serve_slots serve_max_queue serve_max_body_bytes "
-        "inference_server enable_model_warmup enable_jax_profiler jax_profiler_port inference_benchmark_test "
-        "inference_microbenchmark_prefill_lengths inference_microbenchmark_stages "
-        "inference_microbenchmark_loop_iters inference_microbenchmark_log_file_path inference_metadata_file"
-    )
+    hints = {"inference_server": "there is one kind of server, which interleaves prefill and generation"}
     secrets = ("serve_api_key",)
+
+    def check(self) -> None:
+        if not re.fullmatch(r"[1-9]\d*(, ?[1-9]\d*)*", lengths := self.inference_microbenchmark_prefill_lengths):
+            raise Refusal(f"inference_microbenchmark_prefill_lengths={lengths} should be lengths such as 64,128.")
+        if not set((stages := self.inference_microbenchmark_stages).split(",")) <= {"prefill", "generate"}:
+            raise Refusal(f"inference_microbenchmark_stages={stages} should be prefill, generate or prefill,generate.")
+        self.need("enable_jax_profiler", "jax_profiler_port")

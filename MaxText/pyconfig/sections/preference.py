@@ -1,11 +1,12 @@
 """Preference tuning."""
 
-from MaxText.pyconfig.section import NonNegative, Rate, Section, unbuilt
+from MaxText.pyconfig.section import PositiveFloat, Rate, Section
 
 
 class PreferenceKeys(Section):
     use_dpo: bool
-    dpo_beta: NonNegative
+    dpo_beta: PositiveFloat
     dpo_label_smoothing: Rate
 
-    refused = unbuilt("use_dpo dpo_beta dpo_label_smoothing")
+    def check(self) -> None:
+        self.need("use_dpo", "dpo_beta", "dpo_label_smoothing")

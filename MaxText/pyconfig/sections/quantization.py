@@ -2,10 +2,10 @@
 
 from typing import Literal
 
+from MaxText.errors import Refusal
 from MaxText.pyconfig.section import (
     PositiveOrUnset,
     Section,
-    unbuilt,
 )
 
 
@@ -19,4 +19,10 @@ class QuantizationKeys(Section):
     model_call_mode: Literal["", "inference"]
 
     hints = {"replicate_quant_scale": "the compiler places the scales"}
-    refused = unbuilt("quant_cfg_path checkpoint_is_quantized save_quantized_params_path model_call_mode")
+
+    def check(self) -> None:
+        self.need("quantization", "quantization_local_shard_count", "save_quantized_params_path")
+        if (self.quantization == "intmp") != bool(self.quant_cfg_path):
+            raise Refusal("quantization=intmp and quant_cfg_path go together. Set both, or neither.")
+        if self.checkpoint_is_quantized and self.save_quantized_params_path:
+            raise Refusal("The checkpoint is quantized already. Leave save_quantized_params_path out.")

@@ -1,0 +1,66 @@
+"""Serve OpenAI-compatible completions from a run, or from load_parameters_path.
+
+maxloom serve run_name=demo serve_port=8000
+curl localhost:8000/v1/completions -d '{"prompt": "def ", "max_tokens": 32}'
+"""
+
+import contextlib
+import importlib.util
+import ipaddress
+import socket
+
+import jax
+
+from MaxText import console
+from MaxText.errors import Refusal
+from MaxText.pyconfig import Request
+from MaxText.pyconfig.sections.inference import ServeKeys
+from MaxText.run import configure
+from MaxText.run.trained import Loaded
+from MaxText.serving.completions import ServedModel
+from MaxText.serving.scheduler import Scheduler
+
+
+def run(request: Request) -> None:
+    if not all(map(importlib.util.find_spec, ("starlette", "uvicorn"))):
+        raise Refusal("serve needs a web server: pip install 'maxloom[serve]'")
+    import uvicorn
+
+    from MaxText.serving.app import Server
+
+    config = configure.for_trained(request)
+    keys, length = config.serve, config.batch.max_target_length
+    for key in sorted(key for key in config.changed() if key.startswith(("decode_", "prompt", "max_prefill"))):
+        console.warn(f"{key} has no effect on serve, where each request brings its own settings.")
+    with _bound(keys) as listener:
+        model = Loaded(config)
+        if jax.process_count() > 1:
+            raise Refusal("serve runs in one process. Start one server on each host.")
+        length = min(length, model.runner.model.spec.learned_positions or length)
+        name = config.run.run_name or config.checkpoint.load_parameters_path.removeprefix("hf://")
+        served = ServedModel(name, model.tokenizer, model.encode, model.runner.model.spec.vocab_size, length)
+        if keys.enable_model_warmup:
+            model.engine(config, keys.serve_slots).warm_up(length)
+            console.say(f"warmed up for prompts of up to {length} tokens")
+        if keys.enable_jax_profiler:
+            jax.profiler.start_server(keys.jax_profiler_port)
+        scheduler = Scheduler(lambda: model.engine(config, keys.serve_slots), keys.serve_max_queue)
+        with contextlib.closing(scheduler):
+            listener.listen(1024)
+            console.say(f"serving {name} at http://{keys.serve_host}:{listener.getsockname()[1]}/v1")
+            settings = uvicorn.Config(Server(keys, served, scheduler).app(), log_level="warning", lifespan="off")
+            uvicorn.Server(settings).run([listener])
+
+
+def _bound(keys: ServeKeys) -> socket.socket:
+    """Before the weights load, so that a port in use is found at once."""
+    listener = socket.socket(socket.AF_INET6 if ":" in keys.serve_host else socket.AF_INET)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((keys.serve_host, keys.serve_port))
+    except (OSError, OverflowError) as error:
+        listener.close()
+        raise Refusal(f"serve_host={keys.serve_host} serve_port={keys.serve_port}: {error}. Choose another.") from None
+    if not (keys.serve_api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
+        console.warn(f"anyone who can reach {keys.serve_host} can use this server. Set serve_api_key.")
+    return listener
