@@ -38,6 +38,17 @@ def gather(value: Any, channel: str = "main") -> list[Any]:
     return [message["value"] for message in messages]
 
 
+def any_of(flag: bool, channel: str) -> bool:
+    """Whether any of several hosts raises the flag. While none does, nothing is stored, so every step can ask."""
+    client: Any = distributed.global_state.client
+    _rounds[channel] += 1
+    now = f"maxloom/{channel}/{_rounds[channel]}/"
+    if flag:
+        client.key_value_set(f"{now}{place()[0]}", "1")
+    client.wait_at_barrier(f"maxloom/{channel}", _PATIENCE_MS)  # One name, since the coordinator keeps every name.
+    return bool(client.key_value_dir_get(now))
+
+
 def from_first(function: Callable[..., Any], *arguments: Any, channel: str = "main") -> Any:
     """Calls the function on the first host alone. Every host gets its JSON result, or its error."""
     with _telling_peers(channel):

@@ -43,7 +43,7 @@ def train(config: Config) -> Progress:
         config, devices = start_for_training(config)
         job = build_job(config, devices)  # Refuses a bad shape or mesh before any data is read.
         mesh = job.model.execution.layout.mesh
-        stop = Stop(mesh)
+        stop = Stop()
         if jax.process_count() > 1:  # One host cannot leave alone. A lone process may, until it has work to save.
             stack.enter_context(stop.on_signals())
         with hosts.together():

@@ -1,17 +1,14 @@
 """Makes all hosts stop before the same step, whichever of them got a signal or met a fault."""
 
 import contextlib
-import functools
 import signal
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from MaxText.errors import Interrupted, Refusal, RunFailure
 from MaxText.parallel import hosts
@@ -20,8 +17,8 @@ Item = TypeVar("Item")
 
 
 class Stop:
-    def __init__(self, mesh: Mesh) -> None:
-        self._mesh = mesh
+    def __init__(self) -> None:
+        self._voter = ThreadPoolExecutor(1, "votes")
         self._signal, self._signalled_at = 0, 0.0
         self._failure: Exception | None = None
         self.evicted = False
@@ -86,24 +83,17 @@ class Stop:
         self.agreed = bool(self._signal or self._failure)
 
     def _by_vote(self, batches: Iterator[Item]) -> Iterator[Item]:
-        """The vote on a batch is queued on the devices ahead of the step before it, so reading it holds up no step."""
+        """The vote on a batch is taken in the background during the step before it, so it holds up no step.
 
-        def fetch_and_vote() -> tuple[Item | None, jax.Array]:
+        It goes through the coordinator, so that no collective runs beside the step's own.
+        """
+
+        def fetch_and_vote() -> tuple[Item | None, Future[bool]]:
             item = self._fetch(batches)
-            return item, self._count(self._ballots[bool(self._signal or self._failure)])
+            return item, self._voter.submit(hosts.any_of, bool(self._signal or self._failure), "votes")
 
         item, vote = fetch_and_vote()
-        while not np.asarray(vote) and item is not None:
+        while not vote.result() and item is not None:
             current, (item, vote) = item, fetch_and_vote()
             yield current
-        self.agreed = bool(np.asarray(vote))
-
-    @functools.cached_property
-    def _ballots(self) -> list[jax.Array]:
-        sharding = NamedSharding(self._mesh, PartitionSpec(self._mesh.axis_names))
-        local = len(sharding.addressable_devices)
-        return [jax.make_array_from_process_local_data(sharding, np.full(local, stop, np.int32)) for stop in (0, 1)]
-
-    @functools.cached_property
-    def _count(self) -> jax.stages.Wrapped:
-        return jax.jit(jnp.max, out_shardings=NamedSharding(self._mesh, PartitionSpec()))
+        self.agreed = vote.result()
