@@ -1,6 +1,6 @@
 """Measures maxloom beside its peers, on a quiet machine. The peers are installed on first use.
 
-  ./setup.sh python benchmarks/run.py wide deep odd moe overhead startup scaling tpu
+  ./setup.sh python benchmarks/run.py wide deep odd moe overhead startup generate scaling tpu
   ./setup.sh python benchmarks/run.py recipe quantized --text tinyshakespeare.txt
   ./setup.sh python benchmarks/run.py gpu-small gpu-1b
 
@@ -17,7 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from contenders import HERE, Run, execute, maxloom, maxtext, pytorch
+from contenders import HERE, Run, execute, maxloom, maxtext, pytorch, torch_python
 from workloads import RECIPE, SHAPES
 
 Contenders = dict[str, Callable[[], Run]]
@@ -32,11 +32,19 @@ print(2 * m * k * n / sorted(timeit.repeat(lambda: product(a, b).block_until_rea
 
 
 def compare(options: argparse.Namespace, contenders: Contenders, unit: str, figure: Callable[[Run], float]) -> float:
-    """Takes turns, prints a table, and returns the first contender's median."""
+    return show(take_turns(options, contenders), unit, figure)
+
+
+def take_turns(options: argparse.Namespace, contenders: Contenders) -> dict[str, list[Run]]:
     runs: dict[str, list[Run]] = {name: [] for name in contenders}
     for _ in range(options.rounds):
         for name, run in contenders.items():
             runs[name].append(run())
+    return runs
+
+
+def show(runs: dict[str, list[Run]], unit: str, figure: Callable[[Run], float]) -> float:
+    """Prints a table, and returns the first contender's median."""
     medians = {name: statistics.median(map(figure, own)) for name, own in runs.items()}
     first = next(iter(medians.values()))
     print(f"  {'':28}{unit:>14}  {'range':^23}{'first / this':>13}{'host GiB':>10}")
@@ -107,6 +115,22 @@ def recipe(options: argparse.Namespace, quantized: bool = False) -> None:
         compare(options, ours(options, keys) | peers, "seconds", lambda run: run.seconds)
 
 
+def generate(options: argparse.Namespace) -> None:
+    script, root = HERE / "generation.py", str(HERE.parent)
+    for dtype in ("float32", "bfloat16"):
+        sides = {
+            "maxloom": functools.partial(execute, [sys.executable, script, "maxloom", dtype], PYTHONPATH=root),
+            "transformers": functools.partial(execute, [torch_python(), script, "transformers", dtype]),
+        }
+        if dtype == "bfloat16":
+            longer = [sys.executable, script, "maxloom", dtype, 8192]
+            sides["maxloom, length 8192"] = functools.partial(execute, longer, PYTHONPATH=root)
+        runs = take_turns(options, sides)
+        for column, batch in enumerate((1, 8)):
+            print(f"  {dtype}, batch {batch}")
+            show(runs, "tokens/s", lambda run, at=column: float(run.output.rpartition("rates")[2].split()[at]))
+
+
 def scaling(options: argparse.Namespace) -> None:
     base = SHAPES["deep"].keys() | {"per_device_batch_size": 1, "scan_layers": True, "remat_policy": "full"}
     for key, values in (("max_target_length", (1024, 4096, 8192, 16384)), ("base_num_decoder_layers", (4, 16, 64))):
@@ -137,7 +161,7 @@ def tpu(options: argparse.Namespace) -> None:
 
 SUITES: dict[str, Callable[[argparse.Namespace], None]] = {
     **{name: functools.partial(speed, name=name) for name in ("wide", "deep", "odd", "moe", "gpu-small", "gpu-1b")},
-    **{suite.__name__: suite for suite in (overhead, startup, recipe, scaling, tpu)},
+    **{suite.__name__: suite for suite in (overhead, startup, recipe, generate, scaling, tpu)},
     "quantized": functools.partial(recipe, quantized=True),
 }
 

@@ -6,7 +6,7 @@ run_name: ""  # Names the run's folder; a run that has checkpoints resumes. Empt
 base_output_directory: runs  # Local or gs:// parent of the run folders. Empty also means runs.
 model_name: default  # Preset from configs/models/. Keys set beside it or above it win over the preset.
 steps: 150_001  # Optimizer steps in the whole run. -1: learning_rate_schedule_steps.
-max_train_tokens: 0  # When positive, sets steps to the whole steps that fit in this many token slots.
+max_train_tokens: 0  # When positive, the run ends after the whole steps that fit in this many token slots, or after a changed steps.
 init_weights_seed: 0  # Seeds the initial weights and dropout.
 enable_dropout: true  # false switches off every dropout rate.
 eval_interval: -1  # Evaluate after every this many steps, and after the last. -1: never.
@@ -16,7 +16,7 @@ reuse_example_batch: 0  # 1 trains on the first batch over and over, to time the
 log_config: true  # Print the keys that differ from this file at start-up.
 
 ## Batch
-per_device_batch_size: 12.0  # Rows per device in one micro batch. May be a fraction.
+per_device_batch_size: 12.0  # Rows per device in one micro batch; may be a fraction. When decoding, prompts that run together.
 eval_per_device_batch_size: 0.0  # The same for evaluation. 0: as in training.
 gradient_accumulation_steps: 1  # Micro batches per optimizer step; they enlarge the batch.
 global_batch_size: 0  # When positive, rows per optimizer step; accumulation is derived from it.
@@ -104,7 +104,7 @@ n_routing_groups: -1  # When over 1, experts form this many groups, and a token 
 topk_routing_group: -1  # How many groups those are.
 
 ## Precision
-dtype: bfloat16  # Type of activations and matmul operands.
+dtype: bfloat16  # Type of activations and matmul operands: bfloat16, float32, or float16 with dynamic loss scaling.
 weight_dtype: float32  # Type in which weights are kept.
 matmul_precision: default  # default, high or highest: passes that an accelerator spends on a float32 matmul.
 activations_in_float32: false  # Apply the feed-forward non-linearity in float32.
@@ -114,16 +114,16 @@ float32_qk_product: false  # dot_product and blockwise attention: float32 operan
 float32_logits: false  # dot_product attention: keep scores in float32 instead of rounding them to dtype.
 
 ## Quantization
-quantization: ""  # int8 or fp8 matmuls in the layers; intmp for mixed widths at inference. Empty: off.
+quantization: ""  # int8 or fp8: matmuls of the layers in training, their weights at inference. intmp: mixed widths at inference.
 quantization_local_shard_count: -1  # Separate scales along the token axis of a weight gradient. -1: one per slice.
 replicate_quant_scale: false  # Replicate quantization scales over the mesh.
 quant_cfg_path: ""  # intmp: JSON file with the bit widths by weight name.
 checkpoint_is_quantized: false  # The loaded parameters were written by save_quantized_params_path.
 save_quantized_params_path: ""  # Where decode writes the quantized parameters.
-model_call_mode: ""  # inference marks a config as not for training.
+model_call_mode: ""  # inference makes train refuse this config.
 
 ## Attention kernel
-attention: autoselected  # autoselected or flash (the hardware's fast kernel), dot_product, blockwise, splash, cudnn_flash_te.
+attention: autoselected  # autoselected or flash (the hardware's fast kernel), dot_product, blockwise, splash, sage, cudnn_flash_te.
 sa_block_q: 512  # Splash: query block, forward.
 sa_block_kv: 512  # Splash: key block loaded, forward.
 sa_block_kv_compute: 512  # Splash: key block computed, forward.
@@ -154,9 +154,9 @@ out_proj: remat  # custom: the attention output projection.
 optimizer_memory_host_offload: false  # Keep the optimizer's state in host memory.
 
 ## Optimizer
-opt_type: adamw  # The update rule.
+opt_type: adamw  # adamw, adam_pax, sgd (no momentum or decay) or muon (AdamW for all but the layers' matrices).
 learning_rate: 3.0e-5  # Peak rate.
-lr_schedule_type: cosine  # Shape of the rate after warmup.
+lr_schedule_type: cosine  # After warmup: cosine, linear, constant, or wsd, which decays linearly over the last tenth.
 cosine_learning_rate_final_fraction: 0.1  # Last rate of the schedule, as a share of the peak.
 warmup_steps_fraction: 0.1  # Share of the schedule spent rising from 0.
 warmup_steps: -1  # When 0 or more, replaces warmup_steps_fraction.
@@ -177,8 +177,8 @@ dpo_beta: 0.1  # How tightly the policy is held to the reference model.
 dpo_label_smoothing: 0.0  # Assumed share of wrong preferences.
 
 ## Tokenizer
-tokenizer_path: ""  # The tokenizer's file. Also tried beside the config and in the packaged assets.
-tokenizer_type: auto  # auto tells it from the file. bytes needs no file.
+tokenizer_path: ""  # File, folder or hub name; also tried beside the config and in the assets. Empty: one is trained on the corpus.
+tokenizer_type: auto  # auto (from the file), bytes, sentencepiece, huggingface, tiktoken or super.
 add_bos: true  # Start each document with BOS.
 add_eos: true  # End each document with EOS.
 lowercase: false  # Lower-case text before tokenizing.
@@ -192,8 +192,8 @@ max_corpus_chars: 10_000_000  # Characters that a new tokenizer is trained on.
 dataset_type: auto  # synthetic, grain (files), tfds or hf. auto: whichever source is named.
 grain_train_files: ""  # Training files: globs or folders, separated by commas. {stdlib} is Python's own library.
 grain_eval_files: ""  # Evaluation files, in the same form.
-grain_file_type: auto  # Format of the files. auto: from the extension.
-grain_worker_count: 1  # Workers that prepare data. 0: none besides the loader's thread.
+grain_file_type: auto  # auto (from the extension), text, jsonl, csv, parquet, arrayrecord, tfrecord, megatron or litdata.
+grain_worker_count: 1  # Threads that prepare data. 0 or 1: none besides the loader's own.
 train_data_columns: [text]  # Column or field with the training text.
 eval_data_columns: [text]  # Column or field with the evaluation text.
 tokenize_train_data: true  # false: the training column holds token ids.
@@ -294,12 +294,13 @@ jax_debug_log_modules: ""  # Modules whose debug log JAX prints, such as jax.
 skip_jax_distributed_system: false  # Never join other processes, even under a launcher.
 jax_distributed_initialization_timeout: 300  # Seconds to wait for the other processes.
 enable_single_controller: false  # Drive all hosts from one process through Pathways.
+compiler_flags: []  # XLA flags for the accelerator: added to LIBTPU_INIT_ARGS on TPU and XLA_FLAGS on GPU.
 dump_hlo: false  # Save the compiler's view of the step.
 dump_hlo_local_dir: /tmp/xla_dump/  # Where the compiler writes it.
 dump_hlo_delete_local_after: true  # Remove those files once they are copied.
 dump_hlo_gcs_dir: ""  # Where they are copied. Empty: xla_dump in the run folder.
 dump_hlo_module_name: jit_train_step  # Dump only programs whose name contains this.
-dump_hlo_xla_flags: ""  # Replaces the dump flags made from the keys above.
+dump_hlo_xla_flags: ""  # Compiler dump flags that replace dump_hlo_module_name, such as --xla_dump_hlo_as_proto.
 dump_hlo_upload_all: false  # Copy every host's dump instead of the first's.
 
 ## Mesh
@@ -327,7 +328,7 @@ dcn_autoregressive_parallelism: 1  # The autoregressive axis across slices.
 num_slices: -1  # Slices that the devices form. -1: as the devices report.
 sharding_tolerance: 0.02  # How far a device's share of the weights may exceed an even split.
 allow_split_physical_axes: false  # Let one physical axis of the TPU torus serve several mesh axes.
-custom_mesh: ""  # hybrid_ring_64x4 or hybrid_ring_32x8: ring arrangements of a 16x16 slice.
+custom_mesh: ""  # hybrid_ring_64x4 or hybrid_ring_32x8: lays the axis of 4 or 8 of a 256-chip slice on physical rings.
 optimize_mesh_for_tpu_v6e: false  # Arrange an axis of 4 on a 2x4 v6e slice as a ring.
 data_sharding: [[data, stage, fsdp, fsdp_transpose, sequence, tensor, tensor_transpose, tensor_sequence, expert, autoregressive]]  # Axes over which the loaded rows are spread.
 logical_axis_rules:  # [array axis, mesh axes], tried in order; a rule applies if none of its mesh axes is taken in that array.
@@ -402,11 +403,10 @@ launch_project: ""  # Google Cloud project of the cluster. Empty: gcloud's.
 launch_zone: ""  # Its zone. Empty: gcloud's.
 launch_max_restarts: 50  # Restarts of a failed or preempted job; each resumes the run.
 launch_dry_run: false  # Have XPK print the workload without submitting it.
-compiler_flags: []  # XLA flags for the accelerator: added to LIBTPU_INIT_ARGS on TPU and XLA_FLAGS on GPU.
 
 ## Decoding
 prompt: I love to  # Text to continue.
-prompts_file: ""  # Prompts to continue instead, one per line or as JSON lines.
+prompts_file: ""  # Prompts to continue instead: one per line, or in a .jsonl file as strings or objects with a prompt.
 max_prefill_predict_length: 64  # Longest prompt. decode emits up to max_target_length minus this, plus one, tokens.
 decode_sampling_strategy: greedy  # greedy, weighted, nucleus or topk.
 decode_sampling_nucleus_p: -1  # nucleus: probability mass to sample from.
@@ -421,13 +421,13 @@ prefill_cache_dir: ""  # Where the prompt's cache is written or read.
 hf_model_path: ""  # Compare the logits with those of this Hugging Face model.
 quantize_kvcache: false  # Store the cache in kv_quant_dtype.
 kv_quant_axis: heads_and_dkv  # What shares one scale: dkv (a head) or heads_and_dkv (a token).
-kv_quant_dtype: int8  # Type of the quantized cache.
+kv_quant_dtype: int8  # Type of the quantized cache: int8, int4 or fp8.
 stack_prefill_result_cache: false  # Keep the prompt's cache as one array over all layers.
 prefill_cache_axis_order: "1,2,0,3"  # Memory order of the prompt's cache; 0 batch, 1 length, 2 heads, 3 channels.
-ar_cache_axis_order: "1,2,0,3"  # Memory order of the generation cache.
+ar_cache_axis_order: "1,2,0,3"  # Memory order of the generation cache. Off a TPU, this default stands for 0,2,1,3.
 compute_axis_order: "0,1,2,3"  # Axis order in which cached attention is computed: this or 0,2,1,3.
 reshape_q: false  # Widen a single query for the TPU's matrix unit.
-use_ragged_attention: false  # Read only the filled blocks of the cache.
+use_ragged_attention: false  # Read the cache in blocks up to the longest sequence, not to the next power of two.
 ragged_block_size: 256  # Length of those blocks.
 
 ## Serving

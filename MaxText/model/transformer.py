@@ -10,13 +10,14 @@ from MaxText.errors import Refusal
 from MaxText.kernels.cross_entropy import Head
 from MaxText.kernels.dropout import dropout, subkey
 from MaxText.model.execution import RESIDUAL, Execution, Extras, Tokens
+from MaxText.model.initial import initial_values
 from MaxText.model.multi_token import Depth
 from MaxText.model.norm import Norm
 from MaxText.model.remat import rematerialized
 from MaxText.model.rope import sinusoids
 from MaxText.model.spec import ModelSpec
 from MaxText.model.stack import Stack
-from MaxText.model.weights import Blueprint, Init, Tree, WeightSpec, initial_values
+from MaxText.model.weights import Blueprint, Init, Tree, WeightSpec
 
 
 class Transformer:
@@ -64,11 +65,8 @@ class Transformer:
 
     def init(self, seed: int, only: str | None = None) -> Tree:
         """Creates the weights already sharded: all of them, or one entry of the tree."""
-        dtype = jnp.dtype(self.execution.precision.weight_dtype)
         weights, shapes = ({only: tree[only]} if only else tree for tree in (self.weights, self.abstract_params()))
-        shardings = jax.tree.map(lambda leaf: leaf.sharding, shapes)
-        draw = jax.jit(lambda key: initial_values(weights, key, dtype), out_shardings=shardings)
-        return draw(jax.random.key(seed, impl="threefry2x32"))
+        return initial_values(weights, shapes, seed, on_host=self.execution.layout.platform == "cpu")
 
     def hidden(self, params: Tree, inputs: jax.Array, tokens: Tokens) -> tuple[jax.Array, Extras]:
         """The normalised output [batch, length, embed], and each extra stacked over the layers that make it."""

@@ -1,17 +1,13 @@
 """Weights are declared in NNX modules and live outside them, in a plain tree."""
 
 import dataclasses
-import zlib
 from typing import Any, Generic, Literal, TypeVar
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 Tree = dict[str, Any]
 Module = TypeVar("Module", bound=nnx.Module)
-
-_TRUNCATED_STD = 0.87962566103423978  # Of a unit normal cut at two deviations.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,18 +40,6 @@ class WeightSpec:
     def _with_layers(self, entries: tuple[Any, ...], entry: Any) -> tuple[Any, ...]:
         return (*entries[: self.layer_axis], entry, *entries[self.layer_axis :]) if self.layers else entries
 
-    def draw(self, key: jax.Array, dtype: jnp.dtype) -> jax.Array:
-        shape = (self.layers or 1, *self.shape)
-        if self.init.kind == "normal":
-            values = jax.random.normal(key, shape)
-        elif self.init.kind == "truncated":
-            values = jax.random.truncated_normal(key, -2, 2, shape) / _TRUNCATED_STD
-        else:
-            values = jnp.ones(shape)
-        scale = jnp.asarray(self.init.scale)
-        values = (values * scale.reshape(scale.shape + (1,) * (len(self.shape) - 2))).astype(dtype)
-        return jnp.moveaxis(values, 0, self.layer_axis) if self.layers else values[0]
-
 
 def declare(shape: tuple[int, ...], axes: tuple[str | None, ...], init: Init) -> Any:
     return nnx.Param(WeightSpec(shape, axes, init))
@@ -74,10 +58,3 @@ class Blueprint(Generic[Module]):
 
 def path_name(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
-
-
-def initial_values(weights: Tree, key: jax.Array, dtype: jnp.dtype) -> Tree:
-    """Each weight depends on the key and its own name alone."""
-    return jax.tree.map_with_path(
-        lambda path, weight: weight.draw(jax.random.fold_in(key, zlib.crc32(path_name(path).encode())), dtype), weights
-    )

@@ -23,6 +23,7 @@ PositiveFloat = Annotated[Float, Field(gt=0)]
 NonNegative = Annotated[Float, Field(ge=0)]
 Share = Annotated[Float, Field(ge=0, le=1)]
 Rate = Annotated[Float, Field(ge=0, lt=1)]
+Seed = Annotated[Count, Field(lt=2**32)]
 AutoBool = bool | Literal["auto"]
 
 
@@ -33,11 +34,6 @@ def _positive_or_unset(value: Any) -> Any:
 
 
 PositiveOrUnset = Annotated[CountOrUnset, BeforeValidator(_positive_or_unset)]
-
-
-def unbuilt(keys: str) -> dict[str, str]:
-    """Refusals for the keys, separated by white space, of features that this release lacks."""
-    return dict.fromkeys(keys.split(), "this release does not have that feature")
 
 
 class Section(BaseModel):

@@ -22,13 +22,13 @@ class Evaluator:
 
     def __call__(self, state: TrainState, stop: Stop) -> dict[str, Any] | None:
         """None if the run has to stop instead."""
-        totals = None
+        totals, batches = None, 0
         with contextlib.closing(self._deliveries()) as deliveries:
             for delivery in stop.until_asked(deliveries):
                 result = jax.device_get(self._step(state.params, state.buffers, delivery.batch))
                 if not result[0]:
                     break
-                result = jax.tree.map(np.float64, result)
+                result, batches = jax.tree.map(np.float64, result), batches + 1
                 totals = result if totals is None else jax.tree.map(np.add, totals, result)
         if stop.agreed:
             return None
@@ -39,7 +39,13 @@ class Evaluator:
         weight, sums = totals
         reported = {"eval/avg_loss": sums.loss / weight, "eval/total_loss": sums.loss, "eval/total_weights": weight}
         learning = {name: total for name, total in sums.metrics.items() if name.startswith("learning/")}
-        return reported | {name.replace("learning/", "eval/"): total / weight for name, total in learning.items()}
+        # MaxText's names: eval/moe_lb_loss is a sum over the batches.
+        means = {
+            name.replace("learning/", "eval/").replace("moe_lb", "avg_moe_lb"): total
+            for name, total in learning.items()
+        }
+        reported |= {name: total / weight for name, total in means.items()}
+        return reported | {"eval/moe_lb_loss": reported.get("eval/avg_moe_lb_loss", 0.0) * batches}
 
     def _deliveries(self) -> Generator[Delivery, None, None]:
         with contextlib.closing(self._open_feeder()) as feeder:

@@ -5,6 +5,7 @@ import pytest
 from MaxText.checkpoint.trees import flat
 from MaxText.model import cost
 from MaxText.model.execution import Tokens
+from MaxText.model.initial import initial_values
 from tests import kit
 
 
@@ -102,3 +103,8 @@ def test_each_precision_key_changes_the_program(keys):
 
 def test_bfloat16_stays_near_float32():
     kit.assert_close(kit.loss_and_gradients(kit.job(dtype="bfloat16")), kit.loss_and_gradients(kit.job()), 0.06)
+
+
+def test_the_host_and_the_devices_draw_the_same_weights():
+    model = kit.job(2, base_num_kv_heads=4, fused_qkv=True).model
+    kit.assert_close(model.init(7), initial_values(model.weights, model.abstract_params(), 7, on_host=False), 1e-6)

@@ -113,3 +113,21 @@ def test_a_run_moves_in_and_out_of_pipelining_and_offloading(tmp_path):
     kit.assert_close(kit.metric(tmp_path / "run"), kit.metric(tmp_path / "straight"))
     means = (dict(kit.metric(tmp_path / name, "activ_mean/layer_001"))[3] for name in ("run", "straight"))
     kit.assert_close(*means, 1e-3)
+
+
+@pytest.mark.slow
+def test_narrow_weights_under_two_tensor_axes():
+    check("tensor=2 tensor_sequence=2", base_mlp_dim=16)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        slow("pipeline=2 expert=2 tensor=2"),
+        exhaustive("pipeline=2 sequence=2 num_layers_in_first_pipeline_stage=0"),
+        exhaustive("fsdp_transpose=2 tensor_transpose=2 autoregressive=2"),
+        exhaustive("tensor_sequence=2 data=2 expert=2"),
+    ],
+)
+def test_experts(text):
+    check(text, decoder_block="mistral", num_experts=4, num_experts_per_tok=2)

@@ -1,9 +1,7 @@
 """Generating text, from a command or a server."""
 
 import re
-from typing import Annotated, Literal
-
-from pydantic import Field
+from typing import Literal
 
 from MaxText.errors import Refusal
 from MaxText.pyconfig.section import (
@@ -12,6 +10,7 @@ from MaxText.pyconfig.section import (
     NonNegative,
     Positive,
     Section,
+    Seed,
 )
 
 
@@ -23,7 +22,7 @@ class DecodeKeys(Section):
     decode_sampling_nucleus_p: Float
     decode_sampling_top_k: Count
     decode_sampling_temperature: NonNegative
-    decode_seed: Annotated[Count, Field(lt=2**32)]
+    decode_seed: Seed
     decode_stop_strings: tuple[str, ...]
     decode_stream: bool
     autoregressive_decode_assert: str

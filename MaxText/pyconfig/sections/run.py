@@ -10,6 +10,7 @@ from MaxText.pyconfig.section import (
     PositiveFloat,
     PositiveOrUnset,
     Section,
+    Seed,
 )
 
 
@@ -19,7 +20,7 @@ class RunKeys(Section):
     model_name: str
     steps: PositiveOrUnset
     max_train_tokens: Count
-    init_weights_seed: Count
+    init_weights_seed: Seed
     enable_dropout: bool
     eval_interval: CountOrUnset
     eval_steps: CountOrUnset
