@@ -264,7 +264,7 @@ wandb_project: ""  # Send metrics to this Weights & Biases project.
 report_path: ""  # The page that report writes. Empty: report.html in the run folder.
 report_runs: []  # Further runs, by name or folder, that report overlays.
 profiler: ""  # xplane or nsys. Empty: off.
-skip_first_n_steps_for_profiler: 1  # Steps before the profile starts.
+skip_first_n_steps_for_profiler: 1  # Steps before the profile starts, counted from each start of the process.
 profiler_steps: 5  # Steps in one profile.
 profile_cleanly: true  # Wait for the device at both ends of a profile.
 profile_periodically_period: -1  # When positive, profile again every this many steps.

@@ -30,7 +30,7 @@ class Scores(NamedTuple):
 
 
 class Prompted(NamedTuple):
-    hidden: jax.Array  # [1, padded length, embed], before the final norm.
+    hidden: Any  # [1, padded length, embed], before the final norm.
     entries: list[Any]  # Each block's keys and values.
 
 
@@ -80,7 +80,8 @@ class Runner:
         self, ids: np.ndarray, positions: np.ndarray, caches: Sequence[KVCache] = (), prompt: bool = False
     ) -> tuple[jax.Array, list[Any]]:
         on_device = jax.device_put(positions.astype(np.int32), self.model.execution.layout.sharding())
-        x, results = self._embed(self._outer, ids.astype(np.int32), on_device), []
+        x = self._embed(self._outer, ids.astype(np.int32), on_device)
+        results: list[Any] = []
         for name, weights in self._layers:
             own = caches[len(results) : len(results) + len(self.model.stacks[name].blocks)]
             x, made = self._layer(weights, x, on_device, caches=own, name=name, prompt=prompt)

@@ -14,7 +14,7 @@ from MaxText.kernels.matmul import Matmul
 from MaxText.parallel.layout import Layout, partition
 
 # Logits in one chunk on one device.
-_CHUNK_LOGITS = {"cpu": 2**24, "gpu": 2**28, "tpu": 2**25}
+_CHUNK_LOGITS = {"cpu": 2**24, "gpu": 2**28, "tpu": 2**26}
 
 
 class LossSums(NamedTuple):
@@ -118,7 +118,9 @@ def _sweep(
             kernel_grad = lax.psum_scatter(kernel_grad, scattered, scatter_dimension=0, tiled=True)
         if summed:
             kernel_grad = lax.psum(kernel_grad, summed)
-        return losses, log_totals, (across_vocab(lax.psum, hidden_grad), kernel_grad.astype(kernel_dtype))
+        grads = across_vocab(lax.psum, hidden_grad), kernel_grad.astype(kernel_dtype)
+        # Left free, the compiler puts the scatter last, and holds the whole gradient through the backward pass.
+        return losses, log_totals, lax.optimization_barrier(grads) if scattered else grads
 
     by_token, by_column = partition(batch, length), partition(scattered, vocab)
     outputs = (by_token, by_token, None if weights is None else (by_token, by_column))

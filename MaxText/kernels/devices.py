@@ -35,11 +35,6 @@ def compiler_options(platform: str) -> dict[str, Any]:
     return {name: value for name, value in _COMPILER_OPTIONS.get(platform, {}).items() if name not in flags}
 
 
-def has_blocking_reductions(device: Any) -> bool:
-    """Whether gradients are summed while compute waits anyway, so that summing them early loses no overlap."""
-    return device.device_kind == "TPU v5 lite"
-
-
 def peak_tflops(device_kind: str) -> float | None:
     return next((peak for name, peak in _PEAK_TFLOPS.items() if name in device_kind), None)
 

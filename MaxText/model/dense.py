@@ -20,6 +20,6 @@ class Dense(nnx.Module):
         if bias:
             self.bias = declare(tuple(outputs.values()), tuple(outputs), ZEROS)
 
-    def __call__(self, x: jax.Array, kernel: jax.Array | None = None) -> jax.Array:
-        y = self.matmul(x, self.kernel[...] if kernel is None else kernel, self.contracted)
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = self.matmul(x, self.kernel[...], self.contracted)
         return y + self.bias[...].astype(y.dtype) if self.biased else y

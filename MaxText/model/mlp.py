@@ -3,14 +3,12 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from MaxText.kernels.devices import has_blocking_reductions
 from MaxText.model.dense import Dense
 from MaxText.model.execution import Execution
 from MaxText.model.spec import MlpSpec, ModelSpec
@@ -40,24 +38,12 @@ class Mlp(nnx.Module):
         self.wo = Dense(hidden, embed, last, execution.matmul, spec.bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        kernels = {name: getattr(self, name).kernel[...] for name in (*self.inputs, "wo")}
-        if has_blocking_reductions(self.execution.layout.mesh.devices.flat[0]):
-            x, kernels = _gradients_together((x, kernels))
-        projections = [getattr(self, name)(x, kernels[name]) for name in self.inputs]
+        projections = [getattr(self, name)(x) for name in self.inputs]
         if self.spec.fused:
             projections = list(jnp.unstack(projections[0], axis=-2))
         hidden = activate(projections, self.spec.activations, self.execution)
         hidden = self.execution.layout.constrain(hidden, ("activation_batch", "activation_length", "activation_mlp"))
-        return checkpoint_name(self.wo(hidden, kernels["wo"]), "mlpwo")
-
-
-@jax.custom_vjp
-def _gradients_together(operands: Any) -> Any:
-    """Has the backward pass finish this layer first. Put off, its wide tensors would outlive the attention's."""
-    return operands
-
-
-_gradients_together.defvjp(lambda operands: (operands, None), lambda _, grads: (jax.lax.optimization_barrier(grads),))
+        return checkpoint_name(self.wo(hidden), "mlpwo")
 
 
 def mlp_inits(hidden: int, model: ModelSpec) -> tuple[Init, Init]:

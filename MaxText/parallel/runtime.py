@@ -33,7 +33,7 @@ def start(keys: RuntimeKeys) -> list[Any]:
     if not chips:
         keep_libtpu_local()
         other_accelerator = hardware_utils.has_visible_nvidia_gpu() or importlib.util.find_spec("jax_plugins")
-        if kind == "auto" and not (other_accelerator or jax.config.jax_platforms):
+        if kind == "auto" and not (other_accelerator or jax.config.values["jax_platforms"]):
             jax.config.update("jax_platforms", "cpu")  # Spares loading the TPU compiler.
     add_compiler_flags(keys.compiler_flags, "tpu" if chips else kind)
     launchers.join(keys, chips)

@@ -54,7 +54,7 @@ def _read(config: Config, tokenizer: Tokenizer, split: str) -> list[Pair]:
         *prompt, chosen, rejected = (ids.tolist() for ids in tokenizer.encode(cells))
         before = [*start, *(prompt[0] if prompt else [])]
         both = [before + answer + end for answer in (chosen, rejected)]
-        shared = len(before if prompt else os.path.commonprefix(both))  # type: ignore[arg-type]
+        shared = len(before if prompt else os.path.commonprefix(both))
         if (size := max(map(len, both))) > longest and not (config.data.use_truncation and shared < longest):
             raise Refusal(
                 f"{place} has {size} tokens, {shared} of them the prompt's, but max_target_length={longest - 1}.\n"

@@ -74,8 +74,10 @@ class Server:
         if (count := len(asked.prompts) * asked.n) > most:
             raise HttpError(400, f"The request asks for {count} completions, but serve_max_queue={most}.")
         parts: asyncio.Queue[Any] = asyncio.Queue()
-        emit = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, parts.put_nowait)
-        choices = await run_in_threadpool(self._choices, asked, emit)
+        loop = asyncio.get_running_loop()
+        choices = await run_in_threadpool(
+            self._choices, asked, lambda part: loop.call_soon_threadsafe(parts.put_nowait, part)
+        )
         if not self._scheduler.submit([(choice.generation, choice.finish) for choice in choices]):
             raise HttpError(429, f"The queue is full, at serve_max_queue={most}. Try again later.")
         watcher = asyncio.create_task(_cancel_on_leaving(request, choices))

@@ -91,12 +91,13 @@ class AttentionKernel:
         return "blockwise" if obstacle else self.name
 
     def _local(self, name: str, operands: Any, seed: jax.Array | None, split: SequenceSplit | None) -> jax.Array:
+        query, key, value, segments, options = operands
         if name == "splash":
             from MaxText.kernels.attention import splash  # Pallas takes a second to import.
 
-            return splash.attend(operands[0], *operands[1:], keys=self.keys, split=split)
+            return splash.attend(query, key, value, segments, options, self.keys, split)
         if name == "cudnn_flash_te":
             from MaxText.kernels.attention import cudnn
 
             return cudnn.attend(*operands)
-        return blockwise.attend(operands[0], *operands[1:], dropout_key=seed, split=split)
+        return blockwise.attend(query, key, value, segments, options, seed, split)
