@@ -14,7 +14,7 @@ from MaxText.kernels.matmul import Matmul
 from MaxText.parallel.layout import Layout, partition
 
 # Logits in one chunk on one device.
-_CHUNK_LOGITS = {"cpu": 2**24, "gpu": 2**28, "tpu": 2**26}
+_CHUNK_LOGITS = {"cpu": 2**24, "gpu": 2**28, "tpu": 2**25}
 
 
 class LossSums(NamedTuple):

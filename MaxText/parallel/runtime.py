@@ -46,6 +46,16 @@ def start(keys: RuntimeKeys) -> list[Any]:
         ) from None
     if jax.process_index():
         console.mute()
+    # A CPU program from the cache may run its collectives in another order than the same one freshly compiled, and
+    # only the first process caches. JAX 0.10 does not show this.
+    if (
+        keys.jax_cache_dir
+        and devices[0].platform == "cpu"
+        and jax.process_count() > 1
+        and jax.__version_info__ >= (0, 11)
+    ):
+        console.say("note: jax_cache_dir is not used by several CPU processes, which it can deadlock.")
+        jax.config.update("jax_enable_compilation_cache", False)
     return devices
 
 
