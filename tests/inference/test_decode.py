@@ -80,8 +80,8 @@ def test_the_cache_keys_set_its_format(trained):
 def test_the_microbenchmark(trained, tmp_path, capsys, monkeypatch):
     (tmp_path / "about.json").write_text('{"machine": "test"}')
     monkeypatch.setenv("JAX_COORDINATOR_IP", "127.0.0.1")  # An incomplete launcher, which would be refused.
-    own = {"prefill_lengths": "4,9", "loop_iters": 2, "log_file_path": tmp_path / "out.json"}
-    keys = {f"inference_microbenchmark_{key}": value for key, value in own.items()}
+    keys = {"inference_microbenchmark_prefill_lengths": "4,9", "inference_microbenchmark_loop_iters": 2}
+    keys["inference_microbenchmark_log_file_path"] = tmp_path / "out.json"
     keys |= {
         "inference_metadata_file": tmp_path / "about.json",
         "inference_benchmark_test": True,

@@ -4,6 +4,7 @@ from flax import linen
 
 from MaxText.errors import Refusal
 from MaxText.parallel.mesh import build_layout
+from MaxText.pyconfig.sections.cluster import AXES, axis_key
 from tests import kit
 
 
@@ -49,3 +50,15 @@ def test_weights_that_the_mesh_cannot_split_are_refused_unless_tolerated():
     with pytest.raises(Refusal, match=r"sharding_tolerance=0.02.*self_attention"):
         kit.job(8, ici_tensor_parallelism=8)
     assert kit.job(8, ici_tensor_parallelism=8, sharding_tolerance=2).model.execution.layout.size(["tensor"]) == 8
+
+
+@pytest.mark.parametrize("axis", AXES)
+def test_each_axis_has_a_size_within_and_across_slices(axis):
+    rest = {"ici_fsdp_parallelism": 1, "dcn_data_parallelism": 1, "num_slices": 2}
+    assert layout(**rest | {axis_key("ici", axis): 4, axis_key("dcn", axis): 2}).mesh.shape[axis] == 8
+
+
+def test_the_order_of_the_axes_and_the_split_of_the_loaded_rows():
+    assert layout(mesh_axes=AXES[::-1]).mesh.axis_names == AXES[::-1]
+    job = kit.job(8, ici_data_parallelism=2, data_sharding=[["data"]])
+    assert job.batch_sharding(8).shard_shape((8, 16)) == (4, 16)

@@ -99,7 +99,7 @@ def test_prometheus_gets_progress_and_on_request_performance_and_a_heartbeat(run
     [plain] = scrapes(run, 1)
     assert (plain["maxloom_step"], plain["maxloom_learning_loss"]) == run.metric()[3]
     assert not [name for name in plain if "perf" in name or "heartbeat" in name]
-    keys = dict.fromkeys((f"report_{kind}_metric_for_gcp_monitoring" for kind in ("heartbeat", "performance")), True)
+    keys = {"report_heartbeat_metric_for_gcp_monitoring": True, "report_performance_metric_for_gcp_monitoring": True}
     first, second = scrapes(run, 2, heartbeat_reporting_interval_in_seconds=1, **keys)
     assert first["maxloom_perf_step_time_seconds"] == run.metric("perf/step_time_seconds")[3][1]
     beats = second["maxloom_heartbeat_timestamp_seconds"] - first["maxloom_heartbeat_timestamp_seconds"]

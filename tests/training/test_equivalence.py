@@ -92,3 +92,11 @@ def test_policies_keep_more_in_turn():
 def test_a_custom_policy_keeps_the_named_tensor(key, width):
     extra = kept_values(remat_policy="custom", **{key: "device"}) - kept_values(remat_policy="full")
     assert extra == 2 * 8 * 16 * width
+
+
+def test_a_layers_input_can_be_kept_on_the_host():
+    def on_host(**keys):
+        job = kit.job(remat_policy="custom", **keys)
+        return "<host>" in str(jax.make_jaxpr(job.stepper.gradients)(job.stepper.abstract_state, kit.packed_batch()))
+
+    assert on_host(decoder_layer_input="offload") and not on_host()

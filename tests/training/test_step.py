@@ -67,3 +67,11 @@ def test_neither_an_empty_batch_nor_a_nan_changes_the_weights():
     state, metrics = step(state, poisoned)
     assert (int(state.step), bool(metrics["learning/skipped"])) == (1, True)
     kit.assert_close((state.params, state.opt_state), (before.params, before.opt_state), 0)
+
+
+def test_the_z_loss_adds_its_multiple_of_the_squared_log_partition(tmp_path):
+    keys = {"steps": 1, "enable_checkpointing": False}
+    plain = kit.train(tmp_path, **keys).loss
+    added = kit.train(tmp_path, z_loss_multiplier=0.01, **keys).loss - plain
+    assert added == pytest.approx(0.01 * (math.log(264) + 0.5) ** 2, rel=0.05)  # Logits start with variance 1.
+    assert kit.train(tmp_path, init_weights_seed=1, **keys).loss != plain
