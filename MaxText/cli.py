@@ -4,6 +4,7 @@ import ast
 import contextlib
 import difflib
 import importlib
+import io
 import signal
 import sys
 import threading
@@ -20,6 +21,8 @@ _COMMANDS = {path.stem: path for path in sorted((Path(__file__).parent / "comman
 
 def main(arguments: Sequence[str] | None = None) -> int:
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A sample must not end a command in an ASCII locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if name == "--version":
             print(f"maxloom {__version__}")

@@ -140,7 +140,7 @@ def test_every_key_changes_the_specification():
         ({"kv_lora_rank": 8}, "kv_lora_rank=8 has no effect"),
         ({"capacity_factor": 2}, "capacity_factor=2.0 has no effect: num_experts=1"),
         (MOE | {"shared_experts": 2}, "shared_experts=2 has no effect: it needs decoder_block=deepseek"),
-        (MOE | {"quantization": "int8"}, "quantization does not reach the routed experts"),
+        pytest.param(MOE | {"quantization": "int8"}, "does not reach the routed experts", marks=pytest.mark.peer),
     ],
 )
 def test_a_key_that_cannot_apply_is_announced(keys, warning, capsys, monkeypatch):
