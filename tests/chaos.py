@@ -22,7 +22,7 @@ import traceback
 from pathlib import Path
 
 PHASES = ("start-up", "mid-step", "mid-save", "mid-cleanup")
-PRELOADED = ("MaxText.commands.train", "MaxText.checkpoint.arrays", "grain")
+PRELOADED = ("MaxText.commands.train", "MaxText.checkpoint.arrays")
 FILE_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.truncate", "shutil.rmtree"}
 
 

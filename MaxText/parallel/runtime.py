@@ -22,7 +22,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 def start(keys: RuntimeKeys) -> list[Any]:
     """Returns the devices of all hosts."""
     _keep_freed_memory()
-    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax and Grain narrate routine work as warnings.
+    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax narrates routine work as warnings.
     if keys.jax_debug_log_modules:
         jax.config.update("jax_debug_log_modules", keys.jax_debug_log_modules)
     jax.config.update("jax_compilation_cache_dir", os.path.expanduser(keys.jax_cache_dir) or None)
