@@ -16,7 +16,7 @@ from MaxText.data.batch import plan_batches
 from MaxText.errors import Refusal
 from MaxText.kernels.devices import compiler_options, peak_tflops
 from MaxText.parallel import runtime
-from MaxText.parallel.mesh import count_slices
+from MaxText.parallel.mesh import build_layout, count_slices
 from MaxText.parallel.topology import Topology
 from MaxText.pyconfig import Config, Request, load
 from MaxText.run import configure
@@ -95,6 +95,10 @@ def choose_layout(config: Config, target: Target) -> dict[str, Any]:
         overrides = choice.overrides(work, hardware)
         if target.devices[0].platform == "gpu" and choice.remat_policy == "none" and "scan_layers" not in changed:
             overrides["scan_layers"] = False  # A loop would copy every kept tensor in and out of a stack.
+        try:
+            build_layout(config.replace(**overrides).mesh, target.devices)
+        except Refusal:
+            overrides["allow_split_physical_axes"] = True
         peaks[choice] = _peak(job_without_data(config.replace(**overrides), target.devices))
         if peaks[choice] <= hardware.memory:
             _show([*peaks, *hopeful[1:4]], peaks, choice, work)

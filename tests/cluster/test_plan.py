@@ -9,6 +9,7 @@ from MaxText import cli
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Request, load
 from tests import kit
+from tests.cluster.test_compile import SMALL, needs_tpu_compiler
 
 
 def plan(capsys, exit_code=0, **keys):
@@ -83,3 +84,11 @@ def test_lunas_file_trains(reference_data, tmp_path):
         "completed step: 1",
     ):
         assert output.count(line) == 1
+
+
+@pytest.mark.slow
+@needs_tpu_compiler
+def test_a_plan_splits_a_physical_axis_of_the_slice_where_it_must():
+    keys = kit.TINY | SMALL | {"compile_topology": "v5e-16", "global_batch_size": 8}
+    overrides = kit.finish(kit.start("plan", *kit.arguments(keys))).splitlines()[-1]
+    assert "ici_tensor_parallelism=2" in overrides and "allow_split_physical_axes=True" in overrides
