@@ -75,6 +75,9 @@ def _sweep(
     def shard(hidden: jax.Array, kernel: jax.Array, targets: jax.Array, weights: jax.Array | None) -> Any:
         if scattered:
             kernel = lax.all_gather(kernel, scattered, axis=0, tiled=True)
+        # A CPU would transpose the kernel anew for every chunk.
+        on_cpu = layout.platform == "cpu"
+        back, back_kernel = ("tv,vd->td", matmul.transposed(kernel)) if on_cpu else ("tv,dv->td", kernel)
         width, tokens = kernel.shape[1], targets.size
         columns = jnp.arange(width) + (lax.axis_index(vocab) * width if vocab else 0)
         chunks = min(-(-tokens * width // (head.chunk_logits or _CHUNK_LOGITS[layout.platform])), tokens)
@@ -106,7 +109,7 @@ def _sweep(
                 grad *= 1 - jnp.square(capped / head.soft_cap)
             grad = grad.astype(matmul.dtype)
             kernel_grad = (kernel_grad + matmul.wide("dt,tv->dv", matmul.transposed(hidden), grad)).astype(sum_dtype)
-            hidden_grad = matmul.wide("tv,dv->td", grad, kernel).astype(hidden.dtype)
+            hidden_grad = matmul.wide(back, grad, back_kernel).astype(hidden.dtype)
             return kernel_grad, (log_total - picked, log_total, hidden_grad)
 
         start = None if weights is None else jnp.zeros(kernel.shape, sum_dtype)

@@ -22,10 +22,14 @@ _PEAK_TFLOPS = {
 }
 _DEEPEST_UNROLLED_ON_CPU = 12
 _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
+    "cpu": {
+        "xla_cpu_prefer_vector_width": 512,  # Where the processor has it.
+        "xla_cpu_copy_insertion_use_region_analysis": True,  # Spares copying Adam's moments in every step.
+    },
     "gpu": {
         "xla_gpu_enable_latency_hiding_scheduler": True,  # Overlaps collectives with compute.
         "xla_gpu_enable_triton_gemm": False,  # cuBLAS is as fast, and needs no long autotuning.
-    }
+    },
 }
 
 
