@@ -97,7 +97,8 @@ class Runner:
         return execution.layout.constrain(x, RESIDUAL), [cache.entries for cache in caches] if prompt else caches
 
     def _logits_of(self, params: Tree, hidden: jax.Array) -> jax.Array:
-        return self.model.head.logits(self.model.finish(params, hidden), self.model.head_kernel(params))
+        kernel = params["head"] if "head" in params else self.model.head_kernel(params)
+        return self.model.head.logits(self.model.finish(params, hidden), kernel)
 
     def _choose_from(
         self, params: Tree, hidden: jax.Array, index: jax.Array, sampler: Sampler, counts: jax.Array, scored: bool
@@ -133,6 +134,9 @@ class Runner:
         return [layer(stacked, index) for index in range(stack.spec.repeats)]
 
     def _narrowed(self, params: Tree) -> Tree:
+        """On a CPU a tied head gets its own copy, since transposing the table would cost a third of each token."""
+        if self.model.spec.tied_head and self.model.execution.layout.platform == "cpu":
+            params = params | {"head": self.model.head_kernel(params)}
         return jax.tree.map(lambda x: x.astype(self.model.head.matmul.dtype) if x.ndim > 1 else x, params)
 
 
