@@ -1,5 +1,6 @@
 """Chooses the objective and the update rule."""
 
+from MaxText import console
 from MaxText.data.batch import BatchPlan
 from MaxText.model.transformer import Transformer
 from MaxText.pyconfig import Config
@@ -12,6 +13,9 @@ from MaxText.training.step import Stepper
 
 
 def build_stepper(config: Config, model: Transformer, plan: BatchPlan, steps: int) -> Stepper:
+    if config.optimizer.opt_type == "sgd":
+        for key in sorted(key for key in config.changed() if key.startswith(("adam", "mu_"))):
+            console.warn_once(f"{key} has no effect under opt_type=sgd.")
     keys, objective = config.preference, NextToken(model, config.optimizer.z_loss_multiplier)
     if keys.use_dpo:
         objective = Preference(model, beta=keys.dpo_beta, smoothing=keys.dpo_label_smoothing)

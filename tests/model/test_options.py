@@ -138,6 +138,7 @@ def test_every_key_changes_the_specification():
         ({"rope_theta": 5e5}, "rope_theta=500000.0 has no effect: it needs rope_type=yarn"),
         ({"decoder_block": "gpt2", "rope_type": "yarn"}, "rope_type=yarn has no effect: the model has no rotary"),
         ({"kv_lora_rank": 8}, "kv_lora_rank=8 has no effect"),
+        ({"opt_type": "sgd", "adam_weight_decay": 0.2}, "adam_weight_decay has no effect under opt_type=sgd"),
         ({"capacity_factor": 2}, "capacity_factor=2.0 has no effect: num_experts=1"),
         (MOE | {"shared_experts": 2}, "shared_experts=2 has no effect: it needs decoder_block=deepseek"),
         pytest.param(MOE | {"quantization": "int8"}, "does not reach the routed experts", marks=pytest.mark.peer),
