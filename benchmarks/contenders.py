@@ -1,17 +1,13 @@
-"""Installs the peers, and runs any trainer's real command while timing its step lines from outside."""
+"""Each trainer's real command. A peer is installed when it is first needed."""
 
-import dataclasses
 import functools
-import itertools
 import os
-import re
-import statistics
 import subprocess
 import sys
-import tempfile
-import time
 from pathlib import Path
 from typing import Any
+
+from timing import Command
 
 HERE = Path(__file__).resolve().parent
 _ENVIRONMENTS = Path(os.environ.get("PEER_ENVIRONMENTS", HERE / ".environments"))
@@ -20,6 +16,7 @@ _SAME_FOR_ALL = {
     "MALLOC_TRIM_THRESHOLD_": str(2**40),
     "MALLOC_ARENA_MAX": "1",
     "PYTHONUNBUFFERED": "1",
+    "TORCHINDUCTOR_CACHE_DIR": "{folder}",
     # No cloud look-ups.
     "TPU_SKIP_MDS_QUERY": "1",
     "TPU_ACCELERATOR_TYPE": "v5e-4",
@@ -30,54 +27,26 @@ _SAME_FOR_ALL = {
     "GCE_METADATA_ROOT": "127.0.0.1:9",
     "GCE_METADATA_IP": "127.0.0.1:9",
 }
-_WARM_UP_STEPS = 2
 
 
-@dataclasses.dataclass(frozen=True)
-class Run:
-    output: str
-    seconds: float
-    step_ends: list[float]  # Seconds after the command started.
-    peak_gib: float  # Of host memory.
-
-    @property
-    def step_seconds(self) -> float:
-        """The median. The last line of a trainer that logs one step late comes early, so it is left out."""
-        return statistics.median(b - a for a, b in itertools.pairwise(self.step_ends[_WARM_UP_STEPS - 1 : -1]))
-
-    @property
-    def eval_loss(self) -> float:
-        return float(re.findall(r"eval after step \d+: loss: ([\d.]+)", self.output)[-1])
+def program(*words: Any, **variables: str) -> Command:
+    return Command(list(words), _SAME_FOR_ALL | variables)
 
 
-def execute(command: list[Any], **variables: str) -> Run:
-    """In an empty folder and with empty compilation caches."""
-    with tempfile.TemporaryDirectory() as folder:
-        paths = os.pathsep.join(filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")]))
-        ours = {"PYTHONPATH": paths} if "MaxText" in command else {}
-        environment = os.environ | _SAME_FOR_ALL | ours | {"TORCHINDUCTOR_CACHE_DIR": folder} | variables
-        words = [str(word).replace("{folder}", folder) for word in command]
-        started, lines, step_ends = time.perf_counter(), [], []
-        process = subprocess.Popen(
-            words, cwd=folder, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-        )
-        for line in process.stdout:
-            lines.append(line)
-            step_ends += [time.perf_counter() - started] * ("completed step:" in line)
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            sys.exit(f"{' '.join(words)} failed:\n{''.join(lines[-30:])}")
-        return Run("".join(lines), time.perf_counter() - started, step_ends, usage.ru_maxrss / 2**20)
+def with_maxloom(*words: Any, **variables: str) -> Command:
+    """A program that imports this checkout."""
+    paths = os.pathsep.join(filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")]))
+    return program(*words, PYTHONPATH=paths, **variables)
 
 
-def maxloom(keys: dict[str, Any], command: str = "train", python: str = sys.executable, **variables: str) -> Run:
+def maxloom(keys: dict[str, Any], command: str = "train", python: str = sys.executable, **variables: str) -> Command:
     usual = {"run_name": "x", "dataset_type": "synthetic", "enable_checkpointing": False, "jax_cache_dir": "{folder}"}
     if keys.get("num_experts"):
         usual["decoder_block"] = "mistral"
-    return execute([python, "-m", "MaxText", command, *_arguments(usual | keys)], **variables)
+    return with_maxloom(python, "-m", "MaxText", command, *_arguments(usual | keys), **variables)
 
 
-def maxtext(keys: dict[str, Any], command: str = "train", **variables: str) -> Run:
+def maxtext(keys: dict[str, Any], command: str = "train", **variables: str) -> Command:
     usual = {
         "run_name": "x",
         "base_output_directory": "{folder}",
@@ -91,16 +60,16 @@ def maxtext(keys: dict[str, Any], command: str = "train", **variables: str) -> R
     if keys.get("num_experts"):
         usual |= {"decoder_block": "mixtral", "base_moe_mlp_dim": keys["base_mlp_dim"]}
     python = _environment("maxtext", "--resolution=lowest", "maxtext[tpu]==0.2.7")
-    program = [python, "-m", f"maxtext.trainers.pre_train.{command}", *_arguments(usual | keys)]
-    return execute(program, **{"JAX_PLATFORMS": "cpu"} | variables)
+    module = f"maxtext.trainers.pre_train.{command}"
+    return program(python, "-m", module, *_arguments(usual | keys), JAX_PLATFORMS="cpu", **variables)
 
 
 def torch_python() -> str | Path:
     return os.environ.get("TORCH_PYTHON") or _environment("torch", "torch==2.13.0", "transformers")
 
 
-def pytorch(shape: str, steps: int, *texts: Path) -> Run:
-    return execute([torch_python(), HERE / "torch_peer.py", shape, steps, *texts])
+def pytorch(shape: str, steps: int, *texts: Path) -> Command:
+    return program(torch_python(), HERE / "torch_peer.py", shape, steps, *texts)
 
 
 def _arguments(keys: dict[str, Any]) -> list[str]:

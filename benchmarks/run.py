@@ -17,87 +17,82 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from contenders import HERE, Run, execute, maxloom, maxtext, pytorch, torch_python
+from contenders import HERE, maxloom, maxtext, program, pytorch, torch_python, with_maxloom
+from timing import Command, Run, alone, side_by_side
 from workloads import RECIPE, SHAPES
 
-Contenders = dict[str, Callable[[], Run]]
-
-_MATMUL = """
-import timeit, jax, jax.numpy as jnp
-m, k, n = (2048, 512, 1536) if jax.default_backend() == "cpu" else (8192, 8192, 8192)
-a, b = (jax.random.normal(jax.random.key(0), shape, jnp.bfloat16) for shape in ((m, k), (k, n)))
-product = jax.jit(lambda a, b: jnp.dot(a, b, preferred_element_type=jnp.float32))
-print(2 * m * k * n / sorted(timeit.repeat(lambda: product(a, b).block_until_ready(), number=1, repeat=301))[150])
-"""
+Contenders = dict[str, Command]
+Rounds = list[dict[str, Run]]
 
 
-def compare(options: argparse.Namespace, contenders: Contenders, unit: str, figure: Callable[[Run], float]) -> float:
-    return show(take_turns(options, contenders), unit, figure)
+def measure(options: argparse.Namespace, contenders: Contenders, steps_per_turn: int = 0) -> Rounds:
+    return [side_by_side(contenders, steps_per_turn) for _ in range(options.rounds)]
 
 
-def take_turns(options: argparse.Namespace, contenders: Contenders) -> dict[str, list[Run]]:
-    runs: dict[str, list[Run]] = {name: [] for name in contenders}
-    for _ in range(options.rounds):
-        for name, run in contenders.items():
-            runs[name].append(run())
-    return runs
+def spread(values: list[float], form: str) -> str:
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
-def show(runs: dict[str, list[Run]], unit: str, figure: Callable[[Run], float]) -> float:
-    """Prints a table, and returns the first contender's median."""
-    medians = {name: statistics.median(map(figure, own)) for name, own in runs.items()}
-    first = next(iter(medians.values()))
-    print(f"  {'':28}{unit:>14}  {'range':^23}{'first / this':>13}{'host GiB':>10}")
-    for name, own in runs.items():
-        spread = f"{min(map(figure, own)):,.6g} to {max(map(figure, own)):,.6g}"
-        loss = f"  eval loss {own[0].eval_loss}" if "eval after" in own[0].output else ""
-        figures = f"{medians[name]:14,.6g}  {spread:^23}{first / medians[name]:13.2f}"
-        print(f"  {name:28}{figures}{max(run.peak_gib for run in own):10.2f}{loss}", flush=True)
-    return first
+def show(rounds: Rounds, unit: str, figure: Callable[[Run], float], form: str = ",.1f") -> None:
+    """The median and range over the rounds. A ratio is taken within each round."""
+    first = next(iter(rounds[0]))
+    print(f"  {'':28}{unit:32}{'first / this':24}host GiB")
+    for name, run in rounds[0].items():
+        figures = spread([figure(runs[name]) for runs in rounds], form)
+        ratios = spread([figure(runs[first]) / figure(runs[name]) for runs in rounds], ".2f")
+        loss = f"  eval loss {run.eval_loss}" if "eval after" in run.output else ""
+        peak = max(runs[name].peak_gib for runs in rounds)
+        print(f"  {name:28}{figures:32}{ratios:24}{peak:.2f}{loss}", flush=True)
 
 
 def ours(options: argparse.Namespace, keys: dict[str, Any]) -> Contenders:
     others = {f"maxloom, other Python {n}": python for n, python in enumerate(options.python, 1)}
     pythons = {"maxloom": sys.executable} | others
-    return {name: functools.partial(maxloom, keys, python=python) for name, python in pythons.items()}
+    return {name: maxloom(keys, python=python) for name, python in pythons.items()}
 
 
 def speed(options: argparse.Namespace, name: str) -> None:
-    shape, steps = SHAPES[name], 30 if name.startswith("gpu") else 10
-    contenders, few = ours(options, shape.keys() | {"steps": steps}), shape.keys() | {"steps": 5}
-    tuned = {"attention": "dot_product", "remat_policy": "none", "scan_layers": False}
-    tuned["num_vocab_tiling"] = 8 if shape.vocabulary > 10000 else 4
+    shape, on_gpu = SHAPES[name], name.startswith("gpu")
+    steps = 30 if on_gpu else 10
+    keys, unrolled = shape.keys() | {"steps": steps}, {"scan_layers": False, "remat_policy": "none"}
+    tuned = keys | unrolled | {"attention": "dot_product", "num_vocab_tiling": 8 if shape.vocabulary > 10000 else 4}
+    contenders = ours(options, keys)
+    if on_gpu:
+        contenders["maxloom, unrolled, no remat"] = maxloom(keys | unrolled)
     if shape.experts > 1:
-        contenders["maxloom, dense"] = lambda: maxloom(SHAPES["moe-dense"].keys() | {"steps": steps})
-        contenders["MaxText, best"] = lambda: maxtext(few | tuned | {"megablox": False})
+        contenders["maxloom, dense"] = maxloom(SHAPES["moe-dense"].keys() | {"steps": steps})
+        contenders["MaxText, best"] = maxtext(tuned | {"megablox": False})
     else:
-        contenders["torch.compile"] = lambda: pytorch(name, steps)
-    if name.startswith("gpu"):
-        unrolled = shape.keys() | {"steps": steps, "scan_layers": False, "remat_policy": "none"}
-        contenders = {"maxloom, unrolled, no remat": lambda: maxloom(unrolled)} | contenders
+        contenders["torch.compile"] = pytorch(name, steps)
     if name in ("wide", "deep"):
-        contenders |= {"MaxText, defaults": lambda: maxtext(few), "MaxText, best": lambda: maxtext(few | tuned)}
-    rate = compare(options, contenders, "tokens/s", lambda run: shape.tokens / run.step_seconds) * shape.flops_per_token
-    matmul = float(execute([sys.executable, "-c", _MATMUL]).output.split()[-1])
-    print(f"  maxloom reaches {rate / 1e9:,.0f} of a bare matmul's {matmul / 1e9:,.0f} GFLOP/s: {rate / matmul:.0%}")
+        contenders |= {"MaxText, defaults": maxtext(keys), "MaxText, best": maxtext(tuned)}
+    contenders["matmul"] = program(sys.executable, HERE / "bare_matmul.py", steps)
+    # A GPU works through its queue while the process is suspended, and has memory for one process only.
+    rounds = measure(options, contenders, steps_per_turn=0 if on_gpu else 1)
+    bare = [float(runs.pop("matmul").output.split()[-1]) for runs in rounds]
+    show(rounds, "tokens/s", lambda run: shape.tokens / run.step_seconds, ",.0f")
+    reached = [shape.tokens * shape.flops_per_token / runs["maxloom"].step_seconds for runs in rounds]
+    shares = spread([own / rate for own, rate in zip(reached, bare, strict=True)], ".0%")
+    print(f"  maxloom reaches {shares} of a bare matmul's {spread([rate / 1e9 for rate in bare], ',.0f')} GFLOP/s")
 
 
 def overhead(options: argparse.Namespace) -> None:
     """The mean over 50 steps that hold one checkpoint, since a median would hide it."""
     keys = SHAPES["moe-dense"].keys() | {"steps": 62}
     text = {"dataset_type": "auto", "grain_train_files": "{stdlib}/*.py", "tokenizer_path": "assets/tokenizer.demo"}
-    full, bare = (
-        keys | text | {"enable_checkpointing": True, "checkpoint_period": 50},
-        keys | {"enable_tensorboard": False},
-    )
-    contenders = {"data, logs, checkpoints": lambda: maxloom(full), "bare": lambda: maxloom(bare)}
-    compare(options, contenders, "s/step", lambda run: (run.step_ends[-2] - run.step_ends[-52]) / 50)
+    contenders = {
+        "data, logs, checkpoints": maxloom(keys | text | {"enable_checkpointing": True, "checkpoint_period": 50}),
+        "data and logs": maxloom(keys | text),
+        "bare": maxloom(keys | {"enable_tensorboard": False}),
+    }
+    rounds = measure(options, contenders, steps_per_turn=1)
+    show(rounds, "ms/step", lambda run: 1000 * (run.step_ends[-2] - run.step_ends[-52]) / 50)
 
 
 def startup(options: argparse.Namespace) -> None:
     keys = SHAPES["tiny"].keys() | {"steps": 2}
-    contenders = ours(options, keys) | {"MaxText": lambda: maxtext(keys)}
-    compare(options, contenders, "s to step 0", lambda run: run.step_ends[0])
+    contenders = ours(options, keys) | {"MaxText": maxtext(keys)}
+    show(measure(options, contenders), "s to step 0", lambda run: run.step_ends[0])
 
 
 def recipe(options: argparse.Namespace, quantized: bool = False) -> None:
@@ -109,33 +104,33 @@ def recipe(options: argparse.Namespace, quantized: bool = False) -> None:
         held.write_bytes(text[len(text) * 9 // 10 :])
         data = {"dataset_type": "auto", "grain_train_files": train, "grain_eval_files": held, "tokenizer_type": "bytes"}
         keys = SHAPES["shakespeare"].keys() | RECIPE | data | {"eval_interval": RECIPE["steps"]}
-        peers: Contenders = {"torch.compile": lambda: pytorch("shakespeare", RECIPE["steps"], train, held)}
         if quantized:
-            peers = {kind: functools.partial(maxloom, keys | {"quantization": kind}) for kind in ("int8", "fp8")}
-        compare(options, ours(options, keys) | peers, "seconds", lambda run: run.seconds)
+            peers = {kind: maxloom(keys | {"quantization": kind}) for kind in ("int8", "fp8")}
+        else:
+            peers = {"torch.compile": pytorch("shakespeare", RECIPE["steps"], train, held)}
+        show(measure(options, ours(options, keys) | peers, steps_per_turn=50), "seconds", lambda run: run.seconds)
 
 
 def generate(options: argparse.Namespace) -> None:
-    script, root = HERE / "generation.py", str(HERE.parent)
+    script = HERE / "generation.py"
     for dtype in ("float32", "bfloat16"):
         sides = {
-            "maxloom": functools.partial(execute, [sys.executable, script, "maxloom", dtype], PYTHONPATH=root),
-            "transformers": functools.partial(execute, [torch_python(), script, "transformers", dtype]),
+            "maxloom": with_maxloom(sys.executable, script, "maxloom", dtype),
+            "transformers": program(torch_python(), script, "transformers", dtype),
         }
         if dtype == "bfloat16":
-            longer = [sys.executable, script, "maxloom", dtype, 8192]
-            sides["maxloom, length 8192"] = functools.partial(execute, longer, PYTHONPATH=root)
-        runs = take_turns(options, sides)
+            sides["maxloom, length 8192"] = with_maxloom(sys.executable, script, "maxloom", dtype, 8192)
+        rounds = measure(options, sides)
         for column, batch in enumerate((1, 8)):
             print(f"  {dtype}, batch {batch}")
-            show(runs, "tokens/s", lambda run, at=column: float(run.output.rpartition("rates")[2].split()[at]))
+            show(rounds, "tokens/s", lambda run, at=column: float(run.output.rpartition("rates")[2].split()[at]))
 
 
 def scaling(options: argparse.Namespace) -> None:
     base = SHAPES["deep"].keys() | {"per_device_batch_size": 1, "scan_layers": True, "remat_policy": "full"}
     for key, values in (("max_target_length", (1024, 4096, 8192, 16384)), ("base_num_decoder_layers", (4, 16, 64))):
         for value in values:
-            run = maxloom(base | {key: value}, "train_compile")
+            run = alone(maxloom(base | {key: value}, "train_compile"))
             scratch = re.findall(r"([\d,.]+ MiB)  temporaries", run.output)[0]
             print(f"  {key}={value}: {scratch} of temporaries, compiled in {run.seconds:.1f} s", flush=True)
 
@@ -152,7 +147,7 @@ def tpu(options: argparse.Namespace) -> None:
         for name, trainer, own in (("maxloom", maxloom, {"dataset_type": "auto"}), ("MaxText", maxtext, tuned)):
             with tempfile.TemporaryDirectory() as folder:
                 flags = f"--xla_dump_to={folder} --xla_dump_hlo_module_re=jit_train_step"
-                run = trainer(keys | own, "train_compile", XLA_FLAGS=flags)
+                run = alone(trainer(keys | own, "train_compile", XLA_FLAGS=flags))
                 moved = collective_bytes(next(Path(folder).glob("*train_step*after_optimizations.txt")).read_text())
             peak, total = re.findall(r"Peak memory: ([\d.]+)", run.output)[0], sum(moved.values()) / 2**30
             kinds = ", ".join(f"{kind} {size / 2**30:.1f}" for kind, size in moved.items())
@@ -168,7 +163,7 @@ SUITES: dict[str, Callable[[argparse.Namespace], None]] = {
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suites", nargs="+", choices=SUITES)
-    parser.add_argument("--rounds", type=int, default=3, help="turns that each contender takes")
+    parser.add_argument("--rounds", type=int, default=3, help="how often each comparison is repeated")
     parser.add_argument("--python", action="append", default=[], help="another Python to run maxloom under as well")
     parser.add_argument("--text", type=Path, help="the corpus of recipe and quantized")
     parsed = parser.parse_args()
