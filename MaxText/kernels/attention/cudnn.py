@@ -8,7 +8,7 @@ import jax.numpy as jnp
 # The public wrapper has no packed documents.
 from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
 
-from MaxText.kernels.attention.options import AttentionOptions, name_context
+from MaxText.kernels.attention.options import AttentionOptions
 
 
 def obstacle(query: jax.Array, value: jax.Array, options: AttentionOptions, device: Any) -> str:
@@ -30,7 +30,6 @@ def attend(
     query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array | None, options: AttentionOptions
 ) -> jax.Array:
     mask = None if segments is None else segments[:, None, :, None] == segments[:, None, None, :]
-    mixed = dot_product_attention(
+    return dot_product_attention(
         query, key, value, mask=mask, mask_type=MaskType.CAUSAL, sliding_window_length=options.window or None
     )
-    return name_context(mixed)

@@ -6,11 +6,13 @@ documents of each row, in runs; None means one document per row.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core.primitives import name_p
 
 from MaxText.kernels.matmul import Matmul
 
@@ -56,3 +58,14 @@ def soft_cap(x: jax.Array, cap: float) -> jax.Array:
 def name_context(outputs: Any) -> Any:
     """Marks what a remat policy keeps to avoid running the kernel again."""
     return jax.tree.map(lambda x: checkpoint_name(x, "context"), outputs)
+
+
+def with_cudnn_as_context(policy: Callable[..., Any]) -> Callable[..., Any]:
+    """Extends a remat policy by name. cuDNN's backward pass reads outputs that no name can reach."""
+
+    def decide(primitive: Any, *operands: Any, **parameters: Any) -> Any:
+        if primitive.name == "dot_product_attention_fwd_wrapper":
+            return policy(name_p, name="context")
+        return policy(primitive, *operands, **parameters)
+
+    return decide
