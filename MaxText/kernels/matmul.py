@@ -40,34 +40,42 @@ class Matmul:
 
     def transposed(self, x: jax.Array) -> jax.Array:
         """Swaps the last two axes, for a left operand. A CPU multiplies one that is not row-major in float32."""
-        x = x.astype(self.dtype)
+        return self.row_major(self.row_major(x.astype(self.dtype)).mT)
+
+    def row_major(self, x: jax.Array) -> jax.Array:
+        """Only for bfloat16 on a CPU; elsewhere the compiler chooses better."""
         if self.platform != "cpu" or self.dtype != jnp.bfloat16:
-            return x.mT
-        row_major = Layout(tuple(range(x.ndim)))
-        return with_layout_constraint(with_layout_constraint(x, row_major).mT, row_major)
+            return x
+        return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
 
 
 _CPU = Matmul(jnp.dtype(jnp.bfloat16), "default", "cpu")
 
 
+def _cpu_narrow(equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    """Rounded to bfloat16. JAX 0.12 does that inside the product; 0.10 would then multiply at float32 speed."""
+    if jax.__version_info__ >= (0, 12):
+        return jnp.einsum(equation, a, b, precision="default")
+    return _CPU.wide(equation, a, b).astype(a.dtype)
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _cpu_matmul(x: jax.Array, weight: jax.Array, weight_dtype: jnp.dtype) -> jax.Array:
     """Autodiff would give the backward products a float32 operand, and with it float32 speed."""
-    return _cpu_forward(x, weight, weight_dtype)[0]
+    return _CPU.wide("mk,kn->mn", x, weight).astype(x.dtype)  # For the single row of decoding, the faster form.
 
 
 def _cpu_forward(x: jax.Array, weight: jax.Array, _: jnp.dtype) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
     weight = weight.astype(x.dtype)
-    return _CPU.wide("mk,kn->mn", x, weight).astype(x.dtype), (x, weight)
+    return _cpu_narrow("mk,kn->mn", x, weight), (x, weight)
 
 
 def _cpu_backward(
     weight_dtype: jnp.dtype, saved: tuple[jax.Array, jax.Array], grad: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     x, weight = saved
-    x_grad = _CPU.wide("mn,kn->mk", grad, weight)
     weight_grad = _CPU.wide("km,mn->kn", _CPU.transposed(x), grad)
-    return x_grad.astype(x.dtype), weight_grad.astype(weight_dtype)
+    return _cpu_narrow("mn,kn->mk", grad, weight), weight_grad.astype(weight_dtype)
 
 
 _cpu_matmul.defvjp(_cpu_forward, _cpu_backward)

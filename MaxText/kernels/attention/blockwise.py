@@ -12,6 +12,7 @@ from MaxText.kernels.attention.sequence import SequenceSplit
 from MaxText.kernels.dropout import dropout, subkey
 
 BLOCK = 128
+_VECTOR = 16
 
 
 class _Blocks(NamedTuple):
@@ -40,7 +41,8 @@ def attend(
 ) -> jax.Array:
     batch, length, heads, _ = query.shape
     keys, kv_heads = key.shape[1:3]
-    block = min(block, length)
+    # Dropout's masks are drawn tile by tile, so there the block is part of the result.
+    block = min(_even_block(length, block) if dropout_key is None else block, length)
     index = jnp.arange(keys)
     earliest = jnp.zeros((batch, keys), jnp.int32)
     if segments is not None:
@@ -53,13 +55,20 @@ def attend(
         return jnp.tile(_cut(own, block, "edge"), heads // kv_heads)
 
     def tiles(x: jax.Array) -> jax.Array:
-        cut = _cut(x, block, "constant").swapaxes(2, 3)
+        # Fused with the padding and the transpose, what made `x` would run one element at a time.
+        cut = _cut(options.matmul.row_major(x), block, "constant").swapaxes(2, 3)
         return cut.reshape(len(cut), batch, kv_heads, -1, x.shape[-1])
 
     mask = _Mask(rows(index[None])[:, 0], rows(earliest), dropout_key)
     mixed = _attend(options, _Blocks(tiles(query), tiles(key), tiles(value)), mask)
     mixed = mixed.reshape(len(mixed), batch, heads, block, -1).transpose(1, 0, 3, 2, 4)
     return mixed.reshape(batch, -1, heads, value.shape[-1])[:, :length]
+
+
+def _even_block(length: int, largest: int) -> int:
+    """Cuts the length into as many blocks as `largest` would, with the least padding in whole vectors."""
+    count = -(-length // largest)
+    return min(-(-length // (count * _VECTOR)) * _VECTOR, largest)
 
 
 def _cut(x: jax.Array, block: int, padding: str) -> jax.Array:
