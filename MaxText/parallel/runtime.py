@@ -1,10 +1,8 @@
 """Starts JAX in this process. Call it before anything touches a device."""
 
-import ctypes
 import importlib.util
 import logging
 import os
-import platform
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,15 +11,13 @@ from jax._src import hardware_utils
 
 from MaxText import console
 from MaxText.errors import Refusal
-from MaxText.parallel import launchers
+from MaxText.parallel import heap, launchers
 from MaxText.pyconfig.sections.cluster import RuntimeKeys
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def start(keys: RuntimeKeys) -> list[Any]:
     """Returns the devices of all hosts."""
-    _keep_freed_memory()
+    heap.keep_freed_memory()
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax narrates routine work as warnings.
     if keys.jax_debug_log_modules:
         jax.config.update("jax_debug_log_modules", keys.jax_debug_log_modules)
@@ -73,12 +69,3 @@ def add_compiler_flags(flags: Sequence[str], kind: str) -> None:
     names = {flag.partition("=")[0] for flag in present}
     if added := [flag for flag in flags if flag.partition("=")[0] not in names]:
         os.environ[variable] = " ".join([*present, *added])
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands large buffers back to the kernel, and a CPU step then faults every page in again."""
-    if platform.libc_ver()[0] != "glibc" or any(name.startswith("MALLOC_") for name in os.environ):
-        return
-    libc = ctypes.CDLL(None)
-    for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
-        libc.mallopt(option, value)

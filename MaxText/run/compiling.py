@@ -14,7 +14,7 @@ from jax.experimental import serialize_executable
 from MaxText import __version__, console
 from MaxText.errors import Refusal
 from MaxText.kernels.devices import compiler_options
-from MaxText.parallel import hosts, runtime
+from MaxText.parallel import heap, hosts, runtime
 from MaxText.pyconfig import Config
 from MaxText.run import lingua
 from MaxText.run.assemble import Job
@@ -37,7 +37,10 @@ def start_for_training(config: Config) -> tuple[Config, list[Any]]:
 
 def compiled_step(job: Job) -> Any:
     path = job.config.planning.compiled_trainstep_file
-    return _load_step(job, epath.Path(path)) if path else compile_step(job)
+    step = _load_step(job, epath.Path(path)) if path else compile_step(job)
+    if (layout := job.model.execution.layout).platform == "cpu":
+        heap.make_room_for(step.memory_analysis().temp_size_in_bytes * len(layout.mesh.local_devices))
+    return step
 
 
 def compile_step(job: Job) -> Any:
