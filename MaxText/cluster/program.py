@@ -39,7 +39,10 @@ def collective_bytes(text: str) -> dict[str, int]:
                 channel = re.search(r"channel_id=(\d+)", line)
                 source = re.search(r'op_name="(.*?)"', line)
                 identity = (channel[1], source and source[1], size) if channel and "fus" in name else (name, line)
-                moved[loop, identity] = kind, size * times
+                # A chain that starts outside a loop may make progress inside it, and still runs once.
+                chain = re.search(r'chain_id="(\d+)"', line)
+                key, sent = (chain[0] if chain else loop, identity), (kind, size * times)
+                moved[key] = min(moved.get(key, sent), sent) if chain else sent
             looping = " while(" in line
             for single, several in _CALLEE.findall(line):
                 for callee in re.findall(r"[\w.\-]+", single or several):

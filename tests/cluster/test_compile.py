@@ -13,6 +13,8 @@ from MaxText.errors import Refusal
 from MaxText.parallel import runtime
 from MaxText.parallel.mesh import build_layout
 from MaxText.parallel.topology import Topology
+from MaxText.run.assemble import build_job
+from MaxText.run.compiling import compile_step
 from tests import kit
 
 needs_tpu_compiler = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the tpu extra")
@@ -56,6 +58,19 @@ def test_collectives_are_counted_for_every_trip_of_a_loop():
     looped = layout.per_device(lambda x: jax.lax.scan(body, x, length=5)[0], jax.P("fsdp"), jax.P("fsdp"))
     text = jax.jit(looped).lower(jnp.ones(64)).compile().as_text()
     assert program.collective_bytes(text) == {"all-gather": 5 * 256, "reduce-scatter": 5 * 256, "all-reduce": 5 * 2 * 8}
+
+
+def test_a_gather_that_overlaps_a_loop_is_counted_once():
+    gather = '%g = bf16[8,16] all-gather(%x), channel_id=1, frontend_attributes={chain_id="5"}'
+    computations = {
+        "%fused_start": gather,
+        "%async_collective_fusion": gather,
+        "%body": "%f = bf16[8,16] fusion(%x), calls=%async_collective_fusion",
+        "ENTRY %main": "%s = bf16[8,16] fusion(%x), calls=%fused_start\n"
+        '  %w = bf16[8,16] while(%s), body=%body, backend_config={"known_trip_count":{"n":"7"}}',
+    }
+    text = "".join(f"{name} (x) {{\n  {lines}\n}}\n" for name, lines in computations.items())
+    assert program.collective_bytes(text) == {"all-gather": 256}
 
 
 def test_a_saved_step_is_loaded_or_the_difference_is_named(tmp_path, capsys):
@@ -135,6 +150,22 @@ def test_the_tpu_compiler_accepts(keys, expected):
     assert re.search(expected, output, re.DOTALL), output
     assert "involuntary full rematerialization" not in output.lower()
     assert output.splitlines()[-1].startswith("Peak memory: ")
+
+
+@pytest.mark.slow
+@needs_tpu_compiler
+def test_the_tpu_step_is_lean():
+    # The loss takes two chunks, so a collective among them would show as more bytes.
+    shape = {"vocab_size": 65536, "max_target_length": 1024, "base_emb_dim": 512, "per_device_batch_size": 1}
+    job = build_job(kit.config(**SMALL | shape), Topology("v5e", 4).compiler_devices())
+    compiled, params = compile_step(job), job.model.abstract_params()["decoder"]
+    head, layers = (sum(leaf.size for leaf in jax.tree.leaves(params[part])) for part in ("logits_dense", "layers"))
+    moved, memory = program.collective_bytes(compiled.as_text()), compiled.memory_analysis()
+    # Two bytes for each weight. The layers are gathered again for the backward pass.
+    assert moved["all-gather"] == pytest.approx(2 * (head + 2 * layers), rel=0.05)
+    assert moved["reduce-scatter"] == pytest.approx(2 * (head + layers), rel=0.05)
+    assert moved.get("all-reduce", 0) < 0.05 * moved["reduce-scatter"]
+    assert memory.alias_size_in_bytes > 0.999 * memory.output_size_in_bytes
 
 
 def test_every_splash_key_reaches_the_kernel():

@@ -16,6 +16,7 @@ FLOAT32 = Matmul(jnp.dtype(jnp.float32), "default", "cpu")
 BACK_ENDS = {
     "dot_product": dot_product.attend,
     "blockwise": functools.partial(blockwise.attend, block=32),
+    "even blocks": blockwise.attend,
     "splash": lambda *operands: kernel("splash")(*operands),
 }
 
@@ -55,6 +56,7 @@ def test_the_reference_follows_the_formula():
     [
         ("blockwise", 96, False, {}),
         ("blockwise", 100, True, {}),
+        ("even blocks", 330, True, {}),
         ("blockwise", 100, True, {"window": 40, "soft_cap": 1.5}),
         ("splash", 200, True, {"window": 150, "soft_cap": 1.5}),
         ("splash", 256, True, {}),
