@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from contenders import HERE, maxloom, maxtext, program, pytorch, torch_python, with_maxloom
-from timing import Command, Run, alone, side_by_side
+from timing import Command, Run, side_by_side
 from workloads import RECIPE, SHAPES
 
 Contenders = dict[str, Command]
@@ -53,7 +53,7 @@ def ours(options: argparse.Namespace, keys: dict[str, Any]) -> Contenders:
 
 def speed(options: argparse.Namespace, name: str) -> None:
     shape, on_gpu = SHAPES[name], name.startswith("gpu")
-    steps = 30 if on_gpu else 10
+    steps = 30 if on_gpu else 14
     keys, unrolled = shape.keys() | {"steps": steps}, {"scan_layers": False, "remat_policy": "none"}
     tuned = keys | unrolled | {"attention": "dot_product", "num_vocab_tiling": 8 if shape.vocabulary > 10000 else 4}
     contenders = ours(options, keys)
@@ -82,7 +82,6 @@ def overhead(options: argparse.Namespace) -> None:
     text = {"dataset_type": "auto", "grain_train_files": "{stdlib}/*.py", "tokenizer_path": "assets/tokenizer.demo"}
     contenders = {
         "data, logs, checkpoints": maxloom(keys | text | {"enable_checkpointing": True, "checkpoint_period": 50}),
-        "data and logs": maxloom(keys | text),
         "bare": maxloom(keys | {"enable_tensorboard": False}),
     }
     rounds = measure(options, contenders, steps_per_turn=1)
@@ -128,11 +127,15 @@ def generate(options: argparse.Namespace) -> None:
 
 def scaling(options: argparse.Namespace) -> None:
     base = SHAPES["deep"].keys() | {"per_device_batch_size": 1, "scan_layers": True, "remat_policy": "full"}
-    for key, values in (("max_target_length", (1024, 4096, 8192, 16384)), ("base_num_decoder_layers", (4, 16, 64))):
-        for value in values:
-            run = alone(maxloom(base | {key: value}, "train_compile"))
-            scratch = re.findall(r"([\d,.]+ MiB)  temporaries", run.output)[0]
-            print(f"  {key}={value}: {scratch} of temporaries, compiled in {run.seconds:.1f} s", flush=True)
+
+    def sweep(key: str, *values: int) -> Rounds:
+        return measure(options, {f"{key}={value}": maxloom(base | {key: value}, "train_compile") for value in values})
+
+    def scratch(run: Run) -> float:
+        return float(re.findall(r"([\d,.]+) MiB  temporaries", run.output)[0].replace(",", ""))
+
+    show(sweep("max_target_length", 1024, 4096, 8192, 16384), "MiB of temporaries", scratch)
+    show(sweep("base_num_decoder_layers", 4, 16, 64), "s to compile", lambda run: run.seconds)
 
 
 def tpu(options: argparse.Namespace) -> None:
@@ -144,14 +147,20 @@ def tpu(options: argparse.Namespace) -> None:
         keys = {"model_name": model, "per_device_batch_size": rows, "max_target_length": length}
         keys |= {"compile_topology": "v5e-256", "compile_topology_num_slices": 1}
         tuned = {"attention": "flash", "remat_policy": "full", "num_vocab_tiling": 8}
-        for name, trainer, own in (("maxloom", maxloom, {"dataset_type": "auto"}), ("MaxText", maxtext, tuned)):
-            with tempfile.TemporaryDirectory() as folder:
-                flags = f"--xla_dump_to={folder} --xla_dump_hlo_module_re=jit_train_step"
-                run = alone(trainer(keys | own, "train_compile", XLA_FLAGS=flags))
-                moved = collective_bytes(next(Path(folder).glob("*train_step*after_optimizations.txt")).read_text())
-            peak, total = re.findall(r"Peak memory: ([\d.]+)", run.output)[0], sum(moved.values()) / 2**30
-            kinds = ", ".join(f"{kind} {size / 2**30:.1f}" for kind, size in moved.items())
-            print(f"  {model} {name}: {peak} GiB, {run.seconds:.0f} s, {total:.2f} GiB moved ({kinds})", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            dump = f"--xla_dump_hlo_module_re=jit_train_step --xla_dump_to={folder}"
+            contenders = {
+                "maxloom": maxloom(keys | {"dataset_type": "auto"}, "train_compile", XLA_FLAGS=f"{dump}/maxloom"),
+                "MaxText": maxtext(keys | tuned, "train_compile", XLA_FLAGS=f"{dump}/MaxText"),
+            }
+            rounds = measure(options, contenders)
+            show(rounds, f"s to compile {model}", lambda run: run.seconds)
+            for name, run in rounds[0].items():
+                text = next(Path(folder, name).glob("*train_step*after_optimizations.txt")).read_text()
+                moved = {kind: size / 2**30 for kind, size in collective_bytes(text).items()}
+                kinds = ", ".join(f"{kind} {size:.1f}" for kind, size in moved.items())
+                peak = re.findall(r"Peak memory: ([\d.]+)", run.output)[0]
+                print(f"  {name}: peak {peak} GiB, {sum(moved.values()):.1f} GiB sent ({kinds})", flush=True)
 
 
 SUITES: dict[str, Callable[[argparse.Namespace], None]] = {

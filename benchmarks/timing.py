@@ -18,7 +18,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-_WARM_UP_STEPS = 2
+_WARM_UP_STEPS = 5  # The allocator takes a few steps to settle.
 
 
 class Command(NamedTuple):
@@ -56,10 +56,6 @@ def side_by_side(commands: Mapping[str, Command], steps_per_turn: int = 0) -> di
         for _ in itertools.zip_longest(*turns):
             pass
     return runs
-
-
-def alone(command: Command) -> Run:
-    return side_by_side({"": command})[""]
 
 
 def _turns(command: Command, steps_per_turn: int, run: Run) -> Iterator[None]:
