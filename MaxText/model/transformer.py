@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from MaxText.errors import Refusal
 from MaxText.kernels.cross_entropy import Head
 from MaxText.kernels.dropout import dropout, subkey
+from MaxText.kernels.embedding import look_up
 from MaxText.model.execution import RESIDUAL, Execution, Extras, Tokens
 from MaxText.model.initial import initial_values
 from MaxText.model.multi_token import Depth
@@ -125,7 +126,7 @@ class Transformer:
         if execution.iota_embed:
             exact = dataclasses.replace(execution.matmul, quantized=None)
             return execution.beside_weights(exact(jax.nn.one_hot(ids, len(table), dtype=execution.dtype), table))
-        return table.at[ids].get(mode="promise_in_bounds").astype(execution.dtype)
+        return look_up(execution.layout, table, ids, execution.dtype)
 
     def finish(self, params: Tree, x: jax.Array) -> jax.Array:
         """The final norm."""
