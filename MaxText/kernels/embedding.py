@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from MaxText.kernels.collectives import all_gather_weight
 from MaxText.parallel.layout import Layout, partition
 
 _GATHERS_THE_TABLE = {"tpu"}
@@ -25,7 +26,7 @@ def look_up(layout: Layout, table: jax.Array, ids: jax.Array, dtype: jnp.dtype) 
         return table.at[ids].get(mode="promise_in_bounds").astype(dtype)
 
     def shard(part: jax.Array, ids: jax.Array) -> jax.Array:
-        whole = lax.all_gather(part, embed, axis=1, tiled=True)
+        whole = all_gather_weight(part, embed, 1)
         if not vocab:
             return _rows(len(whole), whole, ids)
         own = ids - lax.axis_index(vocab) * len(whole)

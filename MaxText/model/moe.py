@@ -10,6 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from MaxText import console
 from MaxText.kernels import dispatch
+from MaxText.kernels.collectives import all_gather_weight
 from MaxText.kernels.grouped_matmul import GroupedMatmul
 from MaxText.model.execution import Execution, Extras
 from MaxText.model.mlp import activate, mlp_inits
@@ -61,7 +62,7 @@ def _chosen_experts(spec: MoeSpec, execution: Execution, x: jax.Array, routes: R
     def whole(kernel: jax.Array, *axes_by_dimension: tuple[str, ...]) -> jax.Array:
         for dimension, axes in enumerate(axes_by_dimension, 1):
             if axes:
-                kernel = jax.lax.all_gather(kernel.astype(execution.dtype), axes, axis=dimension, tiled=True)
+                kernel = all_gather_weight(kernel.astype(execution.dtype), axes, dimension)
         return kernel
 
     def shard(x: jax.Array, routes: Routes, kernels: Any) -> jax.Array:

@@ -136,6 +136,7 @@ def test_the_compilation_cache_and_the_debug_log(tmp_path):
             "compile_topology=v5p-8 optimizer_memory_host_offload=true remat_policy=qkv_proj_offloaded",
             r"[1-9]\.\d MiB  on the host",
         ),
+        ("compile_topology=v5e-4 gradient_accumulation_steps=2", "kernels: splash\n.*reduce-scatter"),
         pytest.param(
             "compile_topology=v4-8 ici_tensor_parallelism=2 sa_use_fused_bwd_kernel=true",
             "kernels: splash",
