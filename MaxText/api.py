@@ -6,9 +6,10 @@ from typing import Any
 
 from MaxText.errors import Refusal, RunFailure
 from MaxText.pyconfig import Request
-from MaxText.run import configure, training
+from MaxText.run.config import config_for_trained, config_for_training
 from MaxText.run.folder import RunFolder
-from MaxText.run.trained import Model
+from MaxText.run.train import train_run
+from MaxText.run.trained.model import Model
 
 __all__ = ["Model", "Refusal", "RunFailure", "TrainResult", "load", "train"]
 
@@ -23,10 +24,10 @@ class TrainResult:
 
 def train(config: str | os.PathLike[str] = "base.yml", **keys: Any) -> TrainResult:
     """Trains, or resumes the run of that name."""
-    resolved = configure.for_training(Request(os.fspath(config), keys))
-    return TrainResult(str(RunFolder.named(resolved.run).path), *training.train(resolved))
+    resolved = config_for_training(Request(os.fspath(config), keys))
+    return TrainResult(str(RunFolder.named(resolved.run).path), *train_run(resolved))
 
 
 def load(source: str | os.PathLike[str], **keys: Any) -> Model:
     """Opens a run folder or a checkpoint folder."""
-    return Model(configure.for_trained(Request(overrides=keys | {"load_parameters_path": os.fspath(source)})))
+    return Model(config_for_trained(Request(overrides=keys | {"load_parameters_path": os.fspath(source)})))

@@ -24,8 +24,8 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
 from MaxText import console, pyconfig  # noqa: E402
-from MaxText.data.batch import Share  # noqa: E402
-from MaxText.run.feeding import find_tokenizer, open_data  # noqa: E402
+from MaxText.data.batch import HostShard  # noqa: E402
+from MaxText.run.inputs.loader import find_tokenizer, open_data  # noqa: E402
 
 ROWS, REPEATS, BUFFER_ROWS = 8, 3, 64
 
@@ -53,7 +53,7 @@ def own_memory() -> float:
 def read_a_pass(keys: dict) -> dict:
     source, started = open_data(configure(keys | {"num_epoch": 1})).train, time.process_time()
     memory, late = own_memory(), None
-    for number, (batch, state, metrics) in enumerate(source.batches(Share.whole(ROWS))):
+    for number, (batch, state, metrics) in enumerate(source.batches(HostShard.whole(ROWS))):
         if not batch.loss_weights[0, 0]:
             break
         late = late or (state if metrics["data/passes"] > 0.5 else None)
@@ -65,7 +65,7 @@ def resume(keys: dict, state: dict) -> tuple[float, float]:
     """Seconds to open the data, which hashes up to 512 MiB of it, and from there to the next batch."""
     config, started = configure(keys | {"num_epoch": 1, "grain_worker_count": 0}), time.process_time()
     source, opened = open_data(config).train, time.process_time()
-    next(source.batches(Share.whole(ROWS), [state]))
+    next(source.batches(HostShard.whole(ROWS), [state]))
     return opened - started, time.process_time() - opened
 
 

@@ -17,10 +17,10 @@ from MaxText.data.batch import Batch
 from MaxText.inference.cache import CacheFormat, KVCache
 from MaxText.inference.runner import Runner
 from MaxText.parallel import runtime
-from MaxText.run.assemble import build_job
+from MaxText.run.job import build_job
 
 ROOT = Path(__file__).resolve().parents[1]
-JAX_CACHE = str(ROOT / ".pytest_cache" / "jax")
+JAX_CACHE = os.environ.get("TEST_JAX_CACHE") or str(ROOT / ".pytest_cache" / "jax")
 TINY = {
     "base_emb_dim": 32,
     "base_num_query_heads": 4,
@@ -65,8 +65,8 @@ def packed_batch(rows=ROWS, length=16, vocab_size=264, seed=0):
 def loss_and_gradients(job, batch=None):
     """Of the first step, as NumPy values."""
     batch = batch or packed_batch(job.plan.rows, job.plan.length, job.model.spec.vocab_size)
-    state = job.stepper.initial_state(job.model.init(0))
-    sums, grads = jax.jit(job.stepper.gradients)(state, jax.device_put(batch, job.batch_sharding(job.plan.rows)))
+    state = job.train_step.initial_state(job.model.init(0))
+    sums, grads = jax.jit(job.train_step.gradients)(state, jax.device_put(batch, job.batch_sharding(job.plan.rows)))
     return jax.device_get({"loss": sums.objective / batch.loss_weights.sum(), "gradients": grads})
 
 

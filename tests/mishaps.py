@@ -12,7 +12,7 @@ import pytest
 
 from MaxText import cli
 from MaxText.model.transformer import Transformer
-from MaxText.run import training
+from MaxText.run import train as training
 from MaxText.telemetry.recorder import Recorder
 from tests import kit
 

@@ -122,7 +122,7 @@ class Checkpoints:
 
         lane.wait()
         if lane.store.local:
-            contents = contents._replace(about=contents.about | {"layout": self._layout})
+            contents = contents._replace(metadata=contents.metadata | {"layout": self._layout})
         lane.pending = lane.thread.submit(self._write, lane, step, target, contents, release)
         lane.pending.add_done_callback(lambda _: on_host.set())
         on_host.wait()
@@ -150,8 +150,8 @@ class Checkpoints:
         with hosts.together():
             store.clear_leftovers()
             sound = filter(None, (store.open(step) for step in store.steps() if step > stored.step))
-            later = [saved for saved in sound if saved.about["run_id"] == stored.about["run_id"]]
-        own = {saved.step: saved for saved in later if saved.about["layout"] == self._layout}
+            later = [saved for saved in sound if saved.metadata["run_id"] == stored.metadata["run_id"]]
+        own = {saved.step: saved for saved in later if saved.metadata["layout"] == self._layout}
         common = set(own).intersection(*hosts.gather(list(own)))
         if common:
             return own[max(common)]

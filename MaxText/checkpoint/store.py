@@ -22,7 +22,7 @@ _DRAFT, _DISCARDED, _ASIDE = ".partial", ".removed", "set_aside"
 class Contents(NamedTuple):
     tree: trees.Tree
     data_state: dict[str, Any]  # This host's.
-    about: dict[str, Any]  # Any JSON that describes the run.
+    metadata: dict[str, Any]  # Any JSON that describes the run.
 
 
 class Saved(NamedTuple):
@@ -31,7 +31,7 @@ class Saved(NamedTuple):
     step: int
     items: epath.Path
     data_states: list[dict[str, Any]]  # One for each host that saved.
-    about: dict[str, Any]
+    metadata: dict[str, Any]
 
 
 class Store:
@@ -54,8 +54,8 @@ class Store:
         if fault := integrity.find_fault(checkpoint, team):
             team.from_first(self._set_aside, checkpoint, f"is not sound: {fault}")
             return None
-        states, about = (json.loads(storage.read(checkpoint / name)) for name in (_DATA_STATES, integrity.ABOUT))
-        return Saved(step, checkpoint / "items", states["hosts"], about)
+        states, metadata = (json.loads(storage.read(checkpoint / name)) for name in (_DATA_STATES, integrity.ABOUT))
+        return Saved(step, checkpoint / "items", states["hosts"], metadata)
 
     def clear_leftovers(self) -> None:
         """Of a process that was killed while it saved or removed a checkpoint."""
@@ -78,8 +78,8 @@ class Store:
         try:
             with hosts.together(self.channel):
                 if team.index == 0:
-                    about = json.dumps({"format": integrity.FORMAT} | contents.about, indent=1)
-                    storage.write(draft / integrity.ABOUT, about.encode())
+                    metadata = json.dumps({"format": integrity.FORMAT} | contents.metadata, indent=1)
+                    storage.write(draft / integrity.ABOUT, metadata.encode())
                 writing = arrays.Writing(draft / "items", contents.tree, self._keys, self.local)
                 on_host()
                 writing.wait()

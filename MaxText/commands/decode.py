@@ -14,14 +14,14 @@ from MaxText.data.formats.decoding import open_text
 from MaxText.errors import Refusal, RunFailure
 from MaxText.parallel import hosts
 from MaxText.pyconfig import Request, load
-from MaxText.run import configure
-from MaxText.run.trained import Loaded
+from MaxText.run.config import config_for_trained
+from MaxText.run.trained.model import Loaded
 
 
 def run(request: Request) -> None:
     if load(request).checkpoint.load_full_state_path:
         raise Refusal("decode needs only the weights. Give that path as load_parameters_path.")
-    config = configure.for_trained(request)
+    config = config_for_trained(request)
     keys = config.decode
     if keys.prompts_file and "prompt" in config.changed():
         raise Refusal("prompt and prompts_file are both set. Keep one.")

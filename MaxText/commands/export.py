@@ -7,10 +7,11 @@ The folder gets safetensors in weight_dtype, config.json and the tokenizer.
 
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Request, load
-from MaxText.run import configure, exporting
+from MaxText.run.config import config_for_trained
+from MaxText.run.trained import export
 
 
 def run(request: Request) -> None:
     if load(request).checkpoint.load_full_state_path:
         raise Refusal("export needs only the weights. Give that path as load_parameters_path.")
-    exporting.export(configure.for_trained(request))
+    export.export(config_for_trained(request))

@@ -8,11 +8,12 @@ load_parameters_path may name the source instead, which converts a Hugging Face 
 
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Request, load
-from MaxText.run import configure, exporting
+from MaxText.run.config import config_for_trained
+from MaxText.run.trained import export
 
 
 def run(request: Request) -> None:
     keys = load(request).checkpoint
     if not (keys.load_full_state_path or keys.load_parameters_path):
         raise Refusal("No source is named. Set load_full_state_path to a run or a checkpoint; run_name names the copy.")
-    exporting.write_parameters(configure.for_trained(request))
+    export.write_parameters(config_for_trained(request))

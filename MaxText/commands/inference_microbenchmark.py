@@ -16,12 +16,12 @@ from MaxText.errors import Refusal
 from MaxText.inference.engine import Generation
 from MaxText.parallel import hosts
 from MaxText.pyconfig import Request
-from MaxText.run import configure
-from MaxText.run.trained import Loaded
+from MaxText.run.config import config_for_trained
+from MaxText.run.trained.model import Loaded
 
 
 def run(request: Request) -> None:
-    config = configure.for_trained(request)
+    config = config_for_trained(request)
     keys, results = config.serve, _metadata(config.serve.inference_metadata_file)
     if keys.inference_benchmark_test:
         config = config.replace(skip_jax_distributed_system=True)

@@ -7,8 +7,9 @@ It takes the keys of `train`. With batches_file, every row until `steps` or the 
 """
 
 from MaxText.pyconfig import Request
-from MaxText.run import configure, inspection
+from MaxText.run.config import config_for_training
+from MaxText.run.inputs import inspection
 
 
 def run(request: Request) -> None:
-    inspection.inspect(configure.for_training(request))
+    inspection.inspect(config_for_training(request))

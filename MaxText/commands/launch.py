@@ -22,7 +22,7 @@ from MaxText.parallel.topology import Topology
 from MaxText.pyconfig import Config, Request, load
 from MaxText.pyconfig.files import ROOT
 from MaxText.run.folder import RunFolder
-from MaxText.run.planning import find_target, for_planning, job_without_data
+from MaxText.run.planning.search import find_target, for_planning, job_without_data
 
 _DATA_KEYS = {"dataset_type", "grain_train_files", "data_mixture", "dataset_path", "hf_path", "load_lingua_state_path"}
 

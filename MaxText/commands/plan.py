@@ -7,7 +7,7 @@ Without compile_topology, it plans for this machine.
 
 from MaxText import console
 from MaxText.pyconfig import Request
-from MaxText.run.planning import choose_layout, find_target, for_planning
+from MaxText.run.planning.search import choose_layout, find_target, for_planning
 
 
 def run(request: Request) -> None:

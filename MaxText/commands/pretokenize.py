@@ -8,14 +8,14 @@ maxloom pretokenize grain_train_files='corpus/*.jsonl.zst' tokenizer_path=my.mod
 from MaxText import console
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Request, load
-from MaxText.run import configure
-from MaxText.run.corpora import cache_root, source_key
-from MaxText.run.feeding import open_sources
+from MaxText.run.config import config_for_training
+from MaxText.run.inputs.corpora import cache_root, source_key
+from MaxText.run.inputs.loader import open_sources
 
 
 def run(request: Request) -> None:
     source_key(load(request))  # Without data, `configure` would choose the demo.
-    config = configure.for_training(request)
+    config = config_for_training(request)
     keys = config.data
     if keys.token_cache is False:
         raise Refusal("token_cache=false, so training would not read the cache. Leave it unset.")

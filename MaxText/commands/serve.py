@@ -15,8 +15,8 @@ from MaxText import console
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Request
 from MaxText.pyconfig.sections.inference import ServeKeys
-from MaxText.run import configure
-from MaxText.run.trained import Loaded
+from MaxText.run.config import config_for_trained
+from MaxText.run.trained.model import Loaded
 from MaxText.serving.completions import ServedModel
 from MaxText.serving.scheduler import Scheduler
 
@@ -28,7 +28,7 @@ def run(request: Request) -> None:
 
     from MaxText.serving.app import Server
 
-    config = configure.for_trained(request)
+    config = config_for_trained(request)
     keys, length = config.serve, config.batch.max_target_length
     for key in sorted(key for key in config.changed() if key.startswith(("decode_", "prompt", "max_prefill"))):
         console.warn(f"{key} has no effect on serve, where each request brings its own settings.")

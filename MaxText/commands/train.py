@@ -10,13 +10,14 @@ import sys
 
 from MaxText import console
 from MaxText.pyconfig import Config, Request
-from MaxText.run import configure, training
+from MaxText.run.config import config_for_training
 from MaxText.run.folder import RunFolder
+from MaxText.run.train import train_run
 
 
 def run(request: Request) -> None:
-    config = configure.for_training(request)
-    progress, folder = training.train(config), RunFolder.named(config.run)
+    config = config_for_training(request)
+    progress, folder = train_run(config), RunFolder.named(config.run)
     console.say(f"Trained {progress.steps} steps. The run is in {folder.path}")
     if config.checkpoint.enable_checkpointing and folder.tokenizer.exists():
         console.say(f"Sample from it with:\n  {_decode_command(config)}")

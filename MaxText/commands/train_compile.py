@@ -15,9 +15,9 @@ from MaxText.cluster import program
 from MaxText.errors import Refusal
 from MaxText.model.weights import path_name
 from MaxText.pyconfig import Request
-from MaxText.run.assemble import Job
-from MaxText.run.compiling import compile_step, save_step
-from MaxText.run.planning import GIB, find_target, for_planning, job_without_data, try_to_fit
+from MaxText.run.compile import compile_step, save_step
+from MaxText.run.job import Job
+from MaxText.run.planning.search import GIB, find_target, for_planning, job_without_data, try_to_fit
 
 
 def run(request: Request) -> None:

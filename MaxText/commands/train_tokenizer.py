@@ -8,8 +8,8 @@ from etils import epath
 from MaxText import console
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Request, load
-from MaxText.run.corpora import train_corpora
-from MaxText.run.tokenizing import train_model
+from MaxText.run.inputs.corpora import train_corpora
+from MaxText.run.inputs.tokenizer import train_model
 from MaxText.tokenizer.sentence_piece import SentencePieceTokenizer
 
 

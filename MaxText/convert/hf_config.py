@@ -200,14 +200,14 @@ def _traits(spec: ModelSpec) -> dict[str, Any]:
     if moe := last.moe:
         traits |= {
             "num_experts": moe.experts,
-            "num_experts_per_tok": moe.chosen,
+            "num_experts_per_tok": moe.top_k,
             "base_moe_mlp_dim": moe.hidden,
             "shared_experts": last.mlp.hidden // moe.hidden if last.mlp else 0,
             "routed_score_func": moe.score,
             "norm_topk_prob": moe.normalized,
             "routed_scaling_factor": moe.scale,
             "n_routing_groups": moe.groups,
-            "topk_routing_group": moe.chosen_groups,
+            "topk_routing_group": moe.top_groups,
             "routed_bias": moe.biased or moe.score == "sigmoid",  # DeepSeek-V3 always has one, which may be 0.
         }
     return traits

@@ -27,27 +27,27 @@ class Batch(NamedTuple):
         return cls(inputs, targets, positions, segment_ids, np.zeros((rows, length), np.float32))
 
 
-class Delivery(NamedTuple):
+class BatchWithState(NamedTuple):
     batch: Batch
     state: State  # Continues after this batch.
     metrics: dict[str, float]
 
 
-class Share(NamedTuple):
+class HostShard(NamedTuple):
     """The part of every global batch that one host loads. Hosts whose devices hold the same rows overlap."""
 
     total: int
     rows: tuple[int, ...]  # Ascending.
 
     @classmethod
-    def whole(cls, total: int) -> "Share":
+    def whole(cls, total: int) -> "HostShard":
         return cls(total, tuple(range(total)))
 
 
 class Source(Protocol):
     packed: bool  # False promises one document per row, with any padding at its end.
 
-    def batches(self, share: Share, states: Sequence[State] = ()) -> Iterator[Delivery]:
+    def batches(self, share: HostShard, states: Sequence[State] = ()) -> Iterator[BatchWithState]:
         """Never ends: after the data come batches of padding, so hosts need not agree on who ran out first.
 
         `states` has the last state of each host that saved, however many there were. The global batches depend

@@ -12,7 +12,7 @@ import numpy as np
 from MaxText.inference.cache import KVCache, PromptCache
 from MaxText.inference.quantized import is_quantized, widen
 from MaxText.inference.sampling import Sampler
-from MaxText.model.execution import RESIDUAL, Tokens
+from MaxText.model.execution import RESIDUAL, Context
 from MaxText.model.matrices import matrix_sides
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree, path_name
@@ -42,7 +42,7 @@ class Runner:
         params.pop("mtp", None)
         self._outer = jax.jit(self._narrowed)(params)
         params.clear()
-        self._embed = jax.jit(lambda params, ids, positions: model.embed(params, ids, Tokens(positions)))
+        self._embed = jax.jit(lambda params, ids, positions: model.embed(params, ids, Context(positions)))
         self._layer = jax.jit(self._run_layer, static_argnames=("name", "prompt"), donate_argnames="caches")
         self._logits = jax.jit(self._logits_of, out_shardings=replicated)
         self._choose = jax.jit(self._choose_from, static_argnames="scored", out_shardings=replicated)
@@ -93,7 +93,7 @@ class Runner:
     ) -> Any:
         stack, execution = self.model.stacks[name], self.model.execution
         caches = [PromptCache(execution.attention)] * len(stack.blocks) if prompt else caches
-        x, caches, _ = stack.once(widen(weights, execution.dtype), x, Tokens(positions), caches)
+        x, caches, _ = stack.once(widen(weights, execution.dtype), x, Context(positions), caches)
         return execution.layout.constrain(x, RESIDUAL), [cache.entries for cache in caches] if prompt else caches
 
     def _logits_of(self, params: Tree, hidden: jax.Array) -> jax.Array:

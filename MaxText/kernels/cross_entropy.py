@@ -97,33 +97,33 @@ def _sweep(
             logits = jnp.where(columns < head.vocab_size, capped, MASKED) if padded else capped
             local = targets - columns[0]
             picked = jnp.take_along_axis(logits, jnp.clip(local, 0, width - 1)[:, None], axis=1)[:, 0]
-            peak = across_vocab(lax.pmax, logits.max(-1))
-            sums = jnp.exp(logits - peak[:, None]).sum(-1), jnp.where((local >= 0) & (local < width), picked, 0)
+            running_max = across_vocab(lax.pmax, logits.max(-1))
+            sums = jnp.exp(logits - running_max[:, None]).sum(-1), jnp.where((local >= 0) & (local < width), picked, 0)
             total, picked = across_vocab(lax.psum, jnp.stack(sums))
-            log_total = peak + jnp.log(total)
+            logsumexp = running_max + jnp.log(total)
             if weights is None:
-                return None, (log_total - picked, log_total, None)
-            chance = jnp.exp(logits - log_total[:, None]) * (1 + 2 * z_loss * log_total)[:, None]
-            grad = (chance - (columns == targets[:, None])) * (weights * head.scale)[:, None]
+                return None, (logsumexp - picked, logsumexp, None)
+            probs = jnp.exp(logits - logsumexp[:, None]) * (1 + 2 * z_loss * logsumexp)[:, None]
+            grad = (probs - (columns == targets[:, None])) * (weights * head.scale)[:, None]
             if head.soft_cap:
                 grad *= 1 - jnp.square(capped / head.soft_cap)
             grad = grad.astype(matmul.dtype)
             kernel_grad = (kernel_grad + matmul.wide("dt,tv->dv", matmul.transposed(hidden), grad)).astype(sum_dtype)
             hidden_grad = matmul.wide(back, grad, back_kernel).astype(hidden.dtype)
-            return kernel_grad, (log_total - picked, log_total, hidden_grad)
+            return kernel_grad, (logsumexp - picked, logsumexp, hidden_grad)
 
         start = None if weights is None else jnp.zeros(kernel.shape, sum_dtype)
         kernel_grad, outputs = lax.scan(chunk, start, jax.tree.map(cut, (hidden, targets, weights)))
-        losses, log_totals, hidden_grad = jax.tree.map(join, outputs)
+        losses, logsumexps, hidden_grad = jax.tree.map(join, outputs)
         if kernel_grad is None:
-            return losses, log_totals, None
+            return losses, logsumexps, None
         if scattered:
             kernel_grad = lax.psum_scatter(kernel_grad, scattered, scatter_dimension=0, tiled=True)
         if summed:
             kernel_grad = lax.psum(kernel_grad, summed)
         grads = across_vocab(lax.psum, hidden_grad), kernel_grad.astype(kernel_dtype)
         # Left free, the compiler puts the scatter last, and holds the whole gradient through the backward pass.
-        return losses, log_totals, lax.optimization_barrier(grads) if scattered else grads
+        return losses, logsumexps, lax.optimization_barrier(grads) if scattered else grads
 
     by_token, by_column = partition(batch, length), partition(scattered, vocab)
     outputs = (by_token, by_token, None if weights is None else (by_token, by_column))
@@ -132,25 +132,25 @@ def _sweep(
     )
 
 
-def _sums(z_loss: float, losses: jax.Array, log_totals: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _sums(z_loss: float, losses: jax.Array, logsumexps: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
     cross_entropy = jnp.sum(losses * weights)
-    return cross_entropy + z_loss * jnp.sum(jnp.square(log_totals) * weights), cross_entropy
+    return cross_entropy + z_loss * jnp.sum(jnp.square(logsumexps) * weights), cross_entropy
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _loss(
     head: Head, z_loss: float, hidden: jax.Array, kernel: jax.Array, targets: jax.Array, weights: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    losses, log_totals, _ = _sweep(head, z_loss, hidden, kernel, targets, None)
-    return _sums(z_loss, losses, log_totals, weights)
+    losses, logsumexps, _ = _sweep(head, z_loss, hidden, kernel, targets, None)
+    return _sums(z_loss, losses, logsumexps, weights)
 
 
 def _forward(
     head: Head, z_loss: float, hidden: jax.Array, kernel: jax.Array, targets: jax.Array, weights: jax.Array
 ) -> tuple[tuple[jax.Array, jax.Array], Any]:
     """Forms the gradients while a chunk's logits are at hand, which saves computing them again."""
-    losses, log_totals, grads = _sweep(head, z_loss, hidden, kernel, targets, weights)
-    return _sums(z_loss, losses, log_totals, weights), grads
+    losses, logsumexps, grads = _sweep(head, z_loss, hidden, kernel, targets, weights)
+    return _sums(z_loss, losses, logsumexps, weights), grads
 
 
 def _backward(head: Head, z_loss: float, grads: Any, upstream: tuple[jax.Array, jax.Array]) -> tuple[Any, ...]:

@@ -40,7 +40,7 @@ def compiler_options(platform: str) -> dict[str, Any]:
 
 
 def peak_tflops(device_kind: str) -> float | None:
-    return next((peak for name, peak in _PEAK_TFLOPS.items() if name in device_kind), None)
+    return next((running_max for name, running_max in _PEAK_TFLOPS.items() if name in device_kind), None)
 
 
 def settle_memory_keys(keys: MemoryKeys, device: Any, layers: int, bytes_without_remat: float) -> MemoryKeys:

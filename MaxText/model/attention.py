@@ -9,7 +9,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from MaxText.kernels.attention.options import AttentionOptions
 from MaxText.model.dense import Dense
-from MaxText.model.execution import Execution, LayerCache, Tokens
+from MaxText.model.execution import Context, Execution, LayerCache
 from MaxText.model.norm import Norm
 from MaxText.model.rope import rotate
 from MaxText.model.spec import AttentionSpec, ModelSpec
@@ -38,7 +38,7 @@ class Attention(nnx.Module):
         out_init = model.init(Init("normal", (spec.heads * spec.head_dim) ** -0.5), ends_branch=True)
         self.out = Dense(heads, embed, out_init, matmul, spec.bias)
 
-    def __call__(self, x: jax.Array, tokens: Tokens, cache: LayerCache | None) -> tuple[jax.Array, LayerCache | None]:
+    def __call__(self, x: jax.Array, context: Context, cache: LayerCache | None) -> tuple[jax.Array, LayerCache | None]:
         spec = self.spec
         if spec.fused:
             query, key, value = jnp.unstack(self.qkv_proj(x), axis=2)
@@ -48,10 +48,10 @@ class Attention(nnx.Module):
         if spec.qk_norm:
             query, key = self.query_norm(query), self.key_norm(key)
         if spec.rope:
-            query, key = rotate(query, tokens.positions, spec.rope), rotate(key, tokens.positions, spec.rope)
+            query, key = rotate(query, context.positions, spec.rope), rotate(key, context.positions, spec.rope)
         if spec.query_scale is not None:
             query *= spec.query_scale
-        mixed, cache = mix(query, key, value, spec, self.execution, tokens, cache)
+        mixed, cache = attend(query, key, value, spec, self.execution, context, cache)
         return checkpoint_name(self.out(mixed), "out_proj"), cache
 
 
@@ -63,13 +63,13 @@ def by_head(execution: Execution, query: jax.Array, key: jax.Array, value: jax.A
     return [layout.constrain(x, axes) for x, axes in ((query, query_axes), (key, kv_axes), (value, kv_axes))]
 
 
-def mix(
+def attend(
     query: jax.Array,
     key: jax.Array,
     value: jax.Array,
     spec: AttentionSpec,
     execution: Execution,
-    tokens: Tokens,
+    context: Context,
     cache: LayerCache | None,
 ) -> tuple[jax.Array, LayerCache | None]:
     """Each query's mixture of the values, from the kernel or through the cache."""
@@ -84,6 +84,6 @@ def mix(
         float32_scores=execution.precision.float32_logits,
     )
     if cache is not None:
-        return cache.attend(query, key, value, tokens.positions, options)
-    segments = tokens.segment_ids if execution.packed else None
-    return execution.attention(query, key, value, segments, options, tokens.dropout_key), None
+        return cache.attend(query, key, value, context.positions, options)
+    segments = context.segment_ids if execution.packed else None
+    return execution.attention(query, key, value, segments, options, context.dropout_key), None

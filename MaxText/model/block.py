@@ -7,7 +7,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from MaxText.kernels.dropout import dropout, subkey
 from MaxText.model.attention import Attention
-from MaxText.model.execution import RESIDUAL, Execution, Extras, LayerCache, Tokens
+from MaxText.model.execution import RESIDUAL, Aux, Context, Execution, LayerCache
 from MaxText.model.latent_attention import LatentAttention
 from MaxText.model.mlp import Mlp
 from MaxText.model.moe import Moe
@@ -37,36 +37,36 @@ class Block(nnx.Module):
             self.post_ffw_norm = Norm(model.embed, model.norm)
 
     def __call__(
-        self, x: jax.Array, tokens: Tokens, cache: LayerCache | None = None
-    ) -> tuple[jax.Array, LayerCache | None, Extras]:
-        spec, key, edge = self.spec, tokens.dropout_key, self.execution.beside_weights
-        x = checkpoint_name(self._spread(x), "decoder_layer_input")
-        normed = self._spread(self.pre_self_attention_layer_norm(x))
-        branch, cache = self.self_attention(edge(normed), tokens._replace(dropout_key=subkey(key, 0)), cache)
-        branch = edge(branch)
+        self, x: jax.Array, context: Context, cache: LayerCache | None = None
+    ) -> tuple[jax.Array, LayerCache | None, Aux]:
+        spec, key, constrain = self.spec, context.dropout_key, self.execution.beside_weights
+        x = checkpoint_name(self._constrain(x), "decoder_layer_input")
+        normed = self._constrain(self.pre_self_attention_layer_norm(x))
+        branch, cache = self.self_attention(constrain(normed), context._replace(dropout_key=subkey(key, 0)), cache)
+        branch = constrain(branch)
         if spec.post_attention_norm:
             branch = self.post_self_attention_norm(branch)
-        h = x + self._spread(dropout(branch, self.dropout_rate, subkey(key, 1)))
+        h = x + self._constrain(dropout(branch, self.dropout_rate, subkey(key, 1)))
 
         if spec.residual != "parallel_shared_norm":
-            normed = self._spread(self.post_self_attention_layer_norm(h if spec.residual == "sequential" else x))
-        branch, extras = self._feed_forward(edge(normed), tokens, decoding=cache is not None)
-        branch = edge(branch)
+            normed = self._constrain(self.post_self_attention_layer_norm(h if spec.residual == "sequential" else x))
+        branch, aux = self._feed_forward(constrain(normed), context, decoding=cache is not None)
+        branch = constrain(branch)
         if spec.post_mlp_norm:
             branch = self.post_ffw_norm(branch)
-        y = h + self._spread(dropout(branch, self.dropout_rate, subkey(key, 2)))
-        return y, cache, extras | (_statistics(y) if self.execution.record_activations else {})
+        y = h + self._constrain(dropout(branch, self.dropout_rate, subkey(key, 2)))
+        return y, cache, aux | (_statistics(y) if self.execution.record_activations else {})
 
-    def _feed_forward(self, x: jax.Array, tokens: Tokens, decoding: bool) -> tuple[jax.Array, Extras]:
+    def _feed_forward(self, x: jax.Array, context: Context, decoding: bool) -> tuple[jax.Array, Aux]:
         if not self.spec.moe:
             return self.mlp(x), {}
-        routed, extras = self.MoeBlock_0(x, tokens.segment_ids, decoding)
-        return routed + self.shared_experts(x) if self.spec.mlp else routed, extras
+        routed, aux = self.MoeBlock_0(x, context.segment_ids, decoding)
+        return routed + self.shared_experts(x) if self.spec.mlp else routed, aux
 
-    def _spread(self, x: jax.Array) -> jax.Array:
+    def _constrain(self, x: jax.Array) -> jax.Array:
         return self.execution.layout.constrain(x, RESIDUAL)
 
 
-def _statistics(y: jax.Array) -> Extras:
+def _statistics(y: jax.Array) -> Aux:
     y = jax.lax.stop_gradient(y).astype(jnp.float32)
     return {"activ_mean": y.mean(), "activ_stdev": y.std(), "activ_fraction_zero": jnp.mean(y == 0)}

@@ -28,7 +28,7 @@ def activation_values(spec: ModelSpec) -> int:
         if block.mlp:
             total += 5 * block.mlp.hidden
         if moe := block.moe:
-            total += (moe.experts if moe.kernel == "dense" else moe.chosen) * (5 * moe.hidden + 2 * spec.embed)
+            total += (moe.experts if moe.kernel == "dense" else moe.top_k) * (5 * moe.hidden + 2 * spec.embed)
     return total
 
 
@@ -38,7 +38,7 @@ def _trained_blocks(spec: ModelSpec) -> list[BlockSpec]:
 
 def _active_weights(block: BlockSpec, embed: int) -> int:
     dense = (len(block.mlp.activations) + 1) * block.mlp.hidden if block.mlp else 0
-    routed = block.moe.experts + 3 * block.moe.chosen * block.moe.hidden if block.moe else 0
+    routed = block.moe.experts + 3 * block.moe.top_k * block.moe.hidden if block.moe else 0
     return _attention_weights(block.attention, embed) + embed * (dense + routed)
 
 

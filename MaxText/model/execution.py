@@ -46,7 +46,7 @@ class Execution:
         return self.layout.constrain(x, ("activation_batch", "activation_length", None))
 
 
-class Tokens(NamedTuple):
+class Context(NamedTuple):
     """What the layers know of their input besides its values."""
 
     positions: jax.Array  # [batch, length]
@@ -64,4 +64,4 @@ class LayerCache(Protocol):
 
 
 # By-products of a layer. One whose name starts with `activ_` is a mean; every other is a sum over the rows.
-Extras = dict[str, Any]
+Aux = dict[str, Any]

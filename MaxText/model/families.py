@@ -160,14 +160,14 @@ def _moe(keys: ExpertKeys, hidden: int, activation: str) -> MoeSpec:
     grouped = keys.n_routing_groups > 1
     return MoeSpec(
         experts=keys.num_experts,
-        chosen=keys.num_experts_per_tok,
+        top_k=keys.num_experts_per_tok,
         hidden=hidden,
         activation=activation,
         score=keys.routed_score_func or "softmax",
         normalized=_settled(keys.norm_topk_prob, keys.routed_score_func != "softmax"),
         scale=keys.routed_scaling_factor,
         groups=keys.n_routing_groups if grouped else 1,
-        chosen_groups=keys.topk_routing_group if grouped else 1,
+        top_groups=keys.topk_routing_group if grouped else 1,
         biased=keys.routed_bias,
         bias_rate=keys.routed_bias_update_rate,
         capacity_factor=max(keys.capacity_factor, 0),

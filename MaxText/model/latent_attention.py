@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from MaxText.model.attention import by_head, mix
+from MaxText.model.attention import attend, by_head
 from MaxText.model.dense import Dense
-from MaxText.model.execution import Execution, LayerCache, Tokens
+from MaxText.model.execution import Context, Execution, LayerCache
 from MaxText.model.norm import Norm
 from MaxText.model.rope import rotate
 from MaxText.model.spec import AttentionSpec, ModelSpec, NormSpec
@@ -42,7 +42,7 @@ class LatentAttention(nnx.Module):
             {"heads": spec.heads, "kv": latent.value_dim}, {"embed": embed}, init, execution.matmul, spec.bias
         )
 
-    def __call__(self, x: jax.Array, tokens: Tokens, cache: LayerCache | None) -> tuple[jax.Array, LayerCache | None]:
+    def __call__(self, x: jax.Array, context: Context, cache: LayerCache | None) -> tuple[jax.Array, LayerCache | None]:
         spec, execution = self.spec, self.execution
         query = self.wq_b(self.q_norm(self._whole(self.wq_a(x)))) if self.bottleneck else self.query(x)
         query, rotary_query = jnp.split(query * self.scale, [self.plain_dim], axis=-1)
@@ -50,19 +50,19 @@ class LatentAttention(nnx.Module):
         latent = self.kv_norm(latent)
         if spec.rope:
             rotary_query, rotary_key = (
-                rotate(part, tokens.positions, spec.rope) for part in (rotary_query, rotary_key)
+                rotate(part, context.positions, spec.rope) for part in (rotary_query, rotary_key)
             )
 
         if cache is None:
             key, value = jnp.split(self.wkv_b(latent[:, :, 0]), [self.plain_dim], axis=-1)
             key = _join(key, jnp.broadcast_to(rotary_key, rotary_query.shape))
             query, key, value = by_head(execution, _join(query, rotary_query), key, value)
-            mixed, _ = mix(query, key, value, spec, execution, tokens, None)
+            mixed, _ = attend(query, key, value, spec, execution, context, None)
         else:  # The cache holds the latent alone, so its expansion moves to the queries and to the result.
             to_key, to_value = jnp.split(self.wkv_b.kernel[...], [self.plain_dim], axis=-1)
             query = execution.matmul.wide("bshc,rhc->bshr", query, to_key).astype(x.dtype)
             query, key = _join(query, rotary_query), _join(latent, rotary_key)
-            mixed, cache = mix(query, key, latent, spec, execution, tokens, cache)
+            mixed, cache = attend(query, key, latent, spec, execution, context, cache)
             mixed = execution.matmul.wide("bshr,rhc->bshc", mixed, to_value).astype(x.dtype)
         return checkpoint_name(self.out(mixed), "out_proj"), cache
 

@@ -12,7 +12,7 @@ from MaxText import console
 from MaxText.kernels import dispatch
 from MaxText.kernels.collectives import all_gather_weight
 from MaxText.kernels.grouped_matmul import GroupedMatmul
-from MaxText.model.execution import Execution, Extras
+from MaxText.model.execution import Aux, Execution
 from MaxText.model.mlp import activate, mlp_inits
 from MaxText.model.router import Router, Routes
 from MaxText.model.spec import ModelSpec, MoeSpec
@@ -32,11 +32,11 @@ class Moe(nnx.Module):
         self.wi_0, self.wi_1 = (declare((spec.experts, model.embed, spec.hidden), _INPUT_AXES, first) for _ in range(2))
         self.wo = declare((spec.experts, spec.hidden, model.embed), ("exp", "mlp", "embed_no_exp"), last)
 
-    def __call__(self, x: jax.Array, segment_ids: jax.Array | None, decoding: bool) -> tuple[jax.Array, Extras]:
-        routes, extras = self.gate(x, segment_ids, decoding)
+    def __call__(self, x: jax.Array, segment_ids: jax.Array | None, decoding: bool) -> tuple[jax.Array, Aux]:
+        routes, aux = self.gate(x, segment_ids, decoding)
         apply = _every_expert if self.spec.kernel == "dense" else _chosen_experts
         y = apply(self.spec, self.execution, x, routes, (self.wi_0[...], self.wi_1[...], self.wo[...]))
-        return checkpoint_name(y, "mlpwo"), extras
+        return checkpoint_name(y, "mlpwo"), aux
 
 
 def _every_expert(spec: MoeSpec, execution: Execution, x: jax.Array, routes: Routes, kernels: Any) -> jax.Array:

@@ -6,7 +6,7 @@ from flax import nnx
 
 from MaxText.model.block import Block
 from MaxText.model.dense import Dense
-from MaxText.model.execution import Execution, Extras, Tokens
+from MaxText.model.execution import Aux, Context, Execution
 from MaxText.model.norm import Norm
 from MaxText.model.spec import ModelSpec
 from MaxText.model.weights import Init
@@ -19,8 +19,8 @@ class Depth(nnx.Module):
         self.projection = Dense({"mlp": 2 * embed}, {"embed": embed}, init, execution.matmul)
         self.block = Block(model.blocks[-1], model, execution)
 
-    def __call__(self, hidden: jax.Array, embedded: jax.Array, tokens: Tokens) -> tuple[jax.Array, Extras]:
+    def __call__(self, hidden: jax.Array, embedded: jax.Array, context: Context) -> tuple[jax.Array, Aux]:
         joined = jnp.concatenate([self.embedding_norm(embedded), self.hidden_norm(hidden)], axis=-1)
-        edge = self.block.execution.beside_weights
-        y, _, extras = self.block(edge(self.projection(edge(joined))), tokens)
-        return self.final_norm(y), extras
+        constrain = self.block.execution.beside_weights
+        y, _, aux = self.block(constrain(self.projection(constrain(joined))), context)
+        return self.final_norm(y), aux

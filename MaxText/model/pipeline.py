@@ -15,12 +15,12 @@ from jax import lax
 
 from MaxText.errors import Refusal
 from MaxText.kernels.dropout import subkey
-from MaxText.model.execution import RESIDUAL, Execution, Extras, Tokens
+from MaxText.model.execution import RESIDUAL, Aux, Context, Execution
 from MaxText.model.remat import rematerialized
 from MaxText.model.weights import Tree
 from MaxText.pyconfig.sections.cluster import PipelineKeys
 
-Layer = Callable[[Tree, jax.Array, Tokens], tuple[jax.Array, list[Extras]]]
+Layer = Callable[[Tree, jax.Array, Context], tuple[jax.Array, list[Aux]]]
 _IDLE = -1
 
 
@@ -59,19 +59,19 @@ class Pipeline:
     places: np.ndarray
     microbatches: int
 
-    def __call__(self, layers: Tree, x: jax.Array, tokens: Tokens) -> tuple[jax.Array, list[Extras]]:
+    def __call__(self, layers: Tree, x: jax.Array, context: Context) -> tuple[jax.Array, list[Aux]]:
         """Takes parameters with the layer axis first. Returns the extras in that order too."""
         keys, count = self.execution.pipeline, self.microbatches
         stages, repeats, _ = self.places.shape
         lag = 1 + keys.pipeline_delay_activation_forwarding
         stage, weights = jnp.arange(stages), jax.tree.map(self._arrange, layers, self.weights)
-        marks = jax.tree.map(self._cut, tokens._replace(dropout_key=None))
+        marks = jax.tree.map(self._cut, context._replace(dropout_key=None))
 
-        def work(weights: Tree, x: jax.Array, trip: jax.Array, micro: jax.Array) -> tuple[jax.Array, list[Extras]]:
+        def work(weights: Tree, x: jax.Array, trip: jax.Array, micro: jax.Array) -> tuple[jax.Array, list[Aux]]:
             def one_stage(weights: Tree, places: jax.Array, x: jax.Array, trip: jax.Array, micro: jax.Array) -> Any:
                 own = jax.tree.map(lambda mark: mark[micro], marks)
                 slots = jax.tree.map(lambda stacked: _pick(stacked, trip), (weights, places))
-                return self._run_slots(slots, x, own._replace(dropout_key=subkey(tokens.dropout_key, micro)))
+                return self._run_slots(slots, x, own._replace(dropout_key=subkey(context.dropout_key, micro)))
 
             return jax.vmap(one_stage, spmd_axis_name="stage")(weights, jnp.asarray(self.places), x, trip, micro)
 
@@ -85,30 +85,30 @@ class Pipeline:
             job = now - lag * stage
             busy, (trip, micro) = (job >= 0) & (job < count * repeats), divmod(job.clip(0, count * repeats - 1), count)
             inputs = jnp.where((stage == 0)[:, None, None, None], queue[:, now % count], arrived)
-            outputs, extras = work(weights, self._spread(inputs), trip, micro)
-            arrived = self._spread(jnp.roll(outputs if unsent is None else unsent, 1, axis=0))
+            outputs, aux = work(weights, self._constrain(inputs), trip, micro)
+            arrived = self._constrain(jnp.roll(outputs if unsent is None else unsent, 1, axis=0))
             finished = now + 1 - lag * stages
             slot = finished % count
             queue = lax.dynamic_update_index_in_dim(queue, jnp.where(finished >= 0, arrived, queue[:, slot]), slot, 1)
             counted = busy[:, None] & (trip[:, None] == jnp.arange(repeats))
-            return (self._spread(queue), arrived, None if unsent is None else outputs), (counted, extras)
+            return (self._constrain(queue), arrived, None if unsent is None else outputs), (counted, aux)
 
         micros = self._cut(x)
-        empty = self._spread(jnp.zeros((stages, *micros.shape[1:]), x.dtype))
-        start = self._spread(jnp.broadcast_to(micros, (stages, *micros.shape))), empty, empty if lag > 1 else None
+        empty = self._constrain(jnp.zeros((stages, *micros.shape[1:]), x.dtype))
+        start = self._constrain(jnp.broadcast_to(micros, (stages, *micros.shape))), empty, empty if lag > 1 else None
         turns = jnp.arange(count * repeats + lag * stages - 1)
-        (queue, _, _), (counted, extras) = lax.scan(turn, start, turns, unroll=not keys.scan_pipeline_iterations)
+        (queue, _, _), (counted, aux) = lax.scan(turn, start, turns, unroll=not keys.scan_pipeline_iterations)
         y = queue[0].swapaxes(0, 1).reshape(-1, *x.shape[1:])[: len(x)]
-        by_layer = [{name: self._by_layer(name, counted, value) for name, value in block.items()} for block in extras]
+        by_layer = [{name: self._by_layer(name, counted, value) for name, value in block.items()} for block in aux]
         return self.execution.layout.constrain(y, RESIDUAL), by_layer
 
-    def _run_slots(self, slots: tuple[Tree, jax.Array], x: jax.Array, tokens: Tokens) -> tuple[jax.Array, list[Extras]]:
+    def _run_slots(self, slots: tuple[Tree, jax.Array], x: jax.Array, context: Context) -> tuple[jax.Array, list[Aux]]:
         memory = self.execution.memory
 
-        def slot(x: jax.Array, inputs: tuple[Tree, jax.Array]) -> tuple[jax.Array, list[Extras]]:
+        def slot(x: jax.Array, inputs: tuple[Tree, jax.Array]) -> tuple[jax.Array, list[Aux]]:
             weights, index = inputs
-            y, extras = self.layer(weights, x, tokens._replace(dropout_key=subkey(tokens.dropout_key, index.clip(0))))
-            return jnp.where(index == _IDLE, x, y) if (self.places == _IDLE).any() else y, extras
+            y, aux = self.layer(weights, x, context._replace(dropout_key=subkey(context.dropout_key, index.clip(0))))
+            return jnp.where(index == _IDLE, x, y) if (self.places == _IDLE).any() else y, aux
 
         if self.execution.pipeline.set_remat_policy_on_layers_per_stage:
             slot = rematerialized(slot, memory, in_loop=bool(memory.scan_layers))
@@ -129,7 +129,7 @@ class Pipeline:
         x = jnp.pad(x, [(0, -len(x) % self.microbatches)] + [(0, 0)] * (x.ndim - 1))
         return x.reshape(-1, self.microbatches, *x.shape[1:]).swapaxes(0, 1)
 
-    def _spread(self, x: jax.Array) -> jax.Array:
+    def _constrain(self, x: jax.Array) -> jax.Array:
         return self.execution.layout.constrain(x, ("activation_stage", *[None] * (x.ndim - 4), *RESIDUAL))
 
     def _by_layer(self, name: str, counted: jax.Array, values: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from MaxText.errors import Refusal
-from MaxText.model.execution import Execution, Extras
+from MaxText.model.execution import Aux, Execution
 from MaxText.model.spec import ModelSpec, MoeSpec
 from MaxText.model.weights import ZEROS, Init, declare
 
@@ -28,7 +28,7 @@ class Router(nnx.Module):
         if spec.biased:
             self.bias = declare((spec.experts,), (None,), ZEROS)
 
-    def __call__(self, x: jax.Array, segment_ids: jax.Array | None, decoding: bool) -> tuple[Routes, Extras]:
+    def __call__(self, x: jax.Array, segment_ids: jax.Array | None, decoding: bool) -> tuple[Routes, Aux]:
         spec, execution = self.spec, self.execution
         # In float32, since rounding would tie the scores.
         logits = jnp.dot(x.astype(jnp.float32), self.kernel[...], precision=execution.matmul.precision)
@@ -40,29 +40,32 @@ class Router(nnx.Module):
         weights = spec.scale * (_shares(weights) if spec.normalized else weights)
 
         real = jnp.ones(x.shape[:2], bool) if segment_ids is None else segment_ids != 0
-        visits = picked.sum(2) * real[..., None]
+        expert_counts = picked.sum(2) * real[..., None]
         kept = jnp.broadcast_to(real[..., None], experts.shape)
-        extras = {"moe_balance": _balance(visits, _shares(scores), real).sum(), "moe_visits": visits.sum((0, 1))}
+        aux = {
+            "moe_balance": _balance(expert_counts, _shares(scores), real).sum(),
+            "moe_visits": expert_counts.sum((0, 1)),
+        }
         if spec.capacity_factor and not decoding:
-            in_time = jnp.cumsum(visits, axis=1) <= self._capacity(x.shape[1])
+            in_time = jnp.cumsum(expert_counts, axis=1) <= self._capacity(x.shape[1])
             kept &= jnp.any((picked > 0) & in_time[:, :, None], axis=-1)
-            extras["moe_dropped"] = visits.sum() - kept.sum()
-        return Routes(jnp.where(kept, experts, spec.experts), weights), extras
+            aux["moe_dropped"] = expert_counts.sum() - kept.sum()
+        return Routes(jnp.where(kept, experts, spec.experts), weights), aux
 
-    def _choose(self, merit: jax.Array) -> jax.Array:
+    def _choose(self, scores: jax.Array) -> jax.Array:
         spec = self.spec
         if spec.groups > 1:
-            grouped = merit.reshape(*merit.shape[:-1], spec.groups, -1)
+            grouped = scores.reshape(*scores.shape[:-1], spec.groups, -1)
             # DeepSeek-V3 ranks a group by its two best experts, V2 by its best.
             leaders = min(2 if spec.score == "sigmoid" else 1, grouped.shape[-1])
-            best = _top(_top(grouped, leaders)[0].sum(-1), spec.chosen_groups)[1]
+            best = _top(_top(grouped, leaders)[0].sum(-1), spec.top_groups)[1]
             allowed = jnp.any(best[..., None] == jnp.arange(spec.groups), axis=-2)
-            merit = jnp.where(allowed[..., None], grouped, -jnp.inf).reshape(merit.shape)
-        return _top(merit, spec.chosen)[1]
+            scores = jnp.where(allowed[..., None], grouped, -jnp.inf).reshape(scores.shape)
+        return _top(scores, spec.top_k)[1]
 
     def _capacity(self, length: int) -> int:
         spec = self.spec
-        capacity = math.floor(math.ceil(length * spec.chosen / spec.experts) * spec.capacity_factor)
+        capacity = math.floor(math.ceil(length * spec.top_k / spec.experts) * spec.capacity_factor)
         if not capacity:
             raise Refusal(f"capacity_factor={spec.capacity_factor} drops every token of a row of {length}. Raise it.")
         return capacity
@@ -82,8 +85,8 @@ def _shares(values: jax.Array) -> jax.Array:
     return values / (values.sum(-1, keepdims=True) + 1e-20)
 
 
-def _balance(visits: jax.Array, chances: jax.Array, real: jax.Array) -> jax.Array:
+def _balance(expert_counts: jax.Array, probs: jax.Array, real: jax.Array) -> jax.Array:
     """For each row, experts * sum(share of tokens that visit an expert * its mean chance). Even use gives `chosen`."""
     tokens = jnp.maximum(real.sum(1), 1).astype(jnp.float32)
-    products = visits.sum(1) * jnp.where(real[..., None], chances, 0).sum(1)
-    return visits.shape[-1] * products.sum(-1) / jnp.square(tokens)
+    products = expert_counts.sum(1) * jnp.where(real[..., None], probs, 0).sum(1)
+    return expert_counts.shape[-1] * products.sum(-1) / jnp.square(tokens)

@@ -69,14 +69,14 @@ class MlpSpec:
 @dataclasses.dataclass(frozen=True)
 class MoeSpec:
     experts: int
-    chosen: int
+    top_k: int
     hidden: int
     activation: str  # Of an expert's gate.
     score: Literal["softmax", "sigmoid"] = "softmax"
     normalized: bool = True  # The chosen experts' weights sum to 1, before `scale`.
     scale: float = 1.0
     groups: int = 1
-    chosen_groups: int = 1
+    top_groups: int = 1
     biased: bool = False
     bias_rate: float = 0.0
     capacity_factor: float = 0.0  # 0: no token is dropped.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from MaxText.kernels.dropout import subkey
 from MaxText.model.block import Block
-from MaxText.model.execution import Execution, Extras, LayerCache, Tokens
+from MaxText.model.execution import Aux, Context, Execution, LayerCache
 from MaxText.model.pipeline import Pipeline, count_microbatches, place_layers
 from MaxText.model.remat import rematerialized
 from MaxText.model.spec import GroupSpec, ModelSpec
@@ -33,42 +33,42 @@ class Stack:
             microbatches = count_microbatches(execution.pipeline, stages)
             self.pipeline = Pipeline(self._uncached, self.weights, execution, places, microbatches)
 
-    def __call__(self, params: Tree, x: jax.Array, tokens: Tokens) -> tuple[jax.Array, list[Extras]]:
+    def __call__(self, params: Tree, x: jax.Array, context: Context) -> tuple[jax.Array, list[Aux]]:
         """Also returns the extras of each block of the pattern, stacked over the repeats."""
         if self.pipeline:
-            return self.pipeline(self.layers_first(params), x, tokens)
+            return self.pipeline(self.layers_first(params), x, context)
         scanned = bool(self.execution.memory.scan_layers)
 
-        def repeat(x: jax.Array, inputs: tuple[Tree, Any]) -> tuple[jax.Array, list[Extras]]:
+        def repeat(x: jax.Array, inputs: tuple[Tree, Any]) -> tuple[jax.Array, list[Aux]]:
             layer, index = inputs
-            return self._uncached(layer, x, tokens._replace(dropout_key=subkey(tokens.dropout_key, index)))
+            return self._uncached(layer, x, context._replace(dropout_key=subkey(context.dropout_key, index)))
 
         step = rematerialized(repeat, self.execution.memory, in_loop=scanned)
         if scanned:
             return jax.lax.scan(step, x, (self.layers_first(params), jnp.arange(self.spec.repeats)))
         step = jax.jit(step)  # Traced once for all layers.
-        extras = []
+        aux = []
         for index, layer in enumerate(self.unstack(params)):
             x, extra = step(x, (layer, index))
-            extras.append(extra)
-        return x, jax.tree.map(lambda *values: jnp.stack(values), *extras)
+            aux.append(extra)
+        return x, jax.tree.map(lambda *values: jnp.stack(values), *aux)
 
     def once(
-        self, layer: Tree, x: jax.Array, tokens: Tokens, caches: Sequence[LayerCache] = ()
-    ) -> tuple[jax.Array, list[Any], list[Extras]]:
+        self, layer: Tree, x: jax.Array, context: Context, caches: Sequence[LayerCache] = ()
+    ) -> tuple[jax.Array, list[Any], list[Aux]]:
         """One repeat of the pattern, with a cache for each of its blocks or for none."""
-        updated, extras = [], []
+        updated, aux = [], []
         for index, (suffix, blueprint) in enumerate(self.blocks.items()):
             block = blueprint.bind({name: layer[name + suffix] for name in blueprint.weights})
-            own = tokens._replace(dropout_key=subkey(tokens.dropout_key, index))
+            own = context._replace(dropout_key=subkey(context.dropout_key, index))
             x, cache, extra = block(x, own, caches[index] if caches else None)
             updated.append(cache)
-            extras.append(extra)
-        return x, updated, extras
+            aux.append(extra)
+        return x, updated, aux
 
-    def _uncached(self, layer: Tree, x: jax.Array, tokens: Tokens) -> tuple[jax.Array, list[Extras]]:
-        y, _, extras = self.once(layer, x, tokens)
-        return y, extras
+    def _uncached(self, layer: Tree, x: jax.Array, context: Context) -> tuple[jax.Array, list[Aux]]:
+        y, _, aux = self.once(layer, x, context)
+        return y, aux
 
     def layers_first(self, params: Tree) -> Tree:
         return jax.tree.map(lambda weight: jnp.moveaxis(weight, self.execution.layer_axis, 0), params)

@@ -10,7 +10,7 @@ from MaxText.errors import Refusal
 from MaxText.kernels.cross_entropy import Head
 from MaxText.kernels.dropout import dropout, subkey
 from MaxText.kernels.embedding import look_up
-from MaxText.model.execution import RESIDUAL, Execution, Extras, Tokens
+from MaxText.model.execution import RESIDUAL, Aux, Context, Execution
 from MaxText.model.initial import initial_values
 from MaxText.model.multi_token import Depth
 from MaxText.model.norm import Norm
@@ -69,21 +69,19 @@ class Transformer:
         weights, shapes = ({only: tree[only]} if only else tree for tree in (self.weights, self.abstract_params()))
         return initial_values(weights, shapes, seed, on_host=self.execution.layout.platform == "cpu")
 
-    def hidden(self, params: Tree, inputs: jax.Array, tokens: Tokens) -> tuple[jax.Array, Extras]:
+    def hidden(self, params: Tree, inputs: jax.Array, context: Context) -> tuple[jax.Array, Aux]:
         """The normalised output [batch, length, embed], and each extra stacked over the layers that make it."""
-        x = self.embed(params, inputs, tokens._replace(dropout_key=subkey(tokens.dropout_key, 0)))
+        x = self.embed(params, inputs, context._replace(dropout_key=subkey(context.dropout_key, 0)))
         collected: dict[str, list[jax.Array]] = {}
         for index, (name, stack) in enumerate(self.stacks.items(), 1):
-            x, extras = stack(
-                params["decoder"][name], x, tokens._replace(dropout_key=subkey(tokens.dropout_key, index))
-            )
-            for extra in sorted({extra for block in extras for extra in block}):
-                by_repeat = jnp.stack([block[extra] for block in extras if extra in block], axis=1)
+            x, aux = stack(params["decoder"][name], x, context._replace(dropout_key=subkey(context.dropout_key, index)))
+            for extra in sorted({extra for block in aux for extra in block}):
+                by_repeat = jnp.stack([block[extra] for block in aux if extra in block], axis=1)
                 collected.setdefault(extra, []).append(by_repeat.reshape(-1, *by_repeat.shape[2:]))
         return self.finish(params, x), {extra: jnp.concatenate(parts) for extra, parts in collected.items()}
 
-    def logits(self, params: Tree, inputs: jax.Array, tokens: Tokens) -> jax.Array:
-        return self.head.logits(self.hidden(params, inputs, tokens)[0], self.head_kernel(params))
+    def logits(self, params: Tree, inputs: jax.Array, context: Context) -> jax.Array:
+        return self.head.logits(self.hidden(params, inputs, context)[0], self.head_kernel(params))
 
     def head_kernel(self, params: Tree) -> jax.Array:
         if self.spec.tied_head:
@@ -91,27 +89,27 @@ class Transformer:
         return params["decoder"]["logits_dense"]["kernel"]
 
     def look_ahead(
-        self, params: Tree, depth: int, hidden: jax.Array, inputs: jax.Array, tokens: Tokens
-    ) -> tuple[jax.Array, Extras]:
+        self, params: Tree, depth: int, hidden: jax.Array, inputs: jax.Array, context: Context
+    ) -> tuple[jax.Array, Aux]:
         """One depth of multi-token prediction, from the previous depth's output and the tokens `depth` ahead."""
 
-        def run(weights: Tree, hidden: jax.Array, embedded: jax.Array) -> tuple[jax.Array, Extras]:
-            own = tokens._replace(dropout_key=subkey(tokens.dropout_key, 1))
+        def run(weights: Tree, hidden: jax.Array, embedded: jax.Array) -> tuple[jax.Array, Aux]:
+            own = context._replace(dropout_key=subkey(context.dropout_key, 1))
             return self._depth.bind(weights)(hidden, embedded, own)
 
-        embedded = self.embed(params, inputs, tokens._replace(dropout_key=subkey(tokens.dropout_key, 0)))
+        embedded = self.embed(params, inputs, context._replace(dropout_key=subkey(context.dropout_key, 0)))
         step = rematerialized(run, self.execution.memory, in_loop=False)
         return step(params["mtp"][f"depth_{depth}"], hidden, embedded)
 
-    def embed(self, params: Tree, inputs: jax.Array, tokens: Tokens) -> jax.Array:
+    def embed(self, params: Tree, inputs: jax.Array, context: Context) -> jax.Array:
         spec = self.spec
         x = self._look_up(params["token_embedder"]["embedding"], inputs)  # Ids are checked on the host.
         if spec.sinusoidal_positions:
-            x += sinusoids(tokens.positions, spec.embed).astype(x.dtype)
+            x += sinusoids(context.positions, spec.embed).astype(x.dtype)
         if spec.learned_positions:
             self.check_length(inputs.shape[1])
-            x += self._look_up(params["decoder"]["position_embedder"]["embedding"], tokens.positions)
-        return dropout(self.execution.layout.constrain(x, RESIDUAL), spec.dropout_rate, tokens.dropout_key)
+            x += self._look_up(params["decoder"]["position_embedder"]["embedding"], context.positions)
+        return dropout(self.execution.layout.constrain(x, RESIDUAL), spec.dropout_rate, context.dropout_key)
 
     def check_length(self, length: int) -> None:
         """Whoever feeds a sequence in pieces must call this with its whole length."""

@@ -33,12 +33,12 @@ class Attempt(NamedTuple):
     folder: epath.Path
     run_id: str
     steps: range
-    eval_owed: bool  # It begins by evaluating the step before its first.
+    eval_pending: bool  # It begins by evaluating the step before its first.
     keys: dict[str, Any]
 
     def repeats(self, record: dict[str, Any]) -> bool:
         step, first = record.get("step", -1), self.steps.start
-        return step >= first or (self.eval_owed and step == first - 1 and "eval/avg_loss" in record)
+        return step >= first or (self.eval_pending and step == first - 1 and "eval/avg_loss" in record)
 
 
 class Sink(Protocol):

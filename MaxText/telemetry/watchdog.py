@@ -14,7 +14,7 @@ class Watchdog:
     def __init__(self, keys: TelemetryKeys) -> None:
         self._keys, self._fed, self._closed = keys, time.monotonic(), threading.Event()
         if keys.collect_stack_trace:
-            threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+            threading.Thread(target=self._monitor, name="watchdog", daemon=True).start()
 
     def feed(self) -> None:
         self._fed = time.monotonic()
@@ -22,7 +22,7 @@ class Watchdog:
     def close(self) -> None:
         self._closed.set()
 
-    def _watch(self) -> None:
+    def _monitor(self) -> None:
         interval, dumped = self._keys.stack_trace_interval_seconds, self._fed
         while not self._closed.wait(max(self._fed, dumped) + interval - time.monotonic()):
             if (now := time.monotonic()) >= max(self._fed, dumped) + interval:

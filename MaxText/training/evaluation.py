@@ -8,17 +8,23 @@ from typing import Any
 import jax
 import numpy as np
 
-from MaxText.data.batch import Delivery
-from MaxText.data.feeder import Feeder
+from MaxText.data.batch import BatchWithState
+from MaxText.data.prefetch import Prefetcher
 from MaxText.errors import RunFailure
 from MaxText.training.state import TrainState
-from MaxText.training.step import Stepper
+from MaxText.training.step import TrainStep
 from MaxText.training.stopping import Stop
 
 
 class Evaluator:
-    def __init__(self, stepper: Stepper, open_feeder: Callable[[], Feeder], max_batches: int | None) -> None:
-        self._step, self._open_feeder, self._max_batches = jax.jit(stepper.eval_step), open_feeder, max_batches
+    def __init__(
+        self, train_step: TrainStep, open_prefetcher: Callable[[], Prefetcher], max_batches: int | None
+    ) -> None:
+        self._step, self._open_prefetcher, self._max_batches = (
+            jax.jit(train_step.eval_step),
+            open_prefetcher,
+            max_batches,
+        )
 
     def __call__(self, state: TrainState, stop: Stop) -> dict[str, Any] | None:
         """None if the run has to stop instead."""
@@ -47,6 +53,6 @@ class Evaluator:
         reported |= {name: total / weight for name, total in means.items()}
         return reported | {"eval/moe_lb_loss": reported.get("eval/avg_moe_lb_loss", 0.0) * batches}
 
-    def _deliveries(self) -> Generator[Delivery, None, None]:
-        with contextlib.closing(self._open_feeder()) as feeder:
-            yield from itertools.islice(feeder, self._max_batches)
+    def _deliveries(self) -> Generator[BatchWithState, None, None]:
+        with contextlib.closing(self._open_prefetcher()) as prefetcher:
+            yield from itertools.islice(prefetcher, self._max_batches)

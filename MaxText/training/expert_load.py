@@ -4,24 +4,24 @@ import jax
 import jax.numpy as jnp
 from flax import traverse_util
 
-from MaxText.model.execution import Extras
+from MaxText.model.execution import Aux
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
 
 
-def describe(extras: Extras) -> dict[str, jax.Array]:
+def describe(aux: Aux) -> dict[str, jax.Array]:
     """A load of 1 is an even share. Layers are numbered among those that have experts."""
-    visits = extras["moe_visits"]  # [layers, experts]
-    load = visits * visits.shape[1] / jnp.maximum(visits.sum(1, keepdims=True), 1)
+    expert_counts = aux["moe_visits"]  # [layers, experts]
+    load = expert_counts * expert_counts.shape[1] / jnp.maximum(expert_counts.sum(1, keepdims=True), 1)
     metrics = {f"learning/moe_load/expert_{index:03d}": mean for index, mean in enumerate(jnp.unstack(load.mean(0)))}
-    if "moe_dropped" in extras:
-        metrics["learning/moe_dropped_fraction"] = extras["moe_dropped"].sum() / jnp.maximum(visits.sum(), 1)
+    if "moe_dropped" in aux:
+        metrics["learning/moe_dropped_fraction"] = aux["moe_dropped"].sum() / jnp.maximum(expert_counts.sum(), 1)
     return metrics | {"learning/moe_max_load": load.max(1)}
 
 
-def steered(model: Transformer, before: Tree, updated: Tree, visits: jax.Array, rate: float) -> Tree:
+def steered(model: Transformer, before: Tree, updated: Tree, expert_counts: jax.Array, rate: float) -> Tree:
     """`updated`, with each routing bias one step from where it was `before`, towards an even load."""
-    steps = rate * jnp.sign(visits.mean(1, keepdims=True) - visits)
+    steps = rate * jnp.sign(expert_counts.mean(1, keepdims=True) - expert_counts)
     by_path = {}
     group = model.spec.groups[-1]  # The only one with experts.
     layers = group.repeats * len(group.pattern)

@@ -30,7 +30,7 @@ class Guard:
             return {}
         return {"count": jnp.int32(0), "mean": jnp.zeros(2, jnp.float32), "variance": jnp.zeros(2, jnp.float32)}
 
-    def judge(self, buffers: Tree, loss: jax.Array, grad_norm: jax.Array) -> tuple[jax.Array, Tree]:
+    def should_apply(self, buffers: Tree, loss: jax.Array, grad_norm: jax.Array) -> tuple[jax.Array, Tree]:
         """Whether to apply the update, and the guard's buffers after it."""
         finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
         if not self.keys.skip_step_on_spikes:
@@ -50,7 +50,7 @@ class Guard:
         return finite & (seen <= limit).all(), kept
 
 
-class Watch:
+class DivergenceMonitor:
     """The part that reads each step's metrics on the host."""
 
     def __init__(self) -> None:

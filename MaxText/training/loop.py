@@ -12,13 +12,13 @@ from MaxText import console
 from MaxText.checkpoint import trees
 from MaxText.checkpoint.manager import Checkpoints
 from MaxText.checkpoint.store import Contents
-from MaxText.data.batch import Batch, Delivery, State
+from MaxText.data.batch import Batch, BatchWithState, State
 from MaxText.errors import Divergence
 from MaxText.pyconfig.sections.run import RunKeys
 from MaxText.telemetry.profiler import Profiler
 from MaxText.telemetry.recorder import Recorder
 from MaxText.training.evaluation import Evaluator
-from MaxText.training.guards import Watch
+from MaxText.training.guards import DivergenceMonitor
 from MaxText.training.state import TrainState
 from MaxText.training.step import Metrics
 from MaxText.training.stopping import Stop
@@ -40,23 +40,23 @@ class _InFlight(NamedTuple):
 class Loop:
     keys: RunKeys
     train_step: Callable[[TrainState, Batch], tuple[TrainState, Metrics]]
-    deliveries: Iterator[Delivery]
+    deliveries: Iterator[BatchWithState]
     recorder: Recorder
     profiler: Profiler
     evaluator: Evaluator | None
     checkpoints: Checkpoints | None
     stop: Stop
-    about: dict[str, Any]  # Saved with each checkpoint.
+    metadata: dict[str, Any]  # Saved with each checkpoint.
 
-    def run(self, state: TrainState, steps: range, eval_loss: float | None, eval_owed: bool) -> Progress:
+    def run(self, state: TrainState, steps: range, eval_loss: float | None, eval_pending: bool) -> Progress:
         """`eval_owed`: the last attempt was stopped before it had evaluated this state."""
-        self._state, self._progress, self._eval_owed = state, Progress(steps.start, None, eval_loss), eval_owed
-        self._watch, self._input_wait = Watch(), 0.0
+        self._state, self._progress, self._eval_pending = state, Progress(steps.start, None, eval_loss), eval_pending
+        self._monitor, self._input_wait = DivergenceMonitor(), 0.0
         self._in_flight: _InFlight | None = None
         self._data_state: State | None = None  # None until a step has been read.
-        self._evaluated = steps.start - eval_owed
+        self._evaluated = steps.start - eval_pending
         try:
-            if not (eval_owed and self._evaluate()):
+            if not (eval_pending and self._evaluate()):
                 self._train(steps)
         except Divergence as divergence:
             self._abandon(divergence)
@@ -87,17 +87,17 @@ class Loop:
             evaluate = self.evaluator and (step + 1) % self.keys.eval_interval == 0
             if due is None and self.checkpoints and self.checkpoints.is_due(step):
                 due = step
-            if evaluate or due is not None or self._watch.skips:
+            if evaluate or due is not None or self._monitor.skips:
                 if not self._read() or (evaluate and self._evaluate()):
                     return
                 # Weights that have just given a NaN may be its cause, so a save waits for the next sound step.
-                if due is not None and not self._watch.skips and step != steps[-1]:
+                if due is not None and not self._monitor.skips and step != steps[-1]:
                     self._save(due)
                     due = None
                 self._clock = time.perf_counter()
         self._read()
 
-    def _timed(self, deliveries: Iterator[Delivery]) -> Iterator[Delivery]:
+    def _timed(self, deliveries: Iterator[BatchWithState]) -> Iterator[BatchWithState]:
         """Counts a wait for data unless the device has stayed busy throughout."""
         asked = time.perf_counter()
         for delivery in deliveries:
@@ -119,7 +119,7 @@ class Loop:
         self.recorder.step(done.step, self._clock - started, self._input_wait, metrics)
         self._progress = self._progress._replace(steps=done.step + 1, loss=float(metrics["learning/loss"]))
         self._data_state, self._input_wait = done.data_state, 0.0
-        self._watch.observe(done.step, metrics)
+        self._monitor.observe(done.step, metrics)
         return True
 
     def _evaluate(self) -> bool:
@@ -128,7 +128,7 @@ class Loop:
             return False
         with self.recorder.timing("evaluation"):
             metrics = None if self.stop.agreed else self.evaluator(self._state, self.stop)
-        self._eval_owed = metrics is None
+        self._eval_pending = metrics is None
         if metrics is None:
             return True
         self._evaluated = self._progress.steps
@@ -144,14 +144,14 @@ class Loop:
                 self.checkpoints.save(self._progress.steps - 1, due, self._contents(), self.recorder.flush())
 
     def _contents(self) -> Contents:
-        evaluation = {"eval_loss": self._progress.eval_loss, "eval_owed": self._eval_owed}
-        return Contents(trees.plain(self._state), self._data_state or {}, self.about | evaluation)
+        evaluation = {"eval_loss": self._progress.eval_loss, "eval_owed": self._eval_pending}
+        return Contents(trees.plain(self._state), self._data_state or {}, self.metadata | evaluation)
 
     def _abandon(self, divergence: Divergence) -> NoReturn:
         lines = [str(divergence)]
         if self.checkpoints:
             self.checkpoints.wait()
-            if self._watch.weights_are_finite and self._data_state is not None and self.stop.may_save():
+            if self._monitor.weights_are_finite and self._data_state is not None and self.stop.may_save():
                 kept = self.checkpoints.save_aside(self._progress.steps - 1, self._contents(), self.recorder.flush())
                 lines += [f"Its last finite state is kept in {kept}, for load_full_state_path."] if kept else []
         lines.append(f"{self._restart_point()} Lower learning_rate, or check the data at those steps.")

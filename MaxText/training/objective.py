@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from MaxText.data.batch import Batch
 from MaxText.kernels.dropout import subkey
-from MaxText.model.execution import Extras, Tokens
+from MaxText.model.execution import Aux, Context
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
 from MaxText.training import expert_load
@@ -57,24 +57,24 @@ class NextToken:
     def __call__(self, params: Tree, buffers: Tree, batch: Batch, dropout_key: jax.Array | None) -> Sums:
         model, spec, weight = self.model, self.model.spec, self.weight(batch)
         weight_per, kernel = (buffers or self.buffers_for(buffers, batch))["weight_per"], model.head_kernel(params)
-        hidden, extras = model.hidden(params, batch.inputs, Tokens(batch.positions, batch.segment_ids, dropout_key))
+        hidden, aux = model.hidden(params, batch.inputs, Context(batch.positions, batch.segment_ids, dropout_key))
         objective, loss = model.head.loss(hidden, kernel, batch.targets, batch.loss_weights, self.z_loss)
-        metrics = {name: value * weight for name, value in extras.items() if name.startswith("activ_")}
+        metrics = {name: value * weight for name, value in aux.items() if name.startswith("activ_")}
 
         for depth, per_token in enumerate(weight_per["ahead"], 1):
             ahead = _ahead(batch, depth)
-            tokens = Tokens(ahead.positions, ahead.segment_ids, subkey(dropout_key, len(spec.groups) + depth))
+            tokens = Context(ahead.positions, ahead.segment_ids, subkey(dropout_key, len(spec.groups) + depth))
             hidden, more = model.look_ahead(params, depth, hidden, ahead.inputs, tokens)
-            extras = _with_layer(extras, more)
+            aux = _with_layer(aux, more)
             mean = per_token * model.head.loss(hidden, kernel, ahead.targets, ahead.loss_weights).objective
             metrics[f"learning/mtp_{depth}_loss"] = mean
             objective += spec.mtp_weight / spec.mtp_depths * mean
 
         if not (moe := spec.blocks[-1].moe):
             return Sums(objective, loss, metrics | {"learning/moe_lb_loss": jnp.zeros(())})
-        balance = moe.balance_weight * weight_per["rows"] * extras["moe_balance"].mean()
-        metrics |= {name: value * weight for name, value in expert_load.describe(extras).items()}
-        counts = {"moe_visits": extras["moe_visits"]}
+        balance = moe.balance_weight * weight_per["rows"] * aux["moe_balance"].mean()
+        metrics |= {name: value * weight for name, value in expert_load.describe(aux).items()}
+        counts = {"moe_visits": aux["moe_visits"]}
         return Sums(objective + balance, loss, metrics | {"learning/moe_lb_loss": balance}, counts)
 
     def adjusted(self, before: Tree, updated: Tree, counts: dict[str, jax.Array]) -> Tree:
@@ -90,5 +90,5 @@ def _ahead(batch: Batch, depth: int) -> Batch:
     return jax.tree.map(lambda x: jnp.where(shifted.segment_ids == batch.segment_ids, x, 0), shifted)
 
 
-def _with_layer(stacked: Extras, layer: Extras) -> Extras:
+def _with_layer(stacked: Aux, layer: Aux) -> Aux:
     return {name: jnp.concatenate([values, layer[name][None]]) for name, values in stacked.items()}

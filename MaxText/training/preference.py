@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from MaxText.data.batch import Batch
-from MaxText.model.execution import Extras, Tokens
+from MaxText.model.execution import Aux, Context
 from MaxText.model.weights import Tree
 from MaxText.training.objective import NextToken, Sums
 
@@ -34,12 +34,12 @@ class Preference(NextToken):
         model, real = self.model, jnp.any(batch.loss_weights, axis=1)
         rows = jax.tree.map(lambda x: x.reshape(2 * len(x), -1), batch)
 
-        def read(params: Tree, key: jax.Array | None) -> tuple[jax.Array, Extras, jax.Array]:
-            hidden, extras = model.hidden(params, rows.inputs, Tokens(rows.positions, rows.segment_ids, key))
+        def read(params: Tree, key: jax.Array | None) -> tuple[jax.Array, Aux, jax.Array]:
+            hidden, aux = model.hidden(params, rows.inputs, Context(rows.positions, rows.segment_ids, key))
             losses = model.head.token_losses(hidden, model.head_kernel(params), rows.targets)
-            return hidden, extras, -(losses * rows.loss_weights).sum(1)
+            return hidden, aux, -(losses * rows.loss_weights).sum(1)
 
-        hidden, extras, likelihoods = read(params, dropout_key)
+        hidden, aux, likelihoods = read(params, dropout_key)
         reference = read(jax.lax.stop_gradient(buffers["reference"]), None)[2]
 
         def total(likelihoods: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -51,10 +51,10 @@ class Preference(NextToken):
         weights = -slopes[:, None] * rows.loss_weights
         carrier = model.head.loss(hidden, model.head_kernel(params), rows.targets, weights).objective
         objective = loss + (carrier - jax.lax.stop_gradient(carrier))
-        metrics = {name: value * real.sum() for name, value in extras.items() if name.startswith("activ_")}
+        metrics = {name: value * real.sum() for name, value in aux.items() if name.startswith("activ_")}
         metrics["learning/dpo_reward_accuracy"] = jnp.sum((margins > 0) * real).astype(jnp.float32)
         if not (moe := model.spec.blocks[-1].moe):
             return Sums(objective, loss, metrics)
-        balance = moe.balance_weight * extras["moe_balance"].mean() / 2
-        counts = {"moe_visits": extras["moe_visits"]}
+        balance = moe.balance_weight * aux["moe_balance"].mean() / 2
+        counts = {"moe_visits": aux["moe_visits"]}
         return Sums(objective + balance, loss, metrics | {"learning/moe_lb_loss": balance}, counts)

@@ -21,7 +21,7 @@ Metrics = dict[str, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
-class Stepper:
+class TrainStep:
     model: Transformer
     objective: Objective
     optimizer: optax.GradientTransformation
@@ -46,9 +46,13 @@ class Stepper:
 
     def jitted(self) -> Any:
         outputs = shardings(self.abstract_state), self.model.execution.layout.sharding()
-        return jax.jit(self.train_step, out_shardings=outputs, donate_argnums=0)
 
-    def train_step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+            return self(state, batch)  # The compiler names the program, and its dump, after this function.
+
+        return jax.jit(train_step, out_shardings=outputs, donate_argnums=0)
+
+    def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         """A batch without weight, which marks the end of the data, changes nothing."""
         weight = self.objective.weight(batch)
         sums, grads = self.gradients(state, batch)
@@ -56,7 +60,7 @@ class Stepper:
         raw_norm = _norm(grads)
         shrink = jnp.minimum(1, self.clip / raw_norm) if self.clip else 1.0
         grads = jax.tree.map(lambda grad: (grad * shrink).astype(grad.dtype), grads)
-        sound, guard_buffers = self.guard.judge(state.buffers["guard"], means.objective, raw_norm)
+        sound, guard_buffers = self.guard.should_apply(state.buffers["guard"], means.objective, raw_norm)
 
         overflow, scaling = jnp.bool(False), {}
         if self._scaled:

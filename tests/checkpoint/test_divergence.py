@@ -12,7 +12,9 @@ from tests import kit, mishaps
 def verdicts(losses, norms):
     guard = Guard(kit.config(skip_step_on_spikes=True).guards)
     values = np.array([losses, norms], np.float32).T
-    applied = jax.lax.scan(lambda buffers, pair: guard.judge(buffers, *pair)[::-1], guard.initial_buffers(), values)[1]
+    applied = jax.lax.scan(
+        lambda buffers, pair: guard.should_apply(buffers, *pair)[::-1], guard.initial_buffers(), values
+    )[1]
     return np.flatnonzero(~np.asarray(applied)).tolist()
 
 

@@ -13,8 +13,8 @@ from MaxText.errors import Refusal
 from MaxText.parallel import runtime
 from MaxText.parallel.mesh import build_layout
 from MaxText.parallel.topology import Topology
-from MaxText.run.assemble import build_job
-from MaxText.run.compiling import compile_step
+from MaxText.run.compile import compile_step
+from MaxText.run.job import build_job
 from tests import kit
 
 needs_tpu_compiler = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the tpu extra")

@@ -106,7 +106,7 @@ def test_synthetic_data_needs_no_reader_library():
     absent = "pyarrow zstandard datasets array_record google_crc32c tiktoken tokenizers grain tensorflow_datasets"
     program = (
         f"import sys; sys.modules.update(dict.fromkeys({absent.split()}))\n"
-        "from MaxText import pyconfig; from MaxText.run.feeding import open_data\n"
+        "from MaxText import pyconfig; from MaxText.run.inputs.loader import open_data\n"
         "print(open_data(pyconfig.load(pyconfig.Request.parse(['dataset_type=synthetic']))).train)"
     )
     done = subprocess.run([sys.executable, "-c", program], cwd=kit.ROOT, text=True, capture_output=True)

@@ -11,9 +11,10 @@ from MaxText import cli, pyconfig
 from MaxText.checkpoint import trees
 from MaxText.convert import hf_config, hf_files, hf_weights
 from MaxText.data.batch import Batch
-from MaxText.model.execution import Tokens
-from MaxText.run import configure
-from MaxText.run.assemble import build_job, build_model
+from MaxText.model.execution import Context
+from MaxText.run.config import config_for_trained, config_for_training, with_vocabulary
+from MaxText.run.execution import build_model
+from MaxText.run.job import build_job
 from MaxText.run.weights import initial_params
 from tests import kit
 
@@ -104,7 +105,7 @@ def their_logits(model, tokens=TOKENS):
 
 def our_model(source, devices=1, **keys):
     keys |= {"load_parameters_path": str(source), "dtype": "float32", "scan_layers": True}
-    config = configure.for_trained(pyconfig.Request(overrides=keys))
+    config = config_for_trained(pyconfig.Request(overrides=keys))
     model = build_model(config, jax.devices()[:devices])
     return model, initial_params(config, model)
 
@@ -114,7 +115,7 @@ def positions(tokens):
 
 
 def our_logits(model, params, tokens=TOKENS):
-    return jax.jit(model.logits)(params, tokens, Tokens(positions(tokens)))
+    return jax.jit(model.logits)(params, tokens, Context(positions(tokens)))
 
 
 def cached_logits(model, params, tokens=TOKENS, prompt=50):
@@ -191,9 +192,9 @@ def test_twenty_adamw_steps_follow_pytorch(name, tmp_path):
     keys = {"learning_rate": rate, "warmup_steps_fraction": 0, "cosine_learning_rate_final_fraction": 1, "steps": 20}
     keys |= {"load_parameters_path": str(tmp_path), "dtype": "float32", "max_target_length": 32}
     keys |= {"per_device_batch_size": 4, "gradient_clipping_threshold": 0.5, "load_balance_loss_weight": 0}
-    config = configure.for_training(pyconfig.Request(overrides=keys | {"dataset_type": "synthetic"}))
+    config = config_for_training(pyconfig.Request(overrides=keys | {"dataset_type": "synthetic"}))
     job = build_job(config, jax.devices()[:1])
-    state, step, losses = job.stepper.initial_state(initial_params(config, job.model)), job.stepper.jitted(), []
+    state, step, losses = job.train_step.initial_state(initial_params(config, job.model)), job.train_step.jitted(), []
     for rows in np.random.default_rng(0).zipf(1.5, (20, 4, 33)).astype(np.int32) % 101:
         inputs, ones = rows[:, :-1], np.ones((4, 32), np.int32)
         state, metrics = step(state, Batch(inputs, rows[:, 1:], positions(inputs), ones, ones.astype(np.float32)))
@@ -217,7 +218,7 @@ def test_a_preset_has_as_many_parameters_as_in_transformers(name):
     import transformers
 
     keys = {"model_name": name, "make_vocab_size_divisible_by": 1, "tokenizer_type": "bytes"}
-    config = configure.with_vocabulary(pyconfig.load(pyconfig.Request(overrides=keys)))
+    config = with_vocabulary(pyconfig.load(pyconfig.Request(overrides=keys)))
     model = build_model(config, jax.devices()[:1])
     with torch.device("meta"):
         theirs = transformers.AutoModelForCausalLM.from_config(

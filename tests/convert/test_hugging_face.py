@@ -14,7 +14,7 @@ import sentencepiece
 from MaxText import cli, tokenizer
 from MaxText.convert import hf_config, hf_files, hf_tokenizer, hf_weights
 from MaxText.errors import Refusal
-from MaxText.run.assemble import build_model
+from MaxText.run.execution import build_model
 from MaxText.tokenizer.hugging_face import HuggingFaceTokenizer
 from MaxText.tokenizer.sentence_piece import SentencePieceTokenizer
 from MaxText.tokenizer.tik_token import TiktokenTokenizer

@@ -7,7 +7,7 @@ from MaxText import cli
 from MaxText.checkpoint import trees
 from MaxText.convert import orbax_weights
 from MaxText.errors import Refusal
-from MaxText.run.assemble import build_model
+from MaxText.run.execution import build_model
 from MaxText.run.weights import initial_params
 from tests import kit
 

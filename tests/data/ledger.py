@@ -10,8 +10,8 @@ import struct
 import numpy as np
 
 from MaxText import pyconfig
-from MaxText.data.batch import Batch, Share
-from MaxText.run.feeding import implied_by_data, open_data
+from MaxText.data.batch import Batch, HostShard
+from MaxText.run.inputs.loader import implied_by_data, open_data
 
 LENGTH, ROWS, BOS, EOS = 8, 4, 256, 257
 TEXT_FORMATS = ["text", "jsonl", "jsonl.gz", "jsonl.zst", "csv", "parquet", "tfrecord", "arrayrecord", "tfds"]
@@ -164,7 +164,7 @@ def data(folder, **keys):
 
 def steps(source, hosts=1, states=(), rows=ROWS):
     """Global batches, each with the hosts' states after it and the first host's metrics."""
-    shares = [Share(rows, tuple(part.tolist())) for part in np.array_split(np.arange(rows), hosts)]
+    shares = [HostShard(rows, tuple(part.tolist())) for part in np.array_split(np.arange(rows), hosts)]
     for deliveries in zip(*(source.batches(share, states) for share in shares), strict=True):
         batch = Batch(*map(np.concatenate, zip(*(delivery.batch for delivery in deliveries), strict=True)))
         yield batch, json.loads(json.dumps([delivery.state for delivery in deliveries])), deliveries[0].metrics

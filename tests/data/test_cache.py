@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from MaxText.data.encoding import Encoder
+from MaxText.data.corpus.tokenize import Encoder
 from MaxText.errors import Refusal
 from tests.data import ledger
 
@@ -66,8 +66,8 @@ def test_a_change_of_data_tokenizer_or_option_gets_its_own_cache(tmp_path):
 
 @pytest.mark.parametrize("kind", ["jsonl.gz", "parquet"])
 def test_an_interrupted_build_goes_on_where_it_stopped(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("MaxText.data.cache._COMMIT_TOKENS", 20)
-    monkeypatch.setattr("MaxText.data.encoding._CHUNK_ENTRIES", 2)
+    monkeypatch.setattr("MaxText.data.corpus.cache._COMMIT_TOKENS", 20)
+    monkeypatch.setattr("MaxText.data.corpus.tokenize._CHUNK_ENTRIES", 2)
     keys, documents = ledger.write(tmp_path / "data", kind, 3)
     with counting(stop_after=8)[1], pytest.raises(KeyboardInterrupt):
         ledger.data(tmp_path, grain_worker_count=0, **keys)
@@ -91,7 +91,7 @@ def test_a_cache_that_was_cut_short_is_built_again(tmp_path, capsys):
 
 
 def test_a_large_corpus_streams_until_it_has_a_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("MaxText.run.sources._SMALL_BYTES", 10)
+    monkeypatch.setattr("MaxText.run.inputs.sources._SMALL_BYTES", 10)
     keys = ledger.write(tmp_path / "data", "jsonl")[0] | {"token_cache_dir": str(tmp_path / "elsewhere")}
     states = [
         ledger.take(ledger.data(tmp_path, token_cache=mode, **keys).train, 1)[0][1][0]

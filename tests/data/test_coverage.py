@@ -8,7 +8,7 @@ import re
 import numpy as np
 import pytest
 
-from MaxText.data.order import shuffled
+from MaxText.data.order.permutation import shuffled
 from MaxText.errors import Refusal
 from tests.data import ledger
 
@@ -32,7 +32,7 @@ def test_each_token_is_a_target_once_per_pass_on_any_hosts(tmp_path, kind, files
 
 
 def test_a_large_file_is_read_in_shuffled_blocks_that_lose_no_line(tmp_path, monkeypatch):
-    monkeypatch.setattr("MaxText.data.corpus._MIN_BLOCK", 37)
+    monkeypatch.setattr("MaxText.data.corpus.corpus._MIN_BLOCK", 37)
     for kind in ("jsonl", "ids.jsonl"):
         keys, documents = ledger.write(tmp_path / kind, kind)
         source = ledger.data(tmp_path, num_epoch=1, token_cache=False, shuffle_buffer_size=1, **keys).train

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from MaxText import tokenizer
-from MaxText.data import lingua_state
+from MaxText.data.lingua import state as lingua_state
 from MaxText.errors import Refusal
-from MaxText.run import lingua
+from MaxText.run.inputs import lingua
 from tests import kit
 from tests.data import ledger
 from tests.data.test_resume import through_a_checkpoint

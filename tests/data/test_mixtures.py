@@ -3,7 +3,7 @@ import collections
 import numpy as np
 import pytest
 
-from MaxText.data.mixing import Interleaving
+from MaxText.data.order.mixing import Interleaving
 from MaxText.errors import Refusal
 from tests.data import ledger
 

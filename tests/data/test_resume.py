@@ -69,7 +69,7 @@ def test_mixtures_resume_from_every_step(tmp_path, mode, options):
 
 
 def test_blocks_of_a_large_file_resume_past_the_end_of_the_data(tmp_path, monkeypatch):
-    monkeypatch.setattr("MaxText.data.corpus._MIN_BLOCK", 37)
+    monkeypatch.setattr("MaxText.data.corpus.corpus._MIN_BLOCK", 37)
     keys, _ = ledger.write(tmp_path / "data", "jsonl")
     check_resumes(tmp_path, keys | {"token_cache": False, "shuffle_buffer_size": 5, "num_epoch": 2}, 0, count=16)
 

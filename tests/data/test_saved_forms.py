@@ -8,7 +8,7 @@ import json
 import pytest
 
 from MaxText.errors import Refusal, RunFailure
-from MaxText.run.corpora import read_records
+from MaxText.run.inputs.corpora import read_records
 from tests.data import ledger
 
 TEXTS = ["plain", "naïve café — “quoted”, 5 €", 'two\nlines; one "cell"', " spaced "]

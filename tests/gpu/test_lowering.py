@@ -24,7 +24,12 @@ def cudnn_calls(devices=1, **keys):
     job = kit.job(devices, **{"dtype": "bfloat16", "head_dim": 16, "max_target_length": 64} | keys)
     shape, sharding = (job.plan.rows, job.plan.length), job.batch_sharding(job.plan.rows)
     batch = Batch(*(jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding) for x in Batch.padding(1, 1)))
-    text = job.stepper.jitted().trace(job.stepper.abstract_state, batch).lower(lowering_platforms=("cuda",)).as_text()
+    text = (
+        job.train_step.jitted()
+        .trace(job.train_step.abstract_state, batch)
+        .lower(lowering_platforms=("cuda",))
+        .as_text()
+    )
     calls = {"forward": [], "backward": []}
     for name, settings, types in re.findall(r'@__cudnn\$(\w+).*?backend_config = "(.*?)".* : \((.*?)\) ->', text):
         call = json.loads(settings.replace("\\22", '"'))["cudnn_fmha_backend_config"]

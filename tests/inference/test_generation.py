@@ -10,7 +10,7 @@ from MaxText.inference.engine import Engine, Generation
 from MaxText.inference.runner import Runner
 from MaxText.inference.sampling import Sampler
 from MaxText.inference.text import TextStream
-from MaxText.model.execution import Tokens
+from MaxText.model.execution import Context
 from MaxText.tokenizer.utf8 import ByteTokenizer
 from tests import kit
 
@@ -29,7 +29,7 @@ LATENT = {
 def whole_and_cached(keys=(), devices=1, **form):
     model = kit.job(devices, sharding_tolerance=8, **dict(keys)).model
     params = model.init(0)
-    whole = jax.jit(model.logits)(params, TOKENS, Tokens(np.arange(20)[None]))
+    whole = jax.jit(model.logits)(params, TOKENS, Context(np.arange(20)[None]))
     return kit.cached_logits(model, params, TOKENS, 9, **form), whole
 
 

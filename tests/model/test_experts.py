@@ -12,10 +12,10 @@ from MaxText.checkpoint.trees import flat
 from MaxText.errors import Refusal
 from MaxText.kernels.grouped_matmul import GroupedMatmul
 from MaxText.kernels.matmul import Matmul
-from MaxText.model.execution import Tokens
+from MaxText.model.execution import Context
 from MaxText.model.moe import Moe
 from MaxText.model.weights import Blueprint
-from MaxText.run.assemble import build_model
+from MaxText.run.execution import build_model
 from tests import kit
 
 MIXTRAL = {"decoder_block": "mistral", "num_experts": 8, "num_experts_per_tok": 2}
@@ -93,10 +93,10 @@ def by_formula(params, x, real, keys):
 def test_a_layer_follows_the_formula_and_ignores_padding(keys):
     apply, params, x = layer(**keys)
     segments = kit.packed_batch().segment_ids
-    y, extras = jax.jit(apply)(params, x, segments)
+    y, aux = jax.jit(apply)(params, x, segments)
     expected, balance, dropped = by_formula(params, x, segments > 0, MIXTRAL | keys)
-    kit.assert_close([y, extras["moe_balance"]], [expected, balance])
-    assert extras.get("moe_dropped", 0) == dropped
+    kit.assert_close([y, aux["moe_balance"]], [expected, balance])
+    assert aux.get("moe_dropped", 0) == dropped
     assert bool(dropped) == ("capacity_factor" in keys)
 
 
@@ -206,7 +206,7 @@ def test_experts_run_under_a_vmap_over_stages():
 
 def test_the_balance_loss_is_a_mean_over_rows_and_layers_that_trains_the_router():
     job, batch = kit.job(**MIXTRAL, sparse_matmul=False), kit.packed_batch()
-    tokens = Tokens(batch.positions, batch.segment_ids)
+    tokens = Context(batch.positions, batch.segment_ids)
     balance, grads = jax.jit(
         jax.value_and_grad(lambda params: job.model.hidden(params, batch.inputs, tokens)[1]["moe_balance"].mean() / 8)
     )(job.model.init(0))
@@ -219,7 +219,7 @@ def test_the_balance_loss_is_a_mean_over_rows_and_layers_that_trains_the_router(
 
 def test_the_routing_bias_steps_towards_even_load_and_the_load_is_reported():
     job = kit.job(**DEEPSEEK, mtp_num_layers=1, routed_bias_update_rate=0.25, sparse_matmul=False)
-    objective, batch, rng = job.stepper.objective, kit.packed_batch(), np.random.default_rng(0)
+    objective, batch, rng = job.train_step.objective, kit.packed_batch(), np.random.default_rng(0)
     params = jax.tree.map(lambda leaf: rng.normal(0, 0.3, leaf.shape).astype(np.float32), job.model.abstract_params())
     sums = jax.device_get(jax.jit(objective)(params, {}, batch, None))
     visits, tokens = sums.counts["moe_visits"], batch.loss_weights.sum()

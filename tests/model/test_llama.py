@@ -4,14 +4,14 @@ import pytest
 
 from MaxText.checkpoint.trees import flat
 from MaxText.model import cost
-from MaxText.model.execution import Tokens
+from MaxText.model.execution import Context
 from MaxText.model.initial import initial_values
 from tests import kit
 
 
 def logits(job, params):
     batch = kit.packed_batch()
-    return jax.jit(job.model.logits)(params, batch.inputs, Tokens(batch.positions, batch.segment_ids))
+    return jax.jit(job.model.logits)(params, batch.inputs, Context(batch.positions, batch.segment_ids))
 
 
 @pytest.mark.smoke
@@ -72,7 +72,7 @@ def test_global_parameter_scale(scale, sizes):
 
 def test_llama2_7b_has_the_published_size_and_flops():
     from MaxText.pyconfig import Request, load
-    from MaxText.run.assemble import build_model
+    from MaxText.run.job import build_model
 
     model = build_model(load(Request(overrides={"model_name": "llama2-7b"})), jax.devices()[:1])
     assert model.parameter_count == 6_738_415_616

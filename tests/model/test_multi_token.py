@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from MaxText.model.execution import Tokens
+from MaxText.model.execution import Context
 from MaxText.model.stack import Stack
 from tests import kit
 
@@ -25,7 +25,7 @@ def test_the_objective_follows_the_formula_one_document_at_a_time():
             size = np.sum(segments == segment)
             # Each document is alone, at the start of a row. What follows it cannot affect it.
             inputs, targets = (np.resize(part[row, segments == segment], 18) for part in (batch.inputs, batch.targets))
-            hidden = np.asarray(trunk(params, inputs[None, :16], Tokens(np.arange(16)[None]))[0][0])
+            hidden = np.asarray(trunk(params, inputs[None, :16], Context(np.arange(16)[None]))[0][0])
             for depth in range(3):
                 if depth:
                     own, embedded = (
@@ -35,7 +35,7 @@ def test_the_objective_follows_the_formula_one_document_at_a_time():
                     joined = np.hstack([norm(embedded, own["embedding_norm"]), norm(hidden, own["hidden_norm"])])
                     x = (joined @ own["projection"]["kernel"])[None]
                     hidden = norm(
-                        np.asarray(block(own["block"], x, Tokens(depth + np.arange(16)[None])))[0], own["final_norm"]
+                        np.asarray(block(own["block"], x, Context(depth + np.arange(16)[None])))[0], own["final_norm"]
                     )
                 logits = hidden @ model.head_kernel(params)
                 losses[depth] += [
@@ -43,7 +43,9 @@ def test_the_objective_follows_the_formula_one_document_at_a_time():
                 ]
 
     main, first, second = map(np.mean, losses)
-    sums = jax.tree.map(lambda total: total / len(losses[0]), jax.jit(job.stepper.objective)(params, {}, batch, None))
+    sums = jax.tree.map(
+        lambda total: total / len(losses[0]), jax.jit(job.train_step.objective)(params, {}, batch, None)
+    )
     ours = [sums.loss, sums.metrics["learning/mtp_1_loss"], sums.metrics["learning/mtp_2_loss"], sums.objective]
     kit.assert_close(ours, [main, first, second, main + 0.15 * (first + second)])
 

@@ -10,11 +10,11 @@ from MaxText import console, pyconfig
 from MaxText.checkpoint.trees import flat
 from MaxText.errors import Refusal
 from MaxText.model import cost
-from MaxText.model.execution import Tokens
+from MaxText.model.execution import Context
 from MaxText.model.families import model_spec
 from MaxText.pyconfig.config import SECTIONS
-from MaxText.run import configure
-from MaxText.run.assemble import build_model
+from MaxText.run.config import with_vocabulary
+from MaxText.run.execution import build_model
 from tests import kit
 
 MLA = {"attention_type": "mla", "q_lora_rank": 12, "kv_lora_rank": 16, "qk_nope_head_dim": 6, "qk_rope_head_dim": 4}
@@ -30,7 +30,7 @@ def build(**keys):
 
 def preset(name, **keys):
     config = pyconfig.load(pyconfig.Request(overrides={"model_name": name} | keys))
-    return build_model(configure.with_vocabulary(config), jax.devices()[:1])
+    return build_model(with_vocabulary(config), jax.devices()[:1])
 
 
 def random_params(model):
@@ -85,7 +85,7 @@ def test_a_block_follows_the_formula(keys, formula):
     one_head = {"base_num_query_heads": 1, "base_num_kv_heads": 1, "base_num_decoder_layers": 1}
     model = build(**one_head, mlp_activations=["relu"], use_rope=False, **keys)
     params = random_params(model)
-    kit.assert_close(jax.jit(model.logits)(params, INPUTS, Tokens(POSITIONS))[0], by_formula(params, **formula))
+    kit.assert_close(jax.jit(model.logits)(params, INPUTS, Context(POSITIONS))[0], by_formula(params, **formula))
 
 
 CHANGES = [
@@ -184,7 +184,7 @@ def test_padding_of_the_vocabulary_gets_no_probability():
 
     @jax.jit
     def run(params):
-        hidden, kernel = model.hidden(params, INPUTS, Tokens(POSITIONS))[0], model.head_kernel(params)
+        hidden, kernel = model.hidden(params, INPUTS, Context(POSITIONS))[0], model.head_kernel(params)
         return model.head.logits(hidden, kernel), model.head.token_losses(hidden, kernel, INPUTS)
 
     logits, losses = jax.device_get(run(params))
@@ -195,9 +195,9 @@ def test_padding_of_the_vocabulary_gets_no_probability():
 def test_attention_dropout_acts_only_in_training():
     model = build(attention_dropout_rate=0.5, base_num_decoder_layers=1)
     params, logits = random_params(model), jax.jit(model.logits)
-    plain = jax.jit(build(base_num_decoder_layers=1).logits)(params, INPUTS, Tokens(POSITIONS))
-    kit.assert_close(logits(params, INPUTS, Tokens(POSITIONS)), plain)
-    assert np.abs(logits(params, INPUTS, Tokens(POSITIONS, None, jax.random.key(0))) - plain).max() > 0.01
+    plain = jax.jit(build(base_num_decoder_layers=1).logits)(params, INPUTS, Context(POSITIONS))
+    kit.assert_close(logits(params, INPUTS, Context(POSITIONS)), plain)
+    assert np.abs(logits(params, INPUTS, Context(POSITIONS, None, jax.random.key(0))) - plain).max() > 0.01
 
 
 def test_initial_deviations_of_nemo_and_of_experts():
@@ -223,7 +223,7 @@ def test_cached_decoding_equals_the_whole_pass(keys):
     model = build(**keys)
     params = random_params(model)
 
-    whole = jax.jit(model.logits)(params, INPUTS, Tokens(POSITIONS))
+    whole = jax.jit(model.logits)(params, INPUTS, Context(POSITIONS))
     kit.assert_close(kit.cached_logits(model, params, INPUTS, 7), whole)
 
 

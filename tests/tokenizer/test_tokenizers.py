@@ -10,7 +10,7 @@ from etils import epath
 
 from MaxText import tokenizer
 from MaxText.errors import Refusal
-from MaxText.run.feeding import find_tokenizer
+from MaxText.run.inputs.loader import find_tokenizer
 from MaxText.tokenizer import long_text
 from MaxText.tokenizer.dropout import MergeDropout
 from tests.data import ledger

@@ -64,7 +64,7 @@ def kept_values(**keys):
     job, batch = kit.job(**keys), kit.packed_batch()
 
     def pullback(params):
-        return jax.vjp(lambda params: job.stepper.objective(params, {}, batch, None).objective, params)[1]
+        return jax.vjp(lambda params: job.train_step.objective(params, {}, batch, None).objective, params)[1]
 
     return sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(pullback, job.model.abstract_params())))
 
@@ -97,6 +97,8 @@ def test_a_custom_policy_keeps_the_named_tensor(key, width):
 def test_a_layers_input_can_be_kept_on_the_host():
     def on_host(**keys):
         job = kit.job(remat_policy="custom", **keys)
-        return "<host>" in str(jax.make_jaxpr(job.stepper.gradients)(job.stepper.abstract_state, kit.packed_batch()))
+        return "<host>" in str(
+            jax.make_jaxpr(job.train_step.gradients)(job.train_step.abstract_state, kit.packed_batch())
+        )
 
     assert on_host(decoder_layer_input="offload") and not on_host()

@@ -74,7 +74,7 @@ def test_schedules(kind, expected):
 
 def test_float16_skips_an_overflow_halves_its_scale_and_then_follows_float32():
     job, batch = kit.job(dtype="float16", warmup_steps=0), kit.packed_batch()
-    state, step = job.stepper.initial_state(job.model.init(0)), job.stepper.jitted()
+    state, step = job.train_step.initial_state(job.model.init(0)), job.train_step.jitted()
     before = jax.tree.map(np.array, state.params)
     state.buffers["loss_scale"]["scale"] *= 2.0**20
     state, metrics = step(state, batch)

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from MaxText import api
-from MaxText.data.batch import Share
+from MaxText.data.batch import HostShard
 from MaxText.errors import Refusal
-from MaxText.model.execution import Tokens
-from MaxText.run.feeding import open_data
+from MaxText.model.execution import Context
+from MaxText.run.inputs.loader import open_data
 from tests import kit
 
 COLUMNS = ["prompt", "chosen", "rejected"]
@@ -29,12 +29,12 @@ def test_loss_and_gradient_follow_the_formula_on_the_answers_alone(tmp_path):
             tmp_path, dpo_beta=0.3, dpo_label_smoothing=0.2, enable_data_shuffling=False, attention="dot_product"
         )
     )
-    batch = next(open_data(job.config).train.batches(Share(8, (0,)))).batch
+    batch = next(open_data(job.config).train.batches(HostShard(8, (0,)))).batch
     model, policy, reference = job.model, job.model.init(0), job.model.init(1)
 
     def likelihood(params, answer):
         ids = np.array([[256, *b"q0:", *answer, 257]])
-        logs = jax.nn.log_softmax(model.logits(params, ids, Tokens(np.arange(ids.size)[None])))[0]
+        logs = jax.nn.log_softmax(model.logits(params, ids, Context(np.arange(ids.size)[None])))[0]
         return logs[np.arange(3, ids.size - 1), ids[0, 4:]].sum()
 
     def formula(params):
@@ -43,14 +43,14 @@ def test_loss_and_gradient_follow_the_formula_on_the_answers_alone(tmp_path):
         return -0.8 * jnp.log(chance) - 0.2 * jnp.log(1 - chance)
 
     def ours(params):
-        return job.stepper.objective(params, {"reference": reference}, batch, None).objective
+        return job.train_step.objective(params, {"reference": reference}, batch, None).objective
 
     kit.assert_close(*(jax.jit(jax.value_and_grad(loss))(policy) for loss in (ours, formula)), 1e-4)
 
 
 def test_two_columns_take_the_common_start_for_the_prompt_and_long_pairs_are_not_cut_silently(tmp_path):
     keys = dpo_keys(tmp_path, train_data_columns=COLUMNS[1:], enable_data_shuffling=False)
-    batch = next(open_data(kit.config(**keys)).train.batches(Share.whole(1))).batch
+    batch = next(open_data(kit.config(**keys)).train.batches(HostShard.whole(1))).batch
     assert batch.targets[batch.loss_weights > 0].tolist() == [*b"yes", 257, *b"no", 257]
     with pytest.raises(Refusal, match="record 1 has 6 tokens.*\n.*use_truncation=true"):
         open_data(kit.config(max_target_length=4, **keys))

@@ -32,9 +32,9 @@ def test_two_steps_follow_the_adamw_formula():
     hyper = {"adam_b1": 0.8, "adam_b2": 0.9, "adam_eps": 1e-3, "adam_eps_root": 1e-6, "adam_weight_decay": 0.3}
     job, batch = kit.job(warmup_steps=0, gradient_clipping_threshold=0.5, **hyper), kit.packed_batch()
     state, step, gradients = (
-        job.stepper.initial_state(job.model.init(0)),
-        job.stepper.jitted(),
-        jax.jit(job.stepper.gradients),
+        job.train_step.initial_state(job.model.init(0)),
+        job.train_step.jitted(),
+        jax.jit(job.train_step.gradients),
     )
 
     def vector(tree):
@@ -58,7 +58,7 @@ def test_two_steps_follow_the_adamw_formula():
 
 def test_neither_an_empty_batch_nor_a_nan_changes_the_weights():
     job = kit.job(warmup_steps=0)
-    state, step = job.stepper.initial_state(job.model.init(0)), job.stepper.jitted()
+    state, step = job.train_step.initial_state(job.model.init(0)), job.train_step.jitted()
     before = jax.tree.map(np.array, state)
     state, _ = step(state, Batch.padding(8, 16))
     kit.assert_close(state, before, 0)

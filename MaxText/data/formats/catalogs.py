@@ -9,10 +9,10 @@ from typing import Any
 
 import xxhash
 
-from MaxText.data.files import File, content_digest, describe_file, hashed_whole
+from MaxText.data.corpus.files import File, content_digest, describe_file, hashed_whole
+from MaxText.data.corpus.listing import find_files
 from MaxText.data.formats.records import Columns, Mark, Part, Record
 from MaxText.data.formats.text import cells_of
-from MaxText.data.listing import find_files
 from MaxText.errors import Refusal
 
 _SHARD = re.compile(r"(?P<folder>.*)/[^/-]+-(?P<split>[^/]+)\.(?P<format>tfrecord|array_record)-\d+-of-(?P<count>\d+)")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from MaxText import console
-from MaxText.data.files import open_bytes
+from MaxText.data.corpus.files import open_bytes
 from MaxText.data.formats.records import MAX_RECORD_BYTES, too_large
 from MaxText.errors import Refusal
 

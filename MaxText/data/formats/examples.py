@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-from MaxText.data.files import open_bytes
+from MaxText.data.corpus.files import open_bytes
 from MaxText.data.formats import decoding
 from MaxText.data.formats.records import MAX_RECORD_BYTES, Columns, Mark, Part, Record, too_large
 from MaxText.data.formats.text import cells_of

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from MaxText.data.files import open_bytes
+from MaxText.data.corpus.files import open_bytes
 from MaxText.data.formats.records import Columns, Mark, Part, Record
 from MaxText.errors import Refusal
 

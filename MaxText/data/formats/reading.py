@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from MaxText.data.files import File
+from MaxText.data.corpus.files import File
 from MaxText.data.formats import catalogs, decoding, delimited, examples, parquet, text, token_files
 from MaxText.data.formats.records import MAX_RECORD_BYTES, Columns, Mark, Part, Record, too_large
 from MaxText.errors import Refusal

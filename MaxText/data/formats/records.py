@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from MaxText.data.files import File
+from MaxText.data.corpus.files import File
 from MaxText.errors import Refusal
 
 MAX_RECORD_BYTES = 2**27

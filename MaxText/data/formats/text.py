@@ -7,7 +7,7 @@ from typing import Any
 
 import pydantic_core
 
-from MaxText.data.files import File
+from MaxText.data.corpus.files import File
 from MaxText.data.formats import decoding
 from MaxText.data.formats.records import MAX_RECORD_BYTES, Columns, Mark, Part, Record, too_large
 from MaxText.errors import Refusal

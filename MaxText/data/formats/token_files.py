@@ -11,10 +11,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from MaxText.data.files import File, StoredArray, content_digest, describe_file, is_file, read_range
+from MaxText.data.corpus.files import File, StoredArray, content_digest, describe_file, is_file, read_range
 from MaxText.data.formats import decoding
 from MaxText.data.formats.records import Columns, Mark, Part, Record
-from MaxText.data.rows import Shard
+from MaxText.data.order.packing import Shard
 from MaxText.errors import Refusal
 
 FORMATS = ("megatron", "litdata")

@@ -108,29 +108,29 @@ def _forward(options: AttentionOptions, blocks: _Blocks, mask: _Mask) -> tuple[j
         query = blocks.query[i]
 
         def visit(j: jax.Array, carry: _Three) -> _Three:
-            peak, total, mixed = carry
+            running_max, total, mixed = carry
             scores = _masked(options.scores("bkqd,bksd->bkqs", query, blocks.key[j]), mask, i, j)
-            new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-            weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+            new_max = jnp.maximum(running_max, scores.max(-1, keepdims=True))
+            weights, rescale = jnp.exp(scores - new_max), jnp.exp(running_max - new_max)
             added = options.matmul.wide("bkqs,bksd->bkqd", _dropped(weights, options, mask, i, j), blocks.value[j])
-            return new_peak, total * fade + weights.sum(-1, keepdims=True), mixed * fade + added
+            return new_max, total * rescale + weights.sum(-1, keepdims=True), mixed * rescale + added
 
         zero = jnp.zeros((*query.shape[:-1], 1), jnp.float32)
         start = zero + MASKED, zero, jnp.zeros((*query.shape[:-1], blocks.value.shape[-1]), jnp.float32)
-        peak, total, mixed = lax.fori_loop(*_key_blocks(blocks, mask, i), visit, start)
-        return (mixed / total).astype(query.dtype), peak + jnp.log(total)
+        running_max, total, mixed = lax.fori_loop(*_key_blocks(blocks, mask, i), visit, start)
+        return (mixed / total).astype(query.dtype), running_max + jnp.log(total)
 
-    mixed, log_total = name_context(lax.map(query_block, jnp.arange(len(blocks.query))))
-    return mixed, (blocks, mask, mixed, log_total)
+    mixed, logsumexp = name_context(lax.map(query_block, jnp.arange(len(blocks.query))))
+    return mixed, (blocks, mask, mixed, logsumexp)
 
 
 def _backward(options: AttentionOptions, saved: _Saved, grad: jax.Array) -> tuple[_Blocks, None]:
-    blocks, mask, mixed, log_total = saved
+    blocks, mask, mixed, logsumexp = saved
     matmul = options.matmul
 
     # Key and value gradients are summed as [channels, block], so that no tile of scores is transposed.
     def query_block(sums: tuple[jax.Array, jax.Array], i: jax.Array) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
-        query, upstream, log_sum = blocks.query[i], grad[i], log_total[i]
+        query, upstream, log_sum = blocks.query[i], grad[i], logsumexp[i]
         query_t, upstream_t = matmul.transposed(query), matmul.transposed(upstream)
         mean = (upstream.astype(jnp.float32) * mixed[i]).sum(-1, keepdims=True)
 

@@ -1,0 +1,1 @@
+"""A corpus: its files, its holdout, its tokens and their cache."""

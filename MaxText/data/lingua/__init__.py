@@ -1,0 +1,1 @@
+"""Continues the data of a lingua run."""

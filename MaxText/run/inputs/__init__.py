@@ -1,0 +1,1 @@
+"""From the data keys to corpora, a tokenizer and loaders."""

@@ -1,0 +1,137 @@
+"""Builds the model and the step for a set of devices, real or only described. Nothing here touches one."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding
+
+from MaxText import console
+from MaxText.data.batch import Batch, BatchPlan, plan_batches
+from MaxText.errors import Refusal
+from MaxText.kernels.devices import peak_tflops
+from MaxText.model import cost
+from MaxText.model.pipeline import count_microbatches
+from MaxText.model.transformer import Transformer
+from MaxText.parallel.balance import check_batch_split, check_weight_split
+from MaxText.parallel.layout import partition
+from MaxText.parallel.mesh import describe_mesh
+from MaxText.pyconfig import Config
+from MaxText.run.execution import build_model
+from MaxText.telemetry.recorder import StepCost
+from MaxText.training.guards import Guard
+from MaxText.training.objective import NextToken
+from MaxText.training.optimizer import build_optimizer
+from MaxText.training.preference import Preference
+from MaxText.training.schedule import learning_rate_schedule
+from MaxText.training.step import TrainStep
+
+_INFERENCE_ONLY = {"model_call_mode", "checkpoint_is_quantized", "save_quantized_params_path"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A training run, resolved against its devices."""
+
+    config: Config
+    plan: BatchPlan
+    steps: int
+    train_step: TrainStep
+
+    @property
+    def model(self) -> Transformer:
+        return self.train_step.model
+
+    def batch_sharding(self, rows: int) -> NamedSharding:
+        layout = self.model.execution.layout
+        return NamedSharding(layout.mesh, partition(layout.dividing(self.config.mesh.data_sharding[0], rows)))
+
+    def lower(self) -> Any:
+        rows, sharding = self.plan.rows, self.batch_sharding(self.plan.rows)
+        batch = (
+            jax.ShapeDtypeStruct((rows, self.plan.length), x.dtype, sharding=sharding) for x in Batch.padding(1, 1)
+        )
+        return self.train_step.jitted().lower(self.train_step.abstract_state, Batch(*batch))
+
+    def step_cost(self) -> StepCost:
+        mesh, spec = self.model.execution.layout.mesh, self.model.spec
+        tokens = self.plan.tokens / mesh.size
+        flops = cost.weight_flops(spec) + cost.attention_flops(spec, self.config.batch.max_target_length)
+        flops *= 4 / 3 if self.config.preference.use_dpo else 1  # The reference model's forward pass.
+        return StepCost(tokens, tokens * flops / 1e12, peak_tflops(mesh.devices.flat[0].device_kind))
+
+    def describe(self) -> None:
+        execution, plan = self.model.execution, self.plan
+        mesh, memory, count = execution.layout.mesh, execution.memory, self.model.parameter_count
+        if self.config.run.log_config:
+            console.say("keys: " + " ".join(f"{key}={value}" for key, value in self.config.changed().items()))
+        for hint in self.config.hints():
+            console.say(f"note: {hint}")
+        console.say(f"devices: {mesh.size} x {mesh.devices.flat[0].device_kind}; mesh: {describe_mesh(mesh)}")
+        console.say(f"number parameters: {count / 1e9:.3f} billion")
+        console.say(
+            f"model: {count:,} parameters, {len(self.model.spec.blocks)} layers, {execution.dtype}, attention="
+            f"{execution.attention.name} scan_layers={memory.scan_layers} remat_policy={memory.remat_policy}"
+        )
+        console.say(
+            f"batch: {plan.tokens:,} tokens per step, as {plan.accumulation} x {plan.micro} rows of {plan.length}; "
+            f"{self.steps:,} steps"
+        )
+
+
+def build_job(config: Config, devices: Sequence[Any], packed: bool = True) -> Job:
+    for key in sorted(config.changed().keys() & _INFERENCE_ONLY):
+        raise Refusal(f"{key} is for inference, and this is training. Leave it out.")
+    plan = plan_batches(config.batch, len(devices))
+    if config.preference.use_dpo:  # A row holds both sequences of a pair.
+        plan = dataclasses.replace(plan, length=2 * plan.length)
+    model = build_model(config, devices, plan.micro * plan.length, packed)
+    check_weight_split(model.execution.layout, model.weights, config.mesh.sharding_tolerance)
+    check_batch_split(model.execution.layout, plan.micro // _microbatches(config, model, plan))
+    steps = count_steps(config, plan)
+    return Job(config, plan, steps, build_train_step(config, model, plan, steps))
+
+
+def _microbatches(config: Config, model: Transformer, plan: BatchPlan) -> int:
+    if (stages := model.execution.layout.size(["stage"])) == 1:
+        for key in config.changed().keys() & config.flat("pipeline").keys():
+            console.warn_once(f"{key} has no effect without ici_pipeline_parallelism or dcn_pipeline_parallelism.")
+        return 1
+    if plan.micro % (count := count_microbatches(config.pipeline, stages)):
+        raise Refusal(
+            f"A micro batch of {plan.micro} rows cannot be cut into {count} pipeline microbatches. "
+            "Change per_device_batch_size or num_pipeline_microbatches."
+        )
+    return count
+
+
+def count_steps(config: Config, plan: BatchPlan) -> int:
+    if budget := config.run.max_train_tokens:
+        if budget < plan.tokens:
+            raise Refusal(f"max_train_tokens={budget} is less than the {plan.tokens} tokens of one step. Raise it.")
+        limit = config.changed().get("steps", -1)
+        return budget // plan.tokens if limit == -1 else min(budget // plan.tokens, limit)
+    steps = config.optimizer.learning_rate_schedule_steps if config.run.steps == -1 else config.run.steps
+    if steps == -1:
+        raise Refusal("steps and learning_rate_schedule_steps are both -1. Set one of them.")
+    return steps
+
+
+def build_train_step(config: Config, model: Transformer, plan: BatchPlan, steps: int) -> TrainStep:
+    if config.optimizer.opt_type == "sgd":
+        for key in sorted(key for key in config.changed() if key.startswith(("adam", "mu_"))):
+            console.warn_once(f"{key} has no effect under opt_type=sgd.")
+    keys, objective = config.preference, NextToken(model, config.optimizer.z_loss_multiplier)
+    if keys.use_dpo:
+        objective = Preference(model, beta=keys.dpo_beta, smoothing=keys.dpo_label_smoothing)
+    return TrainStep(
+        model=model,
+        objective=objective,
+        optimizer=build_optimizer(config.optimizer, {"params": model.weights}),
+        schedule=learning_rate_schedule(config.optimizer, steps),
+        guard=Guard(config.guards),
+        accumulation=plan.accumulation,
+        clip=config.optimizer.gradient_clipping_threshold,
+        dropout_seed=config.run.init_weights_seed if config.run.enable_dropout else None,
+    )

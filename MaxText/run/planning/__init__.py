@@ -1,0 +1,1 @@
+"""Chooses how a job is laid out on its hardware."""

@@ -1,0 +1,1 @@
+"""Opens a trained model, to run it or to export it."""
