@@ -1,0 +1,58 @@
+"""What release b20fb8c read from golden/inputs, and the positions and caches that it saved.
+
+That release wrote everything under golden/. Users' checkpoints depend on these results, so none of it may change.
+"""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.data import ledger
+
+GOLDEN = Path(__file__).with_name("golden")
+
+
+def cases():
+    for line in (GOLDEN / "cases.jsonl").read_text().splitlines():
+        case = json.loads(line.replace("{inputs}", str(GOLDEN / "inputs")))
+        marks = [pytest.mark.peer] if "hf_path" in case["keys"] else []
+        yield pytest.param(case, id=case["name"], marks=marks)
+
+
+def digest(value):
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def batch_digests(batches):
+    return [digest([array.tolist() for array in batch]) for batch in batches]
+
+
+@pytest.mark.parametrize("case", cases())
+def test_batches_and_positions_are_those_of_the_release(tmp_path, case):
+    data = ledger.data(tmp_path, **case["keys"])
+    batches, states, metrics = zip(*ledger.take(data.train, len(case["batches"]), hosts=2), strict=True)
+    assert batch_digests(batches) == case["batches"]
+    assert {step: states[int(step)] for step in case["saved"]} == case["saved"]
+    assert [digest(state) for state in states] == case["states"]
+    assert metrics[-1] == case["metrics"]
+    assert data.identity == case["identity"]
+    assert sorted(path.name for path in tmp_path.glob("runs/token_cache/v*")) == case["caches"]
+    if case["evaluation"]:
+        assert batch_digests(ledger.until_the_end(data.evaluation, hosts=2)) == case["evaluation"]
+    for step, saved in case["saved"].items():
+        following = case["batches"][int(step) + 1 :]
+        resumed = ledger.take(data.train, len(following), states=saved)
+        assert batch_digests(batch for batch, _, _ in resumed) == following
+
+
+@pytest.mark.parametrize("case", [case for case in cases() if case.id in ("jsonl cached", "ids.jsonl cached")])
+def test_a_cache_of_the_release_opens_as_it_is(tmp_path, case, capsys):
+    caches = shutil.copytree(GOLDEN / "token_cache", tmp_path / "caches")
+    before = {path: path.stat().st_mtime_ns for path in caches.rglob("*")}
+    source = ledger.data(tmp_path, token_cache_dir=str(caches), **case["keys"]).train
+    assert batch_digests(batch for batch, _, _ in ledger.take(source, len(case["batches"]))) == case["batches"]
+    assert "tokenizing" not in capsys.readouterr().out
+    assert {path: path.stat().st_mtime_ns for path in caches.rglob("*")} == before
