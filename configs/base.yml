@@ -14,6 +14,7 @@ eval_steps: -1  # Batches per evaluation. -1: the whole evaluation set.
 target_eval_loss: 0.0  # Stop once the evaluation loss is at or under this. 0: never.
 reuse_example_batch: 0  # 1 trains on the first batch over and over, to time the step without the loader.
 log_config: true  # Print the keys that differ from this file at start-up.
+plugins: []  # Modules or .py files that are imported first, and may register keys and extensions.
 
 ## Batch
 per_device_batch_size: 12.0  # Rows per device in one micro batch; may be a fraction. When decoding, prompts that run together.

@@ -19,12 +19,10 @@ from MaxText import console
 from MaxText.cluster.submission import Submission
 from MaxText.errors import Refusal, RunFailure
 from MaxText.parallel.topology import Topology
-from MaxText.pyconfig import Config, Request, load
+from MaxText.pyconfig import Config, Request, Trait, keys_with, load
 from MaxText.pyconfig.files import ROOT
 from MaxText.run.folder import RunFolder
 from MaxText.run.planning.search import find_target, for_planning, job_without_data
-
-_DATA_KEYS = {"dataset_type", "grain_train_files", "data_mixture", "dataset_path", "hf_path", "load_lingua_state_path"}
 
 
 def run(request: Request) -> None:
@@ -51,7 +49,7 @@ def _check(config: Config) -> None:
     for key, example in (("compile_topology", "v5e-256"), ("launch_image", "the image built from the Dockerfile")):
         if key not in changed:
             raise Refusal(f"launch needs {key}, such as {example}.")
-    if not changed.keys() & _DATA_KEYS:
+    if not changed.keys() & keys_with(Trait.NAMES_DATA):
         raise Refusal("No data is named. Set grain_train_files, or dataset_type=synthetic to time the job.")
     if "://" not in output and not output.startswith("/"):
         raise Refusal(f"base_output_directory={output} would be lost with the container. Use a gs:// folder.")
@@ -68,7 +66,8 @@ def _check(config: Config) -> None:
 
 def _command(config: Config) -> list[str]:
     """Every setting as an argument, since the image has none of the user's YAML files."""
-    here, keys = config.flat("launch").keys() | {"compile_topology", "compile_topology_num_slices"}, config.flat()
+    here = keys_with(Trait.LAUNCH_ONLY)
+    keys = config.flat()
     preset = load(Request(overrides={"model_name": config.run.model_name})).flat() if _packaged(config) else None
     usual = preset or load(Request()).flat()
     sent = {key: value for key, value in keys.items() if value != usual[key] and key not in here}

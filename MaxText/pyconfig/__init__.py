@@ -1,6 +1,9 @@
-"""Loads, merges and type-checks the flat keys. Imports no JAX."""
+"""Loads, merges and type-checks the flat keys. This package imports no JAX."""
 
-from MaxText.pyconfig.config import Config
-from MaxText.pyconfig.layers import Request, load
+from MaxText.pyconfig.config import Config, keys_with
+from MaxText.pyconfig.layers import load, requested_plugins
+from MaxText.pyconfig.plugin_keys import register_key
+from MaxText.pyconfig.request import Request
+from MaxText.pyconfig.traits import Trait
 
-__all__ = ["Config", "Request", "load"]
+__all__ = ["Config", "Request", "Trait", "keys_with", "load", "register_key", "requested_plugins"]

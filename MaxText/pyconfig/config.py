@@ -1,13 +1,15 @@
 """A checked configuration: every key, in the section that owns it."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any, get_type_hints
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from MaxText.errors import Refusal
+from MaxText.pyconfig import plugin_keys
 from MaxText.pyconfig.files import defaults
 from MaxText.pyconfig.section import Section
 from MaxText.pyconfig.sections.checkpoint import CheckpointKeys, GuardKeys
@@ -22,10 +24,13 @@ from MaxText.pyconfig.sections.preference import PreferenceKeys
 from MaxText.pyconfig.sections.quantization import QuantizationKeys
 from MaxText.pyconfig.sections.run import BatchKeys, RunKeys
 from MaxText.pyconfig.sections.telemetry import TelemetryKeys
+from MaxText.pyconfig.traits import Trait
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
+    """Every key of a command, checked and frozen. A function takes only the section that it needs."""
+
     run: RunKeys
     batch: BatchKeys
     model: ModelKeys
@@ -51,68 +56,119 @@ class Config:
     decode: DecodeKeys
     serve: ServeKeys
     inspect: InspectKeys
-    given: frozenset[str] = frozenset()  # Keys that something above base.yml has set.
+
+    # The value of each key that `register_key` has added.
+    plugin_keys: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    # The keys that the user has set, even to their defaults: in a YAML file, by naming a preset, or as an argument.
+    # What a command implies (the demo, a saved run's shape) is not among them, nor a line of a copied base.yml that
+    # was left as it was.
+    given: frozenset[str] = frozenset()
+    # What to tell the user about MaxText's keys that were given and are not built.
+    unbuilt_notes: tuple[str, ...] = ()
 
     def flat(self, *sections: str, secrets: bool = False) -> dict[str, Any]:
-        """The keys of the named sections, or of all, as plain YAML values."""
+        """Returns the keys of the named sections as plain YAML values; if none is named, all keys, plug-ins' too."""
         keys: dict[str, Any] = {}
         for name in sections or SECTIONS:
             section = getattr(self, name)
             keys |= section.model_dump(mode="json", exclude=set() if secrets else set(section.secrets))
+        if not sections:
+            keys |= copy.deepcopy(dict(self.plugin_keys))
         return keys
 
     def changed(self) -> dict[str, Any]:
-        """The keys that differ from base.yml, without secrets."""
-        usual = _default_values()
-        return {key: value for key, value in self.flat().items() if value != usual[key]}
+        """Returns the keys that differ from their defaults, without secrets. For what the user set, see `given`."""
+        usual = _default_values() | plugin_keys.values_in({})
+        return {key: value for key, value in self.flat().items() if value != usual.get(key)}
 
     def replace(self, **keys: Any) -> "Config":
-        return build(self.flat(secrets=True) | keys, self.given)
+        """Returns a checked copy with other values, which the program chose: `given` stays as it is."""
+        return build(self.flat(secrets=True) | keys, self.given, self.unbuilt_notes)
+
+    def override(self, **keys: Any) -> "Config":
+        """Returns a checked copy with other values, which the user chose: they are added to `given`."""
+        return dataclasses.replace(self.replace(**keys), given=self.given | keys.keys())
 
     def hints(self) -> list[str]:
-        """One line for each changed key that has no effect."""
-        return [
-            f"{key} has no effect: {reason}."
-            for key in self.changed()
-            if (reason := OWNERS[key].hints.get(key)) is not None
-        ]
+        """Returns one line for each key that was set and has no effect."""
+        reasons = {key: reason for section in SECTIONS.values() for key, reason in section.hints.items()}
+        lines = [f"{key} has no effect: {reasons[key]}." for key in self.changed() if key in reasons]
+        return [*lines, *self.unbuilt_notes]
 
 
-SECTIONS: dict[str, type[Section]] = {name: kind for name, kind in get_type_hints(Config).items() if name != "given"}
+SECTIONS: dict[str, type[Section]] = {
+    name: kind for name, kind in get_type_hints(Config).items() if kind in Section.__subclasses__()
+}
+# The section that each built-in key belongs to.
 OWNERS: dict[str, type[Section]] = {key: kind for kind in SECTIONS.values() for key in kind.model_fields}
+# Nothing is known of what a plug-in does with its keys, so they get the cautious answers.
+_PLUGIN_TRAITS = (Trait.GUARDED, Trait.COMPILED)
 
 
-def build(keys: Mapping[str, Any], given: frozenset[str] = frozenset()) -> Config:
-    """Checks a complete set of flat keys."""
-    config = _typed(keys, given)
+def is_key(name: str) -> bool:
+    """Returns whether a section or a plug-in defines this key."""
+    return name in OWNERS or name in plugin_keys.REGISTERED
+
+
+def keys_with(trait: Trait) -> frozenset[str]:
+    """Returns the names of the keys that have a trait."""
+    names = {key for key, section in OWNERS.items() if trait in section.traits_of(key)}
+    if trait in _PLUGIN_TRAITS:
+        names.update(plugin_keys.REGISTERED)
+    return frozenset(names)
+
+
+def same_value(key: str, first: Any, second: Any) -> bool:
+    """Returns whether two values, as a user wrote them, mean the same for a key: "1e-1" and 0.1 do."""
+    if key not in OWNERS:
+        return str(first).lower() == str(second).lower()
+    adapter = TypeAdapter(OWNERS[key].model_fields[key].rebuild_annotation())
+    try:
+        return adapter.validate_python(first) == adapter.validate_python(second)
+    except ValidationError:
+        return first == second
+
+
+def build(keys: Mapping[str, Any], given: frozenset[str] = frozenset(), unbuilt_notes: tuple[str, ...] = ()) -> Config:
+    """Returns the `Config` of a complete set of flat keys. Raises `Refusal` if a value or a combination is wrong."""
+    sections = _typed_sections(keys)
+    config = Config(**sections, plugin_keys=plugin_keys.values_in(keys), given=given, unbuilt_notes=unbuilt_notes)
     usual = _default_values()
-    for key, value in config.flat(secrets=True).items():
-        if (reason := OWNERS[key].refused.get(key)) and value != usual[key]:
-            raise Refusal(f"{key} cannot be changed from {usual[key]!r}: {reason}.")
-    for name in SECTIONS:
-        getattr(config, name).check()
+    values = config.flat(secrets=True)
+    for section in sections.values():
+        for key, reason in section.refused.items():
+            if values[key] != usual[key]:
+                raise Refusal(f"{key} cannot be changed from {usual[key]!r}: {reason}.")
+    for section in sections.values():
+        section.check()
     return config
 
 
 @functools.cache
 def _default_values() -> dict[str, Any]:
-    return _typed(defaults(), frozenset()).flat(secrets=True)
+    """Returns the keys of base.yml in the form that `Config.flat` gives them."""
+    return Config(**_typed_sections(defaults())).flat(secrets=True)
 
 
-def _typed(keys: Mapping[str, Any], given: frozenset[str]) -> Config:
-    sections: dict[str, Any] = {}
+def _typed_sections(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns each section by its name. Raises one `Refusal` that lists all values of a wrong type."""
+    sections = {}
     faults: dict[str, list[str]] = {}
     for name, kind in SECTIONS.items():
         try:
             sections[name] = kind(**{key: keys[key] for key in kind.model_fields})
         except ValidationError as error:
             for fault in error.errors():
-                key, *within = fault["loc"]
-                text = fault["msg"].removeprefix("Value error, ").removeprefix("Input ").replace("tuple", "list")
-                if fault["type"] in ("missing", "extra_forbidden"):
-                    text = f"{within[-1]}: {text}"
-                faults.setdefault(str(key), []).append(text)
+                faults.setdefault(str(fault["loc"][0]), []).append(_describe_fault(fault))
     if faults:
         shown = {key: "..." if key in OWNERS[key].secrets else f"{keys[key]!r:.120}" for key in faults}
         raise Refusal("\n".join(f"{key}={shown[key]}: {', or '.join(texts[:3])}." for key, texts in faults.items()))
-    return Config(**sections, given=given)
+    return sections
+
+
+def _describe_fault(fault: Mapping[str, Any]) -> str:
+    """Returns one of pydantic's errors in the words of a YAML file."""
+    text = fault["msg"].removeprefix("Value error, ").removeprefix("Input ").replace("tuple", "list")
+    if fault["type"] in ("missing", "extra_forbidden"):  # These are about a field inside the key's value.
+        return f"{fault['loc'][-1]}: {text}"
+    return text

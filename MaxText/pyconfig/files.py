@@ -1,6 +1,5 @@
 """Finds and reads YAML files, the packaged ones included."""
 
-import codecs
 import functools
 from collections.abc import Hashable
 from pathlib import Path
@@ -18,6 +17,8 @@ BASE = CONFIGS / "base.yml"
 
 
 class _Loader(yaml.SafeLoader):
+    """YAML's safe loader, which here refuses a key that is set twice instead of keeping the last."""
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
         for key, _ in node.value:
@@ -31,26 +32,25 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
-def parse_yaml(text: str, origin: str) -> Any:
+def parse_yaml(content: str | bytes, origin: str) -> Any:
+    """Returns the value of a YAML text. PyYAML decodes bytes as UTF-8, or as UTF-16 after a byte order mark."""
     try:
-        return yaml.load(text, _Loader)
+        return yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise Refusal(f"{origin}{line} is not valid YAML: {error.problem}.") from None
-    except yaml.YAMLError:
-        raise Refusal(f"{origin} is not valid YAML: it holds control characters. Save it as UTF-8 text.") from None
+    except yaml.reader.ReaderError as error:
+        line_number = len(content[: error.position + 1].splitlines())
+        raise Refusal(f"{origin}, line {line_number} is not UTF-8 text: {error.reason}. Save it as UTF-8.") from None
 
 
 def read_keys(path: Path) -> dict[str, Any]:
+    """Returns the `key: value` lines of a YAML file."""
     try:
-        raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        content = path.read_bytes()
     except OSError as error:
         raise Refusal(f"{path} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise Refusal(f"{path}, line {line} is not UTF-8. Save the file as UTF-8.") from None
-    keys = parse_yaml(text, str(path))
+    keys = parse_yaml(content, str(path))
     if not isinstance(keys, dict | None):
         raise Refusal(f"{path} should hold 'key: value' lines, but holds a {type(keys).__name__}.")
     return {str(key): value for key, value in (keys or {}).items()}
@@ -58,11 +58,12 @@ def read_keys(path: Path) -> dict[str, Any]:
 
 @functools.cache
 def defaults() -> dict[str, Any]:
+    """Returns the keys of the packaged base.yml. Callers share the dict, and must not change it."""
     return read_keys(BASE)
 
 
 def find_config(name: str, beside: Path = Path()) -> Path:
-    """The file as named, else the packaged config of that name."""
+    """Returns the file as it is named, else the packaged config of that name."""
     short = name.removeprefix("MaxText/").removeprefix("configs/")
     for path in (beside / Path(name).expanduser(), CONFIGS / short, CONFIGS / f"{short}.yml"):
         if path.is_file():
@@ -71,7 +72,7 @@ def find_config(name: str, beside: Path = Path()) -> Path:
 
 
 def find_asset(name: str, beside: Path) -> str:
-    """A relative path that does not exist as given, tried beside the config and then in the package."""
+    """Returns the path as it is named if that exists, else its namesake beside the config or in the package."""
     if name and "://" not in name and not Path(name).exists():
         for path in (beside / name, ROOT / name):
             if path.exists():

@@ -3,120 +3,194 @@
 import dataclasses
 import difflib
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from MaxText.errors import Refusal
-from MaxText.pyconfig import luna
-from MaxText.pyconfig.config import OWNERS, Config, build
-from MaxText.pyconfig.files import BASE, CONFIGS, defaults, find_asset, find_config, parse_yaml, read_keys
+from MaxText.pyconfig import aliases, luna, plugin_keys, unbuilt
+from MaxText.pyconfig.config import OWNERS, Config, build, is_key, same_value
+from MaxText.pyconfig.files import BASE, CONFIGS, defaults, find_asset, find_config, read_keys
+from MaxText.pyconfig.request import Request, list_from_text, value_from_text
 
 Keys = dict[str, Any]
 
+# A file with this many keys is an edited copy of a base.yml (MaxText's has 276), or a run's config.yml.
+_KEYS_IN_A_COPY = 200
+
 
 @dataclasses.dataclass(frozen=True)
-class Request:
-    """What the user asked for: a YAML file and overrides."""
+class _Layer:
+    """The keys of one source, in our spelling."""
 
-    config: str = "base.yml"
-    overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-
-    @classmethod
-    def parse(cls, arguments: Sequence[str]) -> "Request":
-        """Reads `[CONFIG] key=value...`. The last of a repeated key wins, so scripts can append."""
-        config, pairs = cls.config, list(arguments)
-        if pairs and ("=" not in pairs[0] or os.path.isfile(pairs[0])):
-            config = pairs.pop(0)
-        overrides = {}
-        for pair in pairs:
-            key, equals, text = pair.partition("=")
-            if not equals:
-                raise Refusal(f"The argument {pair!r} is not key=value. Only the first argument may name a config.")
-            overrides[key] = _from_text(key, text)
-        return cls(config, overrides)
+    keys: Keys
+    where: str  # Names the source in a message, as in "Unknown key x {where}."
+    given: frozenset[str]  # The keys that count as the user's own choice.
 
 
 def load(request: Request, implied: Mapping[str, Any] | None = None) -> Config:
-    """Lowest first: base.yml, `implied` (the demo, a saved run), the YAML chain, then variables and overrides."""
+    """Returns the checked keys of a request.
+
+    The sources are, lowest first: base.yml, `implied` (the demo, or a saved run), the YAML chain, and then the M_*
+    variables and the overrides. A model preset goes in just below the source that names it.
+    """
+    implied = implied or {}
     path = find_config(request.config)
-    overrides, fallbacks = dict(request.overrides), {}
-    if path != BASE and luna.recognises(foreign := read_keys(path)):
-        fallbacks = luna.translate(foreign | {key: overrides.pop(key) for key in luna.PATHS if key in overrides}, path)
-    layers = [*([fallbacks] if fallbacks else _chain(path)), _top_layer(overrides)]
-    keys = defaults() | dict(implied or {})
-    naming = max((index for index, layer in enumerate(layers) if "model_name" in layer), default=None)
-    given: set[str] = set(implied or ())
-    for index, layer in enumerate(layers):
-        if index == naming and layer["model_name"] != (implied or {}).get("model_name"):  # A saved run has its own.
-            layer = _preset(str(layer["model_name"]), path.parent, keys["logical_axis_rules"]) | layer
-        keys |= layer
-        if index or not fallbacks:  # auto_config may replace what LUNA's file says.
-            given |= layer.keys()
-    keys |= {key: _as_text(value) for key, value in keys.items() if OWNERS[key].model_fields[key].annotation is str}
+    layers = _with_preset(_layers(request, path), implied, path.parent)
+
+    keys = defaults() | dict(implied)
+    given: set[str] = set()
+    for layer in layers:
+        _check_names(layer)
+        keys |= layer.keys
+        given |= layer.given
+
+    keys |= {key: _as_text(keys[key]) for key in OWNERS if OWNERS[key].model_fields[key].annotation is str}
+    if given & {aliases.WANDB_SWITCH, aliases.WANDB_NAME}:
+        given.add("wandb_project")
+    _settle_wandb(keys)
     keys["run_name"] = keys["run_name"] or os.environ.get("JOBSET_NAME", "")
     keys["base_output_directory"] = keys["base_output_directory"] or defaults()["base_output_directory"]
     keys["tokenizer_path"] = find_asset(keys["tokenizer_path"], path.parent)
-    return build(keys, frozenset(given))
+    keys["plugins"] = _find_plugins(keys["plugins"], path.parent)
+    if isinstance(keys["allow_resume_changes"], list | tuple):
+        keys["allow_resume_changes"] = [aliases.RENAMED.get(str(key), key) for key in keys["allow_resume_changes"]]
+
+    unbuilt_keys = {key: keys[key] for layer in layers for key in layer.keys if key in keys and not is_key(key)}
+    notes = unbuilt.notes_on(unbuilt_keys)
+    return build(keys, frozenset(filter(is_key, given)), tuple(notes))
 
 
-def _chain(path: Path, children: tuple[Path, ...] = ()) -> list[Keys]:
+def requested_plugins(request: Request) -> list[str]:
+    """Returns the `plugins` key of a request. No name is checked, since the plug-ins may yet register keys."""
+    path = find_config(request.config)
+    plugins: Any = []
+    for layer in _layers(request, path):
+        plugins = layer.keys.get("plugins", plugins)
+    return _find_plugins(plugins, path.parent)
+
+
+def _layers(request: Request, path: Path) -> list[_Layer]:
+    """Returns the sources that the user wrote, lowest first."""
+    overrides = dict(request.overrides)
+    file_keys = {} if path == BASE else read_keys(path)
+    if not luna.recognises(file_keys):
+        return [*_chain(path), _variables_and_arguments(overrides)]
+    paths = {key: overrides.pop(key) for key in luna.PATHS if key in overrides}
+    # None of a LUNA file's keys counts as given, since its own auto_config may replace them.
+    translated = _Layer(luna.translate(file_keys | paths, path), f"in {path}", given=frozenset())
+    return [translated, _variables_and_arguments(overrides)]
+
+
+def _layer(keys: Mapping[str, Any], where: str) -> _Layer:
+    ours = aliases.respell(keys, where, same_value)
+    return _Layer(ours, where, frozenset(ours))
+
+
+def _chain(path: Path, children: tuple[Path, ...] = ()) -> list[_Layer]:
+    """Returns a YAML file's `base_config` ancestors, and then the file."""
     if path in children:
         raise Refusal(f"base_config goes in a circle: {' -> '.join(map(str, (*children, path)))}.")
-    keys = read_keys(path)
-    if path == BASE or keys == defaults():
+    if path == BASE:
         return []
+    keys = read_keys(path)
     parent = keys.pop("base_config", None)
-    _check_names(keys, f"in {path}")
-    return [*(_chain(find_config(str(parent), path.parent), (*children, path)) if parent else []), keys]
+    ancestors = _chain(find_config(str(parent), path.parent), (*children, path)) if parent else []
+    layer = _layer(keys, f"in {path}")
+    if len(keys) < _KEYS_IN_A_COPY:
+        return [*ancestors, layer]
+    # Whoever copies base.yml has chosen only the lines that they edited.
+    edited = {key for key, value in layer.keys.items() if key not in defaults() or value != defaults()[key]}
+    if not edited and not parent:
+        return []
+    return [*ancestors, dataclasses.replace(layer, given=frozenset(edited))]
 
 
-def _top_layer(overrides: Mapping[str, Any]) -> Keys:
-    variables = {name[2:].lower(): text for name, text in os.environ.items() if name.startswith("M_")}
-    _check_names(variables, "among the M_* variables")
-    _check_names(overrides, "among the arguments")
-    for key in variables.keys() & overrides.keys():
-        raise Refusal(f"{key} is set both as an argument and by M_{key.upper()}. Keep one.")
-    return {key: _from_text(key, text) for key, text in variables.items()} | dict(overrides)
+def _variables_and_arguments(overrides: Mapping[str, Any]) -> _Layer:
+    """Returns the top source."""
+    texts = {name.removeprefix("M_").lower(): text for name, text in os.environ.items() if name.startswith("M_")}
+    if twice := sorted(texts.keys() & overrides.keys()):
+        raise Refusal(f"{twice[0]} is set both as an argument and by M_{twice[0].upper()}. Keep one.")
+    variables = {key: value_from_text(key, text) for key, text in texts.items()}
+    where = "among the arguments and M_* variables" if variables else "among the arguments"
+    return _layer(variables | dict(overrides), where)
+
+
+def _with_preset(layers: list[_Layer], implied: Mapping[str, Any], beside: Path) -> list[_Layer]:
+    """Returns the layers, with the model preset put in below the last one that sets `model_name`."""
+    naming = [index for index, layer in enumerate(layers) if "model_name" in layer.keys]
+    if not naming:
+        return layers
+    below = layers[: naming[-1]]
+    above = layers[naming[-1] :]
+    name = str(above[0].keys["model_name"])
+    if name in ("default", implied.get("model_name")):  # A saved run has its own copy of the preset's keys.
+        return layers
+    rules = implied.get("logical_axis_rules", defaults()["logical_axis_rules"])
+    for layer in below:
+        rules = layer.keys.get("logical_axis_rules", rules)
+    preset = _preset(name, beside, rules)
+    # The user chose the preset's keys by naming it, unless a LUNA file named it for them.
+    given = frozenset(preset) if "model_name" in above[0].given else frozenset()
+    return [*below, _Layer(preset, f"in the preset {name}", given), *above]
 
 
 def _preset(name: str, beside: Path, rules: list[Any]) -> Keys:
-    if name == "default":
-        return {}
+    """Returns a preset's keys. Its sharding rules replace their namesakes in `rules`, and go last."""
     presets = {path.stem: path for folder in (CONFIGS, beside) for path in (folder / "models").glob("*.yml")}
     if name not in presets:
-        advice = _nearest(name, presets) or f" The presets are: {', '.join(sorted(presets))}."
+        advice = _did_you_mean(name, presets) or f" The presets are: {', '.join(sorted(presets))}."
         raise Refusal(f"model_name={name} is not a preset.{advice}")
     keys: Keys = {}
     for layer in _chain(presets[name]):
-        keys |= layer
-    if own := keys.get("logical_axis_rules"):
-        replaced = {rule[0] for rule in own}
-        keys["logical_axis_rules"] = [rule for rule in rules if rule[0] not in replaced] + own
+        keys |= layer.keys
+    if own_rules := keys.get("logical_axis_rules"):
+        replaced = {rule[0] for rule in own_rules}
+        keys["logical_axis_rules"] = [rule for rule in rules if rule[0] not in replaced] + own_rules
     return keys
 
 
-def _check_names(keys: Iterable[str], where: str) -> None:
-    if unknown := [key for key in keys if key not in OWNERS]:
-        lines = [f"Unknown key {key} {where}.{_nearest(key, OWNERS)}" for key in unknown[:5]]
+def _check_names(layer: _Layer) -> None:
+    others = [key for key in layer.keys if not is_key(key) and key not in aliases.NAMES]
+    unknown = [key for key in others if key not in unbuilt.table()]
+    if unknown:
+        known = [*OWNERS, *plugin_keys.REGISTERED, *aliases.NAMES]
+        lines = [f"Unknown key {key} {layer.where}.{_did_you_mean(key, known)}" for key in unknown[:5]]
         raise Refusal("\n".join([*lines, f"The keys are listed in {BASE}."]))
 
 
-def _nearest(name: str, known: Iterable[str]) -> str:
+def _did_you_mean(name: str, known: Iterable[str]) -> str:
     matches = difflib.get_close_matches(name.lower(), list(known), n=2)
     return f" Did you mean {' or '.join(matches)}?" if matches else ""
 
 
-def _from_text(key: str, text: str) -> Any:
-    """Only lists go through YAML: pydantic reads numbers and booleans, and text stays as typed."""
-    if not isinstance(defaults().get(key), list):
-        return "" if text in ('""', "''") else text
-    if text.lstrip().startswith("["):
-        return parse_yaml(text, f"The value of {key}")
-    return text.split(",") if text else []
+def _settle_wandb(keys: Keys) -> None:
+    """Replaces MaxText's switch and project name in `keys` by `wandb_project`."""
+    switch = keys.pop(aliases.WANDB_SWITCH, None)
+    name = _as_text(keys.pop(aliases.WANDB_NAME, None)) or None
+    try:
+        enabled = None if switch is None else TypeAdapter(bool).validate_python(switch)
+    except ValidationError:
+        raise Refusal(f"{aliases.WANDB_SWITCH}={switch!r:.120}: should be true or false.") from None
+    keys["wandb_project"] = aliases.wandb_project(keys["wandb_project"], enabled, name)
+
+
+def _find_plugins(plugins: Any, beside: Path) -> list[str]:
+    """Returns the plug-ins' names. A file that is not found as it is named is also sought beside the config."""
+    if isinstance(plugins, str | os.PathLike):
+        plugins = list_from_text("plugins", os.fspath(plugins))
+    if not isinstance(plugins, list | tuple) or not all(isinstance(name, str | os.PathLike) for name in plugins):
+        raise Refusal(f"plugins={plugins!r:.120}: should be a list of module names and .py files.")
+    names = [os.fspath(name) for name in plugins]
+    return [find_asset(name, beside) if name.endswith(".py") else name for name in names]
 
 
 def _as_text(value: Any) -> Any:
+    """Returns what YAML read as nothing or as a number, or a path, as text. Other values are left to the type check."""
     if value is None:
         return ""
-    return str(value) if isinstance(value, int | float | os.PathLike) and not isinstance(value, bool) else value
+    if isinstance(value, int | float | os.PathLike) and not isinstance(value, bool):
+        return str(value)
+    return value

@@ -2,6 +2,7 @@
 
 import re
 
+from MaxText.pyconfig.aliases import RENAMED
 from MaxText.pyconfig.config import OWNERS
 from MaxText.pyconfig.files import BASE
 
@@ -22,24 +23,46 @@ A `model_name` preset goes in just below the source that names it. Values replac
 `key=[a,b]` or `key=a,b`.
 
 A key *works*, or is a *hint* (it has no effect in this design, and a start-up line says so), or is *refused*
-(changing it is an error)."""
+(changing it is an error).
+
+## Keys of today's MaxText
+
+Both spellings of a renamed key work, and stored files use the one on the right. A file or a command line that gives
+both with different values is refused.
+
+| MaxText's spelling | Here |
+|---|---|
+{renamed}
+| `enable_wandb=true` with `wandb_project_name` | `wandb_project` |
+
+`compile_xla_flags` is one string, with spaces between the flags. In YAML, the `dpo.` keys may be nested under `dpo:`.
+
+`MaxText/pyconfig/unbuilt.yml` lists MaxText's keys that maxloom does not build. One of them is accepted quietly when
+its value asks for nothing new, as its default usually does. Otherwise it is a hint if it only tunes a kernel, a
+schedule or a service, and is refused if it would change results."""
 
 
 def render() -> str:
-    lines = [_PREFACE]
+    """Returns the page, with a table for each `## ` heading of base.yml."""
+    renamed = [f"| `{theirs}` | `{ours}` |" for theirs, ours in RENAMED.items() if ours in OWNERS]
+    lines = [_PREFACE.format(renamed="\n".join(renamed))]
     for line in BASE.read_text(encoding="utf-8").splitlines():
         if line.startswith("## "):
             lines += ["", line, "", "| Key | Default | Class | Meaning |", "|---|---|---|---|"]
         elif match := re.fullmatch(r"(\w+):(.*?)  # (.*)", line):
-            key, default, meaning = match.groups()
-            kind = "works"
-            for name, reasons in (("hint", OWNERS[key].hints), ("refused", OWNERS[key].refused)):
-                if key in reasons:
-                    kind, meaning = name, f"{meaning} *{reasons[key][0].upper()}{reasons[key][1:]}.*"
-            shown = f"`{default.strip()}`" if default.strip() else "see `base.yml`"
-            meaning = meaning.replace("<", "&lt;").replace("|", "\\|")
-            lines.append(f"| `{key}` | {shown} | {kind} | {meaning} |")
+            lines.append(_table_row(*match.groups()))
     return "\n".join(lines)
+
+
+def _table_row(key: str, default: str, meaning: str) -> str:
+    section = OWNERS[key]
+    kind = "works"
+    if reason := section.hints.get(key) or section.refused.get(key):
+        kind = "hint" if key in section.hints else "refused"
+        meaning += f" *{reason[0].upper()}{reason[1:]}.*"
+    shown = f"`{default.strip()}`" if default.strip() else "see `base.yml`"
+    meaning = meaning.replace("<", "&lt;").replace("|", "\\|")
+    return f"| `{key}` | {shown} | {kind} | {meaning} |"
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The base of all sections, and the classes that a key can be in."""
+"""The base class of all sections, and the types that their keys share."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -6,6 +6,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from MaxText.errors import Refusal
 from MaxText.pyconfig.files import defaults
+from MaxText.pyconfig.traits import Trait, Without
 
 
 def _not_a_bool(value: Any) -> Any:
@@ -41,9 +42,23 @@ class Section(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=(), defer_build=True)
 
-    hints: ClassVar[dict[str, str]] = {}
-    refused: ClassVar[dict[str, str]] = {}
-    secrets: ClassVar[tuple[str, ...]] = ()
+    traits: ClassVar[set[Trait]] = set()  # What holds for each key here, unless its field says otherwise.
+    hints: ClassVar[dict[str, str]] = {}  # Keys that have no effect. Changing one gets a note.
+    refused: ClassVar[dict[str, str]] = {}  # Keys that must keep their defaults.
+    secrets: ClassVar[tuple[str, ...]] = ()  # Keys that are never logged or saved.
+
+    @classmethod
+    def traits_of(cls, key: str) -> set[Trait]:
+        """Returns the section's traits, as the key's own field adds to them or takes from them."""
+        traits = set(cls.traits)
+        for mark in cls.model_fields[key].metadata:
+            if isinstance(mark, Trait):
+                traits.add(mark)
+            elif isinstance(mark, Without):
+                traits -= mark.traits
+        if Trait.DATA_ORDER in traits:
+            traits.add(Trait.GUARDED)
+        return traits
 
     def check(self) -> None:
         """Raises `Refusal` if keys of this section contradict each other."""

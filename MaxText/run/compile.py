@@ -15,13 +15,12 @@ from MaxText import __version__, console
 from MaxText.errors import Refusal
 from MaxText.kernels.devices import compiler_options
 from MaxText.parallel import heap, hosts, runtime
-from MaxText.pyconfig import Config
+from MaxText.pyconfig import Config, Trait, keys_with
 from MaxText.run.folder import RunFolder
 from MaxText.run.inputs import lingua
 from MaxText.run.job import Job
 
 _FORMAT = 1
-_IN_THE_PROGRAM = "model positions experts precision quantization attention optimizer preference guards mesh pipeline"
 
 
 def start_for_training(config: Config) -> tuple[Config, list[Any]]:
@@ -100,15 +99,13 @@ def _load_step(job: Job, path: epath.Path) -> Any:
 
 
 def _signature(job: Job) -> dict[str, Any]:
-    mesh, run = job.model.execution.layout.mesh, job.config.run
+    mesh = job.model.execution.layout.mesh
+    compiled_keys = keys_with(Trait.COMPILED)
     return {
         "versions": f"maxloom {__version__}, jax {jax.__version__}",
         "devices": f"{mesh.size} x {mesh.devices.flat[0].device_kind}",
         "batch": f"{job.plan.accumulation} x {job.plan.micro} rows of {job.plan.length}",
         "steps": job.steps,
-        "init_weights_seed": run.init_weights_seed,
-        "enable_dropout": run.enable_dropout,
-        "record_internal_nn_metrics": job.config.telemetry.record_internal_nn_metrics,
         **job.model.execution.memory.model_dump(),
-        **job.config.flat(*_IN_THE_PROGRAM.split()),
+        **{key: value for key, value in job.config.flat().items() if key in compiled_keys},
     }

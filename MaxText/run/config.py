@@ -4,22 +4,24 @@ from typing import Any
 
 from MaxText import console, pyconfig, tokenizer
 from MaxText.convert import hf_config, hf_files
-from MaxText.pyconfig import Config, Request
+from MaxText.pyconfig import Config, Request, Trait, keys_with
 from MaxText.pyconfig.config import SECTIONS
 from MaxText.pyconfig.files import CONFIGS, read_keys
 from MaxText.run.folder import RunFolder
 from MaxText.run.inputs.loader import implied_by_data
 
-_NO_DEMO = (
-    "dataset_type grain_train_files data_mixture dataset_path hf_path hf_train_files model_name "
-    "load_parameters_path load_full_state_path load_lingua_state_path"
-)
+_NO_DEMO = keys_with(Trait.NAMES_DATA) | {
+    "hf_train_files",
+    "model_name",
+    "load_parameters_path",
+    "load_full_state_path",
+}
 _ARCHITECTURE = ("model", "positions", "experts")
 
 
 def config_for_training(request: Request) -> Config:
     config = pyconfig.load(request)
-    if not config.changed().keys() & set(_NO_DEMO.split()):
+    if not config.changed().keys() & _NO_DEMO:
         console.say("*** No data was named, so this is the demo: a small model on Python's standard library. ***")
         return pyconfig.load(request, read_keys(CONFIGS / "demo.yml"))
     path = config.checkpoint.load_parameters_path or config.checkpoint.load_full_state_path

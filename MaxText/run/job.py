@@ -17,7 +17,7 @@ from MaxText.model.transformer import Transformer
 from MaxText.parallel.balance import check_batch_split, check_weight_split
 from MaxText.parallel.layout import partition
 from MaxText.parallel.mesh import describe_mesh
-from MaxText.pyconfig import Config
+from MaxText.pyconfig import Config, Trait, keys_with
 from MaxText.run.execution import build_model
 from MaxText.telemetry.recorder import StepCost
 from MaxText.training.guards import Guard
@@ -26,8 +26,6 @@ from MaxText.training.optimizer import build_optimizer
 from MaxText.training.preference import Preference
 from MaxText.training.schedule import learning_rate_schedule
 from MaxText.training.step import TrainStep
-
-_INFERENCE_ONLY = {"model_call_mode", "checkpoint_is_quantized", "save_quantized_params_path"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,8 +79,8 @@ class Job:
 
 
 def build_job(config: Config, devices: Sequence[Any], packed: bool = True) -> Job:
-    for key in sorted(config.changed().keys() & _INFERENCE_ONLY):
-        raise Refusal(f"{key} is for inference, and this is training. Leave it out.")
+    if inference_only := sorted(config.changed().keys() & keys_with(Trait.INFERENCE_ONLY)):
+        raise Refusal(f"{inference_only[0]} is for inference, and this is training. Leave it out.")
     plan = plan_batches(config.batch, len(devices))
     if config.preference.use_dpo:  # A row holds both sequences of a pair.
         plan = dataclasses.replace(plan, length=2 * plan.length)

@@ -15,6 +15,7 @@ from MaxText.checkpoint.store import Saved
 from MaxText.data.batch import State
 from MaxText.errors import Refusal
 from MaxText.parallel import hosts
+from MaxText.pyconfig import Trait, keys_with
 from MaxText.run import resume_check
 from MaxText.run.inputs.loader import Data
 from MaxText.run.job import Job
@@ -47,7 +48,7 @@ def find_start(job: Job, data: Data, checkpoints: Checkpoints | None, on_event: 
             seconds=time.perf_counter() - started,
         )
         console.say(f"resuming at step {saved.step + 1}, from {saved.items.parent}")
-        if afresh := allowed & resume_check.data_keys(job.config):
+        if afresh := allowed & keys_with(Trait.DATA_ORDER):
             console.say(f"note: the data starts afresh, since {', '.join(sorted(afresh))} changed.")
         metadata = saved.metadata
         return Start(

@@ -6,74 +6,105 @@ from typing import Any
 
 from MaxText import console
 from MaxText.errors import Refusal
-from MaxText.pyconfig import Config
-from MaxText.pyconfig.config import OWNERS
+from MaxText.pyconfig import Config, Trait, keys_with
 from MaxText.run.job import Job
 
-# Keys of the guarded sections that change neither what the model computes nor what it is trained on.
-_FREE = """
-    use_iota_embed megablox sparse_matmul max_corpus_chars grain_worker_count token_cache_dir rebuild_token_cache
-    expansion_factor_real_data lingua_data_root num_epoch grain_eval_files eval_data_columns tokenize_eval_data
-    token_cache eval_dataset_name eval_split hf_eval_split hf_eval_files max_eval_tokens
-"""
-_BATCH = {"global_batch_size", "per_device_batch_size", "gradient_accumulation_steps"}
+# Allowing any of these allows them all, since only their product is guarded.
+_BATCH_KEYS = {"global_batch_size", "per_device_batch_size", "gradient_accumulation_steps"}
+# Changing these is a usual part of resuming, and gets no note.
 _UNREMARKABLE = {"run_name", "base_output_directory", "allow_resume_changes", "steps"}
-_ALSO_COVERED = {"tokenizer_path": ("tokenizer_type",), "hf_path": ("hf_data_dir",)}
-_SHOWN = 8
+# Where the content behind a key is the same as before, these further keys may differ too.
+_COVERED_BY_CONTENT = {"tokenizer_path": ("tokenizer_type",), "hf_path": ("hf_data_dir",)}
+_MOST_CHANGES_SHOWN = 8
 
 
 def describe(job: Job, identity: Mapping[str, str]) -> dict[str, Any]:
-    """What a checkpoint keeps for `check`."""
-    return {"keys": job.config.flat(), "identity": dict(identity), "global_batch": job.plan.rows, "steps": job.steps}
+    """Returns what a checkpoint keeps for `check`. `identity` has a digest of the content that each data key names."""
+    config = job.config
+    return {
+        "keys": config.flat(),
+        "plugin_keys_set": sorted(config.plugin_keys.keys() & config.changed().keys()),
+        "identity": dict(identity),
+        "global_batch": job.plan.rows,
+        "steps": job.steps,
+    }
 
 
 def check_allowed_names(config: Config) -> None:
+    """Refuses an entry of `allow_resume_changes` that is not a key."""
+    keys = config.flat(secrets=True)
     for key in config.checkpoint.allow_resume_changes:
-        if key not in OWNERS:
-            nearest = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(key, OWNERS, n=1))
+        if key not in keys:
+            nearest = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(key, keys, n=1))
             raise Refusal(f"allow_resume_changes lists {key}, which is not a key.{nearest}")
 
 
 def check(job: Job, identity: Mapping[str, str], saved: Mapping[str, Any]) -> set[str]:
-    """Refuses what would make this another run. Returns the changes of that kind that the user has allowed."""
+    """Refuses changes that would make this another run. Returns the guarded keys that changed with the user's leave."""
     config = job.config
-    changes, allowed = _differences(job, identity, saved), set(config.checkpoint.allow_resume_changes)
-    guarded = data_keys(config) | set(config.flat("model", "positions", "experts"))
-    guarded = (guarded | {"global_batch_size", "opt_type", "weight_dtype", "use_dpo"}) - set(_FREE.split())
-    if allowed & _BATCH:
-        allowed |= _BATCH
-    if refused := [key for key in changes if key in guarded - allowed]:
-        more = [f"  and {len(refused) - _SHOWN} more"] if len(refused) > _SHOWN else []
-        lines = [f"run_name={config.run.run_name} was saved with other settings:"]
-        lines += [*(f"  {key}: {changes[key]}" for key in refused[:_SHOWN]), *more]
-        lines.append(f"Put them back, choose a new run_name, or add 'allow_resume_changes=[{','.join(refused)}]'.")
-        raise Refusal("\n".join(lines))
-    if noted := [f"{key}: {change}" for key, change in changes.items() if key not in _UNREMARKABLE]:
+    _check_plugin_keys_are_registered(config, saved)
+    changes = _changes(job, identity, saved)
+    guarded = keys_with(Trait.GUARDED)
+    allowed = set(config.checkpoint.allow_resume_changes)
+    if allowed & _BATCH_KEYS:
+        allowed |= _BATCH_KEYS
+
+    refused = {key: change for key, change in changes.items() if key in guarded and key not in allowed}
+    if refused:
+        raise Refusal(_refusal_message(config.run.run_name, refused))
+    noted = [f"{key}: {change}" for key, change in changes.items() if key not in _UNREMARKABLE]
+    if noted:
         console.say("note: changed since the checkpoint: " + "; ".join(noted))
     _warn_about_schedule(job, saved["steps"])
-    return guarded & set(changes)
+    return changes.keys() & guarded
 
 
-def data_keys(config: Config) -> set[str]:
-    """The keys that decide which rows there are, and their order."""
-    return (set(config.flat("tokenizer", "data")) | {"max_target_length", "use_dpo"}) - set(_FREE.split())
+def _check_plugin_keys_are_registered(config: Config, saved: Mapping[str, Any]) -> None:
+    missing = [key for key in saved.get("plugin_keys_set", ()) if key not in config.plugin_keys]
+    if missing:
+        plugins = ",".join(saved["keys"]["plugins"])
+        fix = f"Add 'plugins=[{plugins}]'" if plugins else "Call register_key as the first start did"
+        raise Refusal(
+            f"run_name={config.run.run_name} was saved with {', '.join(missing)}, which no plug-in registers now. "
+            f"{fix}, or choose a new run_name."
+        )
 
 
-def _differences(job: Job, identity: Mapping[str, str], saved: Mapping[str, Any]) -> dict[str, str]:
-    now, before, unusual = job.config.flat(), saved["keys"], job.config.changed()
-    changes = {
-        key: f"{_short(before[key]) if key in before else 'the default'} -> {_short(value)}"
-        for key, value in now.items()
-        if (before[key] != value if key in before else key in unusual)  # A later release has more keys.
-    }
-    for key in identity.keys() & saved["identity"].keys():  # Content counts, and not where it lies.
+def _refusal_message(run_name: str, refused: Mapping[str, str]) -> str:
+    lines = [f"run_name={run_name} was saved with other settings:"]
+    lines += [f"  {key}: {change}" for key, change in refused.items()][:_MOST_CHANGES_SHOWN]
+    if len(refused) > _MOST_CHANGES_SHOWN:
+        lines.append(f"  and {len(refused) - _MOST_CHANGES_SHOWN} more")
+    lines.append(f"Put them back, choose a new run_name, or add 'allow_resume_changes=[{','.join(refused)}]'.")
+    return "\n".join(lines)
+
+
+def _changes(job: Job, identity: Mapping[str, str], saved: Mapping[str, Any]) -> dict[str, str]:
+    """Returns each key whose meaning has changed since the checkpoint, with words that say how."""
+    now = job.config.flat()
+    before = saved["keys"]
+    not_default = job.config.changed()
+    changes = {}
+    for key, value in now.items():
+        if key in before and before[key] != value:
+            changes[key] = f"{_short(before[key])} -> {_short(value)}"
+        elif key not in before and key in not_default:  # The key is newer than the checkpoint.
+            changes[key] = f"the default -> {_short(value)}"
+
+    # For data and tokenizers, the content counts and not where it lies.
+    for key in identity.keys() & saved["identity"].keys():
         if identity[key] == saved["identity"][key]:
-            for covered in (key, *_ALSO_COVERED.get(key, ())):
+            for covered in (key, *_COVERED_BY_CONTENT.get(key, ())):
                 changes.pop(covered, None)
         elif _short(before[key]) == _short(now[key]):
             changes[key] = f"the content of {_short(now[key])} has changed"
-    if {before["dataset_type"], now["dataset_type"]} >= {"auto"} and identity.keys() == saved["identity"].keys():
-        changes.pop("dataset_type", None)  # `auto` is whichever source is named, and the same ones are.
+
+    # dataset_type=auto means whichever source is named.
+    same_sources = identity.keys() == saved["identity"].keys()
+    if same_sources and "auto" in (before["dataset_type"], now["dataset_type"]):
+        changes.pop("dataset_type", None)
+
+    # The batch counts as it works out over all devices, however the keys spell it.
     changes.pop("global_batch_size", None)
     if saved["global_batch"] != job.plan.rows:
         changes["global_batch_size"] = f"{saved['global_batch']} -> {job.plan.rows} rows per step, over all devices"
@@ -81,18 +112,22 @@ def _differences(job: Job, identity: Mapping[str, str], saved: Mapping[str, Any]
 
 
 def _warn_about_schedule(job: Job, steps_before: int) -> None:
-    length = job.config.optimizer.learning_rate_schedule_steps
-    if job.steps != steps_before and length == -1 and job.config.optimizer.lr_schedule_type != "constant":
+    keys = job.config.optimizer
+    length = keys.learning_rate_schedule_steps
+    schedule_follows_steps = length == -1 and keys.lr_schedule_type != "constant"
+    if job.steps != steps_before and schedule_follows_steps:
         console.warn(
             f"steps has changed from {steps_before} to {job.steps}. The learning rate schedule follows it, so the rate "
             "jumps here; set learning_rate_schedule_steps to give the schedule a length of its own."
         )
-    elif job.steps > steps_before and job.steps > length > 0:
+    elif job.steps > steps_before and 0 < length < job.steps:
         console.warn(f"steps={job.steps} runs past the schedule: the learning rate is 0 from step {length} on.")
 
 
 def _short(value: Any) -> str:
-    if value and isinstance(value, list) and isinstance(value[0], dict):  # A mixture.
+    """Returns a value as text of at most 60 characters, or a data mixture as its names and weights."""
+    is_mixture = isinstance(value, list) and all(isinstance(entry, dict) and "files" in entry for entry in value)
+    if value and is_mixture:
         return ", ".join(f"{entry['name']}={entry['weight']} {entry['tokenizer']}".strip() for entry in value)
     text = str(value) or "''"
     return text if len(text) <= 60 else "..." + text[-57:]

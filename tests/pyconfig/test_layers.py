@@ -2,7 +2,7 @@ import pytest
 import yaml
 
 from MaxText.errors import Refusal
-from MaxText.pyconfig import Request, load, reference
+from MaxText.pyconfig import Request, Trait, keys_with, load, reference
 from MaxText.pyconfig.config import OWNERS, SECTIONS
 from MaxText.pyconfig.files import defaults
 from tests import kit
@@ -99,3 +99,39 @@ def test_a_key_set_twice_is_refused(tmp_path, monkeypatch):
 def test_the_run_name_falls_back_to_the_jobset(monkeypatch):
     monkeypatch.setenv("JOBSET_NAME", "job")
     assert (keys_of()["run_name"], keys_of("run_name=007")["run_name"]) == ("job", "007")
+
+
+def test_given_is_what_the_user_set_even_to_its_default(tmp_path):
+    (tmp_path / "a.yml").write_text("ici_tensor_parallelism: 1\n")
+    config = load(Request(str(tmp_path / "a.yml"), {"ici_context_parallelism": 1}), implied={"steps": 9})
+    assert config.given == {"ici_tensor_parallelism", "ici_sequence_parallelism"}
+    assert config.changed() == {"steps": 9}
+    assert config.replace(head_dim=8).given == config.given
+    assert config.override(head_dim=8).given == config.given | {"head_dim"}
+
+
+def test_only_the_edited_lines_of_a_copied_base_file_are_given(tmp_path):
+    older_release = {key: value for key, value in defaults().items() if key != "plugins"}
+    (tmp_path / "a.yml").write_text(yaml.safe_dump(older_release))
+    assert keys_of(tmp_path / "a.yml", implied={"steps": 9})["steps"] == 9
+    (tmp_path / "a.yml").write_text(yaml.safe_dump(older_release | {"head_dim": 8}))
+    assert load(Request(str(tmp_path / "a.yml"))).given == {"head_dim"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_yaml_is_read_as_editors_save_it(tmp_path, encoding):
+    (tmp_path / "a.yml").write_bytes("steps: 1\r\nprompt: café\r\n".encode(encoding))
+    assert keys_of(tmp_path / "a.yml")["prompt"] == "café"
+
+
+def test_yaml_in_a_legacy_encoding_is_refused_by_line(tmp_path):
+    (tmp_path / "a.yml").write_bytes("steps: 1\nprompt: café\nhead_dim: 8\n".encode("cp1252"))
+    with pytest.raises(Refusal, match="line 2 is not UTF-8"):
+        keys_of(tmp_path / "a.yml")
+
+
+def test_a_key_has_its_sections_traits_unless_its_field_differs():
+    assert {"head_dim", "packing", "opt_type", "use_dpo"} <= keys_with(Trait.GUARDED)
+    assert not {"use_iota_embed", "num_epoch", "learning_rate"} & keys_with(Trait.GUARDED)
+    assert {"use_iota_embed", "learning_rate"} <= keys_with(Trait.COMPILED)
+    assert keys_with(Trait.DATA_ORDER) < keys_with(Trait.GUARDED)

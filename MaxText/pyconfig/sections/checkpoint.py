@@ -2,9 +2,12 @@
 
 from MaxText.errors import Refusal
 from MaxText.pyconfig.section import Count, Positive, Section
+from MaxText.pyconfig.traits import Trait
 
 
 class CheckpointKeys(Section):
+    """When and how the state is saved, and what a run starts from."""
+
     enable_checkpointing: bool
     async_checkpointing: bool
     checkpoint_period: Positive
@@ -46,5 +49,9 @@ class CheckpointKeys(Section):
 
 
 class GuardKeys(Section):
+    """Checks that keep a bad update from being applied."""
+
+    traits = {Trait.COMPILED}
+
     skip_step_on_spikes: bool
     max_checkify: bool

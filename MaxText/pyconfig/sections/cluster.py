@@ -14,6 +14,7 @@ from MaxText.pyconfig.section import (
     Section,
     Share,
 )
+from MaxText.pyconfig.traits import Trait
 
 MeshAxes = Annotated[tuple[str, ...], BeforeValidator(lambda axes: [axes] if isinstance(axes, str) else axes or [])]
 
@@ -32,11 +33,13 @@ AXES = (
 
 
 def axis_key(network: str, axis: str) -> str:
-    """The key with the size of a mesh axis on the ici or dcn network."""
+    """Returns the key that holds the size of a mesh axis on the ici or dcn network."""
     return f"{network}_{'pipeline' if axis == 'stage' else axis}_parallelism"
 
 
 class RuntimeKeys(Section):
+    """How JAX and its compiler are started."""
+
     hardware: Literal["auto", "cpu", "gpu", "gpu_multiprocess", "tpu"]
     jax_cache_dir: str
     jax_debug_log_modules: str
@@ -56,6 +59,10 @@ class RuntimeKeys(Section):
 
 
 class MeshKeys(Section):
+    """The device mesh, and the rules that shard arrays over it."""
+
+    traits = {Trait.COMPILED}
+
     mesh_axes: tuple[str, ...]
     ici_data_parallelism: PositiveOrUnset
     ici_fsdp_parallelism: PositiveOrUnset
@@ -89,11 +96,15 @@ class MeshKeys(Section):
         if sorted(self.mesh_axes) != sorted(AXES):
             raise Refusal(f"mesh_axes={list(self.mesh_axes)} should list each of these once: {', '.join(AXES)}.")
         for owner, axes in (*self.logical_axis_rules, ("data_sharding", self.data_sharding[0])):
-            for axis in set(axes) - set(AXES):
-                raise Refusal(f"The rule for {owner} names {axis}, which is not one of: {', '.join(AXES)}.")
+            if unknown := [axis for axis in axes if axis not in AXES]:
+                raise Refusal(f"The rule for {owner} names {unknown[0]}, which is not one of: {', '.join(AXES)}.")
 
 
 class PipelineKeys(Section):
+    """How layers and microbatches are laid over pipeline stages."""
+
+    traits = {Trait.COMPILED}
+
     num_layers_per_pipeline_stage: Positive
     num_pipeline_repeats: PositiveOrUnset
     num_pipeline_microbatches: PositiveOrUnset
@@ -107,8 +118,10 @@ class PipelineKeys(Section):
 
 
 class PlanningKeys(Section):
-    compile_topology: str
-    compile_topology_num_slices: PositiveOrUnset
+    """Compiling and planning for hardware that need not be present."""
+
+    compile_topology: Annotated[str, Trait.LAUNCH_ONLY]
+    compile_topology_num_slices: Annotated[PositiveOrUnset, Trait.LAUNCH_ONLY]
     compiled_trainstep_file: str
     auto_config: bool
     auto_config_memory_fraction: Annotated[Share, Field(gt=0)]
@@ -116,6 +129,10 @@ class PlanningKeys(Section):
 
 
 class LaunchKeys(Section):
+    """Where `launch` submits a job."""
+
+    traits = {Trait.LAUNCH_ONLY}
+
     launch_cluster: str
     launch_image: str
     launch_project: str

@@ -16,9 +16,14 @@ from MaxText.pyconfig.section import (
     Section,
     Share,
 )
+from MaxText.pyconfig.traits import FREE_ON_RESUME, Trait
 
 
 class TokenizerKeys(Section):
+    """How text becomes token ids."""
+
+    traits = {Trait.DATA_ORDER}
+
     tokenizer_path: str
     tokenizer_type: Literal["auto", "bytes", "sentencepiece", "huggingface", "tiktoken", "super"]
     add_bos: bool
@@ -28,7 +33,7 @@ class TokenizerKeys(Section):
     tokenizer_dropout: Rate
     superset_tokenizers: tuple[str, ...]
     suitable_tokenizer_probability: Share
-    max_corpus_chars: Positive
+    max_corpus_chars: Annotated[Positive, FREE_ON_RESUME]
 
     def check(self) -> None:
         for entry in self.special_markers:
@@ -42,6 +47,8 @@ def _joined_paths(value: Any) -> Any:
 
 
 class MixtureEntry(BaseModel):
+    """One source of `data_mixture`."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, coerce_numbers_to_str=True)
 
     name: Annotated[str, Field(min_length=1)]
@@ -51,45 +58,49 @@ class MixtureEntry(BaseModel):
 
 
 class DataKeys(Section):
-    dataset_type: Literal["auto", "synthetic", "grain", "tfds", "hf"]
-    grain_train_files: str
-    grain_eval_files: str
+    """Which data is read, and how it is shuffled, mixed and packed."""
+
+    traits = {Trait.DATA_ORDER}
+
+    dataset_type: Annotated[Literal["auto", "synthetic", "grain", "tfds", "hf"], Trait.NAMES_DATA]
+    grain_train_files: Annotated[str, Trait.NAMES_DATA]
+    grain_eval_files: Annotated[str, FREE_ON_RESUME]
     grain_file_type: Literal[
         "auto", "text", "jsonl", "csv", "parquet", "arrayrecord", "tfrecord", "megatron", "litdata"
     ]
-    grain_worker_count: Count
+    grain_worker_count: Annotated[Count, FREE_ON_RESUME]
     train_data_columns: tuple[str, ...]
-    eval_data_columns: tuple[str, ...]
+    eval_data_columns: Annotated[tuple[str, ...], FREE_ON_RESUME]
     tokenize_train_data: bool
-    tokenize_eval_data: bool
-    dataset_path: str
+    tokenize_eval_data: Annotated[bool, FREE_ON_RESUME]
+    dataset_path: Annotated[str, Trait.NAMES_DATA]
     dataset_name: str
-    eval_dataset_name: str
-    eval_split: str
-    hf_path: str
+    eval_dataset_name: Annotated[str, FREE_ON_RESUME]
+    eval_split: Annotated[str, FREE_ON_RESUME]
+    hf_path: Annotated[str, Trait.NAMES_DATA]
     hf_data_dir: str
     hf_train_files: str
-    hf_eval_split: str
-    hf_eval_files: str
-    hf_access_token: str
+    hf_eval_split: Annotated[str, FREE_ON_RESUME]
+    hf_eval_files: Annotated[str, FREE_ON_RESUME]
+    hf_access_token: Annotated[str, FREE_ON_RESUME]
     enable_data_shuffling: bool
     data_shuffle_seed: Count
     shuffle_buffer_size: Positive
     packing: bool
     mask_across_documents: bool
     use_truncation: bool
-    num_epoch: Count
-    max_eval_tokens: Count
+    num_epoch: Annotated[Count, FREE_ON_RESUME]
+    max_eval_tokens: Annotated[Count, FREE_ON_RESUME]
     eval_holdout_fraction: Rate
-    token_cache: AutoBool
-    token_cache_dir: str
-    rebuild_token_cache: bool
-    data_mixture: tuple[MixtureEntry, ...]
+    token_cache: Annotated[AutoBool, FREE_ON_RESUME]
+    token_cache_dir: Annotated[str, FREE_ON_RESUME]
+    rebuild_token_cache: Annotated[bool, FREE_ON_RESUME]
+    data_mixture: Annotated[tuple[MixtureEntry, ...], Trait.NAMES_DATA]
     data_mixture_unit: Literal["document", "token"]
     data_streams: Count
-    expansion_factor_real_data: PositiveOrUnset
-    load_lingua_state_path: str
-    lingua_data_root: str
+    expansion_factor_real_data: Annotated[PositiveOrUnset, FREE_ON_RESUME]
+    load_lingua_state_path: Annotated[str, Trait.NAMES_DATA]
+    lingua_data_root: Annotated[str, FREE_ON_RESUME]
 
     secrets = ("hf_access_token",)
 
@@ -102,4 +113,6 @@ class DataKeys(Section):
 
 
 class InspectKeys(Section):
+    """What `inspect_data` writes."""
+
     batches_file: str

@@ -4,6 +4,7 @@ from typing import Literal
 
 from MaxText.errors import Refusal
 from MaxText.pyconfig.section import AutoBool, Positive, Section
+from MaxText.pyconfig.traits import Trait
 
 SplashLayout = Literal["HEAD_DIM_MINOR", "SEQ_MINOR"]
 Placement = Literal["remat", "device", "offload"]
@@ -24,6 +25,10 @@ RematPolicy = Literal[
 
 
 class AttentionKeys(Section):
+    """The attention kernel and its tuning."""
+
+    traits = {Trait.COMPILED}
+
     attention: Literal["autoselected", "flash", "dot_product", "blockwise", "splash", "sage", "cudnn_flash_te"]
     sa_block_q: Positive
     sa_block_kv: Positive
@@ -40,6 +45,8 @@ class AttentionKeys(Section):
 
 
 class MemoryKeys(Section):
+    """What the backward pass keeps, computes again, or offloads to the host."""
+
     scan_layers: AutoBool
     remat_policy: RematPolicy
     decoder_layer_input: Literal["device", "offload"]

@@ -1,7 +1,7 @@
 """Generating text, from a command or a server."""
 
 import re
-from typing import Literal
+from typing import Annotated, Literal
 
 from MaxText.errors import Refusal
 from MaxText.pyconfig.section import (
@@ -12,11 +12,16 @@ from MaxText.pyconfig.section import (
     Section,
     Seed,
 )
+from MaxText.pyconfig.traits import Trait, Without
 
 
 class DecodeKeys(Section):
-    prompt: str
-    prompts_file: str
+    """Prompts, sampling and the KV cache."""
+
+    traits = {Trait.PER_CALL}
+
+    prompt: Annotated[str, Without(Trait.PER_CALL)]
+    prompts_file: Annotated[str, Without(Trait.PER_CALL)]
     max_prefill_predict_length: Positive
     decode_sampling_strategy: Literal["greedy", "weighted", "nucleus", "topk"]
     decode_sampling_nucleus_p: Float
@@ -24,11 +29,11 @@ class DecodeKeys(Section):
     decode_sampling_temperature: NonNegative
     decode_seed: Seed
     decode_stop_strings: tuple[str, ...]
-    decode_stream: bool
-    autoregressive_decode_assert: str
+    decode_stream: Annotated[bool, Without(Trait.PER_CALL)]
+    autoregressive_decode_assert: Annotated[str, Without(Trait.PER_CALL)]
     load_from_prefill_dir: bool
     prefill_cache_dir: str
-    hf_model_path: str
+    hf_model_path: Annotated[str, Without(Trait.PER_CALL)]
     quantize_kvcache: bool
     kv_quant_axis: Literal["dkv", "heads_and_dkv"]
     kv_quant_dtype: Literal["int8", "int4", "fp8"]
@@ -56,6 +61,8 @@ class DecodeKeys(Section):
 
 
 class ServeKeys(Section):
+    """The HTTP server and the inference microbenchmark."""
+
     serve_host: str
     serve_port: Count
     serve_api_key: str
@@ -77,8 +84,10 @@ class ServeKeys(Section):
     secrets = ("serve_api_key",)
 
     def check(self) -> None:
-        if not re.fullmatch(r"[1-9]\d*(, ?[1-9]\d*)*", lengths := self.inference_microbenchmark_prefill_lengths):
+        lengths = self.inference_microbenchmark_prefill_lengths
+        if not re.fullmatch(r"[1-9]\d*(, ?[1-9]\d*)*", lengths):
             raise Refusal(f"inference_microbenchmark_prefill_lengths={lengths} should be lengths such as 64,128.")
-        if not set((stages := self.inference_microbenchmark_stages).split(",")) <= {"prefill", "generate"}:
+        stages = self.inference_microbenchmark_stages
+        if not set(stages.split(",")) <= {"prefill", "generate"}:
             raise Refusal(f"inference_microbenchmark_stages={stages} should be prefill, generate or prefill,generate.")
         self.need("enable_jax_profiler", "jax_profiler_port")

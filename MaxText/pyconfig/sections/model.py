@@ -1,5 +1,6 @@
 """The architecture."""
 
+import math
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -18,11 +19,16 @@ from MaxText.pyconfig.section import (
     Section,
     Share,
 )
+from MaxText.pyconfig.traits import FREE_ON_RESUME, Trait
 
 Activation = Literal["linear", "silu", "swish", "gelu", "gelu_exact", "relu", "sigmoid", "tanh"]
 
 
 class ModelKeys(Section):
+    """The shape of the transformer."""
+
+    traits = {Trait.GUARDED, Trait.COMPILED}
+
     decoder_block: Literal[
         "default", "llama2", "mistral", "mixtral", "gemma", "gemma2", "gpt2", "gpt3", "gpt_neox", "qwen3", "deepseek"
     ]
@@ -49,7 +55,7 @@ class ModelKeys(Section):
     fused_qkv: bool
     fused_mlp: bool
     param_scan_axis: Annotated[Count, Field(le=1)]
-    use_iota_embed: bool
+    use_iota_embed: Annotated[bool, FREE_ON_RESUME]
     attention_type: Literal["global", "local_sliding", "mla"]
     sliding_window_size: Count
     attn_logits_soft_cap: NonNegative
@@ -78,6 +84,10 @@ class ModelKeys(Section):
 
 
 class PositionKeys(Section):
+    """Positional embeddings, and RoPE with its scalings."""
+
+    traits = {Trait.GUARDED, Trait.COMPILED}
+
     use_untrainable_positional_embedding: bool
     trainable_position_size: CountOrUnset
     use_rope: AutoBool
@@ -105,10 +115,14 @@ class PositionKeys(Section):
 
 
 class ExpertKeys(Section):
+    """Mixture-of-experts layers and their router."""
+
+    traits = {Trait.GUARDED, Trait.COMPILED}
+
     num_experts: Positive
     num_experts_per_tok: Positive
-    megablox: bool
-    sparse_matmul: bool
+    megablox: Annotated[bool, FREE_ON_RESUME]
+    sparse_matmul: Annotated[bool, FREE_ON_RESUME]
     capacity_factor: Float
     load_balance_loss_weight: NonNegative
     base_moe_mlp_dim: Positive
@@ -123,20 +137,27 @@ class ExpertKeys(Section):
     topk_routing_group: PositiveOrUnset
 
     def check(self) -> None:
-        count, chosen, groups = self.num_experts, self.num_experts_per_tok, self.n_routing_groups
-        if count == 1:
+        experts = self.num_experts
+        top_k = self.num_experts_per_tok
+        groups = self.n_routing_groups
+        if experts == 1:
             return
-        if chosen > count:
-            raise Refusal(f"num_experts_per_tok={chosen} is more than num_experts={count}. Lower it.")
-        if groups > 1 and count % groups:
-            raise Refusal(f"n_routing_groups={groups} does not divide num_experts={count}. Set it to a divisor, or -1.")
-        if groups > 1 and not (fewest := -(-chosen * groups // count)) <= self.topk_routing_group <= groups:
+        if top_k > experts:
+            raise Refusal(f"num_experts_per_tok={top_k} is more than num_experts={experts}. Lower it.")
+        if groups <= 1:
+            return
+        if experts % groups:
+            raise Refusal(f"n_routing_groups={groups} does not divide num_experts={experts}. Set a divisor, or -1.")
+        fewest_groups = math.ceil(top_k / (experts // groups))
+        if not fewest_groups <= self.topk_routing_group <= groups:
             raise Refusal(
-                f"topk_routing_group={self.topk_routing_group} should lie between {fewest}, which leaves "
-                f"num_experts_per_tok={chosen} experts to choose from, and n_routing_groups={groups}."
+                f"topk_routing_group={self.topk_routing_group} should lie between {fewest_groups}, which leaves "
+                f"num_experts_per_tok={top_k} experts to choose from, and n_routing_groups={groups}."
             )
 
 
 class ExportKeys(Section):
+    """How trained weights are written for other programs."""
+
     force_unroll: bool
     export_path: str

@@ -1,6 +1,6 @@
 """The update rule and its schedule."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from MaxText.pyconfig.section import (
     CountOrUnset,
@@ -10,10 +10,15 @@ from MaxText.pyconfig.section import (
     Section,
     Share,
 )
+from MaxText.pyconfig.traits import Trait
 
 
 class OptimizerKeys(Section):
-    opt_type: Literal["adamw", "adam_pax", "sgd", "muon"]
+    """The optimizer and the learning rate schedule."""
+
+    traits = {Trait.COMPILED}
+
+    opt_type: Annotated[Literal["adamw", "adam_pax", "sgd", "muon"], Trait.GUARDED]
     learning_rate: NonNegative
     lr_schedule_type: Literal["cosine", "wsd", "linear", "constant"]
     cosine_learning_rate_final_fraction: Share

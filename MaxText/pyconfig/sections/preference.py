@@ -1,10 +1,17 @@
 """Preference tuning."""
 
+from typing import Annotated
+
 from MaxText.pyconfig.section import PositiveFloat, Rate, Section
+from MaxText.pyconfig.traits import Trait
 
 
 class PreferenceKeys(Section):
-    use_dpo: bool
+    """Direct preference optimization (DPO)."""
+
+    traits = {Trait.COMPILED}
+
+    use_dpo: Annotated[bool, Trait.DATA_ORDER]
     dpo_beta: PositiveFloat
     dpo_label_smoothing: Rate
 

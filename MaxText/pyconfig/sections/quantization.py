@@ -1,22 +1,27 @@
 """Quantized training and inference."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from MaxText.errors import Refusal
 from MaxText.pyconfig.section import (
     PositiveOrUnset,
     Section,
 )
+from MaxText.pyconfig.traits import Trait
 
 
 class QuantizationKeys(Section):
+    """Quantized matmuls in training, and quantized weights at inference."""
+
+    traits = {Trait.COMPILED}
+
     quantization: Literal["", "int8", "fp8", "intmp"]
     quantization_local_shard_count: PositiveOrUnset
     replicate_quant_scale: bool
     quant_cfg_path: str
-    checkpoint_is_quantized: bool
-    save_quantized_params_path: str
-    model_call_mode: Literal["", "inference"]
+    checkpoint_is_quantized: Annotated[bool, Trait.INFERENCE_ONLY]
+    save_quantized_params_path: Annotated[str, Trait.INFERENCE_ONLY]
+    model_call_mode: Annotated[Literal["", "inference"], Trait.INFERENCE_ONLY]
 
     hints = {"replicate_quant_scale": "the compiler places the scales"}
 

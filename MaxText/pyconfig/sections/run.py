@@ -1,5 +1,7 @@
 """The run as a whole, and its batch."""
 
+from typing import Annotated
+
 from MaxText.errors import Refusal
 from MaxText.pyconfig.section import (
     Count,
@@ -12,21 +14,25 @@ from MaxText.pyconfig.section import (
     Section,
     Seed,
 )
+from MaxText.pyconfig.traits import Trait
 
 
 class RunKeys(Section):
+    """The run's name, length, seed and evaluation period."""
+
     run_name: str
     base_output_directory: str
     model_name: str
     steps: PositiveOrUnset
     max_train_tokens: Count
-    init_weights_seed: Seed
-    enable_dropout: bool
+    init_weights_seed: Annotated[Seed, Trait.COMPILED]
+    enable_dropout: Annotated[bool, Trait.COMPILED]
     eval_interval: CountOrUnset
     eval_steps: CountOrUnset
     target_eval_loss: NonNegative
     reuse_example_batch: bool
     log_config: bool
+    plugins: tuple[str, ...]
 
     def check(self) -> None:
         if "/" in self.run_name or self.run_name in (".", ".."):
@@ -36,8 +42,10 @@ class RunKeys(Section):
 
 
 class BatchKeys(Section):
-    per_device_batch_size: PositiveFloat
+    """The size of a batch, in sequences and in tokens."""
+
+    per_device_batch_size: Annotated[PositiveFloat, Trait.PER_CALL]
     eval_per_device_batch_size: Float
     gradient_accumulation_steps: Positive
-    global_batch_size: Count
-    max_target_length: Positive
+    global_batch_size: Annotated[Count, Trait.GUARDED]
+    max_target_length: Annotated[Positive, Trait.DATA_ORDER, Trait.PER_CALL]

@@ -1,18 +1,21 @@
 """What a run shows of itself."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from MaxText.errors import Refusal
 from MaxText.pyconfig.section import Count, CountOrUnset, Positive, Section
+from MaxText.pyconfig.traits import Trait
 
 
 class TelemetryKeys(Section):
+    """Metrics, reports, profiles and stack dumps."""
+
     log_period: Positive
     metrics_file: str
     enable_tensorboard: bool
     gcs_metrics: bool
     save_config_to_gcs: bool
-    record_internal_nn_metrics: bool
+    record_internal_nn_metrics: Annotated[bool, Trait.COMPILED]
     wandb_project: str
     report_path: str
     report_runs: tuple[str, ...]

@@ -15,14 +15,11 @@ from MaxText.inference.sampling import Sampler
 from MaxText.inference.saved_prompts import SavedPrompts
 from MaxText.inference.text import TextStream
 from MaxText.parallel import runtime
-from MaxText.pyconfig import Config
+from MaxText.pyconfig import Config, Trait, keys_with
 from MaxText.run.execution import build_model
 from MaxText.run.inputs.loader import find_tokenizer
 from MaxText.run.trained.quantize import params_for_inference
 from MaxText.tokenizer import Tokenizer
-
-_PER_CALL = {"max_target_length", "per_device_batch_size"}
-_COMMAND_ONLY = {"prompt", "prompts_file", "decode_stream", "autoregressive_decode_assert", "hf_model_path"}
 
 
 class Loaded:
@@ -48,7 +45,7 @@ class Loaded:
     def engine(self, config: Config, slots: int) -> Engine:
         keys, execution = config.decode, self.runner.model.execution
         # The default order suits a TPU. Elsewhere it would cost a transposed copy of the cache for every token.
-        ordered = execution.layout.platform == "tpu" or "ar_cache_axis_order" in config.changed()
+        ordered = execution.layout.platform == "tpu" or "ar_cache_axis_order" in config.given
         form = CacheFormat(
             execution.layout,
             execution.dtype,
@@ -103,9 +100,9 @@ class Model:
     def generate(self, prompts: str | Sequence[str], max_new_tokens: int | None = None, **keys: Any) -> list[str]:
         """One completion for each prompt. `keys` override the `decode_*` and cache keys for this call."""
         config = self._loaded.config
-        for key in keys.keys() - config.flat("decode").keys() - _PER_CALL | keys.keys() & _COMMAND_ONLY:
-            raise Refusal(f"generate does not take {key}. It takes max_new_tokens, and the sampling and cache keys.")
+        if others := ", ".join(sorted(keys.keys() - keys_with(Trait.PER_CALL))):
+            raise Refusal(f"generate does not take {others}. It takes max_new_tokens, and the sampling and cache keys.")
         if max_new_tokens is not None and max_new_tokens < 0:
             raise Refusal(f"max_new_tokens={max_new_tokens} is negative.")
         texts = [prompts] if isinstance(prompts, str) else list(prompts)
-        return self._loaded.complete(config.replace(**keys), texts, max_new_tokens)
+        return self._loaded.complete(config.override(**keys), texts, max_new_tokens)
