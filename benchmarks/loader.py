@@ -53,8 +53,8 @@ def own_memory() -> float:
 def read_a_pass(keys: dict) -> dict:
     source, started = open_data(configure(keys | {"num_epoch": 1})).train, time.process_time()
     memory, late = own_memory(), None
-    for number, (batch, state, metrics) in enumerate(source.batches(HostShard.whole(ROWS))):
-        if not batch.loss_weights[0, 0]:
+    for number, (_, state, metrics, ended) in enumerate(source.batches(HostShard.whole(ROWS))):
+        if ended:
             break
         late = late or (state if metrics["data/passes"] > 0.5 else None)
         memory = max(memory, own_memory()) if number % 32 == 0 else memory

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from MaxText import cli
+from MaxText.data.batch import Source
 from MaxText.model.transformer import Transformer
 from MaxText.run import train as training
 from MaxText.telemetry.recorder import Recorder
@@ -125,7 +126,7 @@ def with_batches(change, source="train"):
     """Passes each batch through `change(index, batch)`, counting from the attempt's first."""
     open_data = training.open_data
 
-    class Changed:
+    class Changed(Source):
         def __init__(self, inner):
             self.inner, self.packed = inner, inner.packed
 

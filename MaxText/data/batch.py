@@ -1,42 +1,57 @@
-"""A batch, its size, and the contract of whatever supplies batches."""
+"""A batch, its size, and the contract of a source of batches."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Generator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from MaxText.errors import Refusal
 from MaxText.pyconfig.sections.run import BatchKeys
 
-State = dict[str, Any]  # Survives JSON unchanged.
+State = dict[str, Any]  # A position in the data. It survives JSON unchanged, and is saved with each checkpoint.
 
 
 class Batch(NamedTuple):
-    """Each is [rows, length]. Targets are already shifted. Segment 0 is padding; no token id is."""
+    """The model's input for one step: one sequence in each row.
 
-    inputs: Any
-    targets: Any
-    positions: Any
-    segment_ids: Any
-    loss_weights: Any  # float32; the others are int32.
+    Every array is [rows, length]. Targets are already shifted by one. Segment 0 is padding; no token id is.
+    """
+
+    inputs: Any  # int32
+    targets: Any  # int32
+    positions: Any  # int32
+    segment_ids: Any  # int32
+    loss_weights: Any  # float32. It is 0 for padding, and for a target that the data's loss mask leaves out.
 
     @classmethod
     def padding(cls, rows: int, length: int) -> "Batch":
-        inputs, targets, positions, segment_ids = np.zeros((4, rows, length), np.int32)
-        return cls(inputs, targets, positions, segment_ids, np.zeros((rows, length), np.float32))
+        """Returns a batch on the host that is all padding, to be filled in."""
+        ids = np.zeros((4, rows, length), np.int32)
+        return cls(ids[0], ids[1], ids[2], ids[3], np.zeros((rows, length), np.float32))
 
 
 class BatchWithState(NamedTuple):
+    """A batch, with the position in the data that follows it.
+
+    `ended` alone tells the end of the data. A batch whose loss weights are all 0 may be an ordinary one, in which the
+    loss mask leaves out every target. From a `Prefetcher`, `ended` is a Python bool that is the same on all hosts for
+    the same step, so a loop can leave on it before it dispatches the step.
+    """
+
     batch: Batch
-    state: State  # Continues after this batch.
+    state: State  # A source that is given this state continues after the batch.
     metrics: dict[str, float]
+    ended: bool = False  # The data ran out before this batch, which is all padding. It stays true from then on.
+
+
+Batches = Generator[BatchWithState, None, None]
 
 
 class HostShard(NamedTuple):
-    """The part of every global batch that one host loads. Hosts whose devices hold the same rows overlap."""
+    """The rows of every global batch that one host loads. Hosts whose devices hold the same rows overlap."""
 
-    total: int
+    total: int  # Rows of the global batch.
     rows: tuple[int, ...]  # Ascending.
 
     @classmethod
@@ -44,25 +59,33 @@ class HostShard(NamedTuple):
         return cls(total, tuple(range(total)))
 
 
-class Source(Protocol):
-    packed: bool  # False promises one document per row, with any padding at its end.
+class Source:
+    """Anything that gives one host its shard of each global batch."""
 
-    def batches(self, share: HostShard, states: Sequence[State] = ()) -> Iterator[BatchWithState]:
-        """Never ends: after the data come batches of padding, so hosts need not agree on who ran out first.
+    packed: bool  # False promises one segment in each row, with any padding at its end.
+    reads_files: bool = True  # False if the batches cost nothing to make, so that no thread has to prefetch them.
+    hosts_per_reader: int = 1  # Above 1, only one host in this many reads, and the devices pass the rows on.
+    # True if a host's `ended` speaks only for its own shard, as with streamed data, where some streams run out before
+    # others. The `Prefetcher` then reduces the hosts' flags on the devices.
+    ends_unevenly: bool = False
+
+    def batches(self, shard: HostShard, states: Sequence[State] = ()) -> Batches:
+        """Yields for ever: after the data come batches of padding, with `ended` set.
 
         `states` has the last state of each host that saved, however many there were. The global batches depend
-        on neither their number nor today's.
+        on neither that number of hosts nor today's.
         """
+        raise NotImplementedError
 
 
 @dataclasses.dataclass(frozen=True)
 class BatchPlan:
-    """Sizes in rows, over all devices."""
+    """The sizes of a run's batches. Each counts the rows of all devices together."""
 
-    micro: int
-    accumulation: int
-    evaluation: int
-    length: int
+    micro: int  # Rows of one forward and backward pass.
+    accumulation: int  # Micro batches in a step.
+    evaluation: int  # Rows of an evaluation batch.
+    length: int  # Tokens in a row.
 
     @property
     def rows(self) -> int:
@@ -74,12 +97,9 @@ class BatchPlan:
 
 
 def plan_batches(keys: BatchKeys, devices: int) -> BatchPlan:
-    def rows(key: str) -> int:
-        if not (count := int(getattr(keys, key) * devices + 1e-9)):
-            raise Refusal(f"{key}={getattr(keys, key)} gives no whole row on {devices} device(s). Raise it.")
-        return count
-
-    micro, accumulation = rows("per_device_batch_size"), keys.gradient_accumulation_steps
+    """Returns the batch sizes that the keys give on this number of devices."""
+    micro = _global_rows(keys, "per_device_batch_size", devices)
+    accumulation = keys.gradient_accumulation_steps
     if wanted := keys.global_batch_size:
         if wanted % micro or accumulation not in (1, wanted // micro):
             raise Refusal(
@@ -88,5 +108,15 @@ def plan_batches(keys: BatchKeys, devices: int) -> BatchPlan:
                 "device(s)).\nChange per_device_batch_size, and leave gradient_accumulation_steps at 1."
             )
         accumulation = wanted // micro
-    evaluation = rows("eval_per_device_batch_size") if keys.eval_per_device_batch_size > 0 else micro
+    evaluation = micro
+    if keys.eval_per_device_batch_size > 0:
+        evaluation = _global_rows(keys, "eval_per_device_batch_size", devices)
     return BatchPlan(micro, accumulation, evaluation, keys.max_target_length)
+
+
+def _global_rows(keys: BatchKeys, key: str, devices: int) -> int:
+    per_device = getattr(keys, key)
+    rows = int(per_device * devices + 1e-9)  # A fraction such as 1/3 is not exact.
+    if not rows:
+        raise Refusal(f"{key}={per_device} gives no whole row on {devices} device(s). Raise it.")
+    return rows

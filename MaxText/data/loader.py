@@ -1,81 +1,95 @@
-"""What every source of real data does around its batches."""
+"""The loaders of real data: what training and evaluation each add around a source."""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from typing import cast
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from MaxText import console
-from MaxText.data.batch import Batch, BatchWithState, HostShard, Source, State
-from MaxText.data.usage import by_source
+from MaxText.data import usage
+from MaxText.data.batch import Batch, Batches, BatchWithState, HostShard, Source, State
 from MaxText.errors import Refusal, RunFailure
 
-_FORMAT = 1
+_NEWEST_STATE_FORMAT = 1
 
 
 @dataclasses.dataclass
-class TrainingLoader:
-    """A run goes on in the way that it began, streamed or not, even if a token cache has come or gone since."""
+class TrainingLoader(Source):
+    """The training data. It reports each epoch, and turns bad data in the middle of a run into a failure.
 
-    fresh: Source
-    resumed: Mapping[str, Callable[[], Source]]  # By a field that only its kind of state has.
-    passes: int = 0
+    A run goes on in the way that it began, streamed or cached, even if a token cache has come or gone since.
+    """
+
+    fresh: Source  # For a run that has no saved state.
+    resumed: Mapping[str, Callable[[], Source]]  # Opens the source of a saved state, by a field that only it has.
+    epochs: int = 0  # 0 repeats for ever.
     hosts_per_reader: int = 1
 
     def __post_init__(self) -> None:
         self.packed = self.fresh.packed
+        # Whether the data is streamed shows only with the saved states, so any data that ends may end unevenly.
+        self.ends_unevenly = self.epochs > 0
 
-    def batches(self, share: HostShard, states: Sequence[State] = ()) -> Iterator[BatchWithState]:
-        source, states = self.fresh, [state for state in states if state]  # A host that reads nothing saves nothing.
-        if states:
-            if states[0].get("format", 0) > _FORMAT:
-                raise Refusal("The checkpoint's data position was written by a newer maxloom. Upgrade maxloom.")
-            if not (kind := next((kind for kind in self.resumed if kind in states[0]), None)):
-                raise Refusal(
-                    "The checkpoint's data position does not belong to this kind of data. Use a new run_name."
-                )
-            source = self.resumed[kind]()
-        with _closing(source.batches(share, states)) as deliveries:
-            yield (delivery := next(deliveries))
-            told = {name: int(passes) for name, passes in by_source(delivery.metrics, "passes").items()}
+    def batches(self, shard: HostShard, states: Sequence[State] = ()) -> Batches:
+        states = [state for state in states if state]  # A host that reads nothing saves nothing.
+        source = self._source_of(states[0]) if states else self.fresh
+        with contextlib.closing(source.batches(shard, states)) as batches:
+            first = next(batches)
+            yield first
+            reported = {name: int(epochs) for name, epochs in usage.by_source(first.metrics, usage.EPOCHS).items()}
             with _failing_the_run():
-                for delivery in deliveries:
-                    for name, passes in by_source(delivery.metrics, "passes").items():
-                        if passes >= told[name] + 1:
-                            told[name], of = int(passes), f" over {name}" if name else ""
-                            then = "it was the last" if told[name] == self.passes else "the next one begins"
-                            console.say(f"data: pass {told[name]}{of} is read; {then}")
-                    yield delivery
+                for loaded in batches:
+                    for name, epochs in usage.by_source(loaded.metrics, usage.EPOCHS).items():
+                        if epochs >= reported[name] + 1:
+                            reported[name] = int(epochs)
+                            self._report_epoch(name, int(epochs))
+                    yield loaded
+
+    def _source_of(self, state: State) -> Source:
+        if state.get("format", 0) > _NEWEST_STATE_FORMAT:
+            raise Refusal("The checkpoint's data position was written by a newer maxloom. Upgrade maxloom.")
+        for field, open_source in self.resumed.items():
+            if field in state:
+                return open_source()
+        raise Refusal("The checkpoint's data position does not belong to this kind of data. Use a new run_name.")
+
+    def _report_epoch(self, name: str, epoch: int) -> None:
+        of_source = f" of {name}" if name else ""
+        then = "it was the last" if epoch == self.epochs else "the next one begins"
+        console.say(f"data: epoch {epoch}{of_source} is read; {then}")
 
 
 @dataclasses.dataclass
-class EvaluationLoader:
-    """Gives the first `max_tokens` targets of a source, or all if that is 0. They are the same for any batch size."""
+class EvaluationLoader(Source):
+    """The evaluation data: the first `max_tokens` targets of a source, which are the same for any batch size."""
 
     source: Source
-    max_tokens: int
+    max_tokens: int  # 0 takes them all.
     hosts_per_reader: int = 1
 
     def __post_init__(self) -> None:
         self.packed = self.source.packed
+        self.ends_unevenly = self.source.ends_unevenly and not self.max_tokens
 
-    def batches(self, share: HostShard, states: Sequence[State] = ()) -> Iterator[BatchWithState]:
-        read = HostShard.whole(share.total) if self.max_tokens else share
-        with _closing(self.source.batches(read)) as deliveries, _failing_the_run():
-            if not self.max_tokens:
-                yield from deliveries
-            left = self.max_tokens
-            for batch, _, _ in deliveries:
-                counted = np.cumsum(batch.loss_weights > 0).reshape(batch.loss_weights.shape)
-                batch.loss_weights[counted > left] = 0
-                left -= min(int(counted[-1, -1]), left)
-                yield BatchWithState(Batch(*(array[list(share.rows)] for array in batch)), {}, {})
+    def batches(self, shard: HostShard, states: Sequence[State] = ()) -> Batches:
+        with _failing_the_run():
+            yield from self._limited(shard) if self.max_tokens else self.source.batches(shard)
 
-
-def _closing(deliveries: Iterator[BatchWithState]) -> contextlib.closing[Generator[BatchWithState, None, None]]:
-    return contextlib.closing(cast(Generator[BatchWithState, None, None], deliveries))
+    def _limited(self, shard: HostShard) -> Batches:
+        """Every host reads the whole batch, so that all count the same targets."""
+        left = self.max_tokens
+        with contextlib.closing(self.source.batches(HostShard.whole(shard.total))) as batches:
+            while left:
+                whole, _, _, ended = next(batches)
+                if ended:
+                    break
+                targets_so_far = np.cumsum(whole.loss_weights > 0).reshape(whole.loss_weights.shape)
+                whole.loss_weights[targets_so_far > left] = 0
+                left = max(left - int(targets_so_far[-1, -1]), 0)
+                yield BatchWithState(Batch(*(array[list(shard.rows)] for array in whole)), {}, {})
+        while True:
+            yield BatchWithState(Batch.padding(len(shard.rows), whole.inputs.shape[1]), {}, {}, ended=True)
 
 
 @contextlib.contextmanager

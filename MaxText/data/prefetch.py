@@ -1,86 +1,135 @@
 """Puts batches on the devices ahead of the step that needs them."""
 
-import collections
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Self
+import functools
+from collections.abc import Callable, Sequence
+from typing import Self, cast
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from MaxText.data import grain_ops
 from MaxText.data.batch import Batch, BatchWithState, HostShard, Source, State
 
-_AHEAD = 2
+_BATCHES_AHEAD = 2
+
+_Index = tuple[slice, ...] | None  # The part of a global array that one device holds.
 
 
 class Prefetcher:
-    """An iterator of deliveries whose batch is global. A source's error is raised at the batch that it spoils."""
+    """An iterator over a source's batches as global arrays on the devices, with an `ended` that all hosts share.
+
+    Every host must take its batches at the same points among its other device programs, since `next` may launch a
+    collective. A source's error is raised at the batch that it spoils.
+    """
 
     def __init__(self, source: Source, rows: int, sharding: NamedSharding, states: Sequence[State] = ()) -> None:
-        every = getattr(source, "hosts_per_reader", 1) if jax.process_count() > 1 else 1
-        self._route = _Relayed(rows, sharding, every) if every > 1 else _Direct(rows, sharding)
-        self._deliveries = source.batches(self._route.share, states)
-        self._thread = ThreadPoolExecutor(1, "feeder")
-        self._pending = collections.deque(self._thread.submit(self._fetch) for _ in range(_AHEAD))
+        several_hosts = jax.process_count() > 1
+        self._mesh = cast(Mesh, sharding.mesh)
+        self._must_agree_on_end = several_hosts and source.ends_unevenly
+        self._placement: _DirectPlacement | _RelayedPlacement
+        if several_hosts and source.hosts_per_reader > 1:
+            self._placement = _RelayedPlacement(rows, sharding, source.hosts_per_reader)
+        else:
+            self._placement = _DirectPlacement(rows, sharding)
+        self._on_host = source.batches(self._placement.shard, states)
+        placed = (self._place(loaded) for loaded in self._on_host)
+        self._on_devices = grain_ops.prefetch(placed, _BATCHES_AHEAD) if source.reads_files else placed
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> BatchWithState:
-        delivery = self._pending.popleft().result()
-        self._pending.append(self._thread.submit(self._fetch))
-        return delivery._replace(batch=self._route.finish(delivery.batch))
+        placed = next(self._on_devices)
+        ended = _ended_on_all_hosts(placed.ended, self._mesh) if self._must_agree_on_end else placed.ended
+        return placed._replace(batch=self._placement.distribute(placed.batch), ended=ended)
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
-        getattr(self._deliveries, "close", lambda: None)()
+        self._on_devices.close()
+        self._on_host.close()
 
-    def _fetch(self) -> BatchWithState:
-        delivery = next(self._deliveries)
-        return delivery._replace(batch=Batch(*map(self._route.place, delivery.batch)))
+    def _place(self, loaded: BatchWithState) -> BatchWithState:
+        return loaded._replace(batch=Batch(*map(self._placement.place, loaded.batch)))
 
 
-class _Direct:
+def _ended_on_all_hosts(ended_here: bool, mesh: Mesh) -> bool:
+    """Returns whether every host's shard of the data has ended.
+
+    All hosts launch the reduction, but one that still has data knows the answer and does not wait for it. So only a
+    host without data waits for the step before, which its devices have to finish first.
+    """
+    one_for_each_device = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+    flags = jax.make_array_from_callback((mesh.size,), one_for_each_device, lambda _: np.array([ended_here], np.int32))
+    ended_everywhere = _smallest(mesh)(flags)
+    return ended_here and bool(ended_everywhere)
+
+
+@functools.cache
+def _smallest(mesh: Mesh) -> Callable[[jax.Array], jax.Array]:
+    return jax.jit(lambda flags: flags.min(), out_shardings=NamedSharding(mesh, PartitionSpec()))
+
+
+class _DirectPlacement:
     """Each host reads the rows that its own devices hold."""
 
     def __init__(self, rows: int, sharding: NamedSharding) -> None:
-        held = sharding.addressable_devices_indices_map((rows,)).values()
-        self.share = HostShard(rows, tuple(sorted({row for index in held if index for row in range(rows)[index[0]]})))
+        held: set[int] = set()
+        for index in sharding.addressable_devices_indices_map((rows,)).values():
+            held.update(_rows_of(index, rows))
+        self.shard = HostShard(rows, tuple(sorted(held)))
         self._sharding = sharding
 
     def place(self, own: np.ndarray) -> jax.Array:
-        def shard(index: tuple[slice, ...] | None) -> np.ndarray:
-            wanted = range(self.share.total)[index[0] if index else slice(None)]
-            first = self.share.rows.index(wanted.start)
+        """Turns this host's [own rows, length] into its part of the global [rows, length]."""
+
+        def for_device(index: _Index) -> np.ndarray:
+            wanted = _rows_of(index, self.shard.total)
+            first = self.shard.rows.index(wanted.start)
             return own[first : first + len(wanted)]
 
-        return jax.make_array_from_callback((self.share.total, *own.shape[1:]), self._sharding, shard)
+        return jax.make_array_from_callback((self.shard.total, own.shape[1]), self._sharding, for_device)
 
-    def finish(self, batch: Batch) -> Batch:
+    def distribute(self, batch: Batch) -> Batch:
         return batch
 
 
-class _Relayed:
-    """One host in `every` reads. It puts its rows on its own devices, and those pass them on."""
+class _RelayedPlacement:
+    """Only some hosts read. They put the rows on their own devices, which then pass them on.
 
-    def __init__(self, rows: int, sharding: NamedSharding, every: int) -> None:
+    The rows first go into a staging array with the same number of slots on every device. The slots of hosts that do
+    not read stay empty.
+    """
+
+    def __init__(self, rows: int, sharding: NamedSharding, hosts_per_reader: int) -> None:
         devices = list(sharding.mesh.devices.flat)
-        readers = sorted((d for d in devices if d.process_index % every == 0), key=lambda d: d.process_index)
-        self._each = each = -(-rows // len(readers))
-        self._slots = each * len(devices)
-        slots = np.array([devices.index(readers[row // each]) * each + row % each for row in range(rows)])
-        own = tuple(row for row in range(rows) if readers[row // each].process_index == jax.process_index())
-        self.share, self._own_slots = HostShard(rows, own), slots[list(own)]
-        self._spread = NamedSharding(sharding.mesh, PartitionSpec(sharding.mesh.axis_names))
-        # A collective, so it is launched from the caller's thread, in the same order as the steps on every host.
-        self.finish = jax.jit(lambda batch: Batch(*(array[slots] for array in batch)), out_shardings=sharding)
+        readers = [device for device in devices if device.process_index % hosts_per_reader == 0]
+        readers.sort(key=lambda device: device.process_index)
+        per_device = -(-rows // len(readers))
+        reader_of_row = [readers[row // per_device] for row in range(rows)]
+        slot_of_row = np.array(
+            [devices.index(reader_of_row[row]) * per_device + row % per_device for row in range(rows)]
+        )
+        own_rows = [row for row in range(rows) if reader_of_row[row].process_index == jax.process_index()]
+
+        self.shard = HostShard(rows, tuple(own_rows))
+        self._own_slots = slot_of_row[own_rows]
+        self._slots = per_device * len(devices)
+        self._staging = NamedSharding(sharding.mesh, PartitionSpec(sharding.mesh.axis_names))
+        # This is a collective, so it is launched from the caller's thread, in the same order on every host.
+        self.distribute = jax.jit(lambda batch: Batch(*(array[slot_of_row] for array in batch)), out_shardings=sharding)
 
     def place(self, own: np.ndarray) -> jax.Array:
-        def shard(index: tuple[slice, ...] | None) -> np.ndarray:
-            places = self._own_slots - (index[0].start or 0 if index else 0)
-            here, block = (places >= 0) & (places < self._each), np.zeros((self._each, own.shape[1]), own.dtype)
-            block[places[here]] = own[here]
+        """Turns this host's [own rows, length] into its part of the staging array, [slots, length]."""
+
+        def for_device(index: _Index) -> np.ndarray:
+            slots = _rows_of(index, self._slots)
+            is_here = (self._own_slots >= slots.start) & (self._own_slots < slots.stop)
+            block = np.zeros((len(slots), own.shape[1]), own.dtype)
+            block[self._own_slots[is_here] - slots.start] = own[is_here]
             return block
 
-        return jax.make_array_from_callback((self._slots, own.shape[1]), self._spread, shard)
+        return jax.make_array_from_callback((self._slots, own.shape[1]), self._staging, for_device)
+
+
+def _rows_of(index: _Index, total: int) -> range:
+    return range(total)[index[0]] if index else range(total)

@@ -1,19 +1,25 @@
-"""The metrics that say how much of the data has been trained on."""
+"""The metrics that say how much of the data has been trained on. In their names, an epoch is a pass."""
 
 from collections.abc import Mapping, Sequence
 
+TOKENS = "data/tokens"
+EPOCHS = "data/passes"
 
-def usage_metrics(names: Sequence[str], tokens: Sequence[float], passes: Sequence[float]) -> dict[str, float]:
-    """A corpus that is no part of a mixture has the empty name."""
-    metrics = {"data/tokens": float(sum(tokens)), "data/passes": float(min(passes))}
-    for name, own_tokens, own_passes in zip(names, tokens, passes, strict=True):
+
+def usage_metrics(names: Sequence[str], tokens: Sequence[float], epochs: Sequence[float]) -> dict[str, float]:
+    """Returns the metrics of all sources together, and of each that has a name. Only those of a mixture have one."""
+    metrics = {TOKENS: float(sum(tokens)), EPOCHS: float(min(epochs))}
+    for name, own_tokens, own_epochs in zip(names, tokens, epochs, strict=True):
         if name:
-            metrics |= {f"data/tokens/{name}": float(own_tokens), f"data/passes/{name}": float(own_passes)}
+            metrics[f"{TOKENS}/{name}"] = float(own_tokens)
+            metrics[f"{EPOCHS}/{name}"] = float(own_epochs)
     return metrics
 
 
-def by_source(metrics: Mapping[str, float], quantity: str) -> dict[str, float]:
-    """`quantity` is tokens or passes."""
-    prefix = f"data/{quantity}/"
+def by_source(metrics: Mapping[str, float], metric: str) -> dict[str, float]:
+    """Returns `TOKENS` or `EPOCHS` for each source of a mixture, or else that of the corpus under the empty name."""
+    prefix = f"{metric}/"
     named = {name.removeprefix(prefix): value for name, value in metrics.items() if name.startswith(prefix)}
-    return named or {name: value for name, value in {"": metrics.get(prefix[:-1])}.items() if value is not None}
+    if named or metric not in metrics:
+        return named
+    return {"": metrics[metric]}

@@ -162,12 +162,21 @@ def data(folder, **keys):
     return open_data(config(folder, **keys))
 
 
-def steps(source, hosts=1, states=(), rows=ROWS):
+def host_parts(source, hosts=1, states=(), rows=ROWS):
+    """For each step, what every host's source gives."""
+    shards = [HostShard(rows, tuple(part.tolist())) for part in np.array_split(np.arange(rows), hosts)]
+    return zip(*(source.batches(shard, states) for shard in shards), strict=True)
+
+
+def joined(parts):
+    """The global batch that the hosts' parts make up."""
+    return Batch(*map(np.concatenate, zip(*(part.batch for part in parts), strict=True)))
+
+
+def steps(source, **options):
     """Global batches, each with the hosts' states after it and the first host's metrics."""
-    shares = [HostShard(rows, tuple(part.tolist())) for part in np.array_split(np.arange(rows), hosts)]
-    for deliveries in zip(*(source.batches(share, states) for share in shares), strict=True):
-        batch = Batch(*map(np.concatenate, zip(*(delivery.batch for delivery in deliveries), strict=True)))
-        yield batch, json.loads(json.dumps([delivery.state for delivery in deliveries])), deliveries[0].metrics
+    for parts in host_parts(source, **options):
+        yield joined(parts), json.loads(json.dumps([part.state for part in parts])), parts[0].metrics
 
 
 def take(source, count, **options):
@@ -176,8 +185,12 @@ def take(source, count, **options):
 
 def until_the_end(source, **options):
     batches = []
-    for batch, _, _ in itertools.islice(steps(source, **options), 5000):
-        if not batch.loss_weights.any():
+    for parts in itertools.islice(host_parts(source, **options), 5000):
+        batch = joined(parts)
+        ended = [part.ended for part in parts]
+        assert source.ends_unevenly or len(set(ended)) == 1
+        assert all(ended) != batch.segment_ids.any()
+        if all(ended):
             return batches
         batches.append(batch)
     raise AssertionError("The data does not end.")

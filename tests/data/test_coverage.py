@@ -52,7 +52,7 @@ def test_a_repeating_corpus_fills_every_row_and_tells_each_pass(tmp_path, mode, 
     assert all(batch.loss_weights[:, 0].all() for batch, _, _ in steps)
     assert steps[-1][2]["data/tokens"] == counts.total()
     assert steps[-1][2]["data/passes"] == pytest.approx(counts.total() / len(counts), rel=0.1)
-    told = re.findall(r"data: pass (\d+) is read; the next one begins", capsys.readouterr().out)
+    told = re.findall(r"data: epoch (\d+) is read; the next one begins", capsys.readouterr().out)
     assert set(map(int, told)) == {int(metrics["data/passes"]) for _, _, metrics in steps} - {0}
 
 

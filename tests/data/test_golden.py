@@ -30,7 +30,7 @@ def batch_digests(batches):
     return [digest([array.tolist() for array in batch]) for batch in batches]
 
 
-@pytest.mark.parametrize("case", cases())
+@pytest.mark.parametrize("case", list(cases()))
 def test_batches_and_positions_are_those_of_the_release(tmp_path, case):
     data = ledger.data(tmp_path, **case["keys"])
     batches, states, metrics = zip(*ledger.take(data.train, len(case["batches"]), hosts=2), strict=True)

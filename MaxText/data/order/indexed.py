@@ -1,13 +1,10 @@
 """Batches from tokens with random access. Batch n is a function of the seed and n, so the state is tiny."""
 
-import contextlib
 import dataclasses
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
 
-from MaxText.data.ahead import map_ahead
-from MaxText.data.batch import Batch, BatchWithState, HostShard, State
+from MaxText.data import grain_ops
+from MaxText.data.batch import Batch, Batches, BatchWithState, HostShard, Source, State
 from MaxText.data.order.mixing import Interleaving
 from MaxText.data.order.packing import TokenRows
 from MaxText.data.order.permutation import hash_seed, shuffled
@@ -17,57 +14,72 @@ _FORMAT = 1
 
 
 @dataclasses.dataclass
-class IndexedSource:
-    rows: Mapping[str, TokenRows]  # By the name of their source.
-    weights: Sequence[float]  # In rows.
+class IndexedSource(Source):
+    """A mixture of corpora whose packed sequences can be read by number, each shuffled anew in every epoch.
+
+    Its state has `rows`, the number of sequences read; `passes`, the `num_epoch` that they were read with; and
+    `before`, what each corpus had given when `num_epoch` last changed.
+    """
+
+    corpora: Mapping[str, TokenRows]  # By name.
+    weights: Sequence[float]  # Of each corpus, in sequences.
     seed: int | None  # None keeps the order.
-    passes: int  # 0 repeats for ever.
+    epochs: int  # 0 repeats for ever.
     workers: int = 0
 
     def __post_init__(self) -> None:
-        self._rows = list(self.rows.values())
-        self._packing = self._rows[0].packing
+        self._names = list(self.corpora)
+        self._sequences = list(self.corpora.values())
+        self._packing = self._sequences[0].packing
         self.packed = self._packing.packing and self._packing.masked
 
-    def batches(self, share: HostShard, states: Sequence[State] = ()) -> Iterator[BatchWithState]:
-        state: State = {"rows": 0, "passes": self.passes, "before": []} | (states[0] if states else {})
-        start, before, turns = state["rows"], state["before"], self._turns(self.passes, state["before"])
-        # Another num_epoch changes when sources drop out, so the turns go on from the rows that each has given.
-        given = self._turns(state["passes"], before).counts(start)
-        if start > turns.total or given != turns.counts(start):
-            before, turns = given, self._turns(self.passes, given)
+    def batches(self, shard: HostShard, states: Sequence[State] = ()) -> Batches:
+        saved: State = {"rows": 0, "passes": self.epochs, "before": []} | (states[0] if states else {})
+        start = saved["rows"]
+        before = saved["before"]
+        mixture = self._mixture(self.epochs, before)
+        # Another num_epoch changes when corpora drop out, so the mixture goes on from what each has given.
+        given = self._mixture(saved["passes"], before).counts(start)
+        if start > mixture.total or given != mixture.counts(start):
+            before = given
+            mixture = self._mixture(self.epochs, before)
 
-        def deliver(first: int) -> BatchWithState:
-            batch = Batch.padding(len(share.rows), self._packing.length)
-            for place, row in enumerate(share.rows):
-                if first + row < turns.total:
-                    self._write(*turns.locate(first + row), batch, place)
-            done = min(first + share.total, turns.total)
-            counts = list(zip(self._rows, turns.counts(done), strict=True))
-            tokens = [self._targets(rows, count) for rows, count in counts]
-            metrics = usage_metrics(list(self.rows), tokens, [count / len(rows) for rows, count in counts])
-            return BatchWithState(
-                batch, {"format": _FORMAT, "rows": done, "passes": self.passes, "before": before}, metrics
-            )
+        def load(end: int, numbers: Sequence[int]) -> BatchWithState:
+            batch = Batch.padding(len(numbers), self._packing.length)
+            for row, number in enumerate(numbers):
+                if number < mixture.total:
+                    corpus, number_in_corpus = mixture.locate(number)
+                    self._sequences[corpus].write(self._shuffled(corpus, number_in_corpus), batch, row)
+            done = min(end, mixture.total)
+            state = {"format": _FORMAT, "rows": done, "passes": self.epochs, "before": before}
+            ended = end - shard.total >= mixture.total
+            return BatchWithState(batch, state, self._metrics(mixture.counts(done)), ended)
 
-        # The caller is a thread already, and one more would only wait for the interpreter's lock.
-        with ThreadPoolExecutor(self.workers, "rows") if self.workers > 1 else contextlib.nullcontext() as pool:
-            yield from map_ahead(deliver, itertools.count(start, share.total), pool, self.workers)
+        yield from grain_ops.host_batches(shard, start, load, self.workers)
 
-    def _turns(self, passes: int, before: Sequence[int]) -> Interleaving:
-        return Interleaving(self.weights, [passes * len(rows) for rows in self._rows] if passes else None, before)
+    def _mixture(self, epochs: int, before: Sequence[int]) -> Interleaving:
+        limits = [epochs * len(sequences) for sequences in self._sequences] if epochs else None
+        return Interleaving(self.weights, limits, before)
 
-    def _write(self, source: int, number: int, batch: Batch, place: int) -> None:
-        rows = self._rows[source]
-        turn, index = divmod(number, len(rows))
-        full = len(rows) - (self._packing.packing and rows.targets % self._packing.length > 0)
-        if self.seed is not None and index < full:  # A padded last row stays last, which keeps the counts exact.
-            index = shuffled(index, full, hash_seed(self.seed, source, turn))
-        rows.write(index, batch, place)
+    def _shuffled(self, corpus: int, number: int) -> int:
+        """Returns which of a corpus's sequences is the `number`-th that it gives, counted over all epochs."""
+        sequences = self._sequences[corpus]
+        epoch, index = divmod(number, len(sequences))
+        # A padded last sequence stays last, which keeps the count of tokens exact.
+        last_is_padded = self._packing.packing and sequences.targets % self._packing.length > 0
+        count = len(sequences) - 1 if last_is_padded else len(sequences)
+        if self.seed is None or index >= count:
+            return index
+        return shuffled(index, count, hash_seed(self.seed, corpus, epoch))
 
-    def _targets(self, rows: TokenRows, count: int) -> float:
-        """In the first `count` rows. Without packing, a part of a pass is counted by its mean row."""
-        turns, rest = divmod(count, len(rows))
-        return turns * rows.targets + rest * (
-            self._packing.length if self._packing.packing else rows.targets / len(rows)
-        )
+    def _metrics(self, counts: Sequence[int]) -> dict[str, float]:
+        """Returns the metrics after `counts` sequences of each corpus."""
+        tokens = []
+        epochs = []
+        for sequences, count in zip(self._sequences, counts, strict=True):
+            # Without packing, a part of an epoch is counted by its mean sequence.
+            per_sequence = self._packing.length if self._packing.packing else sequences.targets / len(sequences)
+            whole_epochs, rest = divmod(count, len(sequences))
+            tokens.append(whole_epochs * sequences.targets + rest * per_sequence)
+            epochs.append(count / len(sequences))
+        return usage_metrics(self._names, tokens, epochs)

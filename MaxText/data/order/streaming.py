@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from MaxText.data.batch import Batch, BatchWithState, HostShard, State
+from MaxText.data.batch import Batch, Batches, BatchWithState, HostShard, Source, State
 from MaxText.data.order.packing import TokenRows
 from MaxText.data.usage import usage_metrics
 from MaxText.errors import Refusal
@@ -43,16 +43,18 @@ class Streams(Protocol):
 
 
 @dataclasses.dataclass
-class StreamedSource:
+class StreamedSource(Source):
     streams: Streams
     length: int
     packed: bool
     workers: int
 
-    def batches(self, share: HostShard, states: Sequence[State] = ()) -> Iterator[BatchWithState]:
+    ends_unevenly = True
+
+    def batches(self, share: HostShard, states: Sequence[State] = ()) -> Batches:
         count = self.streams.count(share.total, states[0]["count"] if states else None)
         while not share.rows:
-            yield BatchWithState(Batch.padding(0, self.length), {}, {})
+            yield BatchWithState(Batch.padding(0, self.length), {}, {}, ended=True)
         each, places = share.total // count, {row: place for place, row in enumerate(share.rows)}
         own = sorted({row // each for row in share.rows})
         saved = {index: one for state in states for index, one in state["streams"].items()}
@@ -81,6 +83,7 @@ class StreamedSource:
                     Batch(*(array[:-1] for array in batch)),
                     {"format": _FORMAT, "count": count, "streams": positions},
                     usage_metrics(self.streams.names, tokens.tolist(), passes.tolist()),
+                    ended=not batch.segment_ids.any(),
                 )
 
     def _pool(self, stack: contextlib.ExitStack, name: str) -> Executor:

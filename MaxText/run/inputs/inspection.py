@@ -49,9 +49,9 @@ def inspect(config: Config) -> None:
         stack.callback(getattr(deliveries, "close", lambda: None))
         for step in steps if file else steps[:_SAMPLE_BATCHES]:
             started = time.perf_counter()
-            batch, _, metrics = next(deliveries)
+            batch, _, metrics, ended = next(deliveries)
             tally.seconds += time.perf_counter() - started
-            if not batch.loss_weights.any():
+            if ended:
                 console.say(f"The data ends after {step} steps.")
                 break
             if not tally.batches:
@@ -105,8 +105,8 @@ def _summarize(tally: _Tally, rows: int, length: int) -> None:
         f"packing efficiency: {tally.targets / tally.slots:.1%}; "
         f"{tally.pieces / (tally.batches * rows):.1f} segments a row"
     )
-    passes = by_source(tally.metrics, "passes")
-    for name, tokens in by_source(tally.metrics, "tokens").items():
+    passes = by_source(tally.metrics, "data/passes")
+    for name, tokens in by_source(tally.metrics, "data/tokens").items():
         console.say(
             f"source{name and ' ' + name}: {tokens / tally.metrics['data/tokens']:.1%} of the tokens, "
             f"{passes[name]:.3g} passes"
