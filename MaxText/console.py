@@ -18,23 +18,27 @@ def mute() -> None:
 
 
 def say(message: str) -> None:
+    """Prints a line to standard output, above the progress bar if there is one."""
     if not _muted:
         tqdm.write(message, file=sys.stdout)
         sys.stdout.flush()
 
 
 def warn(message: str) -> None:
+    """Prints a warning to standard error, on every host."""
     tqdm.write(f"warning: {message}", file=sys.stderr)
 
 
 def warn_once(message: str) -> None:
+    """Prints a warning, unless this process has printed the same one."""
     if message not in _said:
         _said.add(message)
         warn(message)
 
 
 def structured(severity: str, message: str, **fields: Any) -> None:
-    """One JSON line, with the field names that GKE's log agent turns into a Cloud Logging entry."""
+    """Prints one JSON line, with the field names that GKE's log agent turns into a Cloud Logging entry."""
     now = datetime.datetime.now(datetime.UTC).isoformat()
-    tqdm.write(json.dumps({"severity": severity, "message": message, "time": now} | fields) + "\n", sys.stdout, end="")
+    line = json.dumps({"severity": severity, "message": message, "time": now} | fields)
+    tqdm.write(line + "\n", file=sys.stdout, end="")  # In one write, so that no other thread's text splits it.
     sys.stdout.flush()

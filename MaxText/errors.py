@@ -2,7 +2,7 @@
 
 
 class MaxloomError(Exception):
-    """Its text names the cause and the fix, so no traceback is shown."""
+    """An error whose text names the cause and the fix, so that a command shows no traceback."""
 
     exit_code = 1
 

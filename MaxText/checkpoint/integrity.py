@@ -13,100 +13,112 @@ from MaxText.errors import Refusal, RunFailure
 from MaxText.parallel import hosts
 
 FORMAT = 1
-ABOUT = "about.json"  # Written first.
-_CHECKSUMS = "checksums.json"
-_CHUNK = 1 << 23
+METADATA = "about.json"  # Written first.
+_CHECKSUMS = "checksums.json"  # Written last.
+_CHUNK_BYTES = 1 << 23
 
 
-class Team:
-    """The hosts that see one folder and share the work on it. Without a channel, this host alone."""
+class HostGroup:
+    """The hosts that see one folder and share the work on it. Without a channel, it is this host alone."""
 
     def __init__(self, channel: str | None = "main") -> None:
         self.channel = channel
         self.index, self.size = hosts.place() if channel else (0, 1)
 
     def gather(self, value: Any) -> list[Any]:
+        """Returns every member's JSON value, on every member."""
         return hosts.gather(value, self.channel) if self.channel else [value]
 
     def from_first(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls the function on the first member alone, and returns its JSON result on all."""
         return hosts.from_first(function, *arguments, channel=self.channel) if self.channel else function(*arguments)
 
-    def own(self, sizes: Mapping[str, int]) -> list[str]:
-        """This host's share of the files."""
-        return sorted(sizes, key=lambda name: (-sizes[name], name))[self.index :: self.size]
+    def own_files(self, sizes: Mapping[str, int]) -> list[str]:
+        """Returns the files that this host is to handle. They are dealt out largest first, to even out the bytes."""
+        largest_first = sorted(sizes, key=lambda name: (-sizes[name], name))
+        return largest_first[self.index :: self.size]
 
 
 def is_ours(checkpoint: epath.Path) -> bool:
-    return (checkpoint / ABOUT).exists() or (checkpoint / _CHECKSUMS).exists()
+    """Returns whether maxloom wrote the checkpoint, or began to."""
+    return (checkpoint / METADATA).exists() or (checkpoint / _CHECKSUMS).exists()
 
 
 def is_foreign(checkpoint: epath.Path) -> bool:
-    """Written by another program, such as MaxText, and so without checksums."""
+    """Returns whether another program, such as MaxText, wrote the checkpoint. It then has no checksums."""
     return not is_ours(checkpoint) and (checkpoint / "items" / "_METADATA").exists()
 
 
-def seal(checkpoint: epath.Path, team: Team) -> None:
-    """Reads back every file, and lists it with its size and checksum."""
-    sizes = team.from_first(lambda: {name: info.size for name, info in storage.files(checkpoint).items()})
-    own = {}
-    for name in team.own(sizes):
+def write_checksums(checkpoint: epath.Path, group: HostGroup) -> None:
+    """Reads back every file, and lists it with its size and checksum. That completes the checkpoint."""
+    sizes = group.from_first(lambda: {name: info.size for name, info in storage.files(checkpoint).items()})
+    own_entries = {}
+    for name in group.own_files(sizes):
         storage.sync(checkpoint / name)
-        own[name] = {"bytes": sizes[name], "xxh3_128": _checksum(checkpoint / name)}
-    listed = {"format": FORMAT, "files": {name: entry for part in team.gather(own) for name, entry in part.items()}}
-    text = json.dumps(listed | {"xxh3_128": _checksum_of_list(listed)}, indent=1, sort_keys=True)
-    team.from_first(storage.write, checkpoint / _CHECKSUMS, text.encode())
+        own_entries[name] = {"bytes": sizes[name], "xxh3_128": _checksum(checkpoint / name)}
+    entries = {name: entry for part in group.gather(own_entries) for name, entry in part.items()}
+    manifest = {"format": FORMAT, "files": entries}
+    text = json.dumps(manifest | {"xxh3_128": _checksum_of_manifest(manifest)}, indent=1, sort_keys=True)
+    group.from_first(storage.write, checkpoint / _CHECKSUMS, text.encode())
 
 
-def find_fault(checkpoint: epath.Path, team: Team | None = None) -> str | None:
-    """What is wrong with the checkpoint. Storage that does not answer is an error, and no verdict on it."""
-    team = team or Team()
+def find_damage(checkpoint: epath.Path, group: HostGroup | None = None) -> str | None:
+    """Returns what is wrong with the checkpoint, or None if it is intact.
+
+    Storage that does not answer says nothing about the checkpoint, and raises `RunFailure`.
+    """
+    group = group or HostGroup()
     try:
-        faults = _own_faults(checkpoint, team)
+        own_report = {"damage": _damage_seen_here(checkpoint, group)}
     except OSError as error:
-        faults = {"error": storage.reason(error)}
-    verdicts = team.gather(faults)
-    for failure in (verdict["error"] for verdict in verdicts if "error" in verdict):
-        raise RunFailure(f"{checkpoint} cannot be read: {failure}. Nothing was changed; check the storage.")
-    return next((verdict["fault"] for verdict in verdicts if verdict), None)
+        own_report = {"error": storage.reason(error)}
+    reports = group.gather(own_report)
+    errors = [report["error"] for report in reports if "error" in report]
+    if errors:
+        raise RunFailure(f"{checkpoint} cannot be read: {errors[0]}. Nothing was changed; check the storage.")
+    return next((report["damage"] for report in reports if report["damage"]), None)
 
 
-def _own_faults(checkpoint: epath.Path, team: Team) -> dict[str, str]:
+def _damage_seen_here(checkpoint: epath.Path, group: HostGroup) -> str | None:
+    """Checks the size of every file, and the checksums of those that this host handles."""
     present = storage.files(checkpoint)
     if _CHECKSUMS not in present:
-        return {"fault": f"it has no {_CHECKSUMS}, as if it were half-written"}
+        return f"it has no {_CHECKSUMS}, as if it were half-written"
     try:
-        listed = dict(json.loads(storage.read(checkpoint / _CHECKSUMS)))
+        manifest = dict(json.loads(storage.read(checkpoint / _CHECKSUMS)))
     except (ValueError, TypeError):
-        listed = {}
-    if listed.pop("xxh3_128", None) != _checksum_of_list(listed):
-        return {"fault": f"{_CHECKSUMS} is damaged"}
-    if listed["format"] > FORMAT:
-        raise Refusal(f"{checkpoint} has format {listed['format']}, which a newer maxloom wrote. Upgrade maxloom.")
-    sizes = {name: entry["bytes"] for name, entry in listed["files"].items()}
+        return f"{_CHECKSUMS} is damaged"
+    stored_checksum = manifest.pop("xxh3_128", None)
+    if stored_checksum != _checksum_of_manifest(manifest):
+        return f"{_CHECKSUMS} is damaged"
+    if manifest["format"] > FORMAT:
+        raise Refusal(f"{checkpoint} has format {manifest['format']}, which a newer maxloom wrote. Upgrade maxloom.")
+
+    sizes = {name: entry["bytes"] for name, entry in manifest["files"].items()}
     for name, size in sizes.items():
         if name not in present:
-            return {"fault": f"{name} is missing"}
+            return f"{name} is missing"
         if present[name].size != size:
-            return {"fault": f"{name} has {present[name].size} bytes instead of {size}"}
-    for name in team.own(sizes):
-        if _remembered_checksum(checkpoint / name, present[name]) != listed["files"][name]["xxh3_128"]:
-            return {"fault": f"{name} does not match its checksum"}
-    return {}
+            return f"{name} has {present[name].size} bytes instead of {size}"
+    for name in group.own_files(sizes):
+        if _remembered_checksum(checkpoint / name, present[name]) != manifest["files"][name]["xxh3_128"]:
+            return f"{name} does not match its checksum"
+    return None
 
 
 def _checksum(path: epath.Path) -> str:
     digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while chunk := file.read(_CHUNK):
+        while chunk := file.read(_CHUNK_BYTES):
             digest.update(chunk)
     return digest.hexdigest()
 
 
 @functools.lru_cache(maxsize=1 << 14)
 def _remembered_checksum(path: epath.Path, version: storage.FileInfo) -> str:
-    """Finding a checkpoint and reading it both verify it; an unchanged file is read for that once."""
+    """Reads each version of a file once, although finding a checkpoint and restoring it both verify it."""
     return _checksum(path)
 
 
-def _checksum_of_list(listed: dict[str, Any]) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(listed, sort_keys=True).encode())
+def _checksum_of_manifest(manifest: dict[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(manifest, sort_keys=True).encode())

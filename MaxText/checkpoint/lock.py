@@ -19,34 +19,43 @@ from MaxText.errors import Refusal, RunFailure
 _BEAT_SECONDS = 10.0
 _BEATS_UNTIL_DEAD = 4
 _NO_LOCKS_HERE = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
-_held: set[str] = set()  # The kernel's lock tells processes apart, but not threads.
+_held: set[str] = set()  # This process's lock files. The kernel's lock tells processes apart, but not threads.
 
 
 @contextlib.contextmanager
 def hold(run: epath.Path, on_lost: Callable[[Exception], None]) -> Iterator[None]:
-    """`on_lost` is called, from another thread, if a restart has taken this process for dead."""
+    """Holds the run's folder for this process, or raises `Refusal` if a live process has it.
+
+    A disk is held by a kernel lock. A bucket, or a disk without locks, is held by a lease: `on_lost` is then called,
+    from another thread, if a restart has taken this process for dead.
+    """
     owner = f"process {os.getpid()} on {socket.gethostname()}"
     with contextlib.ExitStack() as stack:
-        if storage.is_remote(run) or not _lock_file(run, owner, stack):
+        locked = False if storage.is_remote(run) else _lock_file(run, owner, stack)
+        if not locked:
             stack.callback(_Lease(run, owner, on_lost).release)
         yield
 
 
-def _taken(run: epath.Path, owner: str) -> Refusal:
+def _in_use(run: epath.Path, owner: str) -> Refusal:
     return Refusal(f"{run} is in use by {owner or 'another process'}. Stop that one, or choose another run_name.")
 
 
 def _lock_file(run: epath.Path, owner: str, stack: contextlib.ExitStack) -> bool:
-    """The kernel frees the lock when this process dies, and no child inherits it. False where there are no locks."""
+    """Takes the kernel's lock until `stack` closes. Returns False if the file system has no locks.
+
+    The kernel frees the lock when this process dies, and no child inherits it.
+    """
     storage.make_folder(run)
-    if (path := os.path.realpath(run / "lock")) in _held:
-        raise _taken(run, owner)
+    path = os.path.realpath(run / "lock")
+    if path in _held:
+        raise _in_use(run, owner)
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     stack.callback(os.close, descriptor)
     try:
         fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
-        raise _taken(run, os.read(descriptor, 200).decode(errors="replace")) from None
+        raise _in_use(run, os.read(descriptor, 200).decode(errors="replace")) from None
     except OSError as error:
         if error.errno in _NO_LOCKS_HERE:
             return False
@@ -62,22 +71,17 @@ class _Lease:
     """A file that its holder keeps rewriting. A newcomer watches it for changes, so no two clocks are compared."""
 
     def __init__(self, run: epath.Path, owner: str, on_lost: Callable[[Exception], None]) -> None:
-        self._run, self._path, self._on_lost = run, run / "lease.json", on_lost
+        self._run = run
+        self._path = run / "lease.json"
+        self._on_lost = on_lost
         self._mine = {"format": 1, "owner": owner, "token": uuid.uuid4().hex}
-        if seen := self._read():
-            patience = _BEAT_SECONDS * _BEATS_UNTIL_DEAD
-            console.say(f"{seen['owner']} had this run; waiting up to {patience:.0f} s to see whether it is alive")
-            deadline = time.monotonic() + patience
-            while time.monotonic() < deadline and (now := self._read()):
-                if now != seen:
-                    raise _taken(run, now["owner"])
-                time.sleep(_BEAT_SECONDS / 10)
+        self._wait_for_earlier_holder()
         self._beat()
         time.sleep(_BEAT_SECONDS / 5)  # Of two newcomers, the later writer wins.
         if rival := self._rival():
-            raise _taken(run, rival)
+            raise _in_use(run, rival)
         self._released = threading.Event()
-        self._thread = threading.Thread(target=self._keep, name="lease", daemon=True)
+        self._thread = threading.Thread(target=self._renew_until_released, name="lease", daemon=True)
         self._thread.start()
 
     def release(self) -> None:
@@ -87,7 +91,23 @@ class _Lease:
             if not self._rival():
                 self._path.unlink()
 
-    def _keep(self) -> None:
+    def _wait_for_earlier_holder(self) -> None:
+        """Returns once the lease is gone or has missed enough heartbeats. Raises `Refusal` if it is renewed."""
+        first_seen = self._read()
+        if not first_seen:
+            return
+        patience = _BEAT_SECONDS * _BEATS_UNTIL_DEAD
+        console.say(f"{first_seen['owner']} had this run; waiting up to {patience:.0f} s to see whether it is alive")
+        deadline = time.monotonic() + patience
+        while time.monotonic() < deadline:
+            lease = self._read()
+            if not lease:
+                return
+            if lease != first_seen:
+                raise _in_use(self._run, lease["owner"])
+            time.sleep(_BEAT_SECONDS / 10)
+
+    def _renew_until_released(self) -> None:
         while not self._released.wait(_BEAT_SECONDS):
             try:
                 if rival := self._rival():
@@ -101,11 +121,13 @@ class _Lease:
         storage.write(self._path, json.dumps(self._mine | {"beat": time.time()}).encode())
 
     def _read(self) -> dict[str, str]:
+        """Returns the lease, or an empty dict if there is none."""
         try:
             return json.loads(storage.read(self._path))
         except ValueError:
             return {}
 
     def _rival(self) -> str | None:
+        """Returns the lease's owner, if that is another process."""
         lease = self._read()
         return lease["owner"] if lease and lease["token"] != self._mine["token"] else None

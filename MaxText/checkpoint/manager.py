@@ -1,7 +1,6 @@
 """When a run saves, and what it resumes. Folder n is written after step n, and holds the state before step n + 1."""
 
 import dataclasses
-import functools
 import threading
 import time
 from collections.abc import Callable
@@ -21,17 +20,17 @@ _LOCAL_KEPT = 2  # Hosts finish a save at different moments, and must still have
 
 
 @dataclasses.dataclass
-class _Lane:
-    """A store, and the thread that writes to it."""
+class _Tier:
+    """A store, how often it is saved to, and the thread that writes to it."""
 
     store: Store
     period: int
-    kept: int
+    kept: int  # How many checkpoints to keep. 0: all.
     thread: futures.ThreadPoolExecutor = dataclasses.field(
         default_factory=lambda: futures.ThreadPoolExecutor(1, "save")
     )
-    pending: futures.Future[None] | None = None
-    newest: int | None = None  # The last step that is complete.
+    pending: futures.Future[None] | None = None  # The latest write.
+    newest: int | None = None  # The last step that is completely saved.
 
     def wait(self) -> None:
         if self.pending:
@@ -39,6 +38,12 @@ class _Lane:
 
 
 class Checkpoints:
+    """A run's checkpoints: those in its folder, and with `enable_emergency_checkpoint` those on each host's disk.
+
+    Saves run in the background, so a failed one calls `on_failure` instead of raising. Each takes a future `after`,
+    and is not completed before that is done: a checkpoint then never runs ahead of the metrics that were written.
+    """
+
     def __init__(
         self,
         folder: epath.Path,
@@ -47,115 +52,139 @@ class Checkpoints:
         on_failure: Callable[[Exception], None],
         on_event: Callable[..., None],
     ) -> None:
-        """Saves fail in the background, so they call `on_failure` instead of raising."""
-        self._keys, self._on_failure, self._on_event = keys, on_failure, on_event
-        self._main = _Lane(Store(folder, keys), keys.checkpoint_period, keys.max_num_checkpoints_to_keep)
-        self._lanes = [self._main]
+        self._keys = keys
+        self._on_failure = on_failure
+        self._on_event = on_event
+        self._main = _Tier(Store(folder, keys), keys.checkpoint_period, keys.max_num_checkpoints_to_keep)
+        self._local: _Tier | None = None
         if keys.enable_emergency_checkpoint:
             own = storage.locate(keys.local_checkpoint_directory) / folder.parent.name / f"host_{jax.process_index()}"
-            self._lanes.append(_Lane(Store(own, keys, local=True), keys.local_checkpoint_period, _LOCAL_KEPT))
-        # A host's local checkpoint has only the shards that the host held.
+            self._local = _Tier(Store(own, keys, local=True), keys.local_checkpoint_period, _LOCAL_KEPT)
+        self._tiers = [self._main, self._local] if self._local else [self._main]
+        # A host's local checkpoint has only the shards that the host held, so it fits one layout only.
         self._layout = [list(mesh.axis_sizes), [device.process_index for device in mesh.devices.flat]]
 
     @property
     def newest(self) -> int | None:
+        """The last step that is completely saved in the run's folder."""
         return self._main.newest
 
     def candidates(self) -> list[Saved]:
-        """The newest sound checkpoint, if any, preceded by a later local one where every host has that."""
-        store = self._main.store
-        store.clear_leftovers()
-        steps = store.steps()
-        found = next(filter(None, map(store.open, reversed(steps))), None)
-        if not found:
-            if steps and hosts.is_first():
-                console.warn(f"No checkpoint in {store.folder} is sound, so the run starts from its beginning.")
+        """Returns what the run can resume from, best first.
+
+        That is the newest intact checkpoint in the run's folder, preceded by a later local one if every host has that.
+        """
+        saved = self._newest_intact()
+        if saved is None:
             return []
-        self._main.newest = found.step
-        return [*(local for lane in self._lanes[1:] if (local := self._newest_local(lane.store, found))), found]
+        self._main.newest = saved.step
+        local = self._newest_local(self._local.store, saved) if self._local else None
+        return [local, saved] if local else [saved]
 
     def is_due(self, step: int) -> bool:
-        return any(step % lane.period == 0 for lane in self._lanes)
+        """Returns whether any store is to be saved to after this step."""
+        return any(step % tier.period == 0 for tier in self._tiers)
 
     def save(self, step: int, due: int, contents: Contents, after: futures.Future[Any]) -> None:
-        """Saves what has been due since step `due`. Returns once the arrays are on the host; commits only `after`."""
-        first = self.newest is None and not self._main.pending  # Local ones count only after the run's first.
-        lane = self._main if first or step - step % self._main.period >= due else self._lanes[-1]
-        self._start(lane, step, lane.store.folder / str(step), contents, after)
+        """Starts the save that has been due since step `due`. Returns once the arrays are on the host."""
+        # A local checkpoint is resumed only beside one in the run's folder, so the first goes there.
+        is_first_save = self.newest is None and not self._main.pending
+        main_last_due = step - step % self._main.period
+        tier = self._main if is_first_save or main_last_due >= due else self._local or self._main
+        self._start(tier, step, tier.store.folder / str(step), contents, after)
 
     def save_last(self, step: int, contents: Contents, after: futures.Future[Any]) -> None:
-        """Returns when the step is saved, or has failed to be."""
+        """Saves the step in the run's folder unless it is there. Returns when that has succeeded or failed."""
         self.wait()
         if self.newest != step:
             self._start(self._main, step, self._main.store.folder / str(step), contents, after)
             self.wait()
 
     def save_aside(self, step: int, contents: Contents, after: futures.Future[Any]) -> epath.Path | None:
-        """Keeps a doubtful state where no restart resumes it. None if that failed."""
+        """Saves a diverged state where no restart resumes it. Returns the folder, or None if saving failed."""
         self.wait()
-        target = epath.Path(hosts.from_first(lambda: str(self._main.store.place_aside(f"{step}-diverged"))))
-        self._start(_Lane(self._main.store, 1, 0, self._main.thread), step, target, contents, after, wait=True)
+        store = self._main.store
+        target = epath.Path(hosts.from_first(lambda: str(store.free_path_aside(f"{step}-diverged"))))
+        # A tier of its own, so that this save counts as no newest step and removes no older one.
+        tier = _Tier(store, period=1, kept=0, thread=self._main.thread)
+        self._start(tier, step, target, contents, after)
+        tier.wait()
         return target if target.exists() else None
 
     def wait(self) -> None:
-        for lane in self._lanes:
-            lane.wait()
+        """Returns when no save is under way."""
+        for tier in self._tiers:
+            tier.wait()
 
     def close(self) -> None:
-        for lane in self._lanes:
-            lane.thread.shutdown()
+        for tier in self._tiers:
+            tier.thread.shutdown()
 
     def _start(
-        self,
-        lane: _Lane,
-        step: int,
-        target: epath.Path,
-        contents: Contents,
-        after: futures.Future[Any],
-        wait: bool = False,
+        self, tier: _Tier, step: int, target: epath.Path, contents: Contents, after: futures.Future[Any]
     ) -> None:
-        on_host = threading.Event()
+        """Hands a save to the tier's thread, and returns once the arrays are on the host or the save has failed."""
+        copied = threading.Event()
 
-        def release() -> None:
-            on_host.set()
+        def on_copied() -> None:
+            copied.set()
             futures.wait([after])
 
-        lane.wait()
-        if lane.store.local:
+        tier.wait()
+        if tier.store.local:
             contents = contents._replace(metadata=contents.metadata | {"layout": self._layout})
-        lane.pending = lane.thread.submit(self._write, lane, step, target, contents, release)
-        lane.pending.add_done_callback(lambda _: on_host.set())
-        on_host.wait()
-        if wait or not self._keys.async_checkpointing:
-            lane.wait()
+        tier.pending = tier.thread.submit(self._write, tier, step, target, contents, on_copied)
+        tier.pending.add_done_callback(lambda _: copied.set())
+        copied.wait()
+        if not self._keys.async_checkpointing:
+            tier.wait()
 
     def _write(
-        self, lane: _Lane, step: int, target: epath.Path, contents: Contents, release: Callable[[], None]
+        self, tier: _Tier, step: int, target: epath.Path, contents: Contents, on_copied: Callable[[], None]
     ) -> None:
-        started, event = time.perf_counter(), functools.partial(self._on_event, step=step, folder=str(target))
-        doing = f"{target} could not be written"
+        started = time.perf_counter()
         try:
-            lane.store.write(target, contents, release)
-            lane.newest, doing = step, f"A checkpoint older than {target} could not be removed"
-            event("checkpoint_saved", seconds=time.perf_counter() - started)
-            if lane.kept:
-                lane.store.keep_newest(lane.kept, step)
+            tier.store.write(target, contents, on_copied)
+        except Exception as error:  # Storage clients share no base class.
+            self._report_failure(f"{target} could not be written", error, step, target)
+            return
+        tier.newest = step
+        try:
+            self._on_event("checkpoint_saved", step=step, folder=str(target), seconds=time.perf_counter() - started)
+            if tier.kept:
+                tier.store.keep_newest(tier.kept, step)
         except Exception as error:
-            safe = "Nothing was saved before it." if self.newest is None else f"Checkpoint {self.newest} is intact."
-            event("checkpoint_failed", reason=storage.reason(error))
-            advice = "Free some space or repair the storage, and run the same command again."
-            self._on_failure(RunFailure(f"{doing}: {storage.reason(error)}\n{safe} {advice}"))
+            self._report_failure(f"A checkpoint older than {target} could not be removed", error, step, target)
 
-    def _newest_local(self, store: Store, stored: Saved) -> Saved | None:
+    def _report_failure(self, what: str, error: Exception, step: int, target: epath.Path) -> None:
+        reason = storage.reason(error)
+        self._on_event("checkpoint_failed", step=step, folder=str(target), reason=reason)
+        safe = "Nothing was saved before it." if self.newest is None else f"Checkpoint {self.newest} is intact."
+        advice = "Free some space or repair the storage, and run the same command again."
+        self._on_failure(RunFailure(f"{what}: {reason}\n{safe} {advice}"))
+
+    def _newest_intact(self) -> Saved | None:
+        store = self._main.store
+        store.clear_leftovers()
+        steps = store.steps()
+        for step in reversed(steps):
+            if saved := store.open(step):
+                return saved
+        if steps and hosts.is_first():
+            console.warn(f"No checkpoint in {store.folder} is sound, so the run starts from its beginning.")
+        return None
+
+    def _newest_local(self, store: Store, main: Saved) -> Saved | None:
+        """Returns the newest local checkpoint of this run that is later than `main`, and that every host can use."""
         with hosts.together():
             store.clear_leftovers()
-            sound = filter(None, (store.open(step) for step in store.steps() if step > stored.step))
-            later = [saved for saved in sound if saved.metadata["run_id"] == stored.metadata["run_id"]]
-        own = {saved.step: saved for saved in later if saved.metadata["layout"] == self._layout}
-        common = set(own).intersection(*hosts.gather(list(own)))
-        if common:
-            return own[max(common)]
+            opened = [store.open(step) for step in store.steps() if step > main.step]
+            later = [saved for saved in opened if saved and saved.metadata["run_id"] == main.metadata["run_id"]]
+        usable = {saved.step: saved for saved in later if saved.metadata["layout"] == self._layout}
+        common_steps = set(usable).intersection(*hosts.gather(list(usable)))
+        if common_steps:
+            return usable[max(common_steps)]
         if later:
-            why = "another host lacks it" if own else "the mesh has changed"
+            why = "another host lacks it" if usable else "the mesh has changed"
             console.warn(f"The local checkpoint {later[-1].items.parent} cannot be used, since {why}.")
         return None

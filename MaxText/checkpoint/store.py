@@ -10,18 +10,22 @@ from etils import epath
 
 from MaxText import console, storage
 from MaxText.checkpoint import integrity, trees
-from MaxText.checkpoint.integrity import Team
+from MaxText.checkpoint.integrity import HostGroup
 from MaxText.errors import Refusal
 from MaxText.parallel import hosts
 from MaxText.pyconfig.sections.checkpoint import CheckpointKeys
 
 _DATA_STATES = "iter/states.json"
-_DRAFT, _DISCARDED, _ASIDE = ".partial", ".removed", "set_aside"
+_DRAFT = ".partial"  # Ends the name of a checkpoint that is being written.
+_DISCARDED = ".removed"  # Ends the name of one that is being removed.
+_ASIDE = "set_aside"  # Holds the checkpoints that are neither resumed nor ever removed.
 
 
 class Contents(NamedTuple):
+    """What goes into one checkpoint."""
+
     tree: trees.Tree
-    data_state: dict[str, Any]  # This host's.
+    data_state: dict[str, Any]  # This host's position in the data.
     metadata: dict[str, Any]  # Any JSON that describes the run.
 
 
@@ -29,36 +33,45 @@ class Saved(NamedTuple):
     """A checkpoint that has been verified."""
 
     step: int
-    items: epath.Path
+    items: epath.Path  # The folder of its arrays.
     data_states: list[dict[str, Any]]  # One for each host that saved.
     metadata: dict[str, Any]
 
 
 class Store:
+    """A folder with one checkpoint for each saved step. All hosts must make the same calls, in the same order.
+
+    A `local` store is this host's alone, and gets all the shards that this host holds.
+    """
+
     def __init__(self, folder: epath.Path, keys: CheckpointKeys, local: bool = False) -> None:
-        """`local`: the folder is this host's alone, and gets all the shards that this host holds."""
-        self.folder, self.local, self._keys = folder, local, keys
-        self.channel = "local saves" if local else "saves"
+        self.folder = folder
+        self.local = local
+        self._keys = keys
+        self._write_channel = "local saves" if local else "saves"  # Writing has its own thread, and so a channel too.
 
     def steps(self) -> list[int]:
-        return self._team("main").from_first(trees.saved_steps, self.folder)
+        """Returns the saved steps in rising order, verified or not."""
+        return self._group("main").from_first(trees.saved_steps, self.folder)
 
     def open(self, step: int) -> Saved | None:
-        """None if the checkpoint is not sound, in which case it has been set aside."""
-        checkpoint, team = self.folder / str(step), self._team("main")
+        """Verifies a checkpoint and returns it. A damaged one is set aside, and None is returned."""
+        checkpoint = self.folder / str(step)
+        group = self._group("main")
         if integrity.is_foreign(checkpoint):
             raise Refusal(
                 f"{checkpoint} was written by another program, so its place in the data is unknown.\n"
                 f"Choose a new run_name, and add load_full_state_path={checkpoint / 'items'}"
             )
-        if fault := integrity.find_fault(checkpoint, team):
-            team.from_first(self._set_aside, checkpoint, f"is not sound: {fault}")
+        if damage := integrity.find_damage(checkpoint, group):
+            group.from_first(self._set_aside, checkpoint, f"is not sound: {damage}")
             return None
-        states, metadata = (json.loads(storage.read(checkpoint / name)) for name in (_DATA_STATES, integrity.ABOUT))
-        return Saved(step, checkpoint / "items", states["hosts"], metadata)
+        data_states = json.loads(storage.read(checkpoint / _DATA_STATES))["hosts"]
+        metadata = json.loads(storage.read(checkpoint / integrity.METADATA))
+        return Saved(step, checkpoint / "items", data_states, metadata)
 
     def clear_leftovers(self) -> None:
-        """Of a process that was killed while it saved or removed a checkpoint."""
+        """Clears away what a process left when it was killed while saving or removing a checkpoint."""
 
         def clear() -> None:
             for child in storage.children(self.folder):
@@ -67,55 +80,61 @@ class Store:
                 elif child.name.endswith(_DRAFT):
                     self._set_aside(child, "is half-written")
 
-        self._team("main").from_first(clear)
+        self._group("main").from_first(clear)
 
-    def write(self, target: epath.Path, contents: Contents, on_host: Callable[[], object]) -> None:
-        """Calls `on_host` once the arrays may change, and goes on when it returns. Fails on all hosts or on none."""
+    def write(self, target: epath.Path, contents: Contents, on_copied: Callable[[], object]) -> None:
+        """Writes one checkpoint. It fails on all hosts or on none.
+
+        `on_copied` is called once the arrays are on the host, so that the devices may change them. The checkpoint is
+        completed only after that call returns.
+        """
         from MaxText.checkpoint import arrays  # Orbax is slow to import.
 
-        team = self._team(self.channel)
+        group = self._group(self._write_channel)
+        # A bucket cannot rename a folder. There, the checksums alone mark a checkpoint as complete.
         draft = target if storage.is_remote(target) else target.with_name(target.name + _DRAFT)
         try:
-            with hosts.together(self.channel):
-                if team.index == 0:
+            with hosts.together(self._write_channel):
+                if group.index == 0:
                     metadata = json.dumps({"format": integrity.FORMAT} | contents.metadata, indent=1)
-                    storage.write(draft / integrity.ABOUT, metadata.encode())
-                writing = arrays.Writing(draft / "items", contents.tree, self._keys, self.local)
-                on_host()
-                writing.wait()
-                states = hosts.gather(contents.data_state, self.channel)
-                team.from_first(storage.write, draft / _DATA_STATES, json.dumps({"hosts": states}).encode())
-                team.from_first(writing.finish)
-                integrity.seal(draft, team)
+                    storage.write(draft / integrity.METADATA, metadata.encode())
+                pending = arrays.PendingWrite(draft / "items", contents.tree, self._keys, self.local)
+                on_copied()
+                pending.wait()
+                data_states = hosts.gather(contents.data_state, self._write_channel)
+                group.from_first(storage.write, draft / _DATA_STATES, json.dumps({"hosts": data_states}).encode())
+                group.from_first(pending.finish)
+                integrity.write_checksums(draft, group)
         except Exception:
-            with contextlib.suppress(Exception):  # It is of no use, and may be what fills the disk.
-                team.from_first(storage.remove, draft)
+            with contextlib.suppress(Exception):  # The draft is of no use, and may be what fills the disk.
+                group.from_first(storage.remove, draft)
             raise
         if draft != target:
-            with hosts.together(self.channel):
-                team.from_first(self._commit, draft, target)
+            with hosts.together(self._write_channel):
+                group.from_first(self._commit, draft, target)
 
     def keep_newest(self, count: int, newest: int) -> None:
-        """Call it only once `newest` is complete, so that a good checkpoint always remains."""
+        """Removes all but `count` checkpoints. Call it once `newest` is complete, so that a good one always remains."""
 
-        def thin() -> None:
+        def remove_others() -> None:
             steps = trees.saved_steps(self.folder)
-            kept = [step for step in steps if step <= newest][-count:]
-            for step in sorted(set(steps) - set(kept)):
-                if step < newest or self.local:  # A later local one is from a history that was abandoned.
-                    self._discard(self.folder / str(step))
+            unwanted = [step for step in steps if step <= newest][:-count]
+            if self.local:  # A later local checkpoint is from a history that was abandoned.
+                unwanted += [step for step in steps if step > newest]
+            for step in unwanted:
+                self._discard(self.folder / str(step))
 
-        with hosts.together(self.channel):
-            self._team(self.channel).from_first(thin)
+        with hosts.together(self._write_channel):
+            self._group(self._write_channel).from_first(remove_others)
 
-    def place_aside(self, name: str) -> epath.Path:
-        """A free name among the checkpoints that are neither resumed nor ever removed."""
-        taken = {child.name for child in storage.children(self.folder / _ASIDE)}
-        names = (f"{name}-{number}" for number in itertools.count(1))
-        return self.folder / _ASIDE / next(name for name in names if not {name, name + _DRAFT} & taken)
+    def free_path_aside(self, name: str) -> epath.Path:
+        """Returns `set_aside/NAME-N`, with the first N that is not taken."""
+        taken = {child.name.removesuffix(_DRAFT) for child in storage.children(self.folder / _ASIDE)}
+        numbered = (f"{name}-{number}" for number in itertools.count(1))
+        return self.folder / _ASIDE / next(candidate for candidate in numbered if candidate not in taken)
 
-    def _team(self, channel: str) -> Team:
-        return Team(None if self.local else channel)
+    def _group(self, channel: str) -> HostGroup:
+        return HostGroup(None if self.local else channel)
 
     def _commit(self, draft: epath.Path, target: epath.Path) -> None:
         if self.local and target.exists():
@@ -124,11 +143,11 @@ class Store:
         storage.move(draft, target)
 
     def _discard(self, checkpoint: epath.Path) -> None:
-        if not storage.is_remote(checkpoint):
+        if not storage.is_remote(checkpoint):  # Renamed first, so that a kill leaves no half of it under a step's name.
             checkpoint = checkpoint.rename(checkpoint.with_name(checkpoint.name + _DISCARDED))
         storage.remove(checkpoint)
 
     def _set_aside(self, checkpoint: epath.Path, why: str) -> None:
-        aside = self.place_aside(checkpoint.name.removesuffix(_DRAFT))
+        aside = self.free_path_aside(checkpoint.name.removesuffix(_DRAFT))
         storage.move(checkpoint, aside)
         console.warn(f"{checkpoint} {why}. It was set aside as {aside}; falling back to the checkpoint before it.")

@@ -15,13 +15,18 @@ from MaxText.parallel import hosts
 
 Tree = dict[str, Any]
 
+_MOST_MISMATCHES_SHOWN = 4
+
 
 def find_items(path: str) -> epath.Path:
-    """Takes an `items` folder, or a step, `checkpoints` or run folder, which stand for their newest sound one."""
+    """Returns the `items` folder that a path names.
+
+    The path may be that folder or its step's. A `checkpoints` or run folder stands for its newest intact checkpoint.
+    """
     folder = storage.locate(path)
     for parent in (folder / "checkpoints", folder):
         if steps := hosts.from_first(saved_steps, parent):
-            return _newest_sound(parent, steps)
+            return _newest_intact(parent, steps)
     for items in (folder / "items", folder):
         _refuse_damaged(items)
         if (items / "_METADATA").exists():
@@ -30,79 +35,88 @@ def find_items(path: str) -> epath.Path:
 
 
 def saved_steps(folder: epath.Path) -> list[int]:
+    """Returns the steps in a `checkpoints` folder, in rising order."""
     return sorted(int(child.name) for child in storage.children(folder) if child.name.isdecimal())
 
 
 def stored_shapes(items: epath.Path, local: bool = False) -> Tree:
-    """What the folder holds, as nested dicts of `ShapeDtypeStruct`. `local`: no other host sees the folder."""
-    tree = _describe(items, local)
-    return nested(
-        {
-            name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
-            for name, leaf in flat(tree).items()
-            if hasattr(leaf, "shape")
-        }
-    )
+    """Returns what the folder holds, as nested dicts of `ShapeDtypeStruct`. No other host sees a `local` folder."""
+    stored = _stored_arrays(_describe(items, local))
+    return nested({name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for name, leaf in stored.items()})
 
 
 def restore(items: epath.Path, wanted: Tree, single_replica: bool = False, local: bool = False) -> Tree:
     """Reads the leaves of `wanted`, with their types and shardings. The folder may hold more."""
-    from MaxText.checkpoint import arrays
+    from MaxText.checkpoint import arrays  # Orbax is slow to import.
 
-    structure, names = _describe(items, local), flat(wanted)
-    stored = {name: leaf for name, leaf in flat(structure).items() if hasattr(leaf, "shape")}
-    faults = [
-        f"  {name}: {f'{stored[name].shape} stored' if name in stored else 'not stored'}, {leaf.shape} expected"
-        for name, leaf in names.items()
-        if name not in stored or stored[name].shape != leaf.shape
-    ]
-    if faults:
-        more = [f"  and {len(faults) - 4} more"] if len(faults) > 4 else []
-        lines = [f"{items} does not fit this model:", *faults[:4], *more, "Use the keys that it was saved with."]
-        raise Refusal("\n".join(lines))
-    # Another program's tree may hold lists where ours has dicts.
-    asked = jax.tree.unflatten(
-        jax.tree.structure(structure), [names.get(name, arrays.SKIP) for name in flat(structure)]
-    )
+    stored = _describe(items, local)
+    wanted_leaves = flat(wanted)
+    _refuse_mismatches(items, wanted_leaves, _stored_arrays(stored))
+    # Orbax is asked in the stored structure, since another program's tree may hold lists where ours has dicts.
+    leaves = [wanted_leaves.get(name, arrays.SKIP) for name in flat(stored)]
+    request = jax.tree.unflatten(jax.tree.structure(stored), leaves)
     with _refusing_unreadable(items):
-        return shaped_like(wanted, arrays.read(items, asked, single_replica))
+        return shaped_like(wanted, arrays.read(items, request, single_replica))
 
 
 def flat(tree: Any) -> dict[str, Any]:
-    """The leaves of any pytree, by path."""
+    """Returns the leaves of any pytree, by paths such as `params/decoder/scale`."""
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
 
 
 def nested(leaves: dict[str, Any]) -> Tree:
+    """Returns nested dicts, from leaves by their paths."""
     return traverse_util.unflatten_dict(leaves, sep="/")
 
 
 def plain(tree: Any) -> Tree:
-    """Nested dicts alone, so that what is stored depends on no class of ours or of Optax."""
+    """Returns a pytree as nested dicts alone, so that what is stored depends on no class of ours or of Optax."""
     return nested(flat(tree))
 
 
 def shaped_like(template: Any, tree: Tree) -> Any:
-    """The inverse of `plain`."""
+    """Returns the leaves of `tree` in the structure of `template`. This is the inverse of `plain`."""
     leaves = flat(tree)
     return jax.tree.unflatten(jax.tree.structure(template), [leaves[name] for name in flat(template)])
 
 
-def _newest_sound(folder: epath.Path, steps: list[int]) -> epath.Path:
+def _newest_intact(folder: epath.Path, steps: list[int]) -> epath.Path:
     for step in reversed(steps):
         checkpoint = folder / str(step)
-        if integrity.is_foreign(checkpoint) or not (fault := integrity.find_fault(checkpoint)):
+        damage = None if integrity.is_foreign(checkpoint) else integrity.find_damage(checkpoint)
+        if not damage:
             return checkpoint / "items"
-        console.warn_once(f"{checkpoint} is not sound: {fault}. Falling back to the checkpoint before it.")
+        console.warn_once(f"{checkpoint} is not sound: {damage}. Falling back to the checkpoint before it.")
     raise Refusal(f"No checkpoint in {folder} is sound. Restore one from a backup.")
+
+
+def _stored_arrays(described: Any) -> dict[str, Any]:
+    """Returns the arrays among Orbax's metadata, by path. Another program may have stored text beside them."""
+    return {name: leaf for name, leaf in flat(described).items() if hasattr(leaf, "shape")}
+
+
+def _refuse_mismatches(items: epath.Path, wanted: dict[str, Any], stored: dict[str, Any]) -> None:
+    mismatches = []
+    for name, leaf in wanted.items():
+        if name not in stored:
+            mismatches.append(f"  {name}: not stored, {leaf.shape} expected")
+        elif stored[name].shape != leaf.shape:
+            mismatches.append(f"  {name}: {stored[name].shape} stored, {leaf.shape} expected")
+    if not mismatches:
+        return
+    lines = [f"{items} does not fit this model:", *mismatches[:_MOST_MISMATCHES_SHOWN]]
+    if len(mismatches) > _MOST_MISMATCHES_SHOWN:
+        lines.append(f"  and {len(mismatches) - _MOST_MISMATCHES_SHOWN} more")
+    raise Refusal("\n".join([*lines, "Use the keys that it was saved with."]))
 
 
 def _refuse_damaged(items: epath.Path, local: bool = False) -> None:
     if items.name != "items" or not integrity.is_ours(items.parent):
         return
-    if fault := integrity.find_fault(items.parent, integrity.Team(None if local else "main")):
-        raise Refusal(f"{items.parent} is not sound: {fault}.\nName the run folder to get its newest sound checkpoint.")
+    if damage := integrity.find_damage(items.parent, integrity.HostGroup(None if local else "main")):
+        advice = "Name the run folder to get its newest sound checkpoint."
+        raise Refusal(f"{items.parent} is not sound: {damage}.\n{advice}")
 
 
 def _describe(items: epath.Path, local: bool) -> Any:

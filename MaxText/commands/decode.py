@@ -10,6 +10,7 @@ import numpy as np
 from etils import epath
 
 from MaxText import console
+from MaxText.checkpoint.quiet import mute_echoes_of_failed_writes
 from MaxText.data.formats.decoding import open_text
 from MaxText.errors import Refusal, RunFailure
 from MaxText.parallel import hosts
@@ -19,6 +20,7 @@ from MaxText.run.trained.model import Loaded
 
 
 def run(request: Request) -> None:
+    mute_echoes_of_failed_writes()
     if load(request).checkpoint.load_full_state_path:
         raise Refusal("decode needs only the weights. Give that path as load_parameters_path.")
     config = config_for_trained(request)

@@ -6,6 +6,7 @@ The weights get MaxText's names and are stored in weight_dtype; force_unroll=tru
 load_parameters_path may name the source instead, which converts a Hugging Face model too.
 """
 
+from MaxText.checkpoint.quiet import mute_echoes_of_failed_writes
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Request, load
 from MaxText.run.config import config_for_trained
@@ -13,6 +14,7 @@ from MaxText.run.trained import export
 
 
 def run(request: Request) -> None:
+    mute_echoes_of_failed_writes()
     keys = load(request).checkpoint
     if not (keys.load_full_state_path or keys.load_parameters_path):
         raise Refusal("No source is named. Set load_full_state_path to a run or a checkpoint; run_name names the copy.")

@@ -6,7 +6,7 @@ maxloom report run_name=demo 'report_runs=[wider,/elsewhere/longer]' report_path
 
 from MaxText import console, storage
 from MaxText.errors import Refusal
-from MaxText.pyconfig import Request, load
+from MaxText.pyconfig import Config, Request, load
 from MaxText.run.folder import RunFolder
 from MaxText.telemetry.files import EVENTS, METRICS, read_records
 from MaxText.telemetry.report import Run, render
@@ -14,15 +14,11 @@ from MaxText.telemetry.report import Run, render
 
 def run(request: Request) -> None:
     config = load(request)
-    keys, parent = config.telemetry, storage.locate(config.run.base_output_directory)
-    folders = [RunFolder.named(config.run)] if config.run.run_name or not keys.report_runs else []
-    for name in keys.report_runs:
-        is_name = "/" not in name and ((parent / name).exists() or not storage.locate(name).exists())
-        folders.append(RunFolder(parent / name if is_name else storage.locate(name)))
-    folders = list(dict.fromkeys(folders))
+    folders = _folders(config)
     names = [folder.path.name for folder in folders]
     runs = [_read(folder, ambiguous=names.count(folder.path.name) > 1) for folder in folders]
-    page = storage.locate(keys.report_path) if keys.report_path else folders[0].path / "report.html"
+    named_page = config.telemetry.report_path
+    page = storage.locate(named_page) if named_page else folders[0].path / "report.html"
     try:
         storage.write(page, render(runs, load(Request()).flat()).encode(errors="replace"))
     except OSError as error:
@@ -30,7 +26,19 @@ def run(request: Request) -> None:
     console.say(f"Wrote {page}")
 
 
+def _folders(config: Config) -> list[RunFolder]:
+    """Returns the runs to show, each once. A bare name is sought under base_output_directory first."""
+    others = config.telemetry.report_runs
+    parent = storage.locate(config.run.base_output_directory)
+    folders = [RunFolder.named(config.run)] if config.run.run_name or not others else []
+    for name in others:
+        is_run_name = "/" not in name and ((parent / name).exists() or not storage.locate(name).exists())
+        folders.append(RunFolder(parent / name if is_run_name else storage.locate(name)))
+    return list(dict.fromkeys(folders))
+
+
 def _read(folder: RunFolder, ambiguous: bool) -> Run:
+    """Returns a run's files. It is labelled with its whole path if another run has the same name."""
     if not folder.config.exists():
         raise Refusal(f"There is no run in {folder.path}. Check run_name, report_runs and base_output_directory.")
     name = str(folder.path) if ambiguous else folder.path.name

@@ -9,6 +9,7 @@ import shlex
 import sys
 
 from MaxText import console
+from MaxText.checkpoint.quiet import mute_echoes_of_failed_writes
 from MaxText.pyconfig import Config, Request
 from MaxText.run.config import config_for_training
 from MaxText.run.folder import RunFolder
@@ -16,6 +17,7 @@ from MaxText.run.train import train_run
 
 
 def run(request: Request) -> None:
+    mute_echoes_of_failed_writes()
     config = config_for_training(request)
     progress, folder = train_run(config), RunFolder.named(config.run)
     console.say(f"Trained {progress.steps} steps. The run is in {folder.path}")

@@ -1,1 +1,1 @@
-"""What a run shows of itself."""
+"""Metrics, the event log, profiles and the HTML report: what a run shows of itself."""

@@ -1,94 +1,146 @@
-"""Line charts as inline SVG."""
+"""Line charts as inline SVG, drawn by pygal."""
 
-import math
 from collections.abc import Sequence
 from html import escape
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-_WIDTH, _HEIGHT = 520, 260
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 18, 12, 36
-_COLUMNS = 400
+_WIDTH = 520
+_HEIGHT = 260
+_PIXEL_COLUMNS = 400
+_MOST_DOTS = 40  # A line with no more points than this gets a dot and a tooltip for each.
 _COLOURS = ("#2a6fdb", "#e07b18", "#2a9d5c", "#c93a5b", "#8659c9", "#1c9fb0", "#a08a14", "#7d7d7d")
+
+# The page's style for pygal's elements. It replaces pygal's own, which does not follow a dark page.
+STYLE = """
+figure { margin: 0 } figcaption { font-weight: 600 }
+svg text { fill: currentColor; font-size: 11px; opacity: .75; text-anchor: middle } .axis.y text { text-anchor: end }
+svg .background { fill: none } .axis .line { stroke: #8883 }
+.series .line { fill: none; stroke: currentColor; stroke-width: 1.4; stroke-linejoin: round }
+.series .dot { fill: currentColor } .restart .line { stroke-dasharray: 3 4; opacity: .6 }
+.not-finite .dot { fill: none; stroke: currentColor; stroke-width: 1.5 }
+.legend { font-size: .85em; margin: .2em 0 } .legend span { margin-right: 1.2em }
+.legend i { display: inline-block; width: .8em; height: .8em; margin-right: .4em; border-radius: 2px }
+"""
 
 
 class Line(NamedTuple):
+    """One curve of a chart."""
+
     label: str
     colour: str
-    points: Sequence[tuple[float, float]]  # Step and value, by step.
-    restarts: Sequence[int] = ()
+    points: Sequence[tuple[float, float]]  # (step, value), in the order of the steps.
+    restarts: Sequence[int] = ()  # The steps at which the run was restarted.
 
 
 def colour(index: int) -> str:
+    """Returns the colour of a chart's line with this index."""
     return _COLOURS[index % len(_COLOURS)]
 
 
 def legend(entries: Sequence[tuple[str, str]]) -> str:
-    items = (f'<span><i style="background:{shade}"></i>{escape(label)}</span>' for label, shade in entries)
+    """Returns the HTML of a legend, from (label, colour) pairs."""
+    items = [f'<span><i style="background:{shade}"></i>{escape(label)}</span>' for label, shade in entries]
     return f'<p class="legend">{"".join(items)}</p>'
 
 
 def chart(title: str, lines: Sequence[Line]) -> str:
-    """Empty if no line has a point. Restarts are dashed lines, and values that are not finite are crosses."""
-    if not (lines := [line for line in lines if line.points]):
+    """Returns an HTML figure, or nothing if no line has a point. It needs `STYLE` in the page.
+
+    A restart is a dashed line, and a value that is not finite is a ring at the top.
+    """
+    lines = [line for line in lines if line.points]
+    if not lines:
         return ""
-    arrays = [np.array(line.points, np.float64) for line in lines]
-    steps, values = np.concatenate(arrays).T
-    finite = values[np.isfinite(values)] if np.isfinite(values).any() else np.zeros(1)
-    first, last = steps.min(), max(steps.max(), steps.min() + 1)
-    levels = _ticks(finite.min(), finite.max())
-
-    def x(step: float) -> float:
-        return round(_LEFT + (step - first) / (last - first) * (_WIDTH - _LEFT - _RIGHT), 1)
-
-    def y(value: float) -> float:
-        return round(_TOP + (levels[-1] - value) / (levels[-1] - levels[0]) * (_HEIGHT - _TOP - _BOTTOM), 1)
-
-    floor, parts = _HEIGHT - _BOTTOM, []
-    for level in levels:
-        parts.append(f'<path class="grid" d="M{_LEFT} {y(level)}H{_WIDTH - _RIGHT}"/>')
-        parts.append(f'<text x="{_LEFT - 6}" y="{y(level) + 4}" text-anchor="end">{_number(level)}</text>')
-    for step in (step for step in _ticks(first, last) if first <= step <= last and step == int(step)):
-        parts.append(f'<text x="{x(step)}" y="{floor + 16}" text-anchor="middle">{_number(step)}</text>')
-    parts.append(f'<text x="{(_LEFT + _WIDTH - _RIGHT) / 2}" y="{_HEIGHT - 4}" text-anchor="middle">step</text>')
-    for line, points in zip(lines, arrays, strict=True):
-        good = np.isfinite(points[:, 1])
-        shown = _thinned(points[good])
-        parts.append(f'<g stroke="{line.colour}"><title>{escape(line.label)}</title>')
-        for place in sorted({x(step) for step in line.restarts if first <= step <= last}):
-            parts.append(f'<path class="restart" d="M{place} {_TOP}V{floor}"/>')
-        for place in sorted({round(x(step)) for step in points[~good, 0]}):
-            parts.append(f'<path class="broken" d="M{place - 3} {_TOP - 3}l6 6m0 -6l-6 6"/>')
-        parts.append(f'<polyline points="{" ".join(f"{x(step)},{y(value)}" for step, value in shown)}"/>')
-        for step, value in shown if len(shown) <= 40 else ():
-            tip = f"<title>{escape(line.label)}, step {step:.0f}: {value:.5g}</title>"
-            parts.append(f'<circle cx="{x(step)}" cy="{y(value)}" r="2" fill="{line.colour}">{tip}</circle>')
-        parts.append("</g>")
-    drawing = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg>'
     key = legend([(line.label, line.colour) for line in lines])
-    return f"<figure><figcaption>{escape(title)}</figcaption>{drawing}{key}</figure>"
+    return f"<figure><figcaption>{escape(title)}</figcaption>{_svg(title, lines)}{key}</figure>"
+
+
+def _svg(title: str, lines: Sequence[Line]) -> str:
+    import pygal
+    from pygal.etree import etree
+
+    steps, values = np.concatenate([line.points for line in lines], dtype=np.float64).T
+    first_step = float(steps.min())
+    last_step = max(float(steps.max()), first_step + 1)
+    bottom, top = _value_range(values)
+    plot = pygal.XY(
+        width=_WIDTH,
+        height=_HEIGHT,
+        margin=6,
+        margin_right=24,
+        x_title="step",
+        xrange=(first_step, last_step),
+        range=(bottom, top),
+        max_scale=6,
+        min_scale=3,
+        value_formatter=_number,
+        x_value_formatter=_step_number,
+        truncate_label=-1,
+        show_legend=False,
+        css=[],
+        js=[],
+    )
+    looks = []  # The CSS class and the colour of each series, in the order that they are added.
+    for line in lines:
+        points = np.array(line.points, np.float64)
+        finite = np.isfinite(points[:, 1])
+        shown = _thinned(points[finite]).tolist()
+        if len(shown) <= _MOST_DOTS:
+            plot.add("", [_dot(line, step, value, value) for step, value in shown], dots_size=2)
+        else:
+            plot.add("", [tuple(point) for point in shown], show_dots=False)
+        looks.append(("curve", line.colour))
+        if not finite.all():
+            broken = [part[0] for part in np.array_split(points[~finite], _PIXEL_COLUMNS) if len(part)]
+            plot.add("", [_dot(line, step, value, top) for step, value in broken], stroke=False, dots_size=3)
+            looks.append(("not-finite", line.colour))
+        for step in sorted({step for step in line.restarts if first_step <= step <= last_step}):
+            plot.add("", [(step, bottom), (step, top)], show_dots=False)
+            looks.append(("restart", line.colour))
+
+    drawing = plot.render_tree().find("g")  # Without pygal's script, style and title.
+    for index, (css_class, shade) in enumerate(looks):
+        for group in drawing.iterfind(f".//g[@class='series serie-{index} color-{index}']"):
+            group.attrib.update({"class": f"series {css_class}", "style": f"color:{shade}"})
+    content = etree.tostring(drawing, encoding="unicode")
+    return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">{content}</svg>'
+
+
+def _dot(line: Line, step: float, value: float, height: float) -> dict[str, Any]:
+    """Returns a point with a tooltip, as pygal takes it."""
+    label = "".join(filter(str.isprintable, line.label))  # XML has no place for control characters.
+    return {"value": (float(step), height), "label": f"{label}, step {step:.0f}: {value:.5g}"}
+
+
+def _value_range(values: np.ndarray) -> tuple[float, float]:
+    """Returns the ends of the vertical axis. A flat curve gets a tenth of its value above and below."""
+    finite = values[np.isfinite(values)].tolist() or [0.0]
+    low = min(finite)
+    high = max(finite)
+    if high - low > 1e-4 * abs(high):
+        return low, high
+    room = (abs(high) or 1) / 10
+    return low - room, high + room
 
 
 def _thinned(points: np.ndarray) -> np.ndarray:
-    """The lowest and highest point of each column of pixels, so that no spike is lost."""
-    if len(points) <= 2 * _COLUMNS:
+    """Returns the lowest and highest of `points` [count, 2] in each column of pixels, so that no spike is lost."""
+    if len(points) <= 2 * _PIXEL_COLUMNS:
         return points
-    columns = np.array_split(points, _COLUMNS)
+    columns = np.array_split(points, _PIXEL_COLUMNS)
     return np.concatenate([column[sorted({column[:, 1].argmin(), column[:, 1].argmax()})] for column in columns])
 
 
-def _ticks(low: float, high: float) -> list[float]:
-    """Round numbers that enclose the range."""
-    if high - low <= 1e-4 * abs(high):
-        low, high = low - (abs(low) or 1) / 10, high + (abs(high) or 1) / 10
-    unit = 10.0 ** math.floor(math.log10((high - low) / 5))
-    gap = next(unit * factor for factor in (1, 2, 5, 10) if (high - low) / (unit * factor) <= 6)
-    return [index * gap for index in range(math.floor(low / gap), math.ceil(high / gap) + 1)]
+def _step_number(step: float) -> str:
+    return _number(step) if float(step).is_integer() else ""
 
 
 def _number(value: float) -> str:
-    for size, suffix in ((1e6, "M"), (1e3, "k")):
-        if max(size, 1e4) <= abs(value) < 1e9:
-            return f"{value / size:.6g}{suffix}"
+    """Returns a tick's label, such as 0.25, 20k or 1.5M."""
+    if 1e6 <= abs(value) < 1e9:
+        return f"{value / 1e6:.6g}M"
+    if 1e4 <= abs(value) < 1e6:
+        return f"{value / 1e3:.6g}k"
     return f"{value:.5g}"

@@ -8,26 +8,32 @@ from etils import epath
 
 from MaxText import console, storage
 
-METRICS, EVENTS = "metrics.jsonl", "events.jsonl"  # In the run's folder.
+# Names in the run's folder.
+METRICS = "metrics.jsonl"
+EVENTS = "events.jsonl"
 
 
 class GrowingFile:
-    """Is open only while it is written. What fails to be written is kept for the next try."""
+    """A file that is appended to, and is open only for that. What fails to be written is kept for the next try."""
 
     def __init__(self, path: epath.Path, size: int = 0) -> None:
-        """Goes on after the file's first `size` bytes."""
-        self.path, self._size, self._pending = path, size, b""
+        """Writing goes on after the file's first `size` bytes."""
+        self.path = path
+        self._size = size
+        self._pending = b""
 
     def append(self, content: bytes) -> None:
         self._pending += content
         if self._pending:
             storage.append(self.path, self._pending, self._size)
-            self._size, self._pending = self._size + len(self._pending), b""
+            self._size += len(self._pending)
+            self._pending = b""
 
 
 def parse_lines(content: bytes, path: epath.Path) -> Iterator[tuple[bytes, dict[str, Any]]]:
-    """Each JSON line and its record. A last line that a kill has cut short is no damage."""
-    for number, line in enumerate(content.split(b"\n")[:-1], 1):
+    """Yields each JSON line with its record. A last line that a kill has cut short is left out without a warning."""
+    *whole_lines, _ = content.split(b"\n")
+    for number, line in enumerate(whole_lines, 1):
         try:
             yield line + b"\n", dict(json.loads(line))
         except (ValueError, TypeError):
@@ -35,4 +41,5 @@ def parse_lines(content: bytes, path: epath.Path) -> Iterator[tuple[bytes, dict[
 
 
 def read_records(path: epath.Path) -> list[dict[str, Any]]:
+    """Returns the records of a JSON lines file, or none if there is no such file."""
     return [record for _, record in parse_lines(storage.read(path), path)]

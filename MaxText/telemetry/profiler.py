@@ -18,55 +18,61 @@ _CUDA_RUNTIMES = ("libcudart.so", "libcudart.so.13", "libcudart.so.12")
 
 
 class Profiler:
+    """Starts and stops a profile around the steps that the profiler keys name."""
+
     def __init__(self, keys: TelemetryKeys, run: epath.Path, on_failure: Callable[[Exception], None]) -> None:
-        self._keys, self._folder, self._on_failure = keys, run / "tensorboard", on_failure
+        self._keys = keys
+        self._folder = run / "tensorboard"
+        self._on_failure = on_failure
         self._enabled = bool(keys.profiler) and (hosts.is_first() or keys.upload_all_profiler_results)
         self._cuda = _cuda_runtime() if keys.profiler == "nsys" else None
-        self._first: int | None = None  # Counted from this attempt's first step, which is the one that warms up.
+        self._first_step: int | None = None  # Where the first profile begins; set at the attempt's first step.
         self._running = contextlib.ExitStack()
-        self._unused = self._enabled
+        self._profile_is_owed = self._enabled
 
     def around(self, step: int, wait: Callable[[], object]) -> contextlib.AbstractContextManager[None]:
-        """Wraps the dispatch of a step. `wait` returns when the device is idle."""
+        """Returns a context for the dispatch of a step. `wait` returns when the device is idle."""
         return self._around(step, wait) if self._enabled else contextlib.nullcontext()
 
     def close(self) -> None:
+        """Ends a profile that is running, and warns if steps ran but none was profiled."""
         self._running.close()
-        if self._unused and self._first is not None:
-            skipped, self._unused = self._keys.skip_first_n_steps_for_profiler, False
+        if self._profile_is_owed and self._first_step is not None:
+            self._profile_is_owed = False
+            skipped = self._keys.skip_first_n_steps_for_profiler
             console.warn(f"No profile was taken: the run ended within skip_first_n_steps_for_profiler={skipped}.")
 
     @contextlib.contextmanager
     def _around(self, step: int, wait: Callable[[], object]) -> Iterator[None]:
         keys = self._keys
-        if self._first is None:
-            self._first = step + keys.skip_first_n_steps_for_profiler
-        offset = step - self._first
-        if offset > 0 and keys.profile_periodically_period > 0:
-            offset %= keys.profile_periodically_period
-        if offset == 0:
+        if self._first_step is None:  # Each attempt warms up anew, so the skipped steps count from its start.
+            self._first_step = step + keys.skip_first_n_steps_for_profiler
+        steps_into_profile = step - self._first_step
+        if steps_into_profile > 0 and keys.profile_periodically_period > 0:
+            steps_into_profile %= keys.profile_periodically_period
+        if steps_into_profile == 0:
             if keys.profile_cleanly:
                 wait()
-            self._unused = False
+            self._profile_is_owed = False
             self._running.enter_context(self._nsys() if self._cuda else self._xplane(step))
         with jax.profiler.StepTraceAnnotation("train", step_num=step):
             yield
-        if offset == keys.profiler_steps - 1:
+        if steps_into_profile == keys.profiler_steps - 1:
             if keys.profile_cleanly:
                 wait()
             self._running.close()
 
     @contextlib.contextmanager
     def _xplane(self, step: int) -> Iterator[None]:
-        """JAX names a profile by the second and the host, and cannot write to a bucket; so it is moved."""
-        target, host = self._folder / "plugins" / "profile" / f"step_{step}", jax.process_index()
+        """Traces into a scratch folder and then copies, since JAX picks its own names and cannot write to a bucket."""
+        target = self._folder / "plugins" / "profile" / f"step_{step}"
         with tempfile.TemporaryDirectory() as scratch:
             with jax.profiler.trace(scratch):
                 yield
             try:
                 for name in storage.files(epath.Path(scratch)):
                     file = epath.Path(scratch) / name
-                    storage.write(target / f"host{host}_{file.name}", file.read_bytes())
+                    storage.write(target / f"host{jax.process_index()}_{file.name}", file.read_bytes())
             except Exception as error:  # Storage clients share no base class.
                 self._on_failure(RunFailure(f"{target} could not be written: {storage.reason(error)}"))
                 return
@@ -74,6 +80,7 @@ class Profiler:
 
     @contextlib.contextmanager
     def _nsys(self) -> Iterator[None]:
+        """Marks the range that `nsys profile --capture-range=cudaProfilerApi` records."""
         cuda: Any = self._cuda
         if code := cuda.cudaProfilerStart():
             console.warn(f"cudaProfilerStart failed with CUDA error {code}, so nsys records nothing.")

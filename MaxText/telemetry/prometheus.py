@@ -13,10 +13,13 @@ from MaxText.pyconfig.sections.telemetry import TelemetryKeys
 
 
 class Exporter:
-    """`latest` is read only when a scrape comes, so a step pays nothing."""
+    """An HTTP server with a gauge for each entry of `latest`. It reads them when scraped, so a step pays nothing."""
 
     def __init__(self, keys: TelemetryKeys, run_name: str, latest: dict[str, float]) -> None:
-        self._keys, self._run_name, self._latest, self._began = keys, run_name, latest, time.time()
+        self._keys = keys
+        self._run_name = run_name
+        self._latest = latest
+        self._began = time.time()
         registry = prometheus_client.CollectorRegistry()
         registry.register(self)
         try:
@@ -25,14 +28,15 @@ class Exporter:
             raise Refusal(f"prometheus_port={keys.prometheus_port}: {error.strerror}. Choose another port.") from None
 
     def collect(self) -> Iterator[Any]:
-        keys, values = self._keys, self._latest.copy()
+        """Yields the gauges. prometheus_client calls this for each scrape."""
+        keys = self._keys
+        values = self._latest.copy()
         if not keys.report_performance_metric_for_gcp_monitoring:
             values = {name: value for name, value in values.items() if not name.startswith("perf/")}
         if keys.report_heartbeat_metric_for_gcp_monitoring:
             now = time.time()
-            values["heartbeat_timestamp_seconds"] = (
-                now - (now - self._began) % keys.heartbeat_reporting_interval_in_seconds
-            )
+            since_heartbeat = (now - self._began) % keys.heartbeat_reporting_interval_in_seconds
+            values["heartbeat_timestamp_seconds"] = now - since_heartbeat
         for name, value in values.items():
             gauge = GaugeMetricFamily("maxloom_" + re.sub(r"[^a-zA-Z0-9]", "_", name), name, labels=["run_name"])
             gauge.add_metric([self._run_name], value)

@@ -18,7 +18,7 @@ from MaxText.pyconfig.sections.telemetry import TelemetryKeys
 from MaxText.telemetry.events import EventLog
 from MaxText.telemetry.sinks import Attempt, Entry, Record, open_sinks
 
-_USUAL_STEPS = 256  # The step time is compared with the median of this many.
+_MEDIAN_WINDOW = 256  # A step's time is compared with the median of this many.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,50 +27,59 @@ class StepCost:
 
     tokens: float
     tflops: float
-    peak_tflops: float | None  # Per second, where the device is known.
+    peak_tflops: float | None  # The device's peak in TFLOP/s, where it is known.
 
 
-class _Every:
+class _Timer:
+    """Comes due at most once in a given number of seconds."""
+
     def __init__(self, seconds: float) -> None:
-        self._seconds, self._last = seconds, time.monotonic()
+        self._seconds = seconds
+        self._last_due = time.monotonic()
 
-    def is_due(self) -> bool:
-        if due := (now := time.monotonic()) - self._last >= self._seconds:
-            self._last = now
-        return due
+    def poll(self) -> bool:
+        """Returns whether the time is up, and starts it anew if so."""
+        now = time.monotonic()
+        if now - self._last_due < self._seconds:
+            return False
+        self._last_due = now
+        return True
 
 
 @dataclasses.dataclass
 class Recorder:
-    """A context for one attempt. A thread of its own does the writing, and calls `on_failure` if it cannot."""
+    """Records the metrics of one attempt. Use it as a context manager.
+
+    A thread of its own does the writing, so that a step never waits for storage.
+    """
 
     keys: TelemetryKeys
     attempt: Attempt
     cost: StepCost
     events: EventLog
-    on_progress: Callable[[], None]
-    on_failure: Callable[[Exception], None]
-    is_evicted: Callable[[], bool]  # Another process has taken over the run's files.
+    on_progress: Callable[[], None]  # Called for each step and evaluation.
+    on_failure: Callable[[Exception], None]  # Called, from the writing thread, if a sink cannot be written.
+    is_evicted: Callable[[], bool]  # Whether another process has taken over the run's files.
 
     def __enter__(self) -> Self:
-        keys, steps, first = self.keys, self.attempt.steps, hosts.is_first()
+        keys = self.keys
+        steps = self.attempt.steps
         self._entries: list[Entry] = []
         self._latest: Record = {}
-        self._step_seconds: collections.deque[float] = collections.deque(maxlen=_USUAL_STEPS)
-        self._goodput_timer = _Every(keys.goodput_upload_interval_seconds)
-        self._deviation_timer = _Every(keys.step_deviation_interval_seconds)
-        # What a kill takes from the event log counts as downtime. A bucket is not written to every second.
-        self._events_timer = _Every(
-            keys.goodput_upload_interval_seconds if storage.is_remote(self.attempt.folder) else 1
-        )
+        self._step_seconds: collections.deque[float] = collections.deque(maxlen=_MEDIAN_WINDOW)
+        self._goodput_timer = _Timer(keys.goodput_upload_interval_seconds)
+        self._deviation_timer = _Timer(keys.step_deviation_interval_seconds)
+        # Events that a kill takes with it count as downtime, so they are written every second, except to a bucket.
+        in_bucket = storage.is_remote(self.attempt.folder)
+        self._events_timer = _Timer(keys.goodput_upload_interval_seconds if in_bucket else 1)
         with contextlib.ExitStack() as stack:
-            if keys.prometheus_port and first:
+            if keys.prometheus_port and hosts.is_first():
                 from MaxText.telemetry.prometheus import Exporter
 
                 stack.callback(Exporter(keys, self.attempt.folder.name, self._latest).close)
-            self._sinks = open_sinks(keys, self.attempt, stack) if first else []
+            self._sinks = open_sinks(keys, self.attempt, stack) if hosts.is_first() else []
             self._thread = stack.enter_context(ThreadPoolExecutor(1, "metrics"))
-            hidden = None if first else True  # None: unless on a terminal.
+            hidden = None if hosts.is_first() else True  # With None, tqdm shows the bar on a terminal only.
             self._bar = tqdm(total=steps.stop, initial=steps.start, unit="step", leave=False, disable=hidden)
             stack.callback(self._bar.close)
             self.events.start(steps.start)
@@ -79,43 +88,39 @@ class Recorder:
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        stopped = "interrupted" if isinstance(error, Interrupted) else "failed"
-        self.events.add("end", outcome=stopped if error else "finished", reason=storage.reason(error) if error else "")
+        if error is None:
+            self.events.add("end", outcome="finished", reason="")
+        else:
+            outcome = "interrupted" if isinstance(error, Interrupted) else "failed"
+            self.events.add("end", outcome=outcome, reason=storage.reason(error))
         self.flush()
         self._stack.__exit__(kind, error, traceback)
-        if self.keys.monitor_goodput and not error:
+        if self.keys.monitor_goodput and error is None:
             console.say(self.events.goodput.summary())
 
     def step(self, step: int, seconds: float, input_wait: float, metrics: Mapping[str, Any]) -> None:
-        cost, keys, last = self.cost, self.keys, step == self.attempt.steps[-1]
-        record = _scalars(metrics) | {
-            "perf/step_time_seconds": seconds,
-            "perf/per_device_tflops": cost.tflops,
-            "perf/per_device_tflops_per_sec": cost.tflops / seconds,
-            "perf/per_device_tokens": cost.tokens,
-            "perf/per_device_tokens_per_sec": cost.tokens / seconds,
-        }
-        if cost.peak_tflops:
-            record["perf/mfu"] = cost.tflops / seconds / cost.peak_tflops
-        console.say(
-            f"completed step: {step}, seconds: {seconds:.3f}, TFLOP/s/device: {cost.tflops / seconds:.3f}, "
-            f"Tokens/s/device: {cost.tokens / seconds:.3f}, total_weights: {record['learning/total_weights']:.0f}, "
-            f"loss: {record['learning/loss']:.3f}"
-        )
+        """Records a train step that took `seconds`, of which it waited `input_wait` for its batch."""
+        keys = self.keys
+        record = _scalars(metrics) | _speed_metrics(self.cost, seconds)
+        console.say(_step_line(step, record))
         self._bar.update()
         self.events.add("step", step=step, seconds=seconds, input_wait=min(input_wait, seconds))
         self._step_seconds.append(seconds)
-        if keys.monitor_goodput and (self._goodput_timer.is_due() or last):
+
+        is_last = step == self.attempt.steps[-1]
+        if keys.monitor_goodput and (self._goodput_timer.poll() or is_last):
             record |= self.events.goodput.metrics()
-        if keys.monitor_step_time_deviation and (self._deviation_timer.is_due() or last):
+        if keys.monitor_step_time_deviation and (self._deviation_timer.poll() or is_last):
             record["perf/step_time_deviation_seconds"] = seconds - statistics.median(self._step_seconds)
         self._keep(step, record)
+
         if step % keys.log_period == 0:
             self.flush()
-        elif self._events_timer.is_due() and self._writing.done():
-            self._writing = self._thread.submit(self._write, [])
+        elif self._events_timer.poll() and self._writing.done():
+            self._writing = self._thread.submit(self._write, [])  # The events alone.
 
     def evaluation(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """Records the evaluation that followed a step."""
         record = _scalars(metrics)
         console.say(
             f"eval after step {step}: loss: {record['eval/avg_loss']:.3f}, "
@@ -125,33 +130,35 @@ class Recorder:
 
     @contextlib.contextmanager
     def timing(self, use: str) -> Iterator[None]:
-        """Logs a stretch in which the loop runs no step."""
+        """Logs the time inside this context as an event: `use` is "checkpoint" or "evaluation"."""
         started = time.perf_counter()
         yield
         self.events.add(use, seconds=time.perf_counter() - started)
 
     def flush(self) -> Future[None]:
-        """The result is done once all that has been recorded is written."""
-        entries, self._entries = self._entries, []
-        self._writing = self._thread.submit(self._write, entries)
+        """Starts writing all that has been recorded. Returns a future that is done when it is written."""
+        self._writing = self._thread.submit(self._write, self._entries)
+        self._entries = []
         return self._writing
 
     def _keep(self, step: int, record: Record) -> None:
         self.on_progress()
-        self._entries.append(entry := Entry(step, time.time(), record))
+        entry = Entry(step, time.time(), record)
+        self._entries.append(entry)
         self._latest.update(record, step=step, last_step_timestamp_seconds=entry.time)
 
     def _write(self, entries: list[Entry]) -> None:
         if self.is_evicted():
             return
-        for sink in self._sinks if entries else ():
-            with self._reporting():
-                sink.write(entries)
-        with self._reporting():
+        if entries:
+            for sink in self._sinks:
+                with self._reporting_failure():
+                    sink.write(entries)
+        with self._reporting_failure():
             self.events.flush()
 
     @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _reporting_failure(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # Storage clients share no base class.
@@ -161,8 +168,31 @@ class Recorder:
             )
 
 
+def _speed_metrics(cost: StepCost, seconds: float) -> Record:
+    record = {
+        "perf/step_time_seconds": seconds,
+        "perf/per_device_tflops": cost.tflops,
+        "perf/per_device_tflops_per_sec": cost.tflops / seconds,
+        "perf/per_device_tokens": cost.tokens,
+        "perf/per_device_tokens_per_sec": cost.tokens / seconds,
+    }
+    if cost.peak_tflops:
+        record["perf/mfu"] = cost.tflops / seconds / cost.peak_tflops
+    return record
+
+
+def _step_line(step: int, record: Record) -> str:
+    """Returns the console's line for a step. Scripts parse it, so it keeps MaxText's form."""
+    return (
+        f"completed step: {step}, seconds: {record['perf/step_time_seconds']:.3f}, "
+        f"TFLOP/s/device: {record['perf/per_device_tflops_per_sec']:.3f}, "
+        f"Tokens/s/device: {record['perf/per_device_tokens_per_sec']:.3f}, "
+        f"total_weights: {record['learning/total_weights']:.0f}, loss: {record['learning/loss']:.3f}"
+    )
+
+
 def _scalars(metrics: Mapping[str, Any]) -> Record:
-    """A vector has one value for each layer."""
+    """Returns the metrics as floats. A metric of shape [layers] becomes one for each layer."""
     record: Record = {}
     for name, value in metrics.items():
         if getattr(value, "ndim", 0):

@@ -5,10 +5,10 @@ import importlib.util
 import json
 import re
 import socket
-import struct
 import tempfile
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from etils import epath
@@ -18,10 +18,12 @@ from MaxText.errors import Refusal
 from MaxText.pyconfig.sections.telemetry import TelemetryKeys
 from MaxText.telemetry.files import METRICS, GrowingFile, parse_lines
 
-Record = dict[str, float]
+Record = dict[str, float]  # Values by metric name.
 
 
 class Entry(NamedTuple):
+    """The metrics of one step or one evaluation, and when they were recorded."""
+
     step: int
     time: float
     record: Record
@@ -32,36 +34,45 @@ class Attempt(NamedTuple):
 
     folder: epath.Path
     run_id: str
-    steps: range
-    eval_pending: bool  # It begins by evaluating the step before its first.
+    steps: range  # The steps that this attempt is to run.
+    eval_pending: bool  # Whether it begins by evaluating the step before its first.
     keys: dict[str, Any]
 
     def repeats(self, record: dict[str, Any]) -> bool:
-        step, first = record.get("step", -1), self.steps.start
-        return step >= first or (self.eval_pending and step == first - 1 and "eval/avg_loss" in record)
+        """Returns whether this attempt will write anew a record that an earlier one wrote."""
+        step = record.get("step", -1)
+        is_pending_evaluation = self.eval_pending and step == self.steps.start - 1 and "eval/avg_loss" in record
+        return step >= self.steps.start or is_pending_evaluation
 
 
 class Sink(Protocol):
+    """A place that metrics are written to."""
+
     def write(self, entries: Sequence[Entry]) -> None: ...
 
 
 def open_sinks(keys: TelemetryKeys, attempt: Attempt, stack: contextlib.ExitStack) -> list[Sink]:
-    sinks: list[Sink] = [WandbSink(keys.wandb_project, attempt, stack)] if keys.wandb_project else []
+    """Returns the sinks that the keys ask for. Those that need closing are put on `stack`."""
+    # W&B is opened first, since it may refuse, and opening a file drops the records that this attempt will repeat.
+    wandb = WandbSink(keys.wandb_project, attempt, stack) if keys.wandb_project else None
     paths = {storage.locate(path) for path in (attempt.folder / METRICS, keys.metrics_file) if path}
-    sinks[:0] = [JsonLinesSink(path, attempt) for path in paths]
+    sinks: list[Sink] = [JsonLinesSink(path, attempt) for path in paths]
+    if wandb:
+        sinks.append(wandb)
     if keys.gcs_metrics:
-        sinks.append(PiecesSink(attempt))
+        sinks.append(FilePerFlushSink(attempt))
     if keys.enable_tensorboard:
         sinks.append(TensorBoardSink(attempt))
     return sinks
 
 
 class JsonLinesSink:
-    """Drops what an earlier attempt wrote and this one will repeat, so that each step appears once."""
+    """A JSON lines file in which each step appears once, however often the run is resumed."""
 
     def __init__(self, path: epath.Path, attempt: Attempt) -> None:
+        self._run_name = attempt.folder.name
         try:
-            self._file, self._run_name = _without_repeats(path, attempt), attempt.folder.name
+            self._file = GrowingFile(path, size=_drop_repeats(path, attempt))
         except OSError as error:
             raise Refusal(f"{path} cannot be written: {storage.reason(error)}. Check the path.") from None
 
@@ -69,55 +80,65 @@ class JsonLinesSink:
         self._file.append(_json_lines(entries, self._run_name))
 
 
-class PiecesSink:
-    """`gcs_metrics`: one file for each flush, named as MaxText names them."""
+class FilePerFlushSink:
+    """The sink of `gcs_metrics`: one JSON lines file for each flush, named as MaxText names them."""
 
     def __init__(self, attempt: Attempt) -> None:
-        self._folder, self._run_name = attempt.folder / "metrics", attempt.folder.name
-        for piece in storage.children(self._folder):
-            span = re.fullmatch(r"metrics_step_(\d+)_to_step_(\d+)\.txt", piece.name)
-            if span and int(span[1]) >= attempt.steps.start:
-                piece.unlink()
-            elif span and int(span[2]) >= attempt.steps.start - 1:
-                _without_repeats(piece, attempt)
+        self._folder = attempt.folder / "metrics"
+        self._run_name = attempt.folder.name
+        for path in storage.children(self._folder):
+            match = re.fullmatch(r"metrics_step_(\d+)_to_step_(\d+)\.txt", path.name)
+            if not match:
+                continue
+            first_step, last_step = map(int, match.groups())
+            if first_step >= attempt.steps.start:
+                path.unlink()
+            elif last_step >= attempt.steps.start - 1:
+                _drop_repeats(path, attempt)
 
     def write(self, entries: Sequence[Entry]) -> None:
-        piece = self._folder / f"metrics_step_{entries[0].step:06d}_to_step_{entries[-1].step:06d}.txt"
-        storage.write(piece, storage.read(piece) + _json_lines(entries, self._run_name))
+        path = self._folder / f"metrics_step_{entries[0].step:06d}_to_step_{entries[-1].step:06d}.txt"
+        storage.write(path, storage.read(path) + _json_lines(entries, self._run_name))
 
 
 class TensorBoardSink:
-    """One event holds all of a step's values. tensorboardX's own writer makes one for each, at many times the cost."""
+    """A TensorBoard event file for each attempt.
+
+    One event holds all of a step's values: `SummaryWriter` would make one for each, at many times the cost.
+    """
 
     def __init__(self, attempt: Attempt) -> None:
         name = f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"
         self._file = GrowingFile(attempt.folder / "tensorboard" / attempt.folder.name / name)
-        self._restart: int | None = attempt.steps.start
+        self._first_step = attempt.steps.start
+        self._has_header = False
 
     def write(self, entries: Sequence[Entry]) -> None:
-        from tensorboardX.proto import event_pb2, summary_pb2  # Slow to import, and so not before the first step.
-        from tensorboardX.record_writer import masked_crc32c
+        # tensorboardX is slow to import, and so is not imported before the first step.
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
+        from tensorboardX.record_writer import RecordWriter
 
-        proto: Any = event_pb2
-        summaries: Any = summary_pb2
         events = []
-        if self._restart is not None:  # TensorBoard hides what earlier attempts wrote from this step on.
-            restart = proto.SessionLog(status=proto.SessionLog.START)
-            events.append(proto.Event(wall_time=time.time(), file_version="brain.Event:2"))
-            events.append(proto.Event(wall_time=time.time(), step=self._restart, session_log=restart))
-            self._restart = None
-        for step, moment, record in entries:
-            values = [{"tag": name, "simple_value": value} for name, value in record.items()]
-            events.append(proto.Event(wall_time=moment, step=step, summary=summaries.Summary(value=values)))
-        content = bytearray()
-        for event in events:
-            data = event.SerializeToString()
-            for part in (struct.pack("<Q", len(data)), data):
-                content += part + struct.pack("<I", masked_crc32c(part))
-        self._file.append(bytes(content))
+        if not self._has_header:
+            events.append(Event(wall_time=time.time(), file_version="brain.Event:2"))
+            # TensorBoard hides what earlier attempts wrote from this step on.
+            events.append(Event(wall_time=time.time(), step=self._first_step, session_log={"status": SessionLog.START}))
+            self._has_header = True
+        for entry in entries:
+            values = [{"tag": name, "simple_value": value} for name, value in entry.record.items()]
+            events.append(Event(wall_time=entry.time, step=entry.step, summary={"value": values}))
+
+        # The writer cannot append, so it frames the events in a scratch file.
+        with tempfile.NamedTemporaryFile() as scratch:
+            with contextlib.closing(RecordWriter(scratch.name)) as writer:
+                for event in events:
+                    writer.write(event.SerializeToString())
+            self._file.append(Path(scratch.name).read_bytes())
 
 
 class WandbSink:
+    """A Weights & Biases run, which all attempts share."""
+
     def __init__(self, project: str, attempt: Attempt, stack: contextlib.ExitStack) -> None:
         if not importlib.util.find_spec("wandb"):
             raise Refusal("wandb_project needs the wandb extra. Install it with: pip install wandb")
@@ -145,11 +166,12 @@ def _json_lines(entries: Sequence[Entry], run_name: str) -> bytes:
     return "".join(lines).encode()
 
 
-def _without_repeats(path: epath.Path, attempt: Attempt) -> GrowingFile:
+def _drop_repeats(path: epath.Path, attempt: Attempt) -> int:
+    """Removes from a JSON lines file what the attempt will write anew. Returns the size that is left, in bytes."""
     content = storage.read(path) if attempt.steps.start else b""
     kept = b"".join(line for line, record in parse_lines(content, path) if not attempt.repeats(record))
     if storage.is_remote(path) or not content.startswith(kept):
         storage.write(path, kept)
     else:
-        storage.append(path, b"", len(kept))
-    return GrowingFile(path, len(kept))
+        storage.append(path, b"", len(kept))  # Cuts the file in place, so that `tail -f` goes on following it.
+    return len(kept)

@@ -83,7 +83,7 @@ def test_a_newer_format_and_a_foreign_checkpoint_are_refused_and_left_alone(tmp_
     run = unbroken.copy(tmp_path)
     (run.checkpoint(5) / "checksums.json").unlink()
     with mock.patch.object(integrity, "FORMAT", 2):
-        integrity.seal(epath.Path(run.checkpoint(5)), integrity.Team())
+        integrity.write_checksums(epath.Path(run.checkpoint(5)), integrity.HostGroup())
     run.train(2)
     assert "format 2" in capsys.readouterr().err
     for name in ("checksums.json", "about.json"):

@@ -13,13 +13,13 @@ from tests import kit, mishaps
 
 @pytest.mark.parametrize("in_background", [True, False])
 def test_steps_go_on_during_a_save_only_if_it_is_async(run, in_background):
-    stepped, overlapped, seal = threading.Event(), [], integrity.seal
+    stepped, overlapped, write_checksums = threading.Event(), [], integrity.write_checksums
 
-    def slow_seal(*arguments):
+    def slow_write(*arguments):
         overlapped.append(stepped.wait(60 if in_background else 0.2))
-        seal(*arguments)
+        write_checksums(*arguments)
 
-    with mock.patch.object(integrity, "seal", slow_seal), mishaps.after_step(2, stepped.set):
+    with mock.patch.object(integrity, "write_checksums", slow_write), mishaps.after_step(2, stepped.set):
         run.train(checkpoint_period=100, async_checkpointing=in_background)
     assert overlapped[0] == in_background
     assert [mishaps.arrays(run.checkpoint(step))["step"] for step in run.saved()] == [1, 6]

@@ -3,6 +3,7 @@ import re
 from html.parser import HTMLParser
 
 import numpy as np
+import pytest
 
 from MaxText import cli
 from MaxText.telemetry.charts import Line, chart
@@ -22,9 +23,15 @@ class Page(HTMLParser):
     def handle_data(self, text):
         self.texts.append(text)
 
-    def lines(self):
-        points = (attributes["points"] for tag, attributes in self.tags if tag == "polyline")
-        return [np.array([pair.split(",") for pair in line.split()], float) for line in points]
+    def lines(self, kind="curve"):
+        """The pixel coordinates of each line of this kind, as [points, 2]."""
+        lines, series = [], None
+        for tag, attributes in self.tags:
+            if tag == "g" and attributes.get("class", "").startswith(("series", "axis")):
+                series = attributes["class"]
+            elif tag == "path" and series == f"series {kind}":
+                lines.append(np.array(re.findall(r"-?[\d.]+", attributes["d"]), float).reshape(-1, 2))
+        return lines
 
 
 def test_runs_overlay_and_names_stay_text(tmp_path, unbroken):
@@ -46,9 +53,10 @@ def test_runs_overlay_and_names_stay_text(tmp_path, unbroken):
     page = Page((tmp_path / "both.html").read_text())
     assert not {"script", "img", "link", "iframe"} & {tag for tag, _ in page.tags}
     assert not {"src", "href", "onerror"} & {name for _, attributes in page.tags for name in attributes}
+    assert "://" not in (tmp_path / "both.html").read_text()
     expected = {HOSTILE, "</td><script>alert(1)</script>", "Evaluation loss", f"{HOSTILE}, step 5: 0.25", "1.5000"}
     assert expected | {f"{first.metric()[-1][1]:.4f}", "finished", "Lost steps"} <= set(page.texts)
-    assert sum(attributes.get("class") == "restart" for _, attributes in page.tags) == 4
+    assert len(page.lines("restart")) == 4
     for line in page.lines()[:2]:  # Higher losses are drawn higher up, to scale.
         assert np.corrcoef(line[:, 1], [loss for _, loss in first.metric()])[0, 1] < -0.9999
 
@@ -62,7 +70,16 @@ def test_a_long_curve_is_thinned_without_losing_a_spike_or_a_nan():
     drawing = chart("Loss", [Line("run", "red", list(enumerate(values)))])
     [line] = Page(drawing).lines()
     assert len(line) <= 800 and (line[:, 1] < np.median(line[:, 1]) - 100).sum() == 1
-    assert drawing.count('class="broken"') == 1 and "nan" not in drawing
+    assert np.isfinite(line).all()
+    assert [text for text in Page(drawing).texts if "step 70000" in text] == ["run, step 70000: nan"]
+
+
+@pytest.mark.parametrize("values", [[2.0], [0.0, 0.0], [np.nan, np.inf], [3e-9, 1e-9], [1.0, 1e38]])
+def test_odd_curves_are_drawn_inside_the_chart(values):
+    page = Page(chart("Loss", [Line("a\0run", "red", list(enumerate(values)))]))
+    dots = [(float(dot["cx"]), float(dot["cy"])) for tag, dot in page.tags if tag == "circle"]
+    assert len(dots) == len(values)
+    assert all(0 <= x <= 520 and 0 <= y <= 260 for x, y in dots)
 
 
 def test_a_run_that_does_not_exist_is_refused(tmp_path, capsys):
