@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from jax._src import distributed
 
+from MaxText import private
 from MaxText.errors import MaxloomError, Refusal, RunFailure
 
 _PATIENCE_MS = 7 * 24 * 3600 * 1000  # A peer may be tokenizing a corpus. The coordinator notices one that has died.
@@ -24,12 +24,12 @@ def is_first() -> bool:
 
 
 def place() -> tuple[int, int]:
-    """This process's index, and their number. Does not start JAX in a process that is alone."""
-    return (jax.process_index(), jax.process_count()) if distributed.global_state.client else (0, 1)
+    """Returns this process's index, and their number. Does not start JAX in a process that is alone."""
+    return (jax.process_index(), jax.process_count()) if private.coordinator_client() else (0, 1)
 
 
 def gather(value: Any, channel: str = "main") -> list[Any]:
-    """Every process's JSON value, on every process. It also serves as a barrier, and raises a peer's failure."""
+    """Returns every process's JSON value, on every process. It is also a barrier, and raises a peer's failure."""
     messages = _exchange({"value": value}, channel, _PATIENCE_MS)
     for index, message in enumerate(messages):
         if "failure" in message:
@@ -39,8 +39,8 @@ def gather(value: Any, channel: str = "main") -> list[Any]:
 
 
 def any_of(flag: bool, channel: str) -> bool:
-    """Whether any of several hosts raises the flag. While none does, nothing is stored, so every step can ask."""
-    client: Any = distributed.global_state.client
+    """Tells whether any host raises the flag. While none does, nothing is stored, so every step can ask."""
+    client = private.coordinator_client()
     _rounds[channel] += 1
     now = f"maxloom/{channel}/{_rounds[channel]}/"
     if flag:
@@ -84,12 +84,14 @@ def _known_to_all(error: Any) -> Exception:
 
 
 def _exchange(message: dict[str, Any], channel: str, patience_ms: int) -> list[dict[str, Any]]:
-    text, (index, count) = json.dumps(message), place()
+    text = json.dumps(message)
+    index, count = place()
     if count == 1:
         return [json.loads(text)]
-    client: Any = distributed.global_state.client
+    client = private.coordinator_client()
     _rounds[channel] += 1
-    now, before = (f"maxloom/{channel}/{_rounds[channel] - back}" for back in (0, 1))
+    now = f"maxloom/{channel}/{_rounds[channel]}"
+    before = f"maxloom/{channel}/{_rounds[channel] - 1}"
     client.key_value_set(f"{now}/{index}", text)
     client.wait_at_barrier(now, patience_ms)
     client.key_value_delete(f"{before}/{index}")  # Whoever has reached this barrier has read the last round.

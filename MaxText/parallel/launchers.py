@@ -16,6 +16,8 @@ _CPU_PORT = 1234
 
 
 class Launcher(NamedTuple):
+    """What started the processes of a job, and how they find each other."""
+
     name: str
     arguments: dict[str, Any]  # For `jax.distributed.initialize`, which detects what is left out.
 
@@ -52,12 +54,14 @@ def detect(hardware: str, variables: Mapping[str, str], tpu_chips: int) -> Launc
     return Launcher("hardware=gpu_multiprocess", {}) if hardware == "gpu_multiprocess" else None
 
 
-def join(keys: RuntimeKeys, tpu_chips: int) -> None:
+def join(keys: RuntimeKeys, tpu_chips: int, may_exit: bool) -> None:
+    """Waits for the other processes. If they do not come, it ends this one with a message, where it `may_exit`."""
     if keys.skip_jax_distributed_system or jax.distributed.is_initialized():
         return
     if not (launcher := detect(keys.hardware, os.environ, tpu_chips)):
         return
-    patience, arguments = keys.jax_distributed_initialization_timeout, launcher.arguments
+    patience = keys.jax_distributed_initialization_timeout
+    arguments = launcher.arguments
     if (address := arguments.get("coordinator_address", "")).startswith(("127.", "localhost:")):
         arguments["coordinator_bind_address"] = address
 
@@ -73,9 +77,10 @@ def join(keys: RuntimeKeys, tpu_chips: int) -> None:
         os._exit(1)
 
     timer = threading.Timer(patience, give_up)
-    timer.start()
+    if may_exit:
+        timer.start()
     try:
-        jax.distributed.initialize(**arguments, initialization_timeout=patience + 60)
+        jax.distributed.initialize(**arguments, initialization_timeout=patience + 60 if may_exit else patience)
     except ValueError as error:
         raise Refusal(
             f"The other processes cannot be found through {launcher.name}: {error}\n"

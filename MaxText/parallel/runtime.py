@@ -1,71 +1,153 @@
 """Starts JAX in this process. Call it before anything touches a device."""
 
+import contextlib
+import contextvars
 import importlib.util
 import logging
 import os
-from collections.abc import Sequence
+import pkgutil
+from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax._src import hardware_utils
 
-from MaxText import console
+from MaxText import console, private
 from MaxText.errors import Refusal
-from MaxText.parallel import heap, launchers
+from MaxText.parallel import compiler_flags, heap, launchers
+from MaxText.parallel.hardware import GPU_MEMORY_FRACTION
 from MaxText.pyconfig.sections.cluster import RuntimeKeys
+
+_GPU_MEMORY_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+_WITHOUT_A_TPU = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v5e-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+}
+# All that `start` changes, and so all that `as_guest` puts back.
+_SETTINGS = ("jax_debug_log_modules", "jax_compilation_cache_dir", "jax_enable_compilation_cache", "jax_platforms")
+_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", *_GPU_MEMORY_VARIABLES, *_WITHOUT_A_TPU)
+
+_is_guest = contextvars.ContextVar("is_guest", default=False)
 
 
 def start(keys: RuntimeKeys) -> list[Any]:
-    """Returns the devices of all hosts."""
-    heap.keep_freed_memory()
+    """Joins the other processes, and returns the devices of all hosts."""
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax narrates routine work as warnings.
     if keys.jax_debug_log_modules:
         jax.config.update("jax_debug_log_modules", keys.jax_debug_log_modules)
     jax.config.update("jax_compilation_cache_dir", os.path.expanduser(keys.jax_cache_dir) or None)
-    kind = keys.hardware.removesuffix("_multiprocess")
-    if kind == "cpu":
-        jax.config.update("jax_platforms", "cpu")
-    chips = hardware_utils.num_available_tpu_chips_and_device_id()[0]
-    if not chips:
-        keep_libtpu_local()
-        other_accelerator = hardware_utils.has_visible_nvidia_gpu() or importlib.util.find_spec("jax_plugins")
-        if kind == "auto" and not (other_accelerator or jax.config.values["jax_platforms"]):
-            jax.config.update("jax_platforms", "cpu")  # Spares loading the TPU compiler.
-    add_compiler_flags(keys.compiler_flags, "tpu" if chips else kind)
-    launchers.join(keys, chips)
+    asked = keys.hardware.removesuffix("_multiprocess")
+    tpu_chips = private.count_tpu_chips()
+    _prepare(keys, _expected_platform(asked, tpu_chips), tpu_chips)
+    launchers.join(keys, tpu_chips, may_exit=not is_guest())
     try:
-        devices = jax.devices(None if kind == "auto" else kind)
+        devices = jax.devices(None if asked == "auto" else asked)
     except RuntimeError as error:
         raise Refusal(
             f"hardware={keys.hardware}, but JAX finds no such device: {str(error).splitlines()[0]}\n"
-            "Set hardware=auto or hardware=cpu, or install the driver with ./setup.sh DEVICE=gpu or DEVICE=tpu."
+            "Set hardware=cpu, or install JAX for the device with ./setup.sh DEVICE=gpu or DEVICE=tpu."
         ) from None
     if jax.process_index():
         console.mute()
-    # A CPU program from the cache may run its collectives in another order than the same one freshly compiled, and
-    # only the first process caches. JAX 0.10 does not show this.
-    if (
-        keys.jax_cache_dir
-        and devices[0].platform == "cpu"
-        and jax.process_count() > 1
-        and jax.__version_info__ >= (0, 11)
-    ):
-        console.say("note: jax_cache_dir is not used by several CPU processes, which it can deadlock.")
-        jax.config.update("jax_enable_compilation_cache", False)
+    if devices[0].platform == "cpu":
+        _check_for_an_idle_gpu(asked)
+        _avoid_the_cache_on_several_cpus(keys)
     return devices
 
 
+@contextlib.contextmanager
+def as_guest() -> Iterator[None]:
+    """Inside it, `start` leaves the allocator alone. Afterwards, what else it has set is as it was before."""
+    settings = {name: jax.config.values[name] for name in _SETTINGS}
+    variables = {name: os.environ.get(name) for name in _VARIABLES}
+    absl_level = logging.getLogger("absl").level
+    token = _is_guest.set(True)
+    try:
+        with heap.left_alone():
+            yield
+    finally:
+        _is_guest.reset(token)
+        logging.getLogger("absl").setLevel(absl_level)
+        for name, setting in settings.items():
+            if jax.config.values[name] != setting:
+                jax.config.update(name, setting)
+        for name, value in variables.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def is_guest() -> bool:
+    """Tells whether this runs inside somebody else's program, which it must not end."""
+    return _is_guest.get()
+
+
 def keep_libtpu_local() -> None:
-    """Without a TPU, libtpu would wait for a cloud's metadata server, and warn of what it did not learn."""
-    for name, value in (("SKIP_MDS_QUERY", "1"), ("ACCELERATOR_TYPE", "v5e-4"), ("WORKER_HOSTNAMES", "localhost")):
-        os.environ.setdefault(f"TPU_{name}", value)
-    os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
+    """Stops libtpu, on a host without a TPU, from waiting for a cloud's metadata server."""
+    for name, value in _WITHOUT_A_TPU.items():
+        os.environ.setdefault(name, value)
 
 
-def add_compiler_flags(flags: Sequence[str], kind: str) -> None:
-    """A flag that the environment already has keeps its value."""
-    variable = "LIBTPU_INIT_ARGS" if kind == "tpu" else "XLA_FLAGS"
-    present = os.environ.get(variable, "").split()
-    names = {flag.partition("=")[0] for flag in present}
-    if added := [flag for flag in flags if flag.partition("=")[0] not in names]:
-        os.environ[variable] = " ".join([*present, *added])
+def jax_plugins() -> list[str]:
+    """Returns the names of the installed device plug-ins, such as xla_cuda13."""
+    package = importlib.util.find_spec("jax_plugins")
+    folders = package.submodule_search_locations if package else None
+    return [module.name for module in pkgutil.iter_modules(folders)] if folders else []
+
+
+def has_cuda_plugin() -> bool:
+    return any(name.startswith("xla_cuda") for name in jax_plugins())
+
+
+def _expected_platform(asked: str, tpu_chips: int) -> str:
+    """Foretells JAX's choice, since much has to be set before it starts. `auto` stands for another maker's device."""
+    if asked != "auto":
+        return asked
+    if named := jax.config.values["jax_platforms"]:
+        return named.split(",")[0].replace("cuda", "gpu")
+    if tpu_chips:
+        return "tpu"
+    if private.has_nvidia_gpu() and has_cuda_plugin():
+        return "gpu"
+    other_plugins = [name for name in jax_plugins() if not name.startswith("xla_cuda")]
+    return "auto" if other_plugins else "cpu"
+
+
+def _prepare(keys: RuntimeKeys, platform: str, tpu_chips: int) -> None:
+    if not tpu_chips:
+        keep_libtpu_local()
+    if platform == "cpu":
+        heap.keep_freed_memory()
+        if keys.hardware == "cpu" or not jax.config.values["jax_platforms"]:
+            jax.config.update("jax_platforms", "cpu")  # Spares loading the accelerators' compilers.
+    if platform == "gpu" and not any(name in os.environ for name in _GPU_MEMORY_VARIABLES):
+        os.environ["XLA_CLIENT_MEM_FRACTION"] = str(GPU_MEMORY_FRACTION)
+    if platform == "tpu":
+        compiler_flags.add(keys.compiler_flags, platform)
+    else:
+        compiler_flags.add_checked(keys.compiler_flags, platform)
+
+
+def _check_for_an_idle_gpu(asked: str) -> None:
+    """Speaks up where `hardware=auto` has ended on the CPU of a machine that has a GPU."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    chosen = asked != "auto" or hidden or os.environ.get("JAX_PLATFORMS")
+    if chosen or not private.has_nvidia_gpu():
+        return
+    if not has_cuda_plugin():
+        console.warn_once("this machine's GPU is idle, since JAX has no CUDA plug-in. Run ./setup.sh DEVICE=gpu.")
+    elif jax.config.values["jax_platforms"] != "cpu":
+        raise Refusal(
+            "This machine has an NVIDIA GPU, but JAX could not start it. CUDA 13 needs driver 580 or newer.\n"
+            "With an older one, run ./setup.sh DEVICE=gpu-cuda12. To train on the CPU, set hardware=cpu."
+        )
+
+
+def _avoid_the_cache_on_several_cpus(keys: RuntimeKeys) -> None:
+    # A CPU program from the cache may run its collectives in another order than the same one freshly compiled, and
+    # only the first process caches. JAX 0.10 does not show this.
+    if keys.jax_cache_dir and jax.process_count() > 1 and jax.__version_info__ >= (0, 11):
+        console.say("note: jax_cache_dir is not used by several CPU processes, which it can deadlock.")
+        jax.config.update("jax_enable_compilation_cache", False)

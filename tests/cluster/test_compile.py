@@ -10,7 +10,7 @@ import pytest
 from MaxText import cli
 from MaxText.cluster import program
 from MaxText.errors import Refusal
-from MaxText.parallel import runtime
+from MaxText.parallel import compiler_flags
 from MaxText.parallel.mesh import build_layout
 from MaxText.parallel.topology import Topology
 from MaxText.run.compile import compile_step
@@ -107,7 +107,7 @@ def test_the_dump_keys(tmp_path):
 
 def test_compiler_flags_join_those_of_the_environment(monkeypatch):
     monkeypatch.setenv("LIBTPU_INIT_ARGS", "--a=1")
-    runtime.add_compiler_flags(kit.config(compiler_flags=["--a=2", "--b=3"]).runtime.compiler_flags, "tpu")
+    compiler_flags.add(kit.config(compiler_flags=["--a=2", "--b=3"]).runtime.compiler_flags, "tpu")
     assert os.environ["LIBTPU_INIT_ARGS"] == "--a=1 --b=3"
 
 

@@ -2,11 +2,10 @@ import os
 import platform
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 
-from MaxText.parallel import heap
+from MaxText.parallel import host_memory
 from tests import kit
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is tuned")
@@ -42,6 +41,6 @@ def test_freed_memory_is_kept_unless_it_is_scarce_or_the_user_decides(share_of_m
 def test_a_run_says_when_memory_is_tight(tmp_path, monkeypatch, capsys):
     kit.train(tmp_path, steps=1)
     assert "memory is tight" not in capsys.readouterr().out
-    monkeypatch.setattr(heap, "psutil", SimpleNamespace(virtual_memory=lambda: SimpleNamespace(available=1000)))
+    monkeypatch.setattr(host_memory, "available", lambda: 1000)
     kit.train(tmp_path, run_name="tight", steps=1)
     assert "memory is tight" in capsys.readouterr().out

@@ -15,7 +15,7 @@ from MaxText.cluster.estimates import Candidate, Hardware, Workload, candidates
 from MaxText.data.batch import plan_batches
 from MaxText.errors import Refusal
 from MaxText.kernels.devices import compiler_options, peak_tflops
-from MaxText.parallel import runtime
+from MaxText.parallel import compiler_flags, runtime
 from MaxText.parallel.mesh import build_layout, count_slices
 from MaxText.parallel.topology import Topology
 from MaxText.pyconfig import Config, Request, load
@@ -50,7 +50,7 @@ def find_target(config: Config) -> Target:
     if not config.planning.compile_topology:
         return Target(runtime.start(config.runtime), None)
     topology = Topology.from_keys(config.planning)
-    runtime.add_compiler_flags(config.runtime.compiler_flags, "tpu")
+    compiler_flags.add(config.runtime.compiler_flags, "tpu")
     alone = {"hardware": "cpu", "skip_jax_distributed_system": True, "compiler_flags": (), "jax_cache_dir": ""}
     runtime.start(config.runtime.model_copy(update=alone))
     return Target(topology.compiler_devices(), topology)
