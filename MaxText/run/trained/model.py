@@ -45,7 +45,7 @@ class Loaded:
     def engine(self, config: Config, slots: int) -> Engine:
         keys, execution = config.decode, self.runner.model.execution
         # The default order suits a TPU. Elsewhere it would cost a transposed copy of the cache for every token.
-        ordered = execution.layout.platform == "tpu" or "ar_cache_axis_order" in config.given
+        ordered = execution.layout.platform == "tpu" or "ar_cache_axis_order" in config.given | config.changed().keys()
         form = CacheFormat(
             execution.layout,
             execution.dtype,
