@@ -1,0 +1,52 @@
+"""Version 0.1.0 wrote all of `released/`: three curves of ten steps, and the same runs stopped by SIGTERM after four.
+
+Never write those files anew. They stand for the results and the runs that users have kept.
+"""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from tests import kit
+
+RELEASED = kit.ROOT / "tests" / "training" / "released"
+CURVES = json.loads((RELEASED / "curves.json").read_text())
+RUNS = [
+    pytest.param("dense", marks=pytest.mark.smoke),  # With accumulation, dropout and the spike guard.
+    pytest.param("moe", marks=pytest.mark.slow),  # DeepSeek's block, with MLA, a routing bias and Muon.
+    pytest.param("dpo", marks=pytest.mark.slow),
+]
+TOLERANCE = 1e-4  # Another CPU or JAX rounds otherwise, which moves these float32 curves by about 1e-6.
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """A copy of the released files, and the working folder, since their configs name the data by relative paths."""
+    shutil.copytree(RELEASED, tmp_path / "released")
+    monkeypatch.chdir(tmp_path / "released")
+    return tmp_path / "released"
+
+
+def assert_follows_curves(name, output_directory):
+    with kit.on_devices(1):
+        result = kit.api.train(
+            f"{name}/config.yml", base_output_directory=output_directory, jax_cache_dir=kit.JAX_CACHE
+        )
+    for metric, curve in CURVES[name].items():
+        np.testing.assert_allclose(kit.metric(result.folder, metric), curve, rtol=TOLERANCE, err_msg=metric)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_new_run_gives_the_released_curves(folder, capsys, name):
+    assert_follows_curves(name, folder / "new")
+    assert "resuming" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_released_run_resumes_onto_its_curves(folder, capsys, name):
+    assert_follows_curves(name, folder)
+    output, errors = capsys.readouterr()
+    assert "resuming at step 4" in output
+    assert "afresh" not in output and "anew" not in output and not errors
