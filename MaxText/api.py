@@ -25,7 +25,8 @@ class TrainResult:
 def train(config: str | os.PathLike[str] = "base.yml", **keys: Any) -> TrainResult:
     """Trains, or resumes the run of that name."""
     resolved = config_for_training(Request(os.fspath(config), keys))
-    return TrainResult(str(RunFolder.named(resolved.run).path), *train_run(resolved))
+    progress = train_run(resolved)
+    return TrainResult(str(RunFolder.named(resolved.run).path), progress.steps, progress.loss, progress.eval_loss)
 
 
 def load(source: str | os.PathLike[str], **keys: Any) -> Model:

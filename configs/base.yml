@@ -170,6 +170,8 @@ adam_eps_root: 0.0  # Added inside the square root.
 adam_weight_decay: 0.1  # Decoupled weight decay.
 adamw_mask: []  # Regular expressions; weights whose path matches one do not decay.
 mu_dtype: ""  # Type of the first moment. Empty: weight_dtype.
+grad_dtype: float32  # Or bfloat16: float32 gradients are cast to it before clipping, which saves memory. Micro batches add in float32.
+trainable_parameters_mask: []  # Regular expressions; if any is given, only weights whose path matches one train. The rest have no optimizer state.
 z_loss_multiplier: 0.0  # Weight of the squared log-partition in the loss.
 
 ## Preference tuning

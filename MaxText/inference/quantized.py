@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from etils import epath
 
 from MaxText.errors import Refusal
-from MaxText.model.matrices import matrix_sides
 from MaxText.model.weights import Tree, path_name
 from MaxText.pyconfig.sections.quantization import QuantizationKeys
 
@@ -54,8 +53,8 @@ def weight_quantizer(keys: QuantizationKeys, weights: Tree) -> Callable[[Tree], 
     def one(path: Any, weight: Any, value: jax.Array) -> Any:
         name = path_name(path)
         matching = (kind for pattern, kind in widths.items() if re.fullmatch(pattern, name.removesuffix("/kernel")))
-        kind, sides = next(matching, widths.get(_DEFAULT)), matrix_sides(name, weight)
-        return quantize(value, kind, sides.inputs) if kind and sides else value
+        kind = next(matching, widths.get(_DEFAULT))
+        return quantize(value, kind, weight.stored_input_axes) if kind and weight.is_layer_matrix else value
 
     return lambda params: jax.tree.map_with_path(one, weights, params)
 

@@ -13,9 +13,8 @@ from MaxText.inference.cache import KVCache, PromptCache
 from MaxText.inference.quantized import is_quantized, widen
 from MaxText.inference.sampling import Sampler
 from MaxText.model.execution import RESIDUAL, Context
-from MaxText.model.matrices import matrix_sides
 from MaxText.model.transformer import Transformer
-from MaxText.model.weights import Tree, path_name
+from MaxText.model.weights import Tree
 
 ALTERNATIVES = 20
 _SCORED_AT_ONCE = 256
@@ -120,15 +119,15 @@ class Runner:
 
         @jax.jit
         def layer(stacked: Tree, index: jax.Array) -> Tree:
-            def one(path: Any, weight: Any, value: Any) -> Any:
-                if not is_quantized(value) and matrix_sides(path_name(path), weight):
+            def one(weight: Any, value: Any) -> Any:
+                if not is_quantized(value) and weight.is_layer_matrix:
                     return own_part(weight, value).astype(execution.dtype)
                 return jax.tree.map(functools.partial(own_part, weight), value)
 
             def own_part(weight: Any, x: jax.Array) -> jax.Array:
                 return execution.layout.constrain(x.take(index, weight.layer_axis, mode="clip"), weight.axes)
 
-            return jax.tree.map_with_path(one, stack.weights, stacked)
+            return jax.tree.map(one, stack.weights, stacked)
 
         stacked = decoder.pop(name)
         return [layer(stacked, index) for index in range(stack.spec.repeats)]

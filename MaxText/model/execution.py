@@ -8,26 +8,30 @@ import jax.numpy as jnp
 
 from MaxText.kernels.attention import AttentionKernel
 from MaxText.kernels.attention.options import AttentionOptions
+from MaxText.kernels.dropout import subkey
 from MaxText.kernels.matmul import Matmul
 from MaxText.parallel.layout import Layout
 from MaxText.pyconfig.sections.cluster import PipelineKeys
 from MaxText.pyconfig.sections.execution import MemoryKeys
 from MaxText.pyconfig.sections.precision import PrecisionKeys
 
+# The logical axes of the residual stream [batch, length, embed].
 RESIDUAL = ("activation_batch", "activation_norm_length", "activation_embed")
 
 
 @dataclasses.dataclass(frozen=True)
 class Execution:
+    """The mesh, the number formats and the kernels with which a `ModelSpec` is run."""
+
     layout: Layout
     precision: PrecisionKeys
     memory: MemoryKeys  # With `auto` settled.
     matmul: Matmul
     attention: AttentionKernel
     pipeline: PipelineKeys
-    layer_axis: int = 1
-    packed: bool = True  # False promises one document per row, with any padding at its end.
-    iota_embed: bool = False
+    layer_axis: int = 1  # Where a stored weight has its layers.
+    packed: bool = True  # False promises one document per sequence, with any padding at its end.
+    iota_embed: bool = False  # Embeds by a product with one-hot vectors instead of a gather.
     record_activations: bool = False
 
     @property
@@ -35,7 +39,7 @@ class Execution:
         return self.matmul.dtype
 
     def beside_weights(self, x: jax.Array) -> jax.Array:
-        """For a [batch, length, width] array that a projection reads or writes, and so for its gradient.
+        """Constrains a [batch, length, width] array that a projection reads or writes, and so its gradient.
 
         If tensor_sequence splits its length and, with another axis, the weight, XLA can return the weight's gradient
         with its shards out of order. Gathering first leaves XLA no such choice.
@@ -50,12 +54,16 @@ class Context(NamedTuple):
     """What the layers know of their input besides its values."""
 
     positions: jax.Array  # [batch, length]
-    segment_ids: jax.Array | None = None  # Documents, with 0 for padding. None: one document, no padding.
+    segment_ids: jax.Array | None = None  # [batch, length] of documents, with 0 for padding. None: one document.
     dropout_key: jax.Array | None = None  # None: no dropout.
+
+    def folded(self, index: Any) -> "Context":
+        """Returns the context of the part with this index, which has a dropout key of its own."""
+        return self._replace(dropout_key=subkey(self.dropout_key, index))
 
 
 class LayerCache(Protocol):
-    """One layer's earlier keys and values. A pytree."""
+    """What one block keeps of earlier tokens while it decodes. A pytree."""
 
     def attend(
         self, query: jax.Array, key: jax.Array, value: jax.Array, positions: jax.Array, options: AttentionOptions
@@ -63,5 +71,10 @@ class LayerCache(Protocol):
         """Adds the new keys and values, and attends over all."""
 
 
-# By-products of a layer. One whose name starts with `activ_` is a mean; every other is a sum over the rows.
+# A block's by-products, such as the router's counts. Each is a sum over the sequences, or a mean: see `is_mean`.
 Aux = dict[str, Any]
+
+
+def is_mean(aux_name: str) -> bool:
+    """Whether that entry of an `Aux` is a statistic of the activations."""
+    return aux_name.startswith("activ_")

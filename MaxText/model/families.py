@@ -1,10 +1,11 @@
 """Turns the model keys into a `ModelSpec`. The only reader of `decoder_block`."""
 
 import dataclasses
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from MaxText.errors import Refusal
 from MaxText.model.idle_keys import announce_idle_keys
+from MaxText.model.pattern import Pattern, repeat_pattern
 from MaxText.model.rope import rope_spec
 from MaxText.model.spec import AttentionSpec, BlockSpec, GroupSpec, LatentSpec, MlpSpec, ModelSpec, MoeSpec, NormSpec
 from MaxText.pyconfig.section import AutoBool
@@ -48,49 +49,31 @@ FAMILIES = {
 }
 
 
+class _Sizes(NamedTuple):
+    """The sizes that `global_parameter_scale` gives."""
+
+    hidden_scale: int  # Multiplies the heads and the feed-forward widths.
+    embed: int
+    layers: int  # In a family that alternates, pairs of layers.
+
+
 def model_spec(keys: ModelKeys, positions: PositionKeys, experts: ExpertKeys) -> ModelSpec:
+    """Returns the architecture that the keys describe. Refuses keys that contradict each other."""
     if keys.vocab_size == -1:
         raise Refusal("vocab_size=-1 takes the tokenizer's size, but none is named. Set tokenizer_path or vocab_size.")
     family = FAMILIES[keys.decoder_block]
-    # Doublings go to the hidden sizes, then the width, then the depth, in turn.
-    rounds, rest = divmod(keys.global_parameter_scale.bit_length() - 1, 3)
-    hidden_scale, embed = 2 ** (rounds + (rest >= 1)), keys.base_emb_dim * 2 ** (rounds + (rest == 2))
-    layers = keys.base_num_decoder_layers * 2**rounds
-
-    residual = family.residual
-    if _settled(keys.parallel_residual, residual != "sequential") == (residual == "sequential"):
-        residual = "parallel" if keys.parallel_residual else "sequential"
-    mlp = MlpSpec(
-        keys.base_mlp_dim * hidden_scale, keys.mlp_activations, keys.fused_mlp, _settled(keys.mlp_bias, family.biases)
-    )
-    dense = BlockSpec(
-        _attention(keys, positions, family, hidden_scale),
-        mlp,
-        post_attention_norm=keys.use_post_attn_norm,
-        post_mlp_norm=keys.use_post_ffw_norm,
-        residual=residual,
-    )
-    runs = [("layers", dense, layers)]
-    if experts.num_experts > 1:
-        prefix = experts.first_num_dense_layers
-        if prefix >= layers:
-            raise Refusal(f"first_num_dense_layers={prefix} leaves none of the {layers} layers for experts. Lower it.")
-        hidden = experts.base_moe_mlp_dim * hidden_scale if family.fine_experts else mlp.hidden
-        shared = dataclasses.replace(mlp, hidden=hidden * experts.shared_experts * family.fine_experts)
-        moe = _moe(experts, hidden, keys.mlp_activations[0])
-        sparse = dataclasses.replace(dense, mlp=shared if shared.hidden else None, moe=moe)
-        name = "moe_layers" if prefix or family.fine_experts else "layers"
-        runs = [("dense_layers", dense, prefix), (name, sparse, layers - prefix)]
-
+    sizes = _scaled_sizes(keys)
+    dense_block = _dense_block(keys, positions, family, sizes)
     norm_type = family.norm_type if keys.norm_type == "auto" else keys.norm_type
     zero_centered = _settled(keys.zero_centered_gamma, family.zero_centered_gamma)
+    scales_logits = keys.logits_via_embedding and keys.normalize_embedding_logits
     spec = ModelSpec(
         vocab_size=keys.vocab_size,
-        embed=embed,
-        groups=tuple(GroupSpec(name, _pattern(block, family), repeats) for name, block, repeats in runs if repeats),
+        embed=sizes.embed,
+        groups=tuple(_groups(dense_block, experts, family, sizes)),
         norm=NormSpec(keys.normalization_layer_epsilon, norm_type == "layer", zero_centered),
         tied_head=keys.logits_via_embedding,
-        logits_scale=embed**-0.5 if keys.logits_via_embedding and keys.normalize_embedding_logits else 1.0,
+        logits_scale=sizes.embed**-0.5 if scales_logits else 1.0,
         logits_soft_cap=keys.final_logits_soft_cap,
         dropout_rate=keys.dropout_rate,
         vocab_multiple=keys.make_vocab_size_divisible_by,
@@ -101,7 +84,8 @@ def model_spec(keys: ModelKeys, positions: PositionKeys, experts: ExpertKeys) ->
         mtp_weight=keys.mtp_loss_scaling_factor,
         stored_names=tuple(family.stored_names.items()),
     )
-    announce_idle_keys(keys.model_dump() | positions.model_dump() | experts.model_dump(), spec, family.fine_experts)
+    all_keys = keys.model_dump() | positions.model_dump() | experts.model_dump()
+    announce_idle_keys(all_keys, spec, family.fine_experts, family.alternating)
     return spec
 
 
@@ -109,43 +93,108 @@ def _settled(key: AutoBool, usual: bool) -> bool:
     return usual if key == "auto" else key
 
 
+def _scaled_sizes(keys: ModelKeys) -> _Sizes:
+    """Each doubling goes to the hidden sizes, then to the width, then to the depth, in turn."""
+    doublings = keys.global_parameter_scale.bit_length() - 1
+    return _Sizes(
+        hidden_scale=2 ** ((doublings + 2) // 3),
+        embed=keys.base_emb_dim * 2 ** ((doublings + 1) // 3),
+        layers=keys.base_num_decoder_layers * 2 ** (doublings // 3),
+    )
+
+
+def _groups(dense_block: BlockSpec, experts: ExpertKeys, family: Family, sizes: _Sizes) -> list[GroupSpec]:
+    """Returns the dense layers, then those with experts. The groups' names are MaxText's."""
+    blocks_per_layer = 2 if family.alternating else 1
+    layers = range(sizes.layers * blocks_per_layer)
+    dense_pattern = _pattern(dense_block, family)
+    if experts.num_experts == 1:
+        return repeat_pattern("layers", dense_pattern, layers)
+
+    if experts.first_num_dense_layers >= sizes.layers:
+        raise Refusal(
+            f"first_num_dense_layers={experts.first_num_dense_layers} leaves none of the {sizes.layers} layers for "
+            "experts. Lower it."
+        )
+    prefix = experts.first_num_dense_layers * blocks_per_layer
+    moe_pattern = _pattern(_moe_block(dense_block, experts, family, sizes), family)
+    moe_name = "moe_layers" if prefix or family.fine_experts else "layers"
+    return [
+        *repeat_pattern("dense_layers", dense_pattern, layers[:prefix]),
+        *repeat_pattern(moe_name, moe_pattern, layers[prefix:]),
+    ]
+
+
+def _dense_block(keys: ModelKeys, positions: PositionKeys, family: Family, sizes: _Sizes) -> BlockSpec:
+    residual = family.residual
+    if keys.parallel_residual is False:
+        residual = "sequential"
+    elif keys.parallel_residual is True and residual == "sequential":
+        residual = "parallel"
+    mlp = MlpSpec(
+        hidden=keys.base_mlp_dim * sizes.hidden_scale,
+        activations=keys.mlp_activations,
+        fused=keys.fused_mlp,
+        bias=_settled(keys.mlp_bias, family.biases),
+    )
+    return BlockSpec(
+        mixer=_attention(keys, positions, family, sizes.hidden_scale),
+        mlp=mlp,
+        post_attention_norm=keys.use_post_attn_norm,
+        post_mlp_norm=keys.use_post_ffw_norm,
+        residual=residual,
+    )
+
+
+def _moe_block(dense_block: BlockSpec, experts: ExpertKeys, family: Family, sizes: _Sizes) -> BlockSpec:
+    """Returns the dense block with experts in place of its feed-forward layer."""
+    mlp = dense_block.mlp
+    assert mlp
+    hidden = experts.base_moe_mlp_dim * sizes.hidden_scale if family.fine_experts else mlp.hidden
+    shared = None
+    if family.fine_experts and experts.shared_experts:
+        shared = dataclasses.replace(mlp, hidden=hidden * experts.shared_experts)
+    return dataclasses.replace(dense_block, mlp=shared, moe=_moe(experts, hidden, mlp.activations[0]))
+
+
 def _attention(keys: ModelKeys, positions: PositionKeys, family: Family, hidden_scale: int) -> AttentionSpec:
-    heads, kv_heads = keys.base_num_query_heads * hidden_scale, keys.base_num_kv_heads * hidden_scale
-    head_dim, latent, qk_norm = keys.head_dim, None, _settled(keys.use_qk_norm, family.use_qk_norm)
+    heads = keys.base_num_query_heads * hidden_scale
+    kv_heads = keys.base_num_kv_heads * hidden_scale
+    head_dim = keys.head_dim
+    qk_norm = _settled(keys.use_qk_norm, family.use_qk_norm)
+    latent = None
     if keys.attention_type == "mla":
-        latent = LatentSpec(keys.q_lora_rank, keys.kv_lora_rank, keys.qk_rope_head_dim, keys.v_head_dim)
-        head_dim, kv_heads = keys.qk_nope_head_dim + keys.qk_rope_head_dim, heads
         if qk_norm or keys.fused_qkv:
             raise Refusal(
                 "attention_type=mla has its own projections and norms. Set use_qk_norm and fused_qkv to false."
             )
-    local = keys.attention_type == "local_sliding" or family.alternating
-    if local and not keys.sliding_window_size:
-        raise Refusal("The model has local attention layers, but sliding_window_size=0. Give them a window.")
-    if keys.sliding_window_size and not (local or latent):
-        raise Refusal(
-            f"sliding_window_size={keys.sliding_window_size} does not apply to attention_type=global. "
-            "Set attention_type=local_sliding."
-        )
+        latent = LatentSpec(keys.q_lora_rank, keys.kv_lora_rank, keys.qk_rope_head_dim, keys.v_head_dim)
+        head_dim = keys.qk_nope_head_dim + keys.qk_rope_head_dim
+        kv_heads = heads
+    _check_window(keys, family)
     if keys.fused_qkv and kv_heads != heads:
         raise Refusal(
             f"fused_qkv stores equally many query and kv heads, but there are {heads} and {kv_heads}. "
             "Set fused_qkv=false."
         )
-    folded = _settled(keys.fold_query_scale, family.fold_query_scale and not (qk_norm or latent))
-    if folded and (qk_norm or latent):
+
+    must_scale = qk_norm or latent is not None
+    folded = _settled(keys.fold_query_scale, family.fold_query_scale and not must_scale)
+    if folded and must_scale:
         raise Refusal("QK norm and MLA scale their queries at run time. Set fold_query_scale=auto.")
-    rope, scale = None, head_dim**-0.5
+    query_scale = head_dim**-0.5
+    rope = None
     if _settled(positions.use_rope, family.use_rope):
         rope = rope_spec(positions, latent.rotary_dim if latent else head_dim)
     if rope and latent:  # DeepSeek applies YaRN's correction to the whole head.
-        rope, scale = dataclasses.replace(rope, amplitude=1.0), scale * rope.amplitude**2
+        query_scale *= rope.amplitude**2
+        rope = dataclasses.replace(rope, amplitude=1.0)
     return AttentionSpec(
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
         rope=rope,
-        query_scale=None if folded else scale,
+        query_scale=None if folded else query_scale,
         fused=keys.fused_qkv,
         bias=_settled(keys.attention_bias, family.biases),
         qk_norm=qk_norm,
@@ -154,6 +203,17 @@ def _attention(keys: ModelKeys, positions: PositionKeys, family: Family, hidden_
         dropout_rate=keys.attention_dropout_rate,
         latent=latent,
     )
+
+
+def _check_window(keys: ModelKeys, family: Family) -> None:
+    has_local_layers = keys.attention_type == "local_sliding" or family.alternating
+    if has_local_layers and not keys.sliding_window_size:
+        raise Refusal("The model has local attention layers, but sliding_window_size=0. Give them a window.")
+    if keys.sliding_window_size and not has_local_layers and keys.attention_type == "global":
+        raise Refusal(
+            f"sliding_window_size={keys.sliding_window_size} does not apply to attention_type=global. "
+            "Set attention_type=local_sliding."
+        )
 
 
 def _moe(keys: ExpertKeys, hidden: int, activation: str) -> MoeSpec:
@@ -176,8 +236,9 @@ def _moe(keys: ExpertKeys, hidden: int, activation: str) -> MoeSpec:
     )
 
 
-def _pattern(block: BlockSpec, family: Family) -> tuple[tuple[str, BlockSpec], ...]:
+def _pattern(block: BlockSpec, family: Family) -> Pattern:
+    """Returns the variants of the block that repeat through the depth."""
     if not family.alternating:
-        return (("", block),)
-    unlimited = dataclasses.replace(block, attention=dataclasses.replace(block.attention, window=0))
-    return ("_local", block), ("_global", unlimited)
+        return [("", block)]
+    global_block = dataclasses.replace(block, mixer=dataclasses.replace(block.attention, window=0))
+    return [("_local", block), ("_global", global_block)]

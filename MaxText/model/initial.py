@@ -3,7 +3,7 @@
 import functools
 import math
 import zlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,42 +11,63 @@ import numpy as np
 
 from MaxText.model.weights import Tree, WeightSpec, path_name
 
-# The share of a normal distribution that is kept, and its deviation then. Truncation is at two deviations.
-_KEPT = {"normal": (1 - 2**-23, 1.0), "truncated": (math.erf(2**0.5), 0.87962566103423978)}
-_SHARED_SIZE = 2**18
+
+class _Truncation(NamedTuple):
+    mass: float  # The share of a unit normal distribution that is kept.
+    std: float  # The standard deviation of what is kept.
+
+
+_TRUNCATIONS = {
+    "normal": _Truncation(mass=1 - 2**-23, std=1.0),  # All but the infinite ends.
+    "truncated": _Truncation(mass=math.erf(2**0.5), std=0.87962566103423978),  # Within two standard deviations.
+}
+_SMALLEST_HOST_DRAW = 2**18  # All weights up to this size share one compiled generator.
 
 
 def initial_values(weights: Tree, abstract: Tree, seed: int, on_host: bool) -> Tree:
-    """Sharded as `abstract` says. `on_host` spares a CPU the seconds of compiling a generator for each weight."""
+    """Returns arrays that are typed and sharded as `abstract` says.
 
-    def values(seed: Any, path: Any, weight: WeightSpec, like: Any) -> Any:
-        shape, xp = (weight.layers or 1, *weight.shape), np if on_host else jnp
-        scale = np.asarray(weight.init.scale, np.float32)
-        scale = scale.reshape(scale.shape + (1,) * (len(weight.shape) - 2))
-        if weight.init.kind == "constant":
-            drawn = xp.broadcast_to(scale, shape)
-        else:
-            (kept, deviation), size = _KEPT[weight.init.kind], math.prod(shape)
-            draw = functools.partial(_draw, seed, np.uint32(zlib.crc32(path_name(path).encode())), kept)
-            # A longer draw from the same key begins with the shorter one.
-            unit = np.asarray(draw((max(size, _SHARED_SIZE),)))[:size].reshape(shape) if on_host else draw(shape)
-            drawn = unit * (scale / np.float32(deviation))
-        return (xp.moveaxis(drawn, 0, weight.layer_axis) if weight.layers else drawn[0]).astype(like.dtype)
+    `on_host` spares a CPU the seconds of compiling a generator for each weight.
+    """
 
-    def placed(path: Any, weight: WeightSpec, like: Any) -> jax.Array:
-        whole = values(np.uint32(seed), path, weight, like)
+    def from_host(path: Any, weight: WeightSpec, like: Any) -> jax.Array:
+        whole = _values(np.uint32(seed), path_name(path), weight, on_host=True).astype(like.dtype)
         return jax.make_array_from_callback(like.shape, like.sharding, whole.__getitem__)
 
-    def all_values(seed: jax.Array) -> Tree:
-        return jax.tree.map_with_path(functools.partial(values, seed), weights, abstract)
+    def on_devices(seed: jax.Array) -> Tree:
+        def one(path: Any, weight: WeightSpec, like: Any) -> jax.Array:
+            return _values(seed, path_name(path), weight, on_host=False).astype(like.dtype)
+
+        return jax.tree.map_with_path(one, weights, abstract)
 
     if on_host:
-        return jax.tree.map_with_path(placed, weights, abstract)
+        return jax.tree.map_with_path(from_host, weights, abstract)
     shardings = jax.tree.map(lambda like: like.sharding, abstract)
-    return jax.jit(all_values, out_shardings=shardings)(np.uint32(seed))
+    return jax.jit(on_devices, out_shardings=shardings)(np.uint32(seed))
+
+
+def _values(seed: Any, name: str, weight: WeightSpec, on_host: bool) -> Any:
+    """Returns one weight in its stored shape. The layers are drawn first, so their stored axis changes no value."""
+    numpy = np if on_host else jnp
+    shape = (weight.layers or 1, *weight.shape)
+    scale = np.asarray(weight.init.scale, np.float32)
+    scale = scale.reshape(scale.shape + (1,) * (len(weight.shape) - 2))  # Several scales line up with axis 1.
+    if weight.init.kind == "constant":
+        values = numpy.broadcast_to(scale, shape)
+    else:
+        truncation = _TRUNCATIONS[weight.init.kind]
+        draw = functools.partial(_draw, seed, np.uint32(zlib.crc32(name.encode())), truncation.mass)
+        if on_host:  # A longer draw from the same key begins with the shorter one.
+            size = math.prod(shape)
+            unit = np.asarray(draw((max(size, _SMALLEST_HOST_DRAW),)))[:size].reshape(shape)
+        else:
+            unit = draw(shape)
+        values = unit * (scale / np.float32(truncation.std))
+    return numpy.moveaxis(values, 0, weight.layer_axis) if weight.layers else values[0]
 
 
 @functools.partial(jax.jit, static_argnames="shape")
-def _draw(seed: Any, name: Any, kept: Any, shape: tuple[int, ...]) -> jax.Array:
-    key = jax.random.fold_in(jax.random.key(seed, impl="threefry2x32"), name)
-    return 2**0.5 * jax.lax.erf_inv(kept * jax.random.uniform(key, shape, minval=-1))
+def _draw(seed: Any, name_hash: Any, mass: Any, shape: tuple[int, ...]) -> jax.Array:
+    """Draws from the central `mass` of a unit normal distribution, by inverting its distribution function."""
+    key = jax.random.fold_in(jax.random.key(seed, impl="threefry2x32"), name_hash)
+    return 2**0.5 * jax.lax.erf_inv(mass * jax.random.uniform(key, shape, minval=-1))

@@ -27,18 +27,25 @@ _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 
 class Mlp(nnx.Module):
+    """wo(f(wi_0(x)) * g(wi_1(x)) * ...), with one input projection for each activation. [silu, linear] is SwiGLU."""
+
     def __init__(self, spec: MlpSpec, model: ModelSpec, execution: Execution) -> None:
-        self.spec, self.execution = spec, execution
-        embed, hidden, count = {"embed": model.embed}, {"mlp": spec.hidden}, len(spec.activations)
-        self.inputs = ("wi",) if spec.fused or count == 1 else tuple(f"wi_{index}" for index in range(count))
-        outputs = {"num_activations": count} | hidden if spec.fused else hidden
-        first, last = mlp_inits(spec.hidden, model)
-        for name in self.inputs:
-            setattr(self, name, Dense(embed, outputs, first, execution.matmul, spec.bias))
-        self.wo = Dense(hidden, embed, last, execution.matmul, spec.bias)
+        self.spec = spec
+        self.execution = execution
+        embed = {"embed": model.embed}
+        hidden = {"mlp": spec.hidden}
+        count = len(spec.activations)
+        input_init, output_init = mlp_inits(spec.hidden, model)
+
+        self.input_names = ("wi",) if spec.fused or count == 1 else tuple(f"wi_{index}" for index in range(count))
+        outputs = {"num_activations": count, **hidden} if spec.fused else hidden
+        for name in self.input_names:
+            setattr(self, name, Dense(embed, outputs, input_init, execution.matmul, spec.bias, spec.fused))
+        self.wo = Dense(hidden, embed, output_init, execution.matmul, spec.bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        projections = [getattr(self, name)(x) for name in self.inputs]
+        """Maps [batch, length, embed] to the same shape."""
+        projections = [getattr(self, name)(x) for name in self.input_names]
         if self.spec.fused:
             projections = list(jnp.unstack(projections[0], axis=-2))
         hidden = activate(projections, self.spec.activations, self.execution)
@@ -47,15 +54,17 @@ class Mlp(nnx.Module):
 
 
 def mlp_inits(hidden: int, model: ModelSpec) -> tuple[Init, Init]:
-    """For the input projections and for the output projection."""
-    return model.init(Init("truncated", model.embed**-0.5)), model.init(Init("truncated", hidden**-0.5), True)
+    """Returns the initialisers of the input projections and of the output projection."""
+    input_init = model.init(Init("truncated", model.embed**-0.5))
+    output_init = model.init(Init("truncated", hidden**-0.5), ends_branch=True)
+    return input_init, output_init
 
 
 def activate(projections: Sequence[jax.Array], activations: Sequence[str], execution: Execution) -> jax.Array:
-    """The product of the activated projections."""
+    """Returns the product of the activated projections, each of which is [..., hidden]."""
     dtype = jnp.float32 if execution.precision.activations_in_float32 else execution.dtype
-    first, *rest = (
-        _ACTIVATIONS[name](checkpoint_name(x, f"mlpwi_{min(index, 1)}").astype(dtype))
-        for index, (name, x) in enumerate(zip(activations, projections, strict=True))
-    )
-    return math.prod(rest, start=first).astype(execution.dtype)
+    factors = []
+    for index, (name, projection) in enumerate(zip(activations, projections, strict=True)):
+        projection = checkpoint_name(projection, "mlpwi_0" if index == 0 else "mlpwi_1")
+        factors.append(_ACTIVATIONS[name](projection.astype(dtype)))
+    return math.prod(factors[1:], start=factors[0]).astype(execution.dtype)

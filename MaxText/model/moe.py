@@ -28,9 +28,12 @@ class Moe(nnx.Module):
         if execution.matmul.quantized and spec.kernel != "dense":
             console.warn_once(f"quantization does not reach the routed experts, which multiply in {execution.dtype}.")
         self.gate = Router(spec, model, execution)
+        matrices = functools.partial(declare, role="matrix", input_axes=(1,), batch_axes=(0,))
         first, last = mlp_inits(spec.hidden, model)
-        self.wi_0, self.wi_1 = (declare((spec.experts, model.embed, spec.hidden), _INPUT_AXES, first) for _ in range(2))
-        self.wo = declare((spec.experts, spec.hidden, model.embed), ("exp", "mlp", "embed_no_exp"), last)
+        self.wi_0, self.wi_1 = (
+            matrices((spec.experts, model.embed, spec.hidden), _INPUT_AXES, first) for _ in range(2)
+        )
+        self.wo = matrices((spec.experts, spec.hidden, model.embed), ("exp", "mlp", "embed_no_exp"), last)
 
     def __call__(self, x: jax.Array, segment_ids: jax.Array | None, decoding: bool) -> tuple[jax.Array, Aux]:
         routes, aux = self.gate(x, segment_ids, decoding)

@@ -1,4 +1,4 @@
-"""One depth of multi-token prediction."""
+"""Multi-token prediction (MTP), as in DeepSeek-V3."""
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +13,21 @@ from MaxText.model.weights import Init
 
 
 class Depth(nnx.Module):
+    """One depth: joins the previous depth's output with the next token's embedding, and runs one block on that."""
+
     def __init__(self, model: ModelSpec, execution: Execution) -> None:
-        embed, init = model.embed, model.init(Init("truncated", (2 * model.embed) ** -0.5))
-        self.embedding_norm, self.hidden_norm, self.final_norm = (Norm(embed, model.norm) for _ in range(3))
+        embed = model.embed
+        init = model.init(Init("truncated", (2 * embed) ** -0.5))
+        self.embedding_norm = Norm(embed, model.norm)
+        self.hidden_norm = Norm(embed, model.norm)
         self.projection = Dense({"mlp": 2 * embed}, {"embed": embed}, init, execution.matmul)
-        self.block = Block(model.blocks[-1], model, execution)
+        self.block = Block(model.mtp_block, model, execution)
+        self.final_norm = Norm(embed, model.norm)
 
     def __call__(self, hidden: jax.Array, embedded: jax.Array, context: Context) -> tuple[jax.Array, Aux]:
+        """`hidden`, `embedded` and the result are [batch, length, embed]."""
+        beside_weights = self.block.execution.beside_weights
         joined = jnp.concatenate([self.embedding_norm(embedded), self.hidden_norm(hidden)], axis=-1)
-        constrain = self.block.execution.beside_weights
-        y, _, aux = self.block(constrain(self.projection(constrain(joined))), context)
+        x = beside_weights(self.projection(beside_weights(joined)))
+        y, _, aux = self.block(x, context)
         return self.final_norm(y), aux

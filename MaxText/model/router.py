@@ -24,9 +24,9 @@ class Router(nnx.Module):
     def __init__(self, spec: MoeSpec, model: ModelSpec, execution: Execution) -> None:
         self.spec, self.execution = spec, execution
         init = model.init(Init("truncated", model.embed**-0.5))
-        self.kernel = declare((model.embed, spec.experts), ("embed", None), init)
+        self.kernel = declare((model.embed, spec.experts), ("embed", None), init, "router", input_axes=(0,))
         if spec.biased:
-            self.bias = declare((spec.experts,), (None,), ZEROS)
+            self.bias = declare((spec.experts,), (None,), ZEROS, "vector")
 
     def __call__(self, x: jax.Array, segment_ids: jax.Array | None, decoding: bool) -> tuple[Routes, Aux]:
         spec, execution = self.spec, self.execution

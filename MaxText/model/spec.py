@@ -8,6 +8,8 @@ from MaxText.model.weights import Init
 
 @dataclasses.dataclass(frozen=True)
 class NormSpec:
+    """RMSNorm, or LayerNorm."""
+
     epsilon: float
     layer_norm: bool = False  # Subtracts the mean and adds a bias.
     zero_centered: bool = False  # Scales by 1 + gamma.
@@ -15,6 +17,8 @@ class NormSpec:
 
 @dataclasses.dataclass(frozen=True)
 class RopeSpec:
+    """Rotary position embedding, with any scaling already applied to its frequencies."""
+
     frequencies: tuple[float, ...]  # One for each rotated pair of channels.
     interleaved: bool = False  # Pairs are (2i, 2i + 1) instead of (i, i + pairs).
     amplitude: float = 1.0  # Multiplies the rotated channels.
@@ -22,7 +26,7 @@ class RopeSpec:
 
 @dataclasses.dataclass(frozen=True)
 class LatentSpec:
-    """Multi-head latent attention. A head has its plain channels first, then the rotary ones."""
+    """The sizes of multi-head latent attention. A head has its plain channels first, then the rotary ones."""
 
     query_rank: int  # 0: queries have no bottleneck.
     kv_rank: int
@@ -32,6 +36,8 @@ class LatentSpec:
 
 @dataclasses.dataclass(frozen=True)
 class AttentionSpec:
+    """Softmax attention: grouped-query, or with `latent` multi-head latent attention."""
+
     heads: int
     kv_heads: int
     head_dim: int
@@ -41,10 +47,15 @@ class AttentionSpec:
     fused: bool = False
     bias: bool = False
     qk_norm: bool = False
-    window: int = 0
+    window: int = 0  # How many tokens a query sees, its own included. 0: all.
     soft_cap: float = 0.0
     dropout_rate: float = 0.0
     latent: LatentSpec | None = None
+
+    @property
+    def kind(self) -> str:
+        """The mixer's row in `mixers.MIXERS`."""
+        return "latent_attention" if self.latent else "attention"
 
     @property
     def value_dim(self) -> int:
@@ -52,14 +63,20 @@ class AttentionSpec:
 
     @property
     def cached_shapes(self) -> tuple[tuple[int, int], tuple[int, int]]:
-        """[heads, channels] of the key and of the value that one token hands to a `LayerCache`."""
+        """The [heads, channels] of the key and of the value that one token hands to a `LayerCache`."""
         if self.latent:
             return (1, self.latent.kv_rank + self.latent.rotary_dim), (1, self.latent.kv_rank)
         return (self.kv_heads, self.head_dim), (self.kv_heads, self.head_dim)
 
 
+# The spec of any token mixer. Each has `kind`, `window` and `cached_shapes`.
+MixerSpec = AttentionSpec
+
+
 @dataclasses.dataclass(frozen=True)
 class MlpSpec:
+    """A dense feed-forward layer, with one input projection for each activation."""
+
     hidden: int
     activations: tuple[str, ...]
     fused: bool = False
@@ -86,13 +103,20 @@ class MoeSpec:
 
 @dataclasses.dataclass(frozen=True)
 class BlockSpec:
-    attention: AttentionSpec
+    """One decoder block: a token mixer, then a feed-forward layer that is dense, of experts, or both."""
+
+    mixer: MixerSpec
     mlp: MlpSpec | None  # Beside `moe`, it is the shared experts.
     moe: MoeSpec | None = None
     post_attention_norm: bool = False
     post_mlp_norm: bool = False
     # parallel: both branches read the block's input. parallel_shared_norm: and through one norm.
     residual: Literal["sequential", "parallel", "parallel_shared_norm"] = "sequential"
+
+    @property
+    def attention(self) -> AttentionSpec:
+        """The mixer, for code that can describe softmax attention alone."""
+        return self.mixer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,6 +130,8 @@ class GroupSpec:
 
 @dataclasses.dataclass(frozen=True)
 class ModelSpec:
+    """A whole architecture. The weights, their count and the FLOPs all follow from it."""
+
     vocab_size: int
     embed: int
     groups: tuple[GroupSpec, ...]
@@ -118,7 +144,7 @@ class ModelSpec:
     learned_positions: int = 0
     sinusoidal_positions: bool = False
     init_std: float = 0.0  # 0: each weight's usual initialiser.
-    mtp_depths: int = 0  # Each is one more block, like the last.
+    mtp_depths: int = 0  # Of multi-token prediction.
     mtp_weight: float = 0.0
     stored_names: tuple[tuple[str, str], ...] = ()  # Parts of a block for which MaxText's family has other names.
 
@@ -126,11 +152,25 @@ class ModelSpec:
     def padded_vocab_size(self) -> int:
         return self.vocab_size + -self.vocab_size % self.vocab_multiple
 
-    def init(self, usual: Init, ends_branch: bool = False) -> Init:
-        if not self.init_std:
-            return usual
-        return Init("normal", self.init_std * ((2 * len(self.blocks)) ** -0.5 if ends_branch else 1))
-
     @property
     def blocks(self) -> list[BlockSpec]:
+        """Every block of the decoder, in order. They may all differ, so none stands for the others."""
         return [block for group in self.groups for _ in range(group.repeats) for _, block in group.pattern]
+
+    @property
+    def moe(self) -> MoeSpec | None:
+        """The experts, which are alike in every block that has any."""
+        return next((block.moe for block in self.blocks if block.moe), None)
+
+    @property
+    def mtp_block(self) -> BlockSpec:
+        """The block of each depth of multi-token prediction, which copies the decoder's last."""
+        return self.blocks[-1]
+
+    def init(self, usual: Init, ends_branch: bool = False) -> Init:
+        """Returns a weight's initialiser. Under `init_std`, as in GPT-2, a branch's last matrix shrinks with depth."""
+        if not self.init_std:
+            return usual
+        if ends_branch:
+            return Init("normal", self.init_std * (2 * len(self.blocks)) ** -0.5)
+        return Init("normal", self.init_std)

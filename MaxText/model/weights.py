@@ -1,6 +1,7 @@
-"""Weights are declared in NNX modules and live outside them, in a plain tree."""
+"""How weights are declared. NNX modules declare them, and their values live outside the modules, in a plain tree."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, Generic, Literal, TypeVar
 
 import jax
@@ -9,25 +10,43 @@ from flax import nnx
 Tree = dict[str, Any]
 Module = TypeVar("Module", bound=nnx.Module)
 
+# embedding: a table of tokens or positions.  head: the map to the logits.  matrix: a linear map inside a block.
+# vector: a norm's scale, or a bias.  router: the map that scores the experts.
+Role = Literal["embedding", "head", "matrix", "vector", "router"]
+
 
 @dataclasses.dataclass(frozen=True)
 class Init:
+    """The distribution of a weight's first values."""
+
     kind: Literal["normal", "truncated", "constant"]
-    scale: float | tuple[float, ...]  # The deviation or the constant. A tuple has one for each entry of axis 1.
+    scale: float | tuple[float, ...]  # The standard deviation or the constant. A tuple has one per entry of axis 1.
 
 
 ZEROS = Init("constant", 0.0)
+ONES = Init("constant", 1.0)
 
 
 @dataclasses.dataclass(frozen=True)
 class WeightSpec:
-    """Shape, logical axes and initialiser of one layer's weight, and how the layers are stacked."""
+    """One weight of one layer, and how the layers' copies of it are stacked into the stored array.
+
+    Optimizers and quantization ask a weight for its `role` and its axes, and never look at its name.
+    """
 
     shape: tuple[int, ...]
-    axes: tuple[str | None, ...]
+    axes: tuple[str | None, ...]  # The logical name of each axis, which `logical_axis_rules` maps to the mesh.
     init: Init
-    layers: int = 0
+    role: Role
+    input_axes: tuple[int, ...] = ()  # Those that a linear map sums over.
+    batch_axes: tuple[int, ...] = ()  # Those that hold separate maps side by side: experts, or fused projections.
+    layers: int = 0  # 0: the weight is not stacked.
     layer_axis: int = 0
+
+    @property
+    def is_layer_matrix(self) -> bool:
+        """Whether this is a matrix of the decoder's stacked layers. Those of multi-token prediction are not."""
+        return self.role == "matrix" and self.layers > 0
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -37,24 +56,50 @@ class WeightSpec:
     def stored_axes(self) -> tuple[str | None, ...]:
         return self._with_layers(self.axes, "layers")
 
+    @property
+    def stored_input_axes(self) -> tuple[int, ...]:
+        return self._stored_indices(self.input_axes)
+
+    @property
+    def stored_output_axes(self) -> tuple[int, ...]:
+        others = self.input_axes + self.batch_axes
+        return self._stored_indices([axis for axis in range(len(self.shape)) if axis not in others])
+
     def _with_layers(self, entries: tuple[Any, ...], entry: Any) -> tuple[Any, ...]:
-        return (*entries[: self.layer_axis], entry, *entries[self.layer_axis :]) if self.layers else entries
+        if not self.layers:
+            return entries
+        return (*entries[: self.layer_axis], entry, *entries[self.layer_axis :])
+
+    def _stored_indices(self, axes: Sequence[int]) -> tuple[int, ...]:
+        if not self.layers:
+            return tuple(axes)
+        return tuple(axis + 1 if axis >= self.layer_axis else axis for axis in axes)
 
 
-def declare(shape: tuple[int, ...], axes: tuple[str | None, ...], init: Init) -> Any:
-    return nnx.Param(WeightSpec(shape, axes, init))
+def declare(
+    shape: tuple[int, ...],
+    axes: tuple[str | None, ...],
+    init: Init,
+    role: Role,
+    input_axes: tuple[int, ...] = (),
+    batch_axes: tuple[int, ...] = (),
+) -> Any:
+    """Returns a module's parameter. It holds a `WeightSpec` until `Blueprint.bind` gives it an array."""
+    return nnx.Param(WeightSpec(shape, axes, init, role, input_axes, batch_axes))
 
 
 class Blueprint(Generic[Module]):
-    """A module split once into its structure and its declared weights."""
+    """A module, split once into its structure and the tree of its `WeightSpec`s."""
 
     def __init__(self, module: Module) -> None:
         self._structure, state = nnx.split(module)
         self.weights: Tree = nnx.to_pure_dict(state)
 
     def bind(self, params: Tree) -> Module:
+        """Returns the module, ready to call with these values."""
         return nnx.merge(self._structure, params)
 
 
 def path_name(path: Any) -> str:
+    """Returns a leaf's name, such as `decoder/layers/mlp/wo/kernel`."""
     return jax.tree_util.keystr(path, simple=True, separator="/")

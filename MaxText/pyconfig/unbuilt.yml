@@ -310,9 +310,9 @@ groups:
   - verdict: refused
     reason: maxloom has no such option for the gradients, the optimizer or its schedule
     defaults: {
-      grad_dtype: float32, cast_grads_after_all_reduce: false, use_qk_clip: false, qk_clip_threshold: 100.0,
+      cast_grads_after_all_reduce: false, use_qk_clip: false, qk_clip_threshold: 100.0,
       wsd_decay_steps_fraction: 0.1, wsd_decay_style: linear, param_update_stochastic_rounding: false,
-      trainable_parameters_mask: [], muon_type: optax_muon, muon_beta: 0.95, muon_weight_decay: 0,
+      muon_type: optax_muon, muon_beta: 0.95, muon_weight_decay: 0,
       muon_consistent_rms: null, muon_include_routers: true, muon_per_head_qkv: false,
     }
   - verdict: refused

@@ -26,6 +26,7 @@ from MaxText.training.optimizer import build_optimizer
 from MaxText.training.preference import Preference
 from MaxText.training.schedule import learning_rate_schedule
 from MaxText.training.step import TrainStep
+from MaxText.training.trainable import Freeze
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,11 +47,19 @@ class Job:
         return NamedSharding(layout.mesh, partition(layout.dividing(self.config.mesh.data_sharding[0], rows)))
 
     def lower(self) -> Any:
-        rows, sharding = self.plan.rows, self.batch_sharding(self.plan.rows)
-        batch = (
-            jax.ShapeDtypeStruct((rows, self.plan.length), x.dtype, sharding=sharding) for x in Batch.padding(1, 1)
-        )
-        return self.train_step.jitted().lower(self.train_step.abstract_state, Batch(*batch))
+        """Returns the train step, lowered for these devices and ready to compile."""
+        return self.train_step.jitted().lower(self.train_step.abstract_state, self._abstract_batch(self.plan.rows))
+
+    def lower_evaluation(self) -> Any:
+        """Returns the evaluation step in the same way."""
+        state = self.train_step.abstract_state
+        eval_step = jax.jit(self.train_step.eval_step, out_shardings=self.model.execution.layout.sharding())
+        return eval_step.lower(state.params, state.buffers, self._abstract_batch(self.plan.evaluation))
+
+    def _abstract_batch(self, rows: int) -> Batch:
+        shape = (rows, self.plan.length)
+        sharding = self.batch_sharding(rows)
+        return Batch(*(jax.ShapeDtypeStruct(shape, array.dtype, sharding=sharding) for array in Batch.padding(1, 1)))
 
     def step_cost(self) -> StepCost:
         mesh, spec = self.model.execution.layout.mesh, self.model.spec
@@ -123,13 +132,16 @@ def build_train_step(config: Config, model: Transformer, plan: BatchPlan, steps:
     keys, objective = config.preference, NextToken(model, config.optimizer.z_loss_multiplier)
     if keys.use_dpo:
         objective = Preference(model, beta=keys.dpo_beta, smoothing=keys.dpo_label_smoothing)
+    freeze = Freeze.all_but(config.optimizer.trainable_parameters_mask, model.weights)
     return TrainStep(
         model=model,
         objective=objective,
-        optimizer=build_optimizer(config.optimizer, {"params": model.weights}),
+        optimizer=build_optimizer(config.optimizer, {"params": freeze.trainable(model.weights)}),
         schedule=learning_rate_schedule(config.optimizer, steps),
         guard=Guard(config.guards),
+        freeze=freeze,
         accumulation=plan.accumulation,
         clip=config.optimizer.gradient_clipping_threshold,
+        grad_dtype=config.optimizer.grad_dtype,
         dropout_seed=config.run.init_weights_seed if config.run.enable_dropout else None,
     )

@@ -40,7 +40,9 @@ def find_start(job: Job, data: Data, checkpoints: Checkpoints | None, on_event: 
                 f"This run holds parameters alone. Choose a new run_name, and add load_parameters_path={items}"
             )
         allowed = resume_check.check(job, data.identity, candidates[0].metadata)
-        saved, state = _first_readable(job, candidates, new_optimizer="opt_type" in allowed)
+        saved, state = _first_readable(
+            job, candidates, new_optimizer=bool(allowed & {"opt_type", "trainable_parameters_mask"})
+        )
         on_event(
             "checkpoint_restored",
             step=saved.step,

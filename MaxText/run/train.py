@@ -14,6 +14,7 @@ from MaxText.checkpoint.manager import Checkpoints
 from MaxText.data.batch import BatchWithState, Source
 from MaxText.data.prefetch import Prefetcher
 from MaxText.errors import MaxloomError, Refusal
+from MaxText.evaluation.losses import LossEvaluator
 from MaxText.parallel import hosts
 from MaxText.pyconfig import Config
 from MaxText.run import resume_check
@@ -21,69 +22,88 @@ from MaxText.run.compile import compiled_step, start_for_training
 from MaxText.run.folder import RunFolder
 from MaxText.run.inputs.loader import Data, open_data
 from MaxText.run.job import Job, build_job
-from MaxText.run.resume import find_start
+from MaxText.run.resume import Start, find_start
 from MaxText.telemetry.events import EventLog
 from MaxText.telemetry.profiler import Profiler
 from MaxText.telemetry.recorder import Recorder
 from MaxText.telemetry.sinks import Attempt
 from MaxText.telemetry.watchdog import Watchdog
 from MaxText.training import guards
-from MaxText.training.evaluation import Evaluator
-from MaxText.training.loop import Loop, Progress
+from MaxText.training.callbacks import Checkpointing, Evaluation, Profiling, has_reached
+from MaxText.training.loop import Callback, Loop, Progress
 from MaxText.training.state import shardings
 from MaxText.training.stopping import Stop
 
 
 def train_run(config: Config) -> Progress:
+    """Sets up one attempt at the run, and hands it to the loop. A fault in a `hosts.together` block ends all hosts."""
     folder = RunFolder.named(config.run)
     resume_check.check_allowed_names(config)
     events = EventLog(config.telemetry, folder.path)
+    stop = Stop()
     with contextlib.ExitStack() as stack:
         watchdog = stack.enter_context(contextlib.closing(Watchdog(config.telemetry)))
         config, devices = start_for_training(config)
         job = build_job(config, devices)  # Refuses a bad shape or mesh before any data is read.
-        mesh = job.model.execution.layout.mesh
-        stop = Stop()
         if jax.process_count() > 1:  # One host cannot leave alone. A lone process may, until it has work to save.
             stack.enter_context(stop.on_signals())
+
+        # Open the data and the run's folder, and find the state to start from.
         with hosts.together():
             profiler = stack.enter_context(contextlib.closing(Profiler(config.telemetry, folder.path, stop.fail)))
             data = open_data(config)
-            if not data.train.packed and not (data.evaluation and data.evaluation.packed):
+            if not _is_packed(data):
                 job = build_job(config, devices, packed=False)
             job.describe()
             hosts.from_first(_claim, folder, config, stop, stack)
-            checkpoints = None
-            if config.checkpoint.enable_checkpointing:
-                checkpoints = Checkpoints(folder.checkpoints, config.checkpoint, mesh, stop.fail, events.checkpoint)
-                stack.callback(checkpoints.close)
+            checkpoints = _open_checkpoints(job, folder, stop, events, stack)
             start = find_start(job, data, checkpoints, events.checkpoint)
-        steps, evaluator = range(int(start.state.step), job.steps), _evaluator(job, data.evaluation)
-        eval_pending = start.eval_pending and evaluator is not None
-        if not (steps or eval_pending) or 0 < (start.eval_loss or 0) <= config.run.target_eval_loss:
+        steps = range(int(start.state.step), job.steps)
+        eval_pending = start.eval_pending and data.evaluation is not None
+        progress = Progress(steps.start, eval_loss=start.eval_loss, eval_pending=eval_pending)
+        has_work = bool(steps) or eval_pending
+        if not has_work or has_reached(start.eval_loss, config.run.target_eval_loss):
             console.say(f"The run is already finished, after {steps.start} steps.")
-            return Progress(steps.start, eval_loss=start.eval_loss)
+            return progress
+
+        # Compile while the first batches load. Only then is anything written.
         with hosts.together():
             prefetcher = Prefetcher(data.train, job.plan.rows, job.batch_sharding(job.plan.rows), start.data_states)
             stack.callback(prefetcher.close)
-            train_step = _checked_step(job) if config.guards.max_checkify else compiled_step(job)
-            first = next(prefetcher)  # Data that does not fit the checkpoint is refused before anything is written.
-            deliveries: Iterator[BatchWithState] = itertools.chain([first], prefetcher)
-            if config.run.reuse_example_batch:
-                deliveries = itertools.repeat(first)
+            train_step = _checkified_step(job) if config.guards.max_checkify else compiled_step(job)
+            batches = _started(prefetcher, config.run.reuse_example_batch)
             hosts.from_first(_write_settings, folder, config, data)
             attempt = Attempt(folder.path, start.run_id, steps, eval_pending, config.flat())
             recorder = Recorder(
                 config.telemetry, attempt, job.step_cost(), events, watchdog.feed, stop.fail, lambda: stop.evicted
             )
             stack.enter_context(recorder)
+
         stack.enter_context(stop.on_signals())
-        metadata = resume_check.describe(job, data.identity) | {"run_id": start.run_id}
-        loop = Loop(config.run, train_step, deliveries, recorder, profiler, evaluator, checkpoints, stop, metadata)
-        return loop.run(start.state, steps, start.eval_loss, eval_pending)
+        callbacks = _callbacks(job, data, start, profiler, checkpoints)
+        return Loop(train_step, batches, steps, start.state, progress, callbacks, recorder, stop).run()
+
+
+def _callbacks(
+    job: Job, data: Data, start: Start, profiler: Profiler, checkpoints: Checkpoints | None
+) -> list[Callback]:
+    """Returns what happens beside the steps, in order. A checkpoint holds its step's evaluation, so it comes after."""
+    keys = job.config.run
+    callbacks: list[Callback] = [Profiling(profiler)]
+    if data.evaluation is not None:
+        callbacks.append(Evaluation(_loss_evaluator(job, data.evaluation), keys.eval_interval, keys.target_eval_loss))
+    metadata = resume_check.describe(job, data.identity) | {"run_id": start.run_id}
+    callbacks.append(Checkpointing(checkpoints, metadata))
+    return callbacks
+
+
+def _is_packed(data: Data) -> bool:
+    """Whether any sequence may hold several documents. If none does, attention needs no segment ids."""
+    return any(source.packed for source in (data.train, data.evaluation) if source is not None)
 
 
 def _claim(folder: RunFolder, config: Config, stop: Stop, stack: contextlib.ExitStack) -> None:
+    """Locks the run's folder until `stack` closes."""
     with _refusing_bad_storage(folder):
         stack.enter_context(lock.hold(folder.path, stop.evict))
     if not config.checkpoint.enable_checkpointing and trees.saved_steps(folder.checkpoints):
@@ -91,6 +111,23 @@ def _claim(folder: RunFolder, config: Config, stop: Stop, stack: contextlib.Exit
             f"{folder.path} has checkpoints, and enable_checkpointing=false would overwrite their config and metrics.\n"
             "Choose another run_name."
         )
+
+
+def _open_checkpoints(
+    job: Job, folder: RunFolder, stop: Stop, events: EventLog, stack: contextlib.ExitStack
+) -> Checkpoints | None:
+    keys = job.config.checkpoint
+    if not keys.enable_checkpointing:
+        return None
+    checkpoints = Checkpoints(folder.checkpoints, keys, job.model.execution.layout.mesh, stop.fail, events.checkpoint)
+    stack.callback(checkpoints.close)
+    return checkpoints
+
+
+def _started(prefetcher: Prefetcher, reuse_first: bool) -> Iterator[BatchWithState]:
+    """Takes the first batch now, so that data that does not fit the checkpoint is refused before any step."""
+    first = next(prefetcher)
+    return itertools.repeat(first) if reuse_first else itertools.chain([first], prefetcher)
 
 
 def _write_settings(folder: RunFolder, config: Config, data: Data) -> None:
@@ -111,14 +148,16 @@ def _refusing_bad_storage(folder: RunFolder) -> Iterator[None]:
         raise Refusal(f"{folder.path} cannot be written: {reason}. Check base_output_directory.") from None
 
 
-def _checked_step(job: Job) -> Any:
-    outputs = shardings(job.train_step.abstract_state), job.model.execution.layout.sharding()
-    return guards.checked(job.train_step, outputs)
+def _checkified_step(job: Job) -> Any:
+    replicated = job.model.execution.layout.sharding()
+    return guards.checkified(job.train_step, shardings(job.train_step.abstract_state), replicated)
 
 
-def _evaluator(job: Job, source: Source | None) -> Evaluator | None:
-    if source is None:
-        return None
-    rows, batches = job.plan.evaluation, job.config.run.eval_steps
-    open_prefetcher = functools.partial(Prefetcher, source, rows, job.batch_sharding(rows))
-    return Evaluator(job.train_step, open_prefetcher, batches if batches > 0 else None)
+def _loss_evaluator(job: Job, source: Source) -> LossEvaluator:
+    rows = job.plan.evaluation
+    eval_steps = job.config.run.eval_steps
+    return LossEvaluator(
+        compile_step=lambda: job.lower_evaluation().compile(),
+        open_batches=functools.partial(Prefetcher, source, rows, job.batch_sharding(rows)),
+        max_batches=eval_steps if eval_steps > 0 else None,
+    )

@@ -14,14 +14,18 @@ from MaxText.model.weights import Tree
 from MaxText.pyconfig.sections.checkpoint import GuardKeys
 
 _SKIPS_UNTIL_DIVERGED = 10
-_WARMUP, _MEMORY = 16, 128  # Steps before a spike can be told, and steps that count as recent.
+_WARMUP_STEPS = 16  # Before a spike can be told.
+_RECENT_STEPS = 128  # That the running mean and variance cover.
 _DEVIATIONS = 6.0
 _LEAST_RISE = (0.1, 1.0)  # Of the loss and the gradient norm, as shares of their means; a flat curve has no spread.
 
 
 @dataclasses.dataclass(frozen=True)
 class Guard:
-    """The part that runs on the device."""
+    """Runs on the device, and rejects a step that is not finite or, under `skip_step_on_spikes`, is a spike.
+
+    Its buffers hold the running mean and variance of the pair [loss, gradient norm].
+    """
 
     keys: GuardKeys
 
@@ -31,60 +35,69 @@ class Guard:
         return {"count": jnp.int32(0), "mean": jnp.zeros(2, jnp.float32), "variance": jnp.zeros(2, jnp.float32)}
 
     def should_apply(self, buffers: Tree, loss: jax.Array, grad_norm: jax.Array) -> tuple[jax.Array, Tree]:
-        """Whether to apply the update, and the guard's buffers after it."""
+        """Returns whether to apply the update, and the guard's buffers after this step."""
         finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
         if not self.keys.skip_step_on_spikes:
             return finite, buffers
-        seen = jnp.stack([loss, grad_norm]).astype(jnp.float32)
-        count, mean, variance = buffers["count"], buffers["mean"], buffers["variance"]
+        observed = jnp.stack([loss, grad_norm]).astype(jnp.float32)
+        count = buffers["count"]
+        mean = buffers["mean"]
+        variance = buffers["variance"]
         margin = jnp.maximum(_DEVIATIONS * jnp.sqrt(variance), jnp.array(_LEAST_RISE) * jnp.abs(mean))
-        limit = jnp.where((count >= _WARMUP) & (margin > 0), mean + margin, jnp.inf)
+        limit = jnp.where((count >= _WARMUP_STEPS) & (margin > 0), mean + margin, jnp.inf)
+
         # A spike counts as the limit: one cannot hide the next, and a lasting rise is accepted after some steps.
-        distance, rate = jnp.minimum(seen, limit) - mean, 1 / jnp.minimum(count + 1, _MEMORY)
+        distance = jnp.minimum(observed, limit) - mean
+        share = 1 / jnp.minimum(count + 1, _RECENT_STEPS)
         updated = {
             "count": count + 1,
-            "mean": mean + rate * distance,
-            "variance": (1 - rate) * (variance + rate * distance**2),
+            "mean": mean + share * distance,
+            "variance": (1 - share) * (variance + share * distance**2),
         }
         kept = jax.tree.map(lambda new, old: jnp.where(finite, new, old), updated, buffers)
-        return finite & (seen <= limit).all(), kept
+        return finite & (observed <= limit).all(), kept
 
 
 class DivergenceMonitor:
-    """The part that reads each step's metrics on the host."""
+    """Reads each step's metrics on the host. It reports skipped steps, and raises `Divergence`."""
 
     def __init__(self) -> None:
-        self.skips = 0  # Steps in a row that were not finite.
+        self.nonfinite_steps = 0  # In a row, up to the last one read.
         self.weights_are_finite = True
 
     def observe(self, step: int, metrics: Mapping[str, Any]) -> None:
-        loss, norm = float(metrics["learning/loss"]), float(metrics["learning/raw_grad_norm"])
-        skipped, values = metrics["learning/skipped"], f"loss {loss:.4g}, gradient norm {norm:.4g}"
-        self.skips = self.skips + 1 if skipped and not math.isfinite(loss + norm) else 0
+        loss = float(metrics["learning/loss"])
+        grad_norm = float(metrics["learning/raw_grad_norm"])
+        skipped = bool(metrics["learning/skipped"])
+        finite = math.isfinite(loss) and math.isfinite(grad_norm)
+        self.nonfinite_steps = self.nonfinite_steps + 1 if skipped and not finite else 0
         if skipped:
-            console.warn(
-                f"step {step} is {'not finite' if self.skips else 'a spike'} ({values}); its update was skipped."
-            )
-        if self.skips == _SKIPS_UNTIL_DIVERGED:
-            raise Divergence(f"The run has diverged: steps {step - self.skips + 1} to {step} were all not finite.")
+            fault = "a spike" if finite else "not finite"
+            values = f"loss {loss:.4g}, gradient norm {grad_norm:.4g}"
+            console.warn(f"step {step} is {fault} ({values}); its update was skipped.")
+        if self.nonfinite_steps == _SKIPS_UNTIL_DIVERGED:
+            first = step - self.nonfinite_steps + 1
+            raise Divergence(f"The run has diverged: steps {first} to {step} were all not finite.")
         if not math.isfinite(metrics["learning/param_norm"]):
             self.weights_are_finite = False
             raise Divergence(f"The run has diverged: the norm of the weights is not finite after step {step}.")
 
 
-def checked(train_step: Callable[..., Any], outputs: Any) -> Callable[..., Any]:
-    """The step under `max_checkify`. It keeps its input, so that the state before a fault can be saved."""
+def checkified(train_step: Callable[..., Any], state_shardings: Any, replicated: Any) -> Callable[..., Any]:
+    """Returns the step under `max_checkify`. It keeps its input, so that the state before a fault can be saved."""
     from jax.experimental import checkify
 
-    watched = checkify.checkify(train_step, checkify.nan_checks | checkify.index_checks)
-    compiled = jax.jit(watched, out_shardings=(outputs[1], outputs))
+    checked = checkify.checkify(train_step, checkify.nan_checks | checkify.index_checks)
+    compiled = jax.jit(checked, out_shardings=(replicated, (state_shardings, replicated)))
 
     def step(state: Any, batch: Any) -> Any:
         error, result = compiled(state, batch)
-        if (fault := error.get_exception()) is not None:
-            frames = getattr(fault.traceback_info, "frames", ())
-            place = next((f" at {f.file_name}:{f.line_num}" for f in frames if "/MaxText/" in f.file_name), "")
-            raise Divergence(f"max_checkify stopped step {int(state.step)}: {str(fault).strip(' .')}{place}.")
-        return result
+        fault = error.get_exception()
+        if fault is None:
+            return result
+        frames = getattr(fault.traceback_info, "frames", ())
+        places = [f" at {frame.file_name}:{frame.line_num}" for frame in frames if "/MaxText/" in frame.file_name]
+        place = places[0] if places else ""
+        raise Divergence(f"max_checkify stopped step {int(state.step)}: {str(fault).strip(' .')}{place}.")
 
     return step

@@ -1,36 +1,64 @@
 """The training loop. Step n + 1 is dispatched before step n is read, so the device never waits for the host."""
 
+import contextlib
 import dataclasses
 import itertools
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 
 from MaxText import console
-from MaxText.checkpoint import trees
-from MaxText.checkpoint.manager import Checkpoints
-from MaxText.checkpoint.store import Contents
 from MaxText.data.batch import Batch, BatchWithState, State
 from MaxText.errors import Divergence
-from MaxText.pyconfig.sections.run import RunKeys
-from MaxText.telemetry.profiler import Profiler
 from MaxText.telemetry.recorder import Recorder
-from MaxText.training.evaluation import Evaluator
 from MaxText.training.guards import DivergenceMonitor
+from MaxText.training.objective import Metrics
 from MaxText.training.state import TrainState
-from MaxText.training.step import Metrics
 from MaxText.training.stopping import Stop
 
 
-class Progress(NamedTuple):
+@dataclasses.dataclass
+class Progress:
+    """What the host knows of a run: all that holds after the last step that it has read."""
+
     steps: int  # Completed in the whole run.
-    loss: float | None = None
+    loss: float | None = None  # None until this attempt has read a step.
     eval_loss: float | None = None
+    eval_pending: bool = False  # A stop has cut an evaluation short, so the next attempt begins with it.
+    data_state: State | None = None  # None until this attempt has read a step.
+    metrics: dict[str, Any] = dataclasses.field(default_factory=dict)  # Of that step, and of its evaluation.
 
 
-class _InFlight(NamedTuple):
+class Callback:
+    """Something that happens beside the steps. The loop calls its callbacks in their order, on every host."""
+
+    def on_start(self, loop: "Loop") -> None:
+        """Runs before this attempt's first step."""
+
+    def around_dispatch(self, loop: "Loop", step: int) -> contextlib.AbstractContextManager[None]:
+        """Wraps the call that hands a step to the device, which uses up `loop.state`."""
+        return contextlib.nullcontext()
+
+    def needs_state(self, loop: "Loop", step: int) -> bool:
+        """Whether `after_step` will read `loop.state`. If so, the next step waits, and the device idles meanwhile."""
+        return False
+
+    def after_step(self, loop: "Loop", step: int) -> None:
+        """Runs once the step is logged. Unless `loop.is_idle`, `loop.state` already belongs to the next step."""
+
+    def on_end(self, loop: "Loop") -> None:
+        """Runs after the last step, also when a signal or a failure ends the run."""
+
+    def on_divergence(self, loop: "Loop") -> list[str]:
+        """Runs in place of `on_end` if the run has diverged. Returns lines for the error message."""
+        return []
+
+
+class _Dispatched(NamedTuple):
+    """A step that the device may still be running."""
+
     step: int
     metrics: dict[str, Any]
     data_state: State
@@ -38,126 +66,107 @@ class _InFlight(NamedTuple):
 
 @dataclasses.dataclass
 class Loop:
-    keys: RunKeys
+    """Runs the steps of one attempt. Evaluating, saving and profiling are among its `callbacks`."""
+
     train_step: Callable[[TrainState, Batch], tuple[TrainState, Metrics]]
-    deliveries: Iterator[BatchWithState]
+    batches: Iterator[BatchWithState]
+    steps: range
+    state: TrainState
+    progress: Progress
+    callbacks: Sequence[Callback]
     recorder: Recorder
-    profiler: Profiler
-    evaluator: Evaluator | None
-    checkpoints: Checkpoints | None
     stop: Stop
-    metadata: dict[str, Any]  # Saved with each checkpoint.
 
-    def run(self, state: TrainState, steps: range, eval_loss: float | None, eval_pending: bool) -> Progress:
-        """`eval_owed`: the last attempt was stopped before it had evaluated this state."""
-        self._state, self._progress, self._eval_pending = state, Progress(steps.start, None, eval_loss), eval_pending
-        self._monitor, self._input_wait = DivergenceMonitor(), 0.0
-        self._in_flight: _InFlight | None = None
-        self._data_state: State | None = None  # None until a step has been read.
-        self._evaluated = steps.start - eval_pending
+    def __post_init__(self) -> None:
+        self.monitor = DivergenceMonitor()
+        self.finished = False  # A callback may set it, if it does so on all hosts at the same step.
+        self.stop_requested = False  # A callback may set it on any host. The hosts then agree on a last step.
+        self._running: _Dispatched | None = None
+        self._data_ended = False
+        self._step_started = 0.0
+        self._input_wait = 0.0
+
+    def run(self) -> Progress:
+        """Trains until the steps or the data end, or something stops the run. Raises what did, if it was a fault."""
         try:
-            if not (eval_pending and self._evaluate()):
-                self._train(steps)
+            for callback in self.callbacks:
+                callback.on_start(self)
+            if not self.finished:
+                self._train()
         except Divergence as divergence:
-            self._abandon(divergence)
-        self.profiler.close()
-        if not self.stop.agreed or self._progress.steps == steps.stop:
-            self._evaluate()
-        if self.checkpoints and self._data_state is not None and self.stop.may_save():
-            with self.recorder.timing("checkpoint"):
-                self.checkpoints.save_last(self._progress.steps - 1, self._contents(), self.recorder.flush())
+            notes = [line for callback in self.callbacks for line in callback.on_divergence(self)]
+            advice = "Lower learning_rate, or check the data at those steps."
+            raise Divergence("\n".join([str(divergence), *notes]) + f" {advice}") from None
+        for callback in self.callbacks:
+            callback.on_end(self)
         self.recorder.flush().result()
-        if self.stop.agreed:
-            console.say(f"Stopped after {self._progress.steps} steps. {self._restart_point()}")
         self.stop.conclude()
-        return self._progress
+        return self.progress
 
-    def _train(self, steps: range) -> None:
-        deliveries = self.stop.until_asked(self._timed(itertools.islice(self.deliveries, len(steps))))
-        self._clock, due = time.perf_counter(), None
-        for step, delivery in enumerate(deliveries, steps.start):
-            with self.profiler.around(step, lambda: jax.block_until_ready(self._state)):
-                try:
-                    self._state, metrics = self.train_step(self._state, delivery.batch)
-                except Divergence:
-                    self._read()
-                    raise
-            if not self._read(then=_InFlight(step, metrics | delivery.metrics, delivery.state)):
-                return
-            evaluate = self.evaluator and (step + 1) % self.keys.eval_interval == 0
-            if due is None and self.checkpoints and self.checkpoints.is_due(step):
-                due = step
-            if evaluate or due is not None or self._monitor.skips:
-                if not self._read() or (evaluate and self._evaluate()):
-                    return
-                # Weights that have just given a NaN may be its cause, so a save waits for the next sound step.
-                if due is not None and not self._monitor.skips and step != steps[-1]:
-                    self._save(due)
-                    due = None
-                self._clock = time.perf_counter()
-        self._read()
+    def _train(self) -> None:
+        batches = self.stop.until_asked(self._timed_batches(), lambda: self.stop_requested)
+        self._step_started = time.perf_counter()
+        for step, loaded in enumerate(batches, self.steps.start):
+            previous = self._running
+            self._running = self._dispatch(step, loaded)
+            if previous:
+                self._complete(previous)  # While the device runs this step.
+            if self.monitor.nonfinite_steps or any(callback.needs_state(self, step) for callback in self.callbacks):
+                self._complete_running()
+            if self.finished:
+                break
+        self._complete_running()
+        if self._data_ended:
+            console.say(f"The data has ended after {self.progress.steps} steps, as num_epoch asks.")
 
-    def _timed(self, deliveries: Iterator[BatchWithState]) -> Iterator[BatchWithState]:
-        """Counts a wait for data unless the device has stayed busy throughout."""
+    def _complete(self, dispatched: _Dispatched) -> None:
+        """Waits for a step and logs it. Then the callbacks evaluate and save."""
+        step = dispatched.step
+        metrics = jax.device_get(dispatched.metrics)
+        now = time.perf_counter()
+        self.recorder.step(step, now - self._step_started, self._input_wait, metrics)
+        self._step_started = now
+        self._input_wait = 0.0
+        self.progress.steps = step + 1
+        self.progress.loss = float(metrics["learning/loss"])
+        self.progress.data_state = dispatched.data_state
+        self.progress.metrics = metrics
+        self.monitor.observe(step, metrics)
+        for callback in self.callbacks:
+            callback.after_step(self, step)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no step is running, so that `state` is the one that `progress` describes."""
+        return self._running is None
+
+    def _dispatch(self, step: int, loaded: BatchWithState) -> _Dispatched:
+        """Hands a step to the device, and returns without waiting for it."""
+        try:
+            with contextlib.ExitStack() as stack:
+                for callback in self.callbacks:
+                    stack.enter_context(callback.around_dispatch(self, step))
+                self.state, metrics = self.train_step(self.state, loaded.batch)
+        except Divergence:  # From max_checkify. The step before this one is sound, and still has to be logged.
+            self._complete_running()
+            raise
+        return _Dispatched(step, metrics | loaded.metrics, loaded.state)
+
+    def _complete_running(self) -> None:
+        dispatched = self._running
+        if dispatched:
+            self._running = None
+            self._complete(dispatched)
+            self._step_started = time.perf_counter()  # What the callbacks took is no part of the next step.
+
+    def _timed_batches(self) -> Iterator[BatchWithState]:
+        """Yields a batch for each step, until the data ends. A wait counts unless the device was busy throughout."""
         asked = time.perf_counter()
-        for delivery in deliveries:
-            if not self._in_flight or self._in_flight.metrics["learning/loss"].is_ready():
+        for loaded in itertools.islice(self.batches, len(self.steps)):
+            if loaded.ended:
+                self._data_ended = True
+                return
+            if self._running is None or self._running.metrics["learning/loss"].is_ready():
                 self._input_wait += time.perf_counter() - asked
-            yield delivery
+            yield loaded
             asked = time.perf_counter()
-
-    def _read(self, then: _InFlight | None = None) -> bool:
-        """Waits for the step in flight and records it. False if the data had ended before it."""
-        done, self._in_flight = self._in_flight, then
-        if not done:
-            return True
-        metrics = jax.device_get(done.metrics)
-        started, self._clock = self._clock, time.perf_counter()
-        if not metrics["learning/total_weights"]:
-            console.say(f"The data has ended after {done.step} steps, as num_epoch asks.")
-            return False
-        self.recorder.step(done.step, self._clock - started, self._input_wait, metrics)
-        self._progress = self._progress._replace(steps=done.step + 1, loss=float(metrics["learning/loss"]))
-        self._data_state, self._input_wait = done.data_state, 0.0
-        self._monitor.observe(done.step, metrics)
-        return True
-
-    def _evaluate(self) -> bool:
-        """True if the run should end: the target is reached, or a stop has cut the evaluation short."""
-        if not self.evaluator or self._evaluated == self._progress.steps:
-            return False
-        with self.recorder.timing("evaluation"):
-            metrics = None if self.stop.agreed else self.evaluator(self._state, self.stop)
-        self._eval_pending = metrics is None
-        if metrics is None:
-            return True
-        self._evaluated = self._progress.steps
-        self.recorder.evaluation(self._evaluated - 1, metrics)
-        self._progress = self._progress._replace(eval_loss=float(metrics["eval/avg_loss"]))
-        if reached := 0 < metrics["eval/avg_loss"] <= self.keys.target_eval_loss:
-            console.say(f"The evaluation loss has reached target_eval_loss={self.keys.target_eval_loss}.")
-        return bool(reached)
-
-    def _save(self, due: int) -> None:
-        if self.checkpoints and self.stop.may_save():
-            with self.recorder.timing("checkpoint"):  # It waits for the flush, so it is never ahead of the metrics.
-                self.checkpoints.save(self._progress.steps - 1, due, self._contents(), self.recorder.flush())
-
-    def _contents(self) -> Contents:
-        evaluation = {"eval_loss": self._progress.eval_loss, "eval_owed": self._eval_pending}
-        return Contents(trees.plain(self._state), self._data_state or {}, self.metadata | evaluation)
-
-    def _abandon(self, divergence: Divergence) -> NoReturn:
-        lines = [str(divergence)]
-        if self.checkpoints:
-            self.checkpoints.wait()
-            if self._monitor.weights_are_finite and self._data_state is not None and self.stop.may_save():
-                kept = self.checkpoints.save_aside(self._progress.steps - 1, self._contents(), self.recorder.flush())
-                lines += [f"Its last finite state is kept in {kept}, for load_full_state_path."] if kept else []
-        lines.append(f"{self._restart_point()} Lower learning_rate, or check the data at those steps.")
-        raise Divergence("\n".join(lines)) from None
-
-    def _restart_point(self) -> str:
-        if not self.checkpoints or self.checkpoints.newest is None:
-            return "No checkpoint was saved."
-        return f"The same command resumes from checkpoint {self.checkpoints.newest}."

@@ -7,38 +7,46 @@ import jax
 import jax.numpy as jnp
 
 from MaxText.data.batch import Batch
-from MaxText.kernels.dropout import subkey
-from MaxText.model.execution import Aux, Context
+from MaxText.model.execution import Aux, Context, is_mean
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
 from MaxText.training import expert_load
 
+Metrics = dict[str, jax.Array]
+
 
 class Sums(NamedTuple):
+    """An objective's result on one batch. Dividing by the batch's weight gives the means."""
+
     objective: jax.Array  # The one that is differentiated, with any auxiliary losses.
     loss: jax.Array  # Without them; what evaluation reports.
-    metrics: dict[str, jax.Array]  # Divided by the weight when reported. A vector has one value for each layer.
+    metrics: Metrics  # Divided by the weight when reported. A vector has one value for each layer.
     counts: dict[str, jax.Array] = {}  # Not reported, but handed to `Objective.adjusted`.
 
 
 class Objective(Protocol):
+    """A loss, as the train step uses it. `buffers` are its arrays that no gradient changes."""
+
     def initial_buffers(self, params: Tree) -> Tree:
-        """What it needs besides the parameters; kept in the state."""
+        """Returns the buffers of a new run. They are kept in the train state, and so in checkpoints."""
 
     def buffers_for(self, buffers: Tree, batch: Batch) -> Tree:
-        """The buffers that each micro batch of this batch is called with, which may describe the whole of it."""
+        """Returns the buffers that each micro batch of this batch is called with, which may describe the whole."""
 
     def weight(self, batch: Batch) -> jax.Array:
-        """What the sums of this batch are divided by."""
+        """Returns what the sums of this batch are divided by, such as its number of tokens."""
 
-    def __call__(self, params: Tree, buffers: Tree, batch: Batch, dropout_key: jax.Array | None) -> Sums: ...
+    def __call__(self, params: Tree, buffers: Tree, batch: Batch, dropout_key: jax.Array | None) -> Sums:
+        """Runs the model on a batch or a micro batch."""
 
     def adjusted(self, before: Tree, updated: Tree, counts: dict[str, jax.Array]) -> Tree:
-        """The optimizer's result, with those parameters replaced that follow a rule instead of a gradient."""
+        """Returns the optimizer's result, with those parameters replaced that follow a rule instead of a gradient."""
 
 
 @dataclasses.dataclass(frozen=True)
 class NextToken:
+    """Cross-entropy on the next token, plus the model's own losses: multi-token prediction and load balancing."""
+
     model: Transformer
     z_loss: float = 0.0
 
@@ -46,49 +54,67 @@ class NextToken:
         return {}
 
     def buffers_for(self, buffers: Tree, batch: Batch) -> Tree:
-        """A mean over something other than the weight needs its own divisor, and that of the whole batch."""
-        ahead = [_ahead(batch, depth).loss_weights.sum() for depth in range(1, self.model.spec.mtp_depths + 1)]
-        counts = {"rows": jnp.any(batch.segment_ids, axis=1).sum(), "ahead": ahead}
-        return {"weight_per": jax.tree.map(lambda count: self.weight(batch) / jnp.where(count, count, 1), counts)}
+        return buffers | {"rescaling": self._rescaling(batch)}
 
     def weight(self, batch: Batch) -> jax.Array:
         return batch.loss_weights.sum()
 
     def __call__(self, params: Tree, buffers: Tree, batch: Batch, dropout_key: jax.Array | None) -> Sums:
-        model, spec, weight = self.model, self.model.spec, self.weight(batch)
-        weight_per, kernel = (buffers or self.buffers_for(buffers, batch))["weight_per"], model.head_kernel(params)
+        model = self.model
+        spec = model.spec
+        weight = self.weight(batch)
+        rescaling = buffers.get("rescaling") or self._rescaling(batch)
+        kernel = model.head_kernel(params)
         hidden, aux = model.hidden(params, batch.inputs, Context(batch.positions, batch.segment_ids, dropout_key))
-        objective, loss = model.head.loss(hidden, kernel, batch.targets, batch.loss_weights, self.z_loss)
-        metrics = {name: value * weight for name, value in aux.items() if name.startswith("activ_")}
+        objective, loss, metrics, _ = self.main_loss(params, buffers, batch, hidden, kernel)
+        metrics |= {name: value * weight for name, value in aux.items() if is_mean(name)}
 
-        for depth, per_token in enumerate(weight_per["ahead"], 1):
-            ahead = _ahead(batch, depth)
-            tokens = Context(ahead.positions, ahead.segment_ids, subkey(dropout_key, len(spec.groups) + depth))
-            hidden, more = model.look_ahead(params, depth, hidden, ahead.inputs, tokens)
-            aux = _with_layer(aux, more)
-            mean = per_token * model.head.loss(hidden, kernel, ahead.targets, ahead.loss_weights).objective
-            metrics[f"learning/mtp_{depth}_loss"] = mean
-            objective += spec.mtp_weight / spec.mtp_depths * mean
+        for depth, factor in enumerate(rescaling["mtp_tokens"], 1):
+            ahead = _shifted(batch, depth)
+            context = Context(ahead.positions, ahead.segment_ids, dropout_key).folded(len(spec.groups) + depth)
+            hidden, depth_aux = model.look_ahead(params, depth, hidden, ahead.inputs, context)
+            aux = _with_layer(aux, depth_aux)
+            depth_loss = factor * model.head.loss(hidden, kernel, ahead.targets, ahead.loss_weights).objective
+            metrics[f"learning/mtp_{depth}_loss"] = depth_loss
+            objective += spec.mtp_weight / spec.mtp_depths * depth_loss
 
-        if not (moe := spec.blocks[-1].moe):
+        if not spec.moe:
             return Sums(objective, loss, metrics | {"learning/moe_lb_loss": jnp.zeros(())})
-        balance = moe.balance_weight * weight_per["rows"] * aux["moe_balance"].mean()
+        balance = spec.moe.balance_weight * rescaling["sequences"] * aux["moe_balance"].mean()
         metrics |= {name: value * weight for name, value in expert_load.describe(aux).items()}
-        counts = {"moe_visits": aux["moe_visits"]}
-        return Sums(objective + balance, loss, metrics | {"learning/moe_lb_loss": balance}, counts)
+        metrics["learning/moe_lb_loss"] = balance
+        return Sums(objective + balance, loss, metrics, {"expert_counts": aux["moe_visits"]})
+
+    def main_loss(self, params: Tree, buffers: Tree, batch: Batch, hidden: jax.Array, kernel: jax.Array) -> Sums:
+        """Returns the loss of the head's input [batch, length, embed] under its matrix [embed, vocabulary]."""
+        objective, cross_entropy = self.model.head.loss(hidden, kernel, batch.targets, batch.loss_weights, self.z_loss)
+        return Sums(objective, cross_entropy, {})
 
     def adjusted(self, before: Tree, updated: Tree, counts: dict[str, jax.Array]) -> Tree:
-        moe = self.model.spec.blocks[-1].moe
-        if not (moe and moe.biased):
-            return updated
-        return expert_load.steered(self.model, before, updated, counts["moe_visits"], moe.bias_rate)
+        moe = self.model.spec.moe
+        if moe and moe.biased:
+            return expert_load.steer_biases(self.model, before, updated, counts["expert_counts"], moe.bias_rate)
+        return updated
+
+    def _rescaling(self, batch: Batch) -> Tree:
+        """Returns weight / count for the losses that are means over another count than the batch's weight.
+
+        Such a loss is multiplied by its factor, so that dividing by the weight later leaves its own mean.
+        """
+        depths = range(1, self.model.spec.mtp_depths + 1)
+        counts = {
+            "mtp_tokens": [_shifted(batch, depth).loss_weights.sum() for depth in depths],
+            "sequences": jnp.any(batch.segment_ids, axis=1).sum(),
+        }
+        return jax.tree.map(lambda count: self.weight(batch) / jnp.where(count, count, 1), counts)
 
 
-def _ahead(batch: Batch, depth: int) -> Batch:
-    """Each position's neighbour `depth` further on. Where that lies past its document's end, there is padding."""
+def _shifted(batch: Batch, depth: int) -> Batch:
+    """Returns each position's neighbour `depth` further on, or padding where that lies past its document's end."""
     shifted = jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, depth)))[:, depth:], batch)
     return jax.tree.map(lambda x: jnp.where(shifted.segment_ids == batch.segment_ids, x, 0), shifted)
 
 
 def _with_layer(stacked: Aux, layer: Aux) -> Aux:
+    """Appends one block's aux to the [layers, ...] of the others."""
     return {name: jnp.concatenate([values, layer[name][None]]) for name, values in stacked.items()}

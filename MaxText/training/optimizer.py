@@ -1,91 +1,83 @@
-"""The update rules. They work at rate 1; the step multiplies by the schedule, which so follows the run's own step."""
+"""The built-in update rules. They work at learning rate 1, and the step multiplies their updates by the schedule.
+
+So the schedule follows the run's own step, whatever steps were skipped and wherever the optimizer's state came from.
+"""
 
 import math
-import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from MaxText.errors import Refusal
-from MaxText.model.matrices import matrix_sides
-from MaxText.model.weights import Tree, path_name
+from MaxText.model.weights import Tree, WeightSpec, path_name
 from MaxText.pyconfig.sections.optimizer import OptimizerKeys
+from MaxText.training.trainable import matching
 
-_ADAM_UPDATE_RMS = 0.2  # Muon's updates are scaled to this, so that it shares AdamW's rate and decay.
+_ADAM_UPDATE_RMS = 0.2  # Muon's updates are scaled to this, so that it shares AdamW's learning rate and decay.
 
 
 def build_optimizer(keys: OptimizerKeys, weights: Tree) -> optax.GradientTransformation:
-    """`weights` has the `WeightSpec` of each parameter."""
+    """Returns the rule that `opt_type` names. `weights` has the `WeightSpec` of each parameter that it will update."""
     if keys.opt_type == "sgd":
         return optax.sgd(1.0)
-    moments = keys.adam_b1, keys.adam_b2, keys.adam_eps, keys.adam_eps_root
-    direction = optax.scale_by_adam(*moments, mu_dtype=keys.mu_dtype or None)
+    mu_dtype = keys.mu_dtype or None
+    direction = optax.scale_by_adam(keys.adam_b1, keys.adam_b2, keys.adam_eps, keys.adam_eps_root, mu_dtype=mu_dtype)
     if keys.opt_type == "adam_pax":
-        direction = _scale_by_corrected_moments(direction, *moments)
+        direction = _with_corrected_moments(direction, keys)
     if keys.opt_type == "muon":
-        direction = _muon_for_matrices(direction, weights, keys.mu_dtype or None)
+        labels = jax.tree.map(lambda weight: "muon" if weight.is_layer_matrix else "adam", weights)
+        direction = optax.partition({"muon": _muon(weights, mu_dtype), "adam": direction}, labels)
     decay = optax.add_decayed_weights(keys.adam_weight_decay, _decay_mask(keys.adamw_mask, weights))
     return optax.chain(direction, decay, optax.scale(-1.0))
 
 
-def _decay_mask(patterns: tuple[str, ...], weights: Tree) -> Any:
+def _decay_mask(patterns: Sequence[str], weights: Tree) -> Tree | None:
+    """Returns whether each weight decays, or None if all do."""
     if not patterns:
         return None
     names = jax.tree.map_with_path(lambda path, _: path_name(path), weights)
-    return jax.tree.map(lambda name: not any(_search(pattern, name) for pattern in patterns), names)
+    exempt = {name for pattern in patterns for name in matching(pattern, jax.tree.leaves(names), key="adamw_mask")}
+    return jax.tree.map(lambda name: name not in exempt, names)
 
 
-def _search(pattern: str, name: str) -> bool:
-    try:
-        return bool(re.search(pattern, name))
-    except re.error as error:
-        raise Refusal(f"adamw_mask: {pattern!r} is not a regular expression: {error}.") from None
-
-
-def _scale_by_corrected_moments(
-    adam: optax.GradientTransformation, b1: float, b2: float, eps: float, eps_root: float
-) -> optax.GradientTransformation:
-    """Adam's update, from moments that are stored with their bias already corrected, as Pax stores them."""
+def _with_corrected_moments(adam: optax.GradientTransformation, keys: OptimizerKeys) -> optax.GradientTransformation:
+    """Returns Adam with moments that are stored with their bias already corrected, as Pax stores them."""
 
     def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         count = state.count + 1
 
-        def blend(beta: float, old: Any, new: Any) -> Any:
+        def moving_average(beta: float, old: Any, new: Any) -> Any:
             decay = beta * (1 - beta ** (count - 1.0)) / (1 - beta ** (count + 0.0))
             return jax.tree.map(lambda old, new: decay * old + (1 - decay) * new, old, new)
 
-        mu, nu = blend(b1, state.mu, grads), blend(b2, state.nu, jax.tree.map(jnp.square, grads))
-        direction = jax.tree.map(lambda mu, nu: mu / (jnp.sqrt(nu + eps_root) + eps), mu, nu)
+        mu = moving_average(keys.adam_b1, state.mu, grads)
+        nu = moving_average(keys.adam_b2, state.nu, jax.tree.map(jnp.square, grads))
+        direction = jax.tree.map(lambda mu, nu: mu / (jnp.sqrt(nu + keys.adam_eps_root) + keys.adam_eps), mu, nu)
         return direction, optax.ScaleByAdamState(count, mu, nu)
 
     return optax.GradientTransformation(adam.init, update)
 
 
-def _muon_for_matrices(
-    adam: optax.GradientTransformation, weights: Tree, mu_dtype: Any
-) -> optax.GradientTransformation:
-    """Orthogonalises each layer's, and each expert's, matrices. All other weights keep Adam."""
+def _muon(weights: Tree, mu_dtype: Any) -> optax.GradientTransformation:
+    """Returns Muon, which orthogonalises the momentum of each layer's, and each expert's, matrices."""
     specs = {path_name(path): weight for path, weight in jax.tree.leaves_with_path(weights)}
-    sides = {name: matrix_sides(name, weight) for name, weight in specs.items()}
 
-    def for_each(tree: Any, function: Any) -> Any:
-        return jax.tree.map_with_path(lambda path, leaf: function(sides[path_name(path)], leaf), tree)
+    def map_with_spec(function: Callable[[WeightSpec, Any], Any], tree: Any) -> Any:
+        return jax.tree.map_with_path(lambda path, leaf: function(specs[path_name(path)], leaf), tree)
 
-    def rescale(numbers: Any, update: jax.Array) -> jax.Array:
-        longest = max(math.prod(update.shape[axis] for axis in side) for side in numbers)
-        return update * _ADAM_UPDATE_RMS * longest**0.5
+    def dimension_numbers(weight: WeightSpec, _: Any) -> optax.contrib.MuonDimensionNumbers:
+        return optax.contrib.MuonDimensionNumbers(weight.stored_input_axes, weight.stored_output_axes)
 
-    muon = optax.chain(
+    def rescale(weight: WeightSpec, update: jax.Array) -> jax.Array:
+        fan_in = math.prod(update.shape[axis] for axis in weight.stored_input_axes)
+        fan_out = math.prod(update.shape[axis] for axis in weight.stored_output_axes)
+        return update * _ADAM_UPDATE_RMS * max(fan_in, fan_out) ** 0.5
+
+    return optax.chain(
         optax.contrib.scale_by_muon(
-            mu_dtype=mu_dtype,
-            weight_dimension_numbers=lambda tree: for_each(
-                tree, lambda own, _: optax.contrib.MuonDimensionNumbers(*own)
-            ),
+            mu_dtype=mu_dtype, weight_dimension_numbers=lambda tree: map_with_spec(dimension_numbers, tree)
         ),
-        optax.stateless(lambda updates, _: for_each(updates, rescale)),
-    )
-    return optax.partition(
-        {"muon": muon, "adam": adam}, for_each(weights, lambda numbers, _: "muon" if numbers else "adam")
+        optax.stateless(lambda updates, _: map_with_spec(rescale, updates)),
     )

@@ -1,4 +1,4 @@
-"""Direct preference optimization. A row is a pair: the chosen sequence, then the rejected one."""
+"""Direct preference optimization (DPO)."""
 
 import dataclasses
 
@@ -6,18 +6,23 @@ import jax
 import jax.numpy as jnp
 
 from MaxText.data.batch import Batch
-from MaxText.model.execution import Aux, Context
+from MaxText.model.execution import Aux, Context, is_mean
 from MaxText.model.weights import Tree
 from MaxText.training.objective import NextToken, Sums
 
 
 def pair_losses(margins: jax.Array, smoothing: float) -> jax.Array:
-    """A margin is beta times how much more than the reference the policy prefers the chosen answer."""
+    """Returns each pair's loss. A margin is beta times how much more than the reference the policy prefers `chosen`."""
     return -(1 - smoothing) * jax.nn.log_sigmoid(margins) - smoothing * jax.nn.log_sigmoid(-margins)
 
 
 @dataclasses.dataclass(frozen=True)
 class Preference(NextToken):
+    """The DPO loss, as a mean over pairs. The reference model is the run's first weights, kept as a buffer.
+
+    A batch is [pairs, 2 * length]: the chosen sequence, then the rejected one.
+    """
+
     beta: float = 0.1
     smoothing: float = 0.0
 
@@ -28,33 +33,48 @@ class Preference(NextToken):
         return buffers
 
     def weight(self, batch: Batch) -> jax.Array:
-        return jnp.any(batch.loss_weights, axis=1).sum().astype(jnp.float32)
+        return _is_pair(batch).sum().astype(jnp.float32)
 
     def __call__(self, params: Tree, buffers: Tree, batch: Batch, dropout_key: jax.Array | None) -> Sums:
-        model, real = self.model, jnp.any(batch.loss_weights, axis=1)
-        rows = jax.tree.map(lambda x: x.reshape(2 * len(x), -1), batch)
+        model = self.model
+        is_pair = _is_pair(batch)
+        sequences = jax.tree.map(lambda x: x.reshape(2 * len(x), -1), batch)
+        hidden, aux, log_probs = self._forward(params, sequences, dropout_key)
+        _, _, reference_log_probs = self._forward(jax.lax.stop_gradient(buffers["reference"]), sequences, None)
 
-        def read(params: Tree, key: jax.Array | None) -> tuple[jax.Array, Aux, jax.Array]:
-            hidden, aux = model.hidden(params, rows.inputs, Context(rows.positions, rows.segment_ids, key))
-            losses = model.head.token_losses(hidden, model.head_kernel(params), rows.targets)
-            return hidden, aux, -(losses * rows.loss_weights).sum(1)
+        def total_loss(log_probs: jax.Array) -> tuple[jax.Array, jax.Array]:
+            chosen, rejected = (self.beta * (log_probs - reference_log_probs)).reshape(-1, 2).T
+            margins = chosen - rejected
+            return jnp.sum(pair_losses(margins, self.smoothing) * is_pair), margins
 
-        hidden, aux, likelihoods = read(params, dropout_key)
-        reference = read(jax.lax.stop_gradient(buffers["reference"]), None)[2]
+        # The fused head differentiates only a weighted sum of cross-entropies. By the chain rule, that sum has the
+        # gradient of our loss if a token's weight is -d(loss)/d(log-probability of its sequence).
+        (loss, margins), slopes = jax.value_and_grad(total_loss, has_aux=True)(log_probs)
+        token_weights = -slopes[:, None] * sequences.loss_weights
+        surrogate = model.head.loss(hidden, model.head_kernel(params), sequences.targets, token_weights).objective
+        objective = loss + (
+            surrogate - jax.lax.stop_gradient(surrogate)
+        )  # The value of one, the gradient of the other.
 
-        def total(likelihoods: jax.Array) -> tuple[jax.Array, jax.Array]:
-            chosen, rejected = (self.beta * (likelihoods - reference)).reshape(-1, 2).T
-            return jnp.sum(pair_losses(chosen - rejected, self.smoothing) * real), chosen - rejected
-
-        # The fused head differentiates only a weighted sum, so it gets each sequence's derivative as the weight.
-        (loss, margins), slopes = jax.value_and_grad(total, has_aux=True)(likelihoods)
-        weights = -slopes[:, None] * rows.loss_weights
-        carrier = model.head.loss(hidden, model.head_kernel(params), rows.targets, weights).objective
-        objective = loss + (carrier - jax.lax.stop_gradient(carrier))
-        metrics = {name: value * real.sum() for name, value in aux.items() if name.startswith("activ_")}
-        metrics["learning/dpo_reward_accuracy"] = jnp.sum((margins > 0) * real).astype(jnp.float32)
-        if not (moe := model.spec.blocks[-1].moe):
+        metrics = {name: value * is_pair.sum() for name, value in aux.items() if is_mean(name)}
+        metrics["learning/dpo_reward_accuracy"] = jnp.sum((margins > 0) & is_pair).astype(jnp.float32)
+        if not model.spec.moe:
             return Sums(objective, loss, metrics)
-        balance = moe.balance_weight * aux["moe_balance"].mean() / 2
-        counts = {"moe_visits": aux["moe_visits"]}
-        return Sums(objective + balance, loss, metrics | {"learning/moe_lb_loss": balance}, counts)
+        balance = model.spec.moe.balance_weight * aux["moe_balance"].mean() / 2  # A pair has two sequences.
+        metrics["learning/moe_lb_loss"] = balance
+        return Sums(objective + balance, loss, metrics, {"expert_counts": aux["moe_visits"]})
+
+    def _forward(
+        self, params: Tree, sequences: Batch, dropout_key: jax.Array | None
+    ) -> tuple[jax.Array, Aux, jax.Array]:
+        """Returns the head's input, the aux, and each answer's log-probability [sequences], which has no gradient."""
+        model = self.model
+        context = Context(sequences.positions, sequences.segment_ids, dropout_key)
+        hidden, aux = model.hidden(params, sequences.inputs, context)
+        losses = model.head.token_losses(hidden, model.head_kernel(params), sequences.targets)
+        return hidden, aux, -(losses * sequences.loss_weights).sum(1)
+
+
+def _is_pair(batch: Batch) -> jax.Array:
+    """Returns [pairs]: false for padding."""
+    return jnp.any(batch.loss_weights, axis=1)

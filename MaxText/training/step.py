@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,38 +14,50 @@ from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
 from MaxText.training import loss_scale
 from MaxText.training.guards import Guard
-from MaxText.training.objective import Objective, Sums
-from MaxText.training.state import TrainState, placed_like, shardings
+from MaxText.training.objective import Metrics, Objective, Sums
+from MaxText.training.state import TrainState, shard_like_params, shardings
+from MaxText.training.trainable import Freeze
 
-Metrics = dict[str, jax.Array]
+
+class Evaluated(NamedTuple):
+    """The result of an evaluation step. Those of several batches add up."""
+
+    weight: Any
+    sums: Sums
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainStep:
+    """Maps a state and a batch to the next state and the metrics: gradients, clipping, the guard, the update."""
+
     model: Transformer
     objective: Objective
-    optimizer: optax.GradientTransformation
-    schedule: optax.Schedule
+    optimizer: optax.GradientTransformation  # Of {"params": the trainable parameters}.
+    schedule: optax.Schedule  # Multiplies the optimizer's updates.
     guard: Guard
+    freeze: Freeze = Freeze()
     accumulation: int = 1
-    clip: float = 0.0
+    clip: float = 0.0  # The largest norm of the gradients. 0: any.
+    grad_dtype: str = "float32"
     dropout_seed: int | None = None  # None: no dropout.
 
     @functools.cached_property
     def abstract_state(self) -> TrainState:
-        """Shapes, types and shardings, without values."""
-        params, execution = self.model.abstract_params(), self.model.execution
-        shapes, replicated = jax.eval_shape(self._fresh, params), execution.layout.sharding()
-        kind = "pinned_host" if execution.memory.optimizer_memory_host_offload else None
-        state = placed_like(shapes, params, replicated)
-        return state._replace(opt_state=placed_like(shapes.opt_state, params, replicated, kind))
+        """The state's shapes, types and shardings, without values."""
+        execution = self.model.execution
+        params = self.model.abstract_params()
+        shapes = jax.eval_shape(self._new_state, params)
+        memory_kind = "pinned_host" if execution.memory.optimizer_memory_host_offload else None
+        opt_state = shard_like_params(shapes.opt_state, params, execution.layout, memory_kind)
+        return shard_like_params(shapes, params, execution.layout)._replace(opt_state=opt_state)
 
     def initial_state(self, params: Tree, step: int = 0) -> TrainState:
-        """Takes over the memory of `params`."""
-        return jax.jit(self._fresh, out_shardings=shardings(self.abstract_state), donate_argnums=0)(params, step)
+        """Returns the state of a new run. It takes over the memory of `params`."""
+        return jax.jit(self._new_state, out_shardings=shardings(self.abstract_state), donate_argnums=0)(params, step)
 
     def jitted(self) -> Any:
-        outputs = shardings(self.abstract_state), self.model.execution.layout.sharding()
+        """Returns the step under `jit`. It takes over the memory of the state that it is given."""
+        outputs = (shardings(self.abstract_state), self.model.execution.layout.sharding())
 
         def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
             return self(state, batch)  # The compiler names the program, and its dump, after this function.
@@ -53,80 +65,108 @@ class TrainStep:
         return jax.jit(train_step, out_shardings=outputs, donate_argnums=0)
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        """A batch without weight, which marks the end of the data, changes nothing."""
+        """A batch without weight, in which the loss mask leaves out every target, only advances the step."""
         weight = self.objective.weight(batch)
+        params = state.params["params"]
+        trainable = self.freeze.trainable(params)
         sums, grads = self.gradients(state, batch)
         means = jax.tree.map(lambda total: total / _divisor(weight), sums)
-        raw_norm = _norm(grads)
-        shrink = jnp.minimum(1, self.clip / raw_norm) if self.clip else 1.0
-        grads = jax.tree.map(lambda grad: (grad * shrink).astype(grad.dtype), grads)
-        sound, guard_buffers = self.guard.should_apply(state.buffers["guard"], means.objective, raw_norm)
 
-        overflow, scaling = jnp.bool(False), {}
-        if self._scaled:
-            overflow, scaling["loss_scale"] = loss_scale.adapt(state.buffers["loss_scale"], means.objective, raw_norm)
-            guard_buffers = _select(overflow, state.buffers["guard"], guard_buffers)
-            means.metrics["learning/loss_scale"] = state.buffers["loss_scale"]["scale"]
+        raw_grad_norm = _norm(grads)
+        clip_factor = jnp.minimum(1, self.clip / raw_grad_norm) if self.clip else 1.0
+        grads = jax.tree.map(lambda grad, param: (grad * clip_factor).astype(param.dtype), grads, trainable)
+        should_apply, overflow, new_buffers = self._run_guards(state.buffers, means.objective, raw_grad_norm)
 
-        rate, opt_state = self.schedule(state.step), self._on_device(state.opt_state)
-        updates, next_opt_state = self.optimizer.update({"params": grads}, opt_state, state.params)
-        params = optax.apply_updates(state.params, jax.tree.map(lambda update: rate * update, updates))
-        params = {"params": self.objective.adjusted(state.params["params"], params["params"], sums.counts)}
-        params, opt_state = _select(sound & (weight > 0), (params, next_opt_state), (state.params, opt_state))
-        changed = {"guard": guard_buffers} | scaling
-        buffers = state.buffers | _select(weight > 0, changed, {name: state.buffers[name] for name in changed})
+        learning_rate = self.schedule(state.step)
+        opt_state = self._on_device(state.opt_state)
+        updates, new_opt_state = self.optimizer.update({"params": grads}, opt_state, {"params": trainable})
+        updates = jax.tree.map(lambda update: learning_rate * update, updates["params"])
+        updated = self.freeze.merge(optax.apply_updates(trainable, updates), params)
+        updated = self.freeze.trainable(self.objective.adjusted(params, updated, sums.counts))
+
+        # The host reads a step's results one step late, so the device decides whether to keep them.
+        trainable, opt_state = _select(should_apply & (weight > 0), (updated, new_opt_state), (trainable, opt_state))
+        params = self.freeze.merge(trainable, params)
+        old_buffers = {name: state.buffers[name] for name in new_buffers}
+        buffers = state.buffers | _select(weight > 0, new_buffers, old_buffers)
+
         metrics = means.metrics | {
             "learning/loss": means.objective,
             "learning/total_weights": weight,
-            "learning/grad_norm": raw_norm * shrink,
-            "learning/raw_grad_norm": raw_norm,
+            "learning/grad_norm": raw_grad_norm * clip_factor,
+            "learning/raw_grad_norm": raw_grad_norm,
             "learning/param_norm": _norm(params),
-            "learning/current_learning_rate": rate,
-            "learning/skipped": ~(sound | overflow),
+            "learning/current_learning_rate": learning_rate,
+            "learning/skipped": ~(should_apply | overflow),
         }
-        return TrainState(state.step + (weight > 0), params, opt_state, buffers), metrics
+        if self._scales_loss:
+            metrics["learning/loss_scale"] = state.buffers["loss_scale"]["scale"]
+        return TrainState(state.step + 1, {"params": params}, opt_state, buffers), metrics
 
     def gradients(self, state: TrainState, batch: Batch) -> tuple[Sums, Tree]:
-        """The batch's sums, and the gradient of its mean. A micro batch counts by its weight."""
-        params, divisor = state.params["params"], _divisor(self.objective.weight(batch))
-        key = None if self.dropout_seed is None else subkey(jax.random.key(self.dropout_seed), state.step)
-        buffers = self.objective.buffers_for(state.buffers["objective"], batch)
-        scale = state.buffers["loss_scale"]["scale"] if self._scaled else 1.0
+        """Returns the batch's sums, and the gradient of its mean loss for each trainable parameter.
 
-        def micro(batch: Batch, index: Any) -> tuple[Sums, Tree]:
-            def share(params: Tree) -> tuple[jax.Array, Sums]:
-                sums = self.objective(params, buffers, batch, subkey(key, index))
+        Every micro batch is divided by the weight of the whole batch, so uneven padding changes nothing.
+        """
+        params = state.params["params"]
+        divisor = _divisor(self.objective.weight(batch))
+        dropout_key = None if self.dropout_seed is None else subkey(jax.random.key(self.dropout_seed), state.step)
+        buffers = self.objective.buffers_for(state.buffers["objective"], batch)
+        scale = state.buffers["loss_scale"]["scale"] if self._scales_loss else 1.0
+        grad_shardings = shardings(self.freeze.trainable(self.model.abstract_params()))
+
+        def micro_gradients(micro_batch: Batch, index: Any) -> tuple[Sums, Tree]:
+            def scaled_loss(trainable: Tree) -> tuple[jax.Array, Sums]:
+                merged = self.freeze.merge(trainable, params)
+                sums = self.objective(merged, buffers, micro_batch, subkey(dropout_key, index))
                 return sums.objective * (scale / divisor), sums
 
-            grads, sums = jax.grad(share, has_aux=True)(params)
-            grads = jax.tree.map(lambda grad: grad / scale, grads) if self._scaled else grads
-            return sums, jax.lax.with_sharding_constraint(grads, shardings(self.model.abstract_params()))
+            grads, sums = jax.grad(scaled_loss, has_aux=True)(self.freeze.trainable(params))
+            if self._scales_loss:
+                grads = jax.tree.map(lambda grad: grad / scale, grads)
+            grads = jax.tree.map(self._in_grad_dtype, grads)
+            return sums, jax.lax.with_sharding_constraint(grads, grad_shardings)
 
         if self.accumulation == 1:
-            return micro(batch, 0)
+            return micro_gradients(batch, 0)
 
-        def add(totals: Any, inputs: tuple[Batch, jax.Array]) -> tuple[Any, None]:
-            return jax.tree.map(jnp.add, totals, micro(*inputs)), None
+        def accumulate(totals: Any, inputs: tuple[Batch, jax.Array]) -> tuple[Any, None]:
+            return jax.tree.map(jnp.add, totals, micro_gradients(*inputs)), None
 
-        # Rows are dealt in turn, so each stays on the device that loaded it.
-        micros = jax.tree.map(lambda x: x.reshape(-1, self.accumulation, *x.shape[1:]).swapaxes(0, 1), batch)
-        shapes = jax.eval_shape(micro, jax.tree.map(lambda x: x[0], micros), 0)
+        # Sequences are dealt in turn, so each stays on the device that loaded it.
+        micro_batches = jax.tree.map(lambda x: x.reshape(-1, self.accumulation, *x.shape[1:]).swapaxes(0, 1), batch)
+        shapes = jax.eval_shape(micro_gradients, jax.tree.map(lambda x: x[0], micro_batches), 0)
         zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, jnp.float32), shapes)
-        sums, grads = jax.lax.scan(add, zeros, (micros, jnp.arange(self.accumulation)))[0]
-        return sums, jax.tree.map(lambda grad, param: grad.astype(param.dtype), grads, params)
+        (sums, grads), _ = jax.lax.scan(accumulate, zeros, (micro_batches, jnp.arange(self.accumulation)))
+        return sums, jax.tree.map(lambda grad, like: grad.astype(like.dtype), grads, shapes[1])
 
-    def eval_step(self, params: Tree, buffers: Tree, batch: Batch) -> tuple[jax.Array, Sums]:
-        return self.objective.weight(batch), self.objective(params["params"], buffers["objective"], batch, None)
+    def eval_step(self, params: Tree, buffers: Tree, batch: Batch) -> Evaluated:
+        """Runs the objective without dropout. It takes those two fields of the state."""
+        weight = self.objective.weight(batch)
+        return Evaluated(weight, self.objective(params["params"], buffers["objective"], batch, None))
 
     @property
-    def _scaled(self) -> bool:
+    def _scales_loss(self) -> bool:
         return self.model.execution.dtype == jnp.float16
 
-    def _fresh(self, params: Tree, step: Any = 0) -> TrainState:
+    def _in_grad_dtype(self, grad: jax.Array) -> jax.Array:
+        return grad.astype(self.grad_dtype) if grad.dtype == jnp.float32 else grad
+
+    def _run_guards(self, buffers: Tree, loss: jax.Array, grad_norm: jax.Array) -> tuple[jax.Array, jax.Array, Tree]:
+        """Returns whether to apply the update, whether the loss scale alone forbids it, and both guards' buffers."""
+        should_apply, guard_buffers = self.guard.should_apply(buffers["guard"], loss, grad_norm)
+        if not self._scales_loss:
+            return should_apply, jnp.bool(False), {"guard": guard_buffers}
+        overflow, scale_buffers = loss_scale.adapt(buffers["loss_scale"], loss, grad_norm)
+        guard_buffers = _select(overflow, buffers["guard"], guard_buffers)
+        return should_apply, overflow, {"guard": guard_buffers, "loss_scale": scale_buffers}
+
+    def _new_state(self, params: Tree, step: Any = 0) -> TrainState:
         buffers = {"objective": self.objective.initial_buffers(params), "guard": self.guard.initial_buffers()}
-        if self._scaled:
+        if self._scales_loss:
             buffers["loss_scale"] = loss_scale.initial()
-        return TrainState(jnp.int32(step), {"params": params}, self.optimizer.init({"params": params}), buffers)
+        opt_state = self.optimizer.init({"params": self.freeze.trainable(params)})
+        return TrainState(jnp.int32(step), {"params": params}, opt_state, buffers)
 
     def _on_device(self, opt_state: Any) -> Any:
         if not self.model.execution.memory.optimizer_memory_host_offload:

@@ -4,7 +4,7 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -14,39 +14,56 @@ from MaxText.errors import Interrupted, Refusal, RunFailure
 from MaxText.parallel import hosts
 
 Item = TypeVar("Item")
+_REPEATED_SIGNAL_SECONDS = 1.0  # A launcher may pass one signal on twice within this time.
 
 
 class Stop:
+    """Collects this host's reasons to interrupt the run, and brings all hosts to agree on them."""
+
     def __init__(self) -> None:
+        self.agreed = False  # A signal or a failure ends the run. It becomes true on all hosts before the same batch.
+        self.evicted = False  # Another process has taken over the run's folder.
         self._voter = ThreadPoolExecutor(1, "votes")
-        self._signal, self._signalled_at = 0, 0.0
+        self._signal = 0
+        self._signalled_at = 0.0
         self._failure: Exception | None = None
-        self.evicted = False
-        self.agreed = False  # Becomes true on all hosts before the same batch.
 
     @contextlib.contextmanager
     def on_signals(self) -> Iterator[None]:
-        """Replaces any other handler, that of `jax.distributed` included."""
+        """Takes SIGINT and SIGTERM as reasons to stop, in place of any other handler, even `jax.distributed`'s."""
         with contextlib.ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():
                 for number in (signal.SIGINT, signal.SIGTERM):
-                    stack.callback(signal.signal, number, signal.signal(number, self._note) or signal.SIG_DFL)
+                    previous = signal.signal(number, self._note_signal)  # None if it was not set from Python.
+                    stack.callback(signal.signal, number, previous or signal.SIG_DFL)
             yield
 
     def fail(self, error: Exception) -> None:
-        """Any thread may call it. The run is saved, and then ends with the first such error."""
+        """Has the run saved, and then ended with the first such error. Any thread of any host may call it."""
         self._failure = self._failure or error
+
+    def fail_on_all_hosts(self, error: Exception) -> None:
+        """As `fail`, for an error that every host has met at the same point, so that it needs no vote."""
+        self.fail(error)
+        self.agreed = True
 
     def evict(self, error: Exception) -> None:
         """As `fail`, when the run's folder is no longer ours to write to."""
-        self._failure, self.evicted = error, True
+        self._failure = error
+        self.evicted = True
 
     def may_save(self) -> bool:
+        """Whether the folder is still ours. All hosts must ask together."""
         return not any(hosts.gather(self.evicted))
 
-    def until_asked(self, batches: Iterator[Item]) -> Iterator[Item]:
-        """Ends when any host has a reason to stop, such as an error from `batches`."""
-        return self._alone(batches) if jax.process_count() == 1 else self._by_vote(batches)
+    def until_asked(self, batches: Iterator[Item], requested: Callable[[], bool] = lambda: False) -> Iterator[Item]:
+        """Yields the batches until any host has a signal or a failure, such as an error from `batches`.
+
+        It also ends once `requested()` holds on any host. That is a regular end, so it does not set `agreed`.
+        """
+        if jax.process_count() == 1:
+            return self._alone(batches, requested)
+        return self._by_vote(batches, requested)
 
     def conclude(self) -> None:
         """Raises the reason, on every host. A signal that came too late to stop a step is none."""
@@ -59,17 +76,20 @@ class Stop:
             if self._failure:
                 raise self._failure
 
-    def _note(self, number: int, _: object) -> None:
-        # A launcher may pass one signal on twice; a later Ctrl-C comes from a person who will not wait.
+    @property
+    def _has_reason(self) -> bool:
+        return bool(self._signal or self._failure)
+
+    def _note_signal(self, number: int, _: object) -> None:
         if not self._signal:
-            self._signal, self._signalled_at = number, time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - self._signalled_at > 1:
-            signal.signal(number, signal.SIG_DFL)
+            self._signal = number
+            self._signalled_at = time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self._signalled_at > _REPEATED_SIGNAL_SECONDS:
+            signal.signal(number, signal.SIG_DFL)  # A second Ctrl-C comes from a person who will not wait.
             signal.raise_signal(number)
 
     def _fetch(self, batches: Iterator[Item]) -> Item | None:
-        if self._signal or self._failure:
-            return None
+        """Returns the next batch, or None if there is none."""
         try:
             return next(batches, None)
         except Exception as error:
@@ -77,23 +97,29 @@ class Stop:
                 self.fail(error)
             return None
 
-    def _alone(self, batches: Iterator[Item]) -> Iterator[Item]:
-        while (item := self._fetch(batches)) is not None:
+    def _alone(self, batches: Iterator[Item], requested: Callable[[], bool]) -> Iterator[Item]:
+        while not (self._has_reason or requested()):
+            item = self._fetch(batches)
+            if item is None:
+                break
             yield item
-        self.agreed = bool(self._signal or self._failure)
+        self.agreed = self._has_reason
 
-    def _by_vote(self, batches: Iterator[Item]) -> Iterator[Item]:
+    def _by_vote(self, batches: Iterator[Item], requested: Callable[[], bool]) -> Iterator[Item]:
         """The vote on a batch is taken in the background during the step before it, so it holds up no step.
 
-        It goes through the coordinator, so that no collective runs beside the step's own.
+        It goes through the coordinator, so that no collective runs beside the step's own. A host that wants to stop
+        still fetches the batch, since fetching may launch a collective that the other hosts take part in.
         """
 
-        def fetch_and_vote() -> tuple[Item | None, Future[bool]]:
-            item = self._fetch(batches)
-            return item, self._voter.submit(hosts.any_of, bool(self._signal or self._failure), "votes")
+        def start_vote() -> Future[bool]:
+            return self._voter.submit(hosts.any_of, self._has_reason or requested(), "votes")
 
-        item, vote = fetch_and_vote()
-        while not vote.result() and item is not None:
-            current, (item, vote) = item, fetch_and_vote()
+        upcoming = self._fetch(batches)
+        vote = start_vote()
+        while not vote.result() and upcoming is not None:
+            current = upcoming
+            upcoming = self._fetch(batches)
+            vote = start_vote()
             yield current
-        self.agreed = vote.result()
+        self.agreed = vote.result() and any(hosts.gather(self._has_reason))

@@ -61,11 +61,11 @@ def test_neither_an_empty_batch_nor_a_nan_changes_the_weights():
     state, step = job.train_step.initial_state(job.model.init(0)), job.train_step.jitted()
     before = jax.tree.map(np.array, state)
     state, _ = step(state, Batch.padding(8, 16))
-    kit.assert_close(state, before, 0)
+    kit.assert_close(state, before._replace(step=1), 0)
     poisoned = kit.packed_batch()
     poisoned.loss_weights[0, 0] = np.inf
     state, metrics = step(state, poisoned)
-    assert (int(state.step), bool(metrics["learning/skipped"])) == (1, True)
+    assert (int(state.step), bool(metrics["learning/skipped"])) == (2, True)
     kit.assert_close((state.params, state.opt_state), (before.params, before.opt_state), 0)
 
 

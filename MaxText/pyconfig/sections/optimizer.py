@@ -33,4 +33,6 @@ class OptimizerKeys(Section):
     adam_weight_decay: NonNegative
     adamw_mask: tuple[str, ...]
     mu_dtype: Literal["", "float32", "bfloat16"]
+    grad_dtype: Literal["float32", "bfloat16"]
+    trainable_parameters_mask: Annotated[tuple[str, ...], Trait.GUARDED]
     z_loss_multiplier: NonNegative

@@ -1,0 +1,40 @@
+"""The layer pattern and the weights' roles."""
+
+import math
+
+import pytest
+
+from MaxText.checkpoint.trees import flat
+from MaxText.model.pattern import repeat_pattern
+from tests import kit
+
+
+@pytest.mark.parametrize("layers", [range(0), range(2), range(6), range(7), range(1, 9), range(5, 6)], ids=str)
+def test_a_pattern_gives_each_layer_its_block_in_at_most_two_groups(layers):
+    groups = repeat_pattern("layers", [("_0", "a"), ("_1", "b"), ("_2", "c")], layers)
+    blocks = [block for group in groups for _, block in group.pattern * group.repeats]
+    assert blocks == ["abc"[layer % 3] for layer in layers]
+    assert len({group.name for group in groups}) == len(groups) <= 2
+
+
+@pytest.mark.parametrize("layer_axis", [0, 1])
+def test_each_weight_knows_its_role_and_its_fan_in_and_fan_out(layer_axis):
+    keys = {"fused_qkv": True, "fused_mlp": True, "base_num_kv_heads": 4, "head_dim": 6, "attention_bias": True}
+    keys |= {"num_experts": 4, "first_num_dense_layers": 1, "routed_bias": True, "param_scan_axis": layer_axis}
+    weights = flat(kit.job(**keys).model.weights)
+    expected = {
+        "token_embedder/embedding": ("embedding", 264, 32),
+        "decoder/logits_dense/kernel": ("head", 32, 264),
+        "decoder/dense_layers/self_attention/qkv_proj/kernel": ("matrix", 32, 24),
+        "decoder/dense_layers/self_attention/out/kernel": ("matrix", 24, 32),
+        "decoder/dense_layers/mlp/wi/kernel": ("matrix", 32, 48),
+        "decoder/moe_layers/MoeBlock_0/wo": ("matrix", 48, 32),
+        "decoder/moe_layers/MoeBlock_0/gate/kernel": ("router", 32, 4),
+    }
+    for name, description in expected.items():
+        weight = weights[name]
+        fan_in = math.prod(weight.stored_shape[axis] for axis in weight.stored_input_axes)
+        fan_out = math.prod(weight.stored_shape[axis] for axis in weight.stored_output_axes)
+        assert (weight.role, fan_in, fan_out) == description, name
+    vectors = {name for name, weight in weights.items() if weight.role == "vector"}
+    assert vectors == {name for name in weights if name.endswith(("scale", "bias"))}
