@@ -30,14 +30,20 @@ class Trap:
     """Lives in the first process of an attempt, and counts the moments that belong to its phase."""
 
     def __init__(self, phase, rng, run):
-        self.phase, self.run, self.victim = phase, str(run), None
+        self.phase = phase
+        self.run = str(run)
+        self.victim = None
         self.left = rng.randint(1, {"start-up": 6, "mid-step": 9, "mid-save": 60, "mid-cleanup": 10}[phase])
         # A delay also reaches the moments at which only compiled code is running.
-        self.delay = rng.choice([0, rng.uniform(0, 0.01)]) * (phase != "mid-cleanup")
+        self.delay = rng.choice([0, rng.uniform(0, 0.01)])
+        if phase == "mid-cleanup":  # It is over too soon.
+            self.delay = 0
         self.removing = False
 
     def arm(self, victim):
-        self.victim, self.output, sys.stdout = victim, sys.stdout, self
+        self.victim = victim
+        self.output = sys.stdout
+        sys.stdout = self
         sys.addaudithook(self.audit)
 
     def write(self, text):
@@ -145,11 +151,13 @@ def main():
     from tests import kit
 
     gc.freeze()  # Or every attempt would walk, and so copy, all that was imported.
-    folder, rng = options.folder.resolve(), random.Random(options.seed)
+    folder = options.folder.resolve()
+    rng = random.Random(options.seed)
     folder.mkdir(parents=True, exist_ok=True)
     kit.write_corpus(folder / "corpus.jsonl", documents=200)
     for processes, kills in ((1, options.kills - options.kills // 2), (2, options.kills // 2)):
-        steps, log = 15 * kills + 15, folder / f"{processes}.log"
+        steps = 15 * kills + 15
+        log = folder / f"{processes}.log"
         shared = kit.run_keys(folder, grain_train_files=folder / "corpus.jsonl", steps=steps, dropout_rate=0.1)
         shared |= {"skip_step_on_spikes": True, "max_num_checkpoints_to_keep": 1, "log_period": 2}
         straight, killed = (shared | {"run_name": f"{name}{processes}"} for name in ("straight", "killed"))

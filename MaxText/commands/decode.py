@@ -16,7 +16,7 @@ from MaxText.errors import Refusal, RunFailure
 from MaxText.parallel import hosts
 from MaxText.pyconfig import Request, load
 from MaxText.run.config import config_for_trained
-from MaxText.run.trained.model import Loaded
+from MaxText.run.trained.model import LoadedModel
 
 
 def run(request: Request) -> None:
@@ -27,38 +27,44 @@ def run(request: Request) -> None:
     keys = config.decode
     if keys.prompts_file and "prompt" in config.changed():
         raise Refusal("prompt and prompts_file are both set. Keep one.")
-    prompts, model = _read_prompts(keys.prompts_file) if keys.prompts_file else [keys.prompt], Loaded(config)
+    prompts = _read_prompts(keys.prompts_file) if keys.prompts_file else [keys.prompt]
+    model = LoadedModel(config)
     if keys.hf_model_path:
-        _compare(model, keys.hf_model_path, prompts[0])
+        _compare_with_transformers(model, keys.hf_model_path, prompts[0])
     if keys.decode_stream:
         completions = [_streamed(model, prompt) for prompt in prompts]
     else:
-        completions = model.complete(config, prompts, None)
+        completions = model.complete(config, prompts, max_new_tokens=None)
         for prompt, completion in zip(prompts, completions, strict=True):
             console.say(f"Input `{prompt}` -> `{completion}`")
     if not all(completion.startswith(keys.autoregressive_decode_assert) for completion in completions):
         raise RunFailure(f"A completion does not start with `{keys.autoregressive_decode_assert}`.")
 
 
-def _streamed(model: Loaded, prompt: str) -> str:
+def _streamed(model: LoadedModel, prompt: str) -> str:
+    """Returns the prompt's completion, and prints it as it is made."""
+
     def show(text: str) -> None:
-        print(text * hosts.is_first(), end="", flush=True)
+        if hosts.is_first():
+            print(text, end="", flush=True)
 
     show(f"Input `{prompt}` -> `")
-    completion = model.complete(model.config, [prompt], None, show)[0]
+    completion = model.complete(model.config, [prompt], max_new_tokens=None, on_text=show)[0]
     show("`\n")
     return completion
 
 
 def _read_prompts(path: str) -> list[str]:
-    """One to a line. In a .jsonl file, a line is a string or has the field `prompt`."""
+    """Returns the file's prompts, one to a line. In a .jsonl file, a line is a string or has the field `prompt`."""
     if not epath.Path(path).exists() or epath.Path(path).is_dir():
         raise Refusal(f"There is no prompts_file {path}. Check the path.")
     with open_text(path) as text:
         lines = [(number, line.rstrip("\r")) for number, line in enumerate(text.whole().split("\n"), 1) if line.strip()]
     if not lines:
         raise Refusal(f"{path} has no prompt.")
-    return [_from_json(line, f"{path}, line {n}") if path.lower().endswith(".jsonl") else line for n, line in lines]
+    if path.lower().endswith(".jsonl"):
+        return [_from_json(line, f"{path}, line {number}") for number, line in lines]
+    return [line for _, line in lines]
 
 
 def _from_json(line: str, place: str) -> str:
@@ -66,24 +72,28 @@ def _from_json(line: str, place: str) -> str:
         record = json.loads(line)
     except ValueError as error:
         raise Refusal(f"{place} is not JSON: {error}.") from None
-    if not isinstance(prompt := record.get("prompt") if isinstance(record, dict) else record, str):
+    prompt = record.get("prompt") if isinstance(record, dict) else record
+    if not isinstance(prompt, str):
         raise Refusal(f"{place} is neither a string nor an object with text in the field prompt.")
     return prompt
 
 
-def _compare(model: Loaded, path: str, prompt: str) -> None:
+def _compare_with_transformers(model: LoadedModel, path: str, prompt: str) -> None:
+    """Prints how far the prompt's logits are from those of the Hugging Face model at `path`."""
     try:
         import torch
         from transformers import AutoModelForCausalLM
     except ImportError:
         raise Refusal("hf_model_path runs the model in transformers: pip install torch transformers") from None
-    ids, token = np.array([model.encode(prompt)]), model.config.data.hf_access_token or None
+    ids = np.array([model.encode(prompt)])
+    token = model.config.data.hf_access_token or None
     try:
         other = AutoModelForCausalLM.from_pretrained(path.removeprefix("hf://"), dtype=torch.float32, token=token)
     except (OSError, ValueError) as error:
         raise Refusal(f"hf_model_path={path} cannot be loaded: {str(error).splitlines()[0]}") from None
     with torch.no_grad():
-        ours, theirs = torch.tensor(model.runner.logits(ids))[0], other(torch.tensor(ids)).logits[0]
+        ours = torch.tensor(model.runner.logits(ids))[0]
+        theirs = other(torch.tensor(ids)).logits[0]
     if ours.shape != theirs.shape:
         raise Refusal(f"hf_model_path={path} has {theirs.shape[-1]} tokens, but this model has {ours.shape[-1]}.")
     divergence = (theirs.softmax(-1) * (theirs.log_softmax(-1) - ours.log_softmax(-1))).sum(-1).max()

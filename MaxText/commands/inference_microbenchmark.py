@@ -13,41 +13,53 @@ from etils import epath
 
 from MaxText import console
 from MaxText.errors import Refusal
-from MaxText.inference.engine import Generation
+from MaxText.inference.engine import Engine, Generation
 from MaxText.parallel import hosts
 from MaxText.pyconfig import Request
 from MaxText.run.config import config_for_trained
-from MaxText.run.trained.model import Loaded
+from MaxText.run.trained.model import LoadedModel
 
 
 def run(request: Request) -> None:
     config = config_for_trained(request)
-    keys, results = config.serve, _metadata(config.serve.inference_metadata_file)
+    keys = config.serve
+    results = _metadata(keys.inference_metadata_file)
     if keys.inference_benchmark_test:
         config = config.replace(skip_jax_distributed_system=True)
-    model, repeats = Loaded(config), keys.inference_microbenchmark_loop_iters
-    slots, stages = model.slots(config), keys.inference_microbenchmark_stages.split(",")
+    model = LoadedModel(config)
+    slots = model.slots(config)
     engine = model.engine(config, slots)
-
-    def measure(stage: str, size: int, work: Callable[[], None]) -> dict[str, float]:
-        work()  # Compiles.
-        seconds = statistics.median(timeit.repeat(work, number=1, repeat=repeats))
-        console.say(f"{stage} of {size} tokens: {1000 * seconds:.2f} ms, {size / seconds:,.1f} tokens/s")
-        return {"tokens": size, "repeats": repeats, "milliseconds": 1000 * seconds, "tokens_per_second": size / seconds}
+    repeats = keys.inference_microbenchmark_loop_iters
+    stages = keys.inference_microbenchmark_stages.split(",")
 
     if "prefill" in stages:
-        results["prefill"] = [
-            measure("prefill", length, lambda length=length: engine.admit(Generation([0] * length, 1)))  # type: ignore[misc]
-            for length in map(int, keys.inference_microbenchmark_prefill_lengths.split(","))
-        ]
+        lengths = [int(length) for length in keys.inference_microbenchmark_prefill_lengths.split(",")]
+        results["prefill"] = [_time_prefill(engine, length, repeats) for length in lengths]
     if "generate" in stages:
-        for _ in range(slots):
-            engine.admit(Generation([0] * config.decode.max_prefill_predict_length, repeats + 2))
-        results["generate"] = measure("a generation step", slots, engine.step) | {"cache_bytes": engine.cache_bytes}
+        results["generate"] = _time_generation(engine, slots, config.decode.max_prefill_predict_length, repeats)
     if keys.inference_microbenchmark_log_file_path and hosts.is_first():
         file = epath.Path(keys.inference_microbenchmark_log_file_path)
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(results, indent=2))
+
+
+def _time_prefill(engine: Engine, length: int, repeats: int) -> dict[str, float]:
+    return _time("prefill", length, repeats, lambda: engine.admit(Generation([0] * length, max_new_tokens=1)))
+
+
+def _time_generation(engine: Engine, slots: int, prompt_length: int, repeats: int) -> dict[str, float]:
+    for _ in range(slots):
+        # One token comes from the prefill, and one from the step that compiles.
+        engine.admit(Generation([0] * prompt_length, max_new_tokens=repeats + 2))
+    return _time("a generation step", slots, repeats, engine.step) | {"cache_bytes": engine.cache_bytes}
+
+
+def _time(stage: str, tokens: int, repeats: int, work: Callable[[], None]) -> dict[str, float]:
+    """Prints and returns the median time of `work`, which handles this many tokens."""
+    work()  # Compiles.
+    seconds = statistics.median(timeit.repeat(work, number=1, repeat=repeats))
+    console.say(f"{stage} of {tokens} tokens: {1000 * seconds:.2f} ms, {tokens / seconds:,.1f} tokens/s")
+    return {"tokens": tokens, "repeats": repeats, "milliseconds": 1000 * seconds, "tokens_per_second": tokens / seconds}
 
 
 def _metadata(path: str) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from MaxText.errors import Refusal
 from MaxText.pyconfig import Request
 from MaxText.pyconfig.sections.inference import ServeKeys
 from MaxText.run.config import config_for_trained
-from MaxText.run.trained.model import Loaded
+from MaxText.run.trained.model import LoadedModel
 from MaxText.serving.completions import ServedModel
 from MaxText.serving.scheduler import Scheduler
 
@@ -29,31 +29,39 @@ def run(request: Request) -> None:
     from MaxText.serving.app import Server
 
     config = config_for_trained(request)
-    keys, length = config.serve, config.batch.max_target_length
+    keys = config.serve
     for key in sorted(key for key in config.changed() if key.startswith(("decode_", "prompt", "max_prefill"))):
         console.warn(f"{key} has no effect on serve, where each request brings its own settings.")
-    with _bound(keys) as listener:
-        model = Loaded(config)
+    with _bound_socket(keys) as listener:
+        model = LoadedModel(config)
         if jax.process_count() > 1:
             raise Refusal("serve runs in one process. Start one server on each host.")
-        length = min(length, model.runner.model.spec.learned_positions or length)
-        name = config.run.run_name or config.checkpoint.load_parameters_path.removeprefix("hf://")
-        served = ServedModel(name, model.tokenizer, model.encode, model.runner.model.spec.vocab_size, length)
+        served = _describe(model)
         if keys.enable_model_warmup:
-            model.engine(config, keys.serve_slots).warm_up(length)
-            console.say(f"warmed up for prompts of up to {length} tokens")
+            model.engine(config, keys.serve_slots).warm_up(served.max_length)
+            console.say(f"warmed up for prompts of up to {served.max_length} tokens")
         if keys.enable_jax_profiler:
             jax.profiler.start_server(keys.jax_profiler_port)
         scheduler = Scheduler(lambda: model.engine(config, keys.serve_slots), keys.serve_max_queue)
         with contextlib.closing(scheduler):
             listener.listen(1024)
-            console.say(f"serving {name} at http://{keys.serve_host}:{listener.getsockname()[1]}/v1")
+            console.say(f"serving {served.name} at http://{keys.serve_host}:{listener.getsockname()[1]}/v1")
             settings = uvicorn.Config(Server(keys, served, scheduler).app(), log_level="warning", lifespan="off")
             uvicorn.Server(settings).run([listener])
 
 
-def _bound(keys: ServeKeys) -> socket.socket:
-    """Before the weights load, so that a port in use is found at once."""
+def _describe(model: LoadedModel) -> ServedModel:
+    config = model.config
+    spec = model.runner.model.spec
+    name = config.run.run_name or config.checkpoint.load_parameters_path.removeprefix("hf://")
+    max_length = config.batch.max_target_length
+    if spec.learned_positions:
+        max_length = min(max_length, spec.learned_positions)
+    return ServedModel(name, model.tokenizer, model.encode, spec.vocab_size, max_length)
+
+
+def _bound_socket(keys: ServeKeys) -> socket.socket:
+    """Returns the server's socket. It is bound before the weights load, so that a port in use is found at once."""
     listener = socket.socket(socket.AF_INET6 if ":" in keys.serve_host else socket.AF_INET)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:

@@ -3,6 +3,10 @@
 import dataclasses
 from typing import Any, Literal
 
+# For fields of a config.json: our key for each, and the value that `transformers` takes if the field is absent.
+Fields = dict[str, tuple[str, Any]]
+
+# Their module's name for each of ours. Those with a layer's index or an expert's have `{}` in its place.
 _LLAMA_PARTS = {
     "embedding": "model.embed_tokens",
     "decoder_norm": "model.norm",
@@ -24,21 +28,30 @@ _LLAMA_PARTS = {
 
 @dataclasses.dataclass(frozen=True)
 class Architecture:
-    name: str  # Of the class in `transformers`.
-    fields: dict[str, tuple[str, Any]]  # Config fields that are one of our keys, with their value when absent.
+    """One `model_type` of `transformers`, described in our terms."""
+
+    name: str  # The model's class in `transformers`.
+    fields: Fields
     keys: dict[str, Any]  # Our keys that no field settles.
     parts: dict[str, str] = dataclasses.field(default_factory=_LLAMA_PARTS.copy)
     only: dict[str, Any] = dataclasses.field(default_factory=dict)  # Fields of which one value is supported.
-    activation: tuple[str, str] = ("hidden_act", "silu")
-    gated: bool = True
-    rope_theta: float | None = 10_000.0  # When absent. None: the architecture has no rotary positions.
+    activation: tuple[str, str] = ("hidden_act", "silu")  # The field, and its value if it is absent.
+    gated: bool = True  # The feed-forward layer has a gate beside its up projection.
+    rope_theta: float | None = (
+        10_000.0  # The value if the field is absent. None: the architecture has no rotary positions.
+    )
     whole_heads: bool = False  # `transformers` wants the heads to divide the width.
     gemma_style: bool = False  # Norms scale by 1 + weight, and embeddings by the root of the width.
     inputs_first: bool = False  # A block's matrices are [inputs, outputs].
     joined_qkv: Literal["", "by_kind", "by_head"] = ""  # One matrix: [3, heads, channels] or [heads, 3, channels].
 
+    @property
+    def is_latent(self) -> bool:
+        """Whether its attention is multi-head latent attention (MLA)."""
+        return self.keys.get("attention_type") == "mla"
 
-def _sizes(vocab: int, width: int, mlp: int, layers: int, heads: int, tied: bool = False) -> dict[str, tuple[str, Any]]:
+
+def _sizes(vocab: int, width: int, mlp: int, layers: int, heads: int, tied: bool = False) -> Fields:
     return {
         "vocab_size": ("vocab_size", vocab),
         "hidden_size": ("base_emb_dim", width),
@@ -50,7 +63,7 @@ def _sizes(vocab: int, width: int, mlp: int, layers: int, heads: int, tied: bool
     }
 
 
-def _grouped(kv_heads: int | None, head_dim: int | None, epsilon: float = 1e-6) -> dict[str, tuple[str, Any]]:
+def _gqa(kv_heads: int | None, head_dim: int | None, epsilon: float = 1e-6) -> Fields:
     return {
         "num_key_value_heads": ("base_num_kv_heads", kv_heads),
         "head_dim": ("head_dim", head_dim),
@@ -58,8 +71,8 @@ def _grouped(kv_heads: int | None, head_dim: int | None, epsilon: float = 1e-6) 
     }
 
 
-def _deepseek(**defaults: Any) -> dict[str, tuple[str, Any]]:
-    keys = {
+def _deepseek(**defaults: Any) -> Fields:
+    renamed = {
         "n_routed_experts": "num_experts",
         "moe_intermediate_size": "base_moe_mlp_dim",
         "n_shared_experts": "shared_experts",
@@ -68,11 +81,12 @@ def _deepseek(**defaults: Any) -> dict[str, tuple[str, Any]]:
         "topk_group": "topk_routing_group",
     }
     defaults |= {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
-    own = {field: (keys.get(field, field), value) for field, value in (defaults | {"v_head_dim": 128}).items()}
+    defaults |= {"v_head_dim": 128}
+    own = {field: (renamed.get(field, field), value) for field, value in defaults.items()}
     return own | _BIAS | {"rms_norm_eps": ("normalization_layer_epsilon", 1e-6)}
 
 
-_BIAS: dict[str, tuple[str, Any]] = {"attention_bias": ("attention_bias", False)}
+_BIAS: Fields = {"attention_bias": ("attention_bias", False)}
 _EXPERT_PARTS = {"wi_0": "gate_proj", "wi_1": "up_proj", "wo": "down_proj"}
 _DEEPSEEK_PARTS = (
     _LLAMA_PARTS
@@ -92,27 +106,32 @@ _MLA = {"decoder_block": "deepseek", "attention_type": "mla"}
 
 ARCHITECTURES = {
     "llama": Architecture(
-        "LlamaForCausalLM",
-        _sizes(32000, 4096, 11008, 32, 32) | _grouped(None, None) | _BIAS | {"mlp_bias": ("mlp_bias", False)},
-        {"decoder_block": "llama2"},
+        name="LlamaForCausalLM",
+        fields=_sizes(vocab=32000, width=4096, mlp=11008, layers=32, heads=32)
+        | _gqa(kv_heads=None, head_dim=None)
+        | _BIAS
+        | {"mlp_bias": ("mlp_bias", False)},
+        keys={"decoder_block": "llama2"},
         whole_heads=True,
     ),
     "mistral": Architecture(
-        "MistralForCausalLM",
-        _sizes(32000, 4096, 14336, 32, 32) | _grouped(8, None) | {"sliding_window": ("sliding_window_size", 4096)},
-        {"decoder_block": "mistral"},
+        name="MistralForCausalLM",
+        fields=_sizes(vocab=32000, width=4096, mlp=14336, layers=32, heads=32)
+        | _gqa(kv_heads=8, head_dim=None)
+        | {"sliding_window": ("sliding_window_size", 4096)},
+        keys={"decoder_block": "mistral"},
     ),
     "mixtral": Architecture(
-        "MixtralForCausalLM",
-        _sizes(32000, 4096, 14336, 32, 32)
-        | _grouped(8, None, 1e-5)
+        name="MixtralForCausalLM",
+        fields=_sizes(vocab=32000, width=4096, mlp=14336, layers=32, heads=32)
+        | _gqa(kv_heads=8, head_dim=None, epsilon=1e-5)
         | {
             "sliding_window": ("sliding_window_size", None),
             "num_local_experts": ("num_experts", 8),
             "num_experts_per_tok": ("num_experts_per_tok", 2),
         },
-        {"decoder_block": "mistral"},
-        _LLAMA_PARTS
+        keys={"decoder_block": "mistral"},
+        parts=_LLAMA_PARTS
         | {
             "MoeBlock_0/gate": "block_sparse_moe.gate",
             "MoeBlock_0/wi_0": "block_sparse_moe.experts.{}.w1",
@@ -123,30 +142,34 @@ ARCHITECTURES = {
         rope_theta=1e6,
     ),
     "qwen3": Architecture(
-        "Qwen3ForCausalLM",
-        _sizes(151936, 4096, 22016, 32, 32) | _grouped(32, 128) | _BIAS,
-        {"decoder_block": "qwen3"},
+        name="Qwen3ForCausalLM",
+        fields=_sizes(vocab=151936, width=4096, mlp=22016, layers=32, heads=32)
+        | _gqa(kv_heads=32, head_dim=128)
+        | _BIAS,
+        keys={"decoder_block": "qwen3"},
         only={"use_sliding_window": False},
     ),
     "gemma": Architecture(
-        "GemmaForCausalLM",
-        _sizes(256000, 3072, 24576, 28, 16, tied=True) | _grouped(16, 256) | _BIAS,
-        {"decoder_block": "gemma"},
+        name="GemmaForCausalLM",
+        fields=_sizes(vocab=256000, width=3072, mlp=24576, layers=28, heads=16, tied=True)
+        | _gqa(kv_heads=16, head_dim=256)
+        | _BIAS,
+        keys={"decoder_block": "gemma"},
         activation=("hidden_act", "gelu_pytorch_tanh"),
         gemma_style=True,
     ),
     "gemma2": Architecture(
-        "Gemma2ForCausalLM",
-        _sizes(256000, 2304, 9216, 26, 8, tied=True)
-        | _grouped(4, 256)
+        name="Gemma2ForCausalLM",
+        fields=_sizes(vocab=256000, width=2304, mlp=9216, layers=26, heads=8, tied=True)
+        | _gqa(kv_heads=4, head_dim=256)
         | _BIAS
         | {
             "sliding_window": ("sliding_window_size", 4096),
             "attn_logit_softcapping": ("attn_logits_soft_cap", 50.0),
             "final_logit_softcapping": ("final_logits_soft_cap", 30.0),
         },
-        {"decoder_block": "gemma2", "use_post_attn_norm": True, "use_post_ffw_norm": True},
-        _LLAMA_PARTS
+        keys={"decoder_block": "gemma2", "use_post_attn_norm": True, "use_post_ffw_norm": True},
+        parts=_LLAMA_PARTS
         | {
             "post_self_attention_norm": "post_attention_layernorm",
             "post_self_attention_layer_norm": "pre_feedforward_layernorm",
@@ -157,8 +180,8 @@ ARCHITECTURES = {
         gemma_style=True,
     ),
     "gpt2": Architecture(
-        "GPT2LMHeadModel",
-        {
+        name="GPT2LMHeadModel",
+        fields={
             "vocab_size": ("vocab_size", 50257),
             "n_embd": ("base_emb_dim", 768),
             "n_inner": ("base_mlp_dim", None),
@@ -171,8 +194,8 @@ ARCHITECTURES = {
             "resid_pdrop": ("dropout_rate", 0.1),
             "attn_pdrop": ("attention_dropout_rate", 0.1),
         },
-        {"decoder_block": "gpt2"},
-        {
+        keys={"decoder_block": "gpt2"},
+        parts={
             "embedding": "transformer.wte",
             "position_embedder": "transformer.wpe",
             "decoder_norm": "transformer.ln_f",
@@ -194,16 +217,16 @@ ARCHITECTURES = {
         joined_qkv="by_kind",
     ),
     "gpt_neox": Architecture(
-        "GPTNeoXForCausalLM",
-        _sizes(50432, 6144, 24576, 44, 64)
+        name="GPTNeoXForCausalLM",
+        fields=_sizes(vocab=50432, width=6144, mlp=24576, layers=44, heads=64)
         | {
             "layer_norm_eps": ("normalization_layer_epsilon", 1e-5),
             "use_parallel_residual": ("parallel_residual", True),
             "attention_bias": ("attention_bias", True),
             "hidden_dropout": ("dropout_rate", 0.0),
         },
-        {"decoder_block": "gpt_neox", "partial_rotary_factor": 0.25},
-        {
+        keys={"decoder_block": "gpt_neox", "partial_rotary_factor": 0.25},
+        parts={
             "embedding": "gpt_neox.embed_in",
             "decoder_norm": "gpt_neox.final_layer_norm",
             "logits_dense": "embed_out",
@@ -221,8 +244,8 @@ ARCHITECTURES = {
         joined_qkv="by_head",
     ),
     "deepseek_v2": Architecture(
-        "DeepseekV2ForCausalLM",
-        _sizes(102400, 4096, 11008, 32, 32)
+        name="DeepseekV2ForCausalLM",
+        fields=_sizes(vocab=102400, width=4096, mlp=11008, layers=32, heads=32)
         | {"mlp_bias": ("mlp_bias", False)}
         | _deepseek(
             n_routed_experts=64,
@@ -234,14 +257,14 @@ ARCHITECTURES = {
             n_group=None,
             topk_group=None,
         ),
-        _MLA | {"routed_score_func": "softmax"},
-        _DEEPSEEK_PARTS,
+        keys=_MLA | {"routed_score_func": "softmax"},
+        parts=_DEEPSEEK_PARTS,
         only={"scoring_func": "softmax", "norm_topk_prob": False, "moe_layer_freq": 1},
         whole_heads=True,
     ),
     "deepseek_v3": Architecture(
-        "DeepseekV3ForCausalLM",
-        _sizes(129280, 7168, 18432, 61, 128)
+        name="DeepseekV3ForCausalLM",
+        fields=_sizes(vocab=129280, width=7168, mlp=18432, layers=61, heads=128)
         | _deepseek(
             n_routed_experts=256,
             num_experts_per_tok=8,
@@ -253,8 +276,8 @@ ARCHITECTURES = {
             topk_group=4,
             norm_topk_prob=True,
         ),
-        _MLA | {"routed_score_func": "sigmoid", "routed_bias": True},
-        _DEEPSEEK_PARTS,
+        keys=_MLA | {"routed_score_func": "sigmoid", "routed_bias": True},
+        parts=_DEEPSEEK_PARTS,
         only={"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1},
     ),
 }

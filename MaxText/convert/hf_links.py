@@ -1,79 +1,102 @@
-"""Which Hugging Face tensor each piece of our weights is. One table serves both directions."""
+"""Which Hugging Face tensor each piece of our weights is. One table of links serves import and export."""
 
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from MaxText.checkpoint.trees import flat
-from MaxText.convert.hf_config import Described
+from MaxText.convert.hf_config import HfConfig
 from MaxText.errors import Refusal
 from MaxText.model.spec import AttentionSpec, ModelSpec
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import WeightSpec
 
+Index = tuple[int | slice, ...]
+
+_ALL = slice(None)
 _QKV = ("query", "key", "value")
-_JOINED_AXIS = {"by_kind": -3, "by_head": -2}
+_JOINED_AXIS = {"by_kind": -3, "by_head": -2}  # The place of the 3 in [3, heads, channels] or [heads, 3, channels].
+_WITH_ROTARY_CHANNELS = ("query", "key", "query_norm", "key_norm", "wq_b", "wkv_a")
+_QUERY_PROJECTIONS = ("query", "wq_b")
 
 
 @dataclasses.dataclass(frozen=True)
 class Link:
-    """ours[index] = view(theirs)[..., order] * gain + offset"""
+    """How a piece of one of our weights follows from one of their tensors.
 
-    path: str
-    index: tuple[int | slice, ...]
-    name: str
-    inputs: tuple[int, ...]  # Sizes of the piece's leading axes. Theirs are flattened into one, as are the others.
-    outputs: tuple[int, ...]
-    inputs_first: bool = False
-    third: tuple[int, int] | None = None  # The axis and entry, where their tensor joins query, key and value.
-    order: Any = dataclasses.field(default_factory=lambda: slice(None))
+    ours[index] = theirs, reshaped to [*inputs, *outputs], [..., order] * gain + offset
+    """
+
+    path: str  # Our weight.
+    index: Index  # The piece of it: a layer, an expert, or one part of a fused projection.
+    name: str  # Their tensor.
+    inputs: tuple[int, ...]  # The sizes of the piece's input axes. A vector has none. Their tensor has them as one.
+    outputs: tuple[int, ...]  # The same for its output axes.
+    inputs_first: bool = False  # Their matrix is [inputs, outputs], and not PyTorch's usual [outputs, inputs].
+    qkv_part: tuple[int, int] | None = None  # The axis and entry, where their tensor joins query, key and value.
+    order: Any = dataclasses.field(default_factory=lambda: _ALL)  # A permutation of the last axis.
     gain: Any = 1.0
     offset: float = 0.0
 
     @property
     def their_shape(self) -> tuple[int, ...]:
-        inputs, outputs = math.prod(self.inputs), math.prod(self.outputs) * (3 if self.third else 1)
-        return (outputs,) if not self.inputs else (inputs, outputs) if self.inputs_first else (outputs, inputs)
+        inputs = math.prod(self.inputs)
+        outputs = math.prod(self.outputs) * (3 if self.qkv_part else 1)
+        if not self.inputs:
+            return (outputs,)
+        return (inputs, outputs) if self.inputs_first else (outputs, inputs)
 
     def read(self, tensor: np.ndarray) -> np.ndarray:
+        """Returns our piece, in float32, from their tensor."""
         return self._view(tensor.astype(np.float32))[..., self.order] * np.float32(self.gain) + np.float32(self.offset)
 
     def write(self, tensor: np.ndarray, piece: np.ndarray) -> None:
+        """Puts our piece into their tensor."""
         self._view(tensor)[..., self.order] = (piece.astype(np.float32) - self.offset) / np.float32(self.gain)
 
     def _view(self, tensor: np.ndarray) -> np.ndarray:
+        """Returns their tensor as [*inputs, *outputs]. That only splits axes, so it is a view that can be written."""
+        matrix = tensor if self.inputs_first else tensor.T
+        if not self.qkv_part:
+            return matrix.reshape(*self.inputs, *self.outputs)
+        axis, entry = self.qkv_part
         outputs = list(self.outputs)
-        if self.third:
-            outputs.insert(self.third[0] + 1, 3)
-        view = (tensor if self.inputs_first else tensor.T).reshape(*self.inputs, *outputs)  # Only splits axes.
-        return np.moveaxis(view, self.third[0], 0)[self.third[1]] if self.third else view
+        outputs.insert(axis + 1, 3)
+        return np.moveaxis(matrix.reshape(*self.inputs, *outputs), axis, 0)[entry]
 
 
-def links(model: Transformer, theirs: Described) -> list[Link]:
-    """For all but the multi-token prediction module, which `transformers` does not run."""
-    spec, found = model.spec, list(_outside_layers(model, theirs))
-    first = 0
-    for group in spec.groups:
-        stack = model.stacks[group.name]
+class _Piece(NamedTuple):
+    """A weight, or one of the projections that are fused in it."""
+
+    module: str  # Our name for the module that would hold it unfused, such as `self_attention/query`.
+    where: Index
+    outputs: tuple[int, ...]
+
+
+def links(model: Transformer, theirs: HfConfig) -> list[Link]:
+    """Returns the links of all weights but the multi-token prediction module's, which `transformers` does not run."""
+    found = [*_embedding_links(model.spec, theirs), *_final_norm_links(model.spec, theirs)]
+    first_layer = 0
+    for group in model.spec.groups:
         for place, (suffix, block) in enumerate(group.pattern):
-            for path, weight in flat(stack.blocks[suffix].weights).items():
-                part, _, rest = path.partition("/")
-                for link in _in_a_layer(path, weight, block.attention, spec, theirs):
-                    for repeat in range(group.repeats):
-                        layer = theirs.architecture.parts["layer"].format(first + repeat * len(group.pattern) + place)
-                        axis = model.execution.layer_axis
-                        index = (*link.index[:axis], repeat, *link.index[axis:])
-                        stacked = f"decoder/{group.name}/{part}{suffix}/{rest}"
-                        found.append(dataclasses.replace(link, path=stacked, index=index, name=f"{layer}.{link.name}"))
-        first += group.repeats * len(group.pattern)
+            weights = flat(model.stacks[group.name].blocks[suffix].weights)
+            for link in _block_links(weights, block.attention, model.spec, theirs):
+                part, _, rest = link.path.partition("/")
+                path = f"decoder/{group.name}/{part}{suffix}/{rest}"
+                for repeat in range(group.repeats):
+                    layer = theirs.architecture.parts["layer"].format(first_layer + repeat * len(group.pattern) + place)
+                    index = list(link.index)
+                    index.insert(model.execution.layer_axis, repeat)
+                    found.append(dataclasses.replace(link, path=path, index=tuple(index), name=f"{layer}.{link.name}"))
+        first_layer += group.repeats * len(group.pattern)
     return found
 
 
-def absent_tensors(spec: ModelSpec, theirs: Described) -> dict[str, tuple[int, ...]]:
-    """The shapes of what DeepSeek's classes always have and this model lacks. Zeros there change nothing."""
+def absent_tensors(spec: ModelSpec, theirs: HfConfig) -> dict[str, tuple[int, ...]]:
+    """Returns the shapes of what DeepSeek's classes always have and this model lacks. Zeros there change nothing."""
     absent: dict[str, tuple[int, ...]] = {}
     for index, block in enumerate(spec.blocks):
         layer = theirs.architecture.parts["layer"].format(index)
@@ -85,79 +108,148 @@ def absent_tensors(spec: ModelSpec, theirs: Described) -> dict[str, tuple[int, .
     return absent
 
 
-def _outside_layers(model: Transformer, theirs: Described) -> Iterator[Link]:
-    spec, every, vocab = model.spec, slice(None), slice(model.spec.vocab_size)  # Their vocabulary has no padding.
-    growth = spec.embed**0.5 if theirs.architecture.gemma_style else 1.0
-    name = _name("embedding", theirs) + ".weight"
-    yield Link("token_embedder/embedding", (vocab, every), name, (spec.vocab_size,), (spec.embed,), True, gain=growth)
+def _embedding_links(spec: ModelSpec, theirs: HfConfig) -> Iterator[Link]:
+    """Yields the links of the token table, of any position table, and of an untied head."""
+    unpadded = slice(spec.vocab_size)  # Their vocabulary has no padding.
+    yield Link(
+        path="token_embedder/embedding",
+        index=(unpadded, _ALL),
+        name=_their_module("embedding", theirs) + ".weight",
+        inputs=(spec.vocab_size,),
+        outputs=(spec.embed,),
+        inputs_first=True,
+        gain=_embedding_gain(spec, theirs),
+    )
     if spec.learned_positions:
-        name, rows = _name("position_embedder", theirs) + ".weight", (spec.learned_positions,)
-        yield Link("decoder/position_embedder/embedding", (every, every), name, rows, (spec.embed,), True)
+        yield Link(
+            path="decoder/position_embedder/embedding",
+            index=(_ALL, _ALL),
+            name=_their_module("position_embedder", theirs) + ".weight",
+            inputs=(spec.learned_positions,),
+            outputs=(spec.embed,),
+            inputs_first=True,
+        )
     if not spec.tied_head:
-        name = _name("logits_dense", theirs) + ".weight"
-        yield Link("decoder/logits_dense/kernel", (every, vocab), name, (spec.embed,), (spec.vocab_size,))
+        yield Link(
+            path="decoder/logits_dense/kernel",
+            index=(_ALL, unpadded),
+            name=_their_module("logits_dense", theirs) + ".weight",
+            inputs=(spec.embed,),
+            outputs=(spec.vocab_size,),
+        )
+
+
+def _final_norm_links(spec: ModelSpec, theirs: HfConfig) -> Iterator[Link]:
     # A tied head cannot be rescaled without the embedding, so the last norm makes up the difference.
-    gain = 1 / (spec.logits_scale * growth) if spec.tied_head else 1.0
-    name = _name("decoder_norm", theirs)
-    offset = theirs.architecture.gemma_style * gain - spec.norm.zero_centered
-    yield Link("decoder/decoder_norm/scale", (every,), f"{name}.weight", (), (spec.embed,), gain=gain, offset=offset)
+    gain = 1 / (spec.logits_scale * _embedding_gain(spec, theirs)) if spec.tied_head else 1.0
+    module = _their_module("decoder_norm", theirs)
+    offset = _norm_offset(spec, theirs, gain)
+    yield Link("decoder/decoder_norm/scale", (_ALL,), f"{module}.weight", (), (spec.embed,), gain=gain, offset=offset)
     if spec.norm.layer_norm:
-        yield Link("decoder/decoder_norm/bias", (every,), f"{name}.bias", (), (spec.embed,), gain=gain)
+        yield Link("decoder/decoder_norm/bias", (_ALL,), f"{module}.bias", (), (spec.embed,), gain=gain)
 
 
-def _in_a_layer(
-    path: str, weight: WeightSpec, attention: AttentionSpec, spec: ModelSpec, theirs: Described
+def _block_links(
+    weights: dict[str, WeightSpec], attention: AttentionSpec, spec: ModelSpec, theirs: HfConfig
 ) -> Iterator[Link]:
-    architecture, shape = theirs.architecture, weight.shape
-    whole: tuple[int | slice, ...] = (slice(None),) * len(shape)
-    if weight.axes[0] == "exp":
-        for expert in range(shape[0]):
-            name = _name(path, theirs).format(expert) + ".weight"
-            yield Link(path, (expert, *whole[1:]), name, shape[1:2], shape[2:])
-        return
-
-    part, _, leaf = path.rpartition("/")
-    owner, _, kind = part.rpartition("/")
-    count = 0 if leaf != "kernel" else 2 if kind == "out" else 1
-    pieces = [(f"{owner}/wi_0" if kind == "wi" else part, whole, shape[count:])]
-    if {"qkv", "num_activations"} & set(weight.axes):
-        kinds = _QKV if kind == "qkv_proj" else [f"wi_{entry}" for entry in range(shape[count])]
-        pieces = [
-            (f"{owner}/{name}", (*whole[:count], entry, *whole[count + 1 :]), shape[count + 1 :])
-            for entry, name in enumerate(kinds)
-        ]
-    for part, index, outputs in pieces:
-        kind = part.rpartition("/")[2]
-        ending = "weight" if leaf != "bias" else "e_score_correction_bias" if kind == "gate" else "bias"
-        link = Link(path, index, f"{_name(part, theirs)}.{ending}", shape[:count], outputs, architecture.inputs_first)
-        if kind in _QKV and architecture.joined_qkv:
-            link = dataclasses.replace(link, third=(_JOINED_AXIS[architecture.joined_qkv], _QKV.index(kind)))
-        if kind in ("query", "key", "query_norm", "key_norm", "wq_b", "wkv_a"):
-            link = dataclasses.replace(link, order=_rotary_order(outputs[-1], attention, theirs))
-        if kind in ("query", "wq_b"):
-            link = dataclasses.replace(link, gain=_query_gain(attention, theirs))
-        if leaf == "scale" and kind not in ("q_norm", "kv_norm"):
-            link = dataclasses.replace(link, offset=architecture.gemma_style - spec.norm.zero_centered)
-        yield link
+    """Yields the links of one block. Their paths, indices and names are those within the block."""
+    for path, weight in weights.items():
+        if weight.axes[0] == "exp":
+            yield from _expert_links(path, weight, theirs)
+        else:
+            for piece in _pieces(path, weight):
+                yield _piece_link(path, weight, piece, attention, spec, theirs)
 
 
-def _name(part: str, theirs: Described) -> str:
-    if part not in theirs.architecture.parts:
-        raise Refusal(f"The keys give the model a {part}, which {theirs.architecture.name} lacks. Leave them out.")
-    return theirs.architecture.parts[part]
+def _expert_links(path: str, weight: WeightSpec, theirs: HfConfig) -> Iterator[Link]:
+    """Yields a link for each expert of a weight [experts, inputs, outputs]. They have a tensor for each."""
+    experts, inputs, outputs = weight.shape
+    for expert in range(experts):
+        name = _their_module(path, theirs).format(expert) + ".weight"
+        yield Link(path, (expert, _ALL, _ALL), name, (inputs,), (outputs,))
 
 
-def _rotary_order(channels: int, attention: AttentionSpec, theirs: Described) -> Any:
-    """One side pairs neighbouring channels, the other those half the rotary part apart."""
+def _pieces(path: str, weight: WeightSpec) -> list[_Piece]:
+    """Returns the projections that are fused in a weight, or else the whole of it."""
+    *parents, module, _ = path.split("/")
+    input_rank = len(weight.input_axes)
+    whole: Index = (_ALL,) * len(weight.shape)
+    if "qkv" in weight.axes:
+        fused = list(_QKV)
+    elif "num_activations" in weight.axes:
+        fused = [f"wi_{entry}" for entry in range(weight.shape[input_rank])]
+    else:
+        name = "wi_0" if module == "wi" else module  # The only input projection of an ungated layer.
+        return [_Piece("/".join([*parents, name]), whole, weight.shape[input_rank:])]
+    # The axis that holds the fused projections follows the input axes.
+    pieces = []
+    for entry, name in enumerate(fused):
+        index = (*whole[:input_rank], entry, *whole[input_rank + 1 :])
+        pieces.append(_Piece("/".join([*parents, name]), index, weight.shape[input_rank + 1 :]))
+    return pieces
+
+
+def _piece_link(
+    path: str, weight: WeightSpec, piece: _Piece, attention: AttentionSpec, spec: ModelSpec, theirs: HfConfig
+) -> Link:
+    architecture = theirs.architecture
+    leaf = path.rpartition("/")[2]
+    kind = piece.module.rpartition("/")[2]
+    their_leaf = "weight"
+    if leaf == "bias":
+        their_leaf = "e_score_correction_bias" if kind == "gate" else "bias"
+    is_joined = kind in _QKV and architecture.joined_qkv
+    is_latent_norm = kind in ("q_norm", "kv_norm")  # These never scale by 1 + gamma.
+    return Link(
+        path=path,
+        index=piece.where,
+        name=f"{_their_module(piece.module, theirs)}.{their_leaf}",
+        inputs=weight.shape[: len(weight.input_axes)],
+        outputs=piece.outputs,
+        inputs_first=architecture.inputs_first,
+        qkv_part=(_JOINED_AXIS[architecture.joined_qkv], _QKV.index(kind)) if is_joined else None,
+        order=_rotary_order(piece.outputs[-1], attention, theirs) if kind in _WITH_ROTARY_CHANNELS else _ALL,
+        gain=_query_gain(attention, theirs) if kind in _QUERY_PROJECTIONS else 1.0,
+        offset=_norm_offset(spec, theirs) if leaf == "scale" and not is_latent_norm else 0.0,
+    )
+
+
+def _their_module(module: str, theirs: HfConfig) -> str:
+    if module not in theirs.architecture.parts:
+        raise Refusal(f"The keys give the model a {module}, which {theirs.architecture.name} lacks. Leave them out.")
+    return theirs.architecture.parts[module]
+
+
+def _embedding_gain(spec: ModelSpec, theirs: HfConfig) -> float:
+    """Returns the factor that Gemma applies to its embeddings at run time, and that we keep in the table."""
+    return spec.embed**0.5 if theirs.architecture.gemma_style else 1.0
+
+
+def _norm_offset(spec: ModelSpec, theirs: HfConfig, gain: float = 1.0) -> float:
+    """Returns what turns their gamma, times `gain`, into ours. Either side may scale by 1 + gamma."""
+    their_base = 1.0 if theirs.architecture.gemma_style else 0.0
+    our_base = 1.0 if spec.norm.zero_centered else 0.0
+    return their_base * gain - our_base
+
+
+def _rotary_order(channels: int, attention: AttentionSpec, theirs: HfConfig) -> Any:
+    """Returns their index for each of a head's channels.
+
+    RoPE rotates pairs. One side may pair neighbouring channels where the other pairs those half the rotary part apart.
+    """
     if not attention.rope or attention.rope.interleaved == theirs.interleaved:
-        return slice(None)
-    order, pairs = np.arange(channels), len(attention.rope.frequencies)
-    rotary = order[channels - attention.latent.rotary_dim if attention.latent else 0 :][: 2 * pairs]
-    rotary[:] = rotary.reshape((pairs, 2) if theirs.interleaved else (2, pairs)).T.flatten()
+        return _ALL
+    pairs = len(attention.rope.frequencies)
+    first = channels - attention.latent.rotary_dim if attention.latent else 0
+    rotary = slice(first, first + 2 * pairs)
+    order = np.arange(channels)
+    order[rotary] = order[rotary].reshape((pairs, 2) if theirs.interleaved else (2, pairs)).T.flatten()
     return order
 
 
-def _query_gain(attention: AttentionSpec, theirs: Described) -> Any:
-    if latent := attention.latent:
-        return np.where(np.arange(attention.head_dim) < attention.head_dim - latent.rotary_dim, 1, theirs.rotary_gain)
+def _query_gain(attention: AttentionSpec, theirs: HfConfig) -> Any:
+    """Returns the factor on the query weights that gives us their attention scores: one, or one for each channel."""
+    if attention.latent:
+        is_rotary = np.arange(attention.head_dim) >= attention.head_dim - attention.latent.rotary_dim
+        return np.where(is_rotary, theirs.rotary_gain, 1)
     return theirs.query_scale / (attention.query_scale or 1)

@@ -11,8 +11,8 @@ from jax.experimental import multihost_utils
 
 from MaxText import console
 from MaxText.checkpoint import trees
-from MaxText.convert import hf_config
-from MaxText.convert.hf_config import Described
+from MaxText.convert import comparison, hf_config
+from MaxText.convert.hf_config import HfConfig
 from MaxText.convert.hf_files import Source
 from MaxText.convert.hf_links import Link, absent_tensors, links
 from MaxText.errors import Refusal
@@ -21,112 +21,138 @@ from MaxText.model.weights import Tree
 
 _NOT_WEIGHTS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$")  # Older files hold masks and frequencies.
 _FLOATS = ("F64", "F32", "F16", "BF16")
+_MOST_FAULTS_SHOWN = 4
+_ADVICE = "Leave the shape to its config.json, and check that the files belong to that."
+
+ReadTensor = Callable[[str], np.ndarray]
+Box = tuple[range, ...]  # The part of an array that one shard holds, by axis.
 
 
 def load_params(source: Source, model: Transformer) -> Tree:
-    """Each host keeps only its own shards. The multi-token prediction module is left out."""
-    theirs, files = hf_config.read(source.config()), source.tensors()
-    table = links(model, theirs)
-    stored = _full_names(list(files), theirs)
+    """Returns the model's weights, without any multi-token prediction module. Each host keeps only its own shards."""
+    hf_config.check_mixers(model.spec)
+    theirs = hf_config.read(source.config())
+    files = source.tensors()
+    all_links = links(model, theirs)
+    stored_names = _stored_names(list(files), theirs)
 
-    def tensor(name: str) -> np.ndarray:
-        return files[stored[name]].get_tensor(stored[name])
+    def read_tensor(name: str) -> np.ndarray:
+        stored_name = stored_names[name]
+        return files[stored_name].get_tensor(stored_name)
 
-    _check_fit(source, table, {name: files[short].get_slice(short) for name, short in stored.items()})
-    _check_unused(source, stored.keys() - {link.name for link in table}, tensor, model, theirs)
-    if changed := hf_config.differences(model.spec, theirs.spec):
+    headers = {name: files[stored_name].get_slice(stored_name) for name, stored_name in stored_names.items()}
+    _check_fit(source, all_links, headers)
+    _check_unused(source, stored_names.keys() - {link.name for link in all_links}, read_tensor, model, theirs)
+    if changed := comparison.differences(model.spec, theirs.spec):
         console.warn(f"unlike {source.location}, this model has {', '.join(changed)}, and so gives other results.")
-    by_path = collections.defaultdict(list)
-    for link in table:
-        by_path[link.path].append(link)
+
+    links_by_path = collections.defaultdict(list)
+    for link in all_links:
+        links_by_path[link.path].append(link)
     shapes = trees.flat(model.abstract_params())
-    return trees.nested({path: _assembled(shapes[path], own, tensor) for path, own in by_path.items()})
+    return trees.nested({path: _assemble(shapes[path], own, read_tensor) for path, own in links_by_path.items()})
 
 
-def tensors(params: Tree, model: Transformer, theirs: Described) -> Iterator[tuple[str, np.ndarray]]:
-    """Every host must run through all of them."""
-    leaves, dtype = trees.flat(params), np.dtype(model.execution.precision.weight_dtype)
-    by_name = collections.defaultdict(list)
+def tensors(params: Tree, model: Transformer, theirs: HfConfig) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields each of their tensors with its name. Every host must run through all of them, to give its shards."""
+    leaves = trees.flat(params)
+    dtype = np.dtype(model.execution.precision.weight_dtype)
+    links_by_name = collections.defaultdict(list)
     for link in links(model, theirs):
-        by_name[link.name].append(link)
-    for name, own in sorted(by_name.items()):
-        tensor = np.empty(own[0].their_shape, dtype)
-        for link in own:
+        links_by_name[link.name].append(link)
+    for name, own_links in sorted(links_by_name.items()):
+        tensor = np.empty(own_links[0].their_shape, dtype)
+        for link in own_links:
             leaf = leaves[link.path]
             piece = leaf[link.index]
-            link.write(
-                tensor,
-                np.asarray(piece if leaf.is_fully_addressable else multihost_utils.process_allgather(piece, True)),
-            )
+            if not leaf.is_fully_addressable:
+                piece = multihost_utils.process_allgather(piece, tiled=True)
+            link.write(tensor, np.asarray(piece))
         yield name, tensor
     for name, shape in absent_tensors(model.spec, theirs).items():
         yield name, np.zeros(shape, dtype)
 
 
-def _full_names(names: Sequence[str], theirs: Described) -> dict[str, str]:
-    """The stored name for each usual one. A model that was saved without its head has no prefix."""
+def _stored_names(names: Sequence[str], theirs: HfConfig) -> dict[str, str]:
+    """Returns the name in the files for each usual name. A model that was saved without its head has no prefix."""
     parts = theirs.architecture.parts
-    prefix, head = parts["embedding"].partition(".")[0] + ".", parts["logits_dense"] + ".weight"
-    return {
-        head if name in (head, "lm_head.weight") else prefix + name.removeprefix(prefix): name
-        for name in names
-        if not _NOT_WEIGHTS.search(name)
-    }
+    prefix = parts["embedding"].partition(".")[0] + "."
+    head = parts["logits_dense"] + ".weight"
+    stored_names = {}
+    for name in names:
+        if name in (head, "lm_head.weight"):
+            stored_names[head] = name
+        elif not _NOT_WEIGHTS.search(name):
+            stored_names[prefix + name.removeprefix(prefix)] = name
+    return stored_names
 
 
-def _check_fit(source: Source, table: Sequence[Link], stored: dict[str, Any]) -> None:
+def _check_fit(source: Source, all_links: Sequence[Link], headers: dict[str, Any]) -> None:
+    """Refuses files that lack a tensor, or hold it in another shape or quantized."""
     faults = {}
-    for link in table:
-        if link.name not in stored:
+    for link in all_links:
+        header = headers.get(link.name)
+        if header is None:
             faults[link.name] = "not stored"
-        elif (kind := stored[link.name].get_dtype()) not in _FLOATS:
-            faults[link.name] = f"quantized to {kind}"
-        elif (shape := tuple(stored[link.name].get_shape())) != link.their_shape:
-            faults[link.name] = f"{shape} stored, {link.their_shape} expected"
-    if faults:
-        lines = [f"  {name}: {fault}" for name, fault in faults.items()]
-        more = [f"  and {len(lines) - 4} more"] if len(lines) > 4 else []
-        advice = "Leave the shape to its config.json, and check that the files belong to that."
-        raise Refusal("\n".join([f"{source.location} does not fit this model:", *lines[:4], *more, advice]))
+        elif header.get_dtype() not in _FLOATS:
+            faults[link.name] = f"quantized to {header.get_dtype()}"
+        elif tuple(header.get_shape()) != link.their_shape:
+            faults[link.name] = f"{tuple(header.get_shape())} stored, {link.their_shape} expected"
+    if not faults:
+        return
+    lines = [f"  {name}: {fault}" for name, fault in faults.items()][:_MOST_FAULTS_SHOWN]
+    if len(faults) > _MOST_FAULTS_SHOWN:
+        lines.append(f"  and {len(faults) - _MOST_FAULTS_SHOWN} more")
+    raise Refusal("\n".join([f"{source.location} does not fit this model:", *lines, _ADVICE]))
 
 
 def _check_unused(
-    source: Source, unused: set[str], tensor: Callable[[str], np.ndarray], model: Transformer, theirs: Described
+    source: Source, unused: set[str], read_tensor: ReadTensor, model: Transformer, theirs: HfConfig
 ) -> None:
+    """Refuses tensors that no link reads, unless leaving them out loses nothing."""
     parts = theirs.architecture.parts
-    head, table = parts["logits_dense"] + ".weight", parts["embedding"] + ".weight"
-    if head in unused and np.array_equal(tensor(head), tensor(table)):
-        unused.remove(head)
-    unused -= {name for name in unused & absent_tensors(model.spec, theirs).keys() if not tensor(name).any()}
-    depths = range(source.config().get("num_nextn_predict_layers") or 0)
-    ahead = tuple(parts["layer"].format(len(theirs.spec.blocks) + depth) + "." for depth in depths)
-    if skipped := {name for name in unused if name.startswith(ahead)}:
+    head = parts["logits_dense"] + ".weight"
+    if head in unused and np.array_equal(read_tensor(head), read_tensor(parts["embedding"] + ".weight")):
+        unused.remove(head)  # It is a copy of the embedding that it is tied to.
+    placeholders = unused & absent_tensors(model.spec, theirs).keys()
+    unused -= {name for name in placeholders if not read_tensor(name).any()}
+
+    # DeepSeek stores its multi-token prediction module as further layers.
+    mtp_depths = range(source.config().get("num_nextn_predict_layers") or 0)
+    mtp_prefixes = tuple(parts["layer"].format(len(theirs.spec.blocks) + depth) + "." for depth in mtp_depths)
+    of_mtp = {name for name in unused if name.startswith(mtp_prefixes)}
+    if of_mtp:
         console.say(f"note: the multi-token prediction module of {source.location} is left out.")
-    if rest := sorted(unused - skipped):
+    if rest := sorted(unused - of_mtp):
         raise Refusal(
             f"{source.location} holds {len(rest)} tensor(s) that this model would not use, such as "
-            f"{', '.join(rest[:3])}.\nLeave the shape to its config.json, and check that the files belong to that."
+            f"{', '.join(rest[:3])}.\n{_ADVICE}"
         )
 
 
-def _assembled(wanted: jax.ShapeDtypeStruct, own: Sequence[Link], tensor: Callable[[str], np.ndarray]) -> jax.Array:
-    def ranges(index: Any) -> tuple[range, ...]:
+def _assemble(wanted: jax.ShapeDtypeStruct, own_links: Sequence[Link], read_tensor: ReadTensor) -> jax.Array:
+    """Returns one of our weights. Only the tensors that this host's shards need are read, one at a time."""
+
+    def box_of(index: Any) -> Box:
         return tuple(range(size)[entry] for entry, size in zip(index, wanted.shape, strict=True))
 
-    boxes = set(map(ranges, wanted.sharding.addressable_devices_indices_map(wanted.shape).values()))
+    boxes = {box_of(index) for index in wanted.sharding.addressable_devices_indices_map(wanted.shape).values()}
     shards = {box: np.zeros([len(side) for side in box], wanted.dtype) for box in boxes}
-    for link in own:
-        fixed = [(axis, entry) for axis, entry in enumerate(link.index) if isinstance(entry, int)]
-        if not (holders := [box for box in boxes if all(entry in box[axis] for axis, entry in fixed)]):
-            continue
-        piece = np.expand_dims(link.read(tensor(link.name)), [axis for axis, _ in fixed])
-        for box in holders:
-            taken = [slice(side.start, side.stop) for side in box]
-            starts = [0] * len(box)
-            for axis, entry in fixed:
-                taken[axis], starts[axis] = slice(None), entry - box[axis].start
-            part = piece[tuple(taken)]
-            shards[box][tuple(slice(start, start + size) for start, size in zip(starts, part.shape, strict=True))] = (
-                part
-            )
-    return jax.make_array_from_callback(wanted.shape, wanted.sharding, lambda index: shards[ranges(index)])
+    for link in own_links:
+        # The piece lies at one entry of some axes, such as its layer's, and spans the others.
+        entries = {axis: entry for axis, entry in enumerate(link.index) if isinstance(entry, int)}
+        holders = [box for box in boxes if all(entry in box[axis] for axis, entry in entries.items())]
+        if holders:
+            piece = link.read(read_tensor(link.name))
+            for box in holders:
+                _copy_into_shard(shards[box], box, piece, entries)
+    return jax.make_array_from_callback(wanted.shape, wanted.sharding, lambda index: shards[box_of(index)])
+
+
+def _copy_into_shard(shard: np.ndarray, box: Box, piece: np.ndarray, entries: dict[int, int]) -> None:
+    spanned = [side for axis, side in enumerate(box) if axis not in entries]
+    part = piece[tuple(slice(side.start, side.stop) for side in spanned)]
+    target = shard[
+        tuple(entries[axis] - side.start if axis in entries else slice(None) for axis, side in enumerate(box))
+    ]
+    target[tuple(slice(size) for size in part.shape)] = part  # A padded vocabulary leaves zeros at the end.

@@ -15,67 +15,89 @@ from MaxText.model.weights import Tree, WeightSpec
 
 @dataclasses.dataclass(frozen=True)
 class Arrangement:
-    family_names: bool
+    """One of the ways in which a checkpoint may name and stack the layers' weights."""
+
+    family_names: bool  # A block's parts have the names of MaxText's class for the family, instead of the common ones.
     layer_axis: int | None  # None: every layer has its own entry.
 
     def places(self, model: Transformer, path: str, weight: WeightSpec) -> dict[str, WeightSpec]:
-        """Where a weight of the model is stored, and in what form."""
+        """Returns the paths at which a weight of the model is stored, each with the form that it has there."""
         if not weight.layers:
             return {path: weight}
         decoder, group, part, *rest = path.split("/")
-        for suffix, _ in model.stacks[group].spec.pattern if self.family_names else ():
-            part = {ours + suffix: theirs + suffix for ours, theirs in model.spec.stored_names}.get(part, part)
+        if self.family_names:
+            suffixes = [suffix for suffix, _ in model.stacks[group].spec.pattern]
+            names = {ours + suffix: theirs + suffix for ours, theirs in model.spec.stored_names for suffix in suffixes}
+            part = names.get(part, part)
         if self.layer_axis is not None:
             return {"/".join([decoder, group, part, *rest]): dataclasses.replace(weight, layer_axis=self.layer_axis)}
-        alone = dataclasses.replace(weight, layers=0)
-        return {"/".join([decoder, f"{group}_{index}", part, *rest]): alone for index in range(weight.layers)}
+        unstacked = dataclasses.replace(weight, layers=0)
+        return {"/".join([decoder, f"{group}_{index}", part, *rest]): unstacked for index in range(weight.layers)}
+
+    def all_places(self, model: Transformer, weights: dict[str, WeightSpec]) -> dict[str, WeightSpec]:
+        """Returns `places` for all these weights together."""
+        places: dict[str, WeightSpec] = {}
+        for path, weight in weights.items():
+            places |= self.places(model, path, weight)
+        return places
 
 
 def load_params(path: str, model: Transformer) -> Tree:
-    """Leaves out a multi-token prediction module that the checkpoint lacks."""
-    items, execution = trees.find_items(path), model.execution
+    """Returns the model's weights. A multi-token prediction module that the checkpoint lacks is left out."""
+    items = trees.find_items(path)
     stored = trees.flat(trees.stored_shapes(items).get("params", {}).get("params", {}))
     weights = trees.flat(model.weights)
     if not any(name.startswith("mtp/") for name in stored):
-        weights = {name: weight for name, weight in weights.items() if not name.startswith("mtp/")}
+        weights = _without_mtp(weights)
     elif "mtp" not in model.weights:
         console.say("note: the checkpoint's multi-token prediction module is left out, since mtp_num_layers=0.")
-        stored = {name: leaf for name, leaf in stored.items() if not name.startswith("mtp/")}
+        stored = _without_mtp(stored)
 
-    def forms(arrangement: Arrangement) -> dict[str, WeightSpec]:
-        return {place: form for entry in weights.items() for place, form in arrangement.places(model, *entry).items()}
-
-    def misfit(arrangement: Arrangement) -> float:
-        found = [(stored.get(place), form.stored_shape) for place, form in forms(arrangement).items()]
-        return sum(2 if leaf is None else leaf.shape != shape for leaf, shape in found) / len(found)
-
-    axes = (execution.layer_axis, 1 - execution.layer_axis, None)
-    arrangement = min((Arrangement(names, axis) for axis in axes for names in (False, True)), key=misfit)
-    wanted = {place: _abstract(model, form) for place, form in forms(arrangement).items()}
-    if wanted.keys() <= stored.keys() and (unused := sorted(stored.keys() - wanted.keys())):
+    # If even the best arrangement does not fit, `trees.restore` says how.
+    layer_axes = (model.execution.layer_axis, 1 - model.execution.layer_axis, None)
+    arrangements = [Arrangement(family_names, axis) for axis in layer_axes for family_names in (False, True)]
+    arrangement = min(arrangements, key=lambda each: _misfit(each.all_places(model, weights), stored))
+    wanted = {place: _abstract(model, form) for place, form in arrangement.all_places(model, weights).items()}
+    unused = sorted(stored.keys() - wanted.keys())
+    if unused and wanted.keys() <= stored.keys():
         raise Refusal(
             f"{items} holds {len(unused)} weight(s) that this model would not use, such as {', '.join(unused[:3])}.\n"
             "Use the keys that it was saved with."
         )
-    read = trees.flat(trees.restore(items, {"params": {"params": trees.nested(wanted)}})["params"]["params"])
+    arrays = trees.flat(trees.restore(items, {"params": {"params": trees.nested(wanted)}})["params"]["params"])
 
-    def gathered(name: str, weight: WeightSpec) -> jax.Array:
-        parts = [read.pop(place) for place in arrangement.places(model, name, weight)]
+    def restacked(name: str, weight: WeightSpec) -> jax.Array:
+        parts = [arrays.pop(place) for place in arrangement.places(model, name, weight)]
         if not weight.layers or arrangement.layer_axis == weight.layer_axis:
             return parts[0]
         stacked = jnp.stack(parts, weight.layer_axis) if arrangement.layer_axis is None else parts[0].swapaxes(0, 1)
         return jax.device_put(stacked, _abstract(model, weight).sharding)
 
-    return trees.nested({name: gathered(name, weight) for name, weight in weights.items()})
+    return trees.nested({name: restacked(name, weight) for name, weight in weights.items()})
 
 
 def as_maxtext_stores(params: Tree, model: Transformer, unrolled: bool) -> Tree:
-    arrangement, leaves = Arrangement(True, None if unrolled else model.execution.layer_axis), trees.flat(params)
+    """Returns the weights under MaxText's names. With `unrolled`, each layer has its own entry."""
+    arrangement = Arrangement(family_names=True, layer_axis=None if unrolled else model.execution.layer_axis)
+    leaves = trees.flat(params)
     stored: dict[str, Any] = {}
     for name, weight in trees.flat(model.weights).items():
         parts = jnp.unstack(leaves[name], axis=weight.layer_axis) if unrolled and weight.layers else [leaves[name]]
         stored |= zip(arrangement.places(model, name, weight), parts, strict=True)
     return trees.nested(stored)
+
+
+def _without_mtp(leaves: dict[str, Any]) -> dict[str, Any]:
+    return {name: leaf for name, leaf in leaves.items() if not name.startswith("mtp/")}
+
+
+def _misfit(places: dict[str, WeightSpec], stored: dict[str, Any]) -> float:
+    """Returns how badly an arrangement fits a checkpoint, on average. A missing weight is worse than a wrong shape."""
+    missing = [place for place in places if place not in stored]
+    misshapen = [
+        place for place, form in places.items() if place in stored and stored[place].shape != form.stored_shape
+    ]
+    return (2 * len(missing) + len(misshapen)) / len(places)
 
 
 def _abstract(model: Transformer, weight: WeightSpec) -> jax.ShapeDtypeStruct:

@@ -1,50 +1,76 @@
-"""The keys and values of earlier tokens. A token's place is its position; in a sliding window, modulo the window."""
+"""The KV cache: the keys and values of earlier tokens.
+
+A layer's cache is [slots, length, kv_heads, channels], with one slot for each sequence that is being generated. The
+token at position p is kept at index p; in a sliding window, at p modulo the window.
+"""
 
 import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from MaxText.inference.quantized import quantize
+from MaxText.inference.quantized import Quantized, quantize
 from MaxText.kernels.attention import AttentionKernel
 from MaxText.kernels.attention.options import MASKED, AttentionOptions
 from MaxText.model.spec import AttentionSpec
 from MaxText.parallel.layout import Layout
+from MaxText.pyconfig.sections.inference import DecodeKeys
 
-_AXES = ("cache_batch", "cache_sequence", "cache_heads", "cache_kv")
+_SLOT, _LENGTH, _HEAD, _CHANNEL = range(4)
+_LOGICAL_AXES = ("cache_batch", "cache_sequence", "cache_heads", "cache_kv")
 
 
 @dataclasses.dataclass(frozen=True)
 class CacheFormat:
+    """How keys and values are laid out in memory, and in which type."""
+
     layout: Layout
     dtype: jnp.dtype
-    order: tuple[int, ...] = (0, 2, 1, 3)  # Of [slots, places, heads, channels] in memory.
+    order: tuple[int, ...] = (_SLOT, _HEAD, _LENGTH, _CHANNEL)  # The axes as they are stored.
     quantization: str = ""
-    shared_scale: tuple[int, ...] = (2, 3)
-    block: int = 0  # When positive, attention reads this many places at a time, up to the last one in use.
+    shared_scale: tuple[int, ...] = (_HEAD, _CHANNEL)  # The axes along which quantized values share one scale.
+    block: int = 0  # When positive, attention reads this many tokens at a time, up to the last one in use.
 
-    def stored(self, x: jax.Array) -> list[jax.Array]:
-        parts = quantize(x, self.quantization, self.shared_scale) if self.quantization else [x.astype(self.dtype)]
-        return [self.spread(part.transpose(self.order)) for part in parts]
-
-    def read(self, parts: list[jax.Array]) -> jax.Array:
-        return (parts[0].astype(jnp.float32) * parts[1]).astype(self.dtype) if self.quantization else parts[0]
-
-    def spread(self, x: jax.Array) -> jax.Array:
-        return self.layout.constrain(x, [_AXES[axis] for axis in self.order])
+    @classmethod
+    def from_keys(cls, keys: DecodeKeys, layout: Layout, dtype: jnp.dtype, order_was_given: bool) -> "CacheFormat":
+        order = tuple(int(axis) for axis in keys.ar_cache_axis_order.split(","))
+        # The key's default suits a TPU. Elsewhere it would cost a transposed copy of the cache for every token.
+        follows_key = order_was_given or layout.platform == "tpu"
+        return cls(
+            layout,
+            dtype,
+            order=order if follows_key else cls.order,
+            quantization=keys.kv_quant_dtype if keys.quantize_kvcache else "",
+            shared_scale=(_CHANNEL,) if keys.kv_quant_axis == "dkv" else (_HEAD, _CHANNEL),
+            block=keys.ragged_block_size if keys.use_ragged_attention else 0,
+        )
 
     @property
-    def place_axis(self) -> int:
-        return self.order.index(1)
+    def length_axis(self) -> int:
+        return self.order.index(_LENGTH)
+
+    def encode(self, x: jax.Array) -> list[jax.Array]:
+        """Returns [slots, length, kv_heads, channels] as it is stored: one array, or quantized values and scales."""
+        parts = quantize(x, self.quantization, self.shared_scale) if self.quantization else [x.astype(self.dtype)]
+        return [self.constrain(part.transpose(self.order)) for part in parts]
+
+    def decode(self, parts: list[jax.Array]) -> jax.Array:
+        """Returns stored arrays as one of the compute type. Its axes stay in the stored order."""
+        return Quantized(*parts).dequantized(self.dtype) if self.quantization else parts[0]
+
+    def constrain(self, x: jax.Array) -> jax.Array:
+        """Shards a stored array by the rules for the cache's axes."""
+        return self.layout.constrain(x, [_LOGICAL_AXES[axis] for axis in self.order])
 
 
 class PromptCache(NamedTuple):
-    """Attends within a prompt through the usual kernel, and hands out its keys and values."""
+    """Stands in for a cache during prefill: attends through the usual kernel, and keeps the keys and values."""
 
     kernel: AttentionKernel
-    entries: Any = None
+    entries: Any = None  # The keys and the values, each [1, length, kv_heads, channels].
 
     def attend(
         self, query: jax.Array, key: jax.Array, value: jax.Array, positions: jax.Array, options: AttentionOptions
@@ -52,80 +78,112 @@ class PromptCache(NamedTuple):
         return self.kernel(query, key, value, None, options), self._replace(entries=(key, value))
 
 
+class _OnlineSoftmax(NamedTuple):
+    """Attention over the blocks of keys so far. The output is `weighted_values / denominator`."""
+
+    running_max: jax.Array  # [slots, kv_heads, group, 1]
+    denominator: jax.Array  # [slots, kv_heads, group, 1]
+    weighted_values: jax.Array  # [slots, kv_heads, group, value channels]
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class KVCache:
-    """One layer's, for all slots. Latent attention stores no values: they are the leading channels of its keys."""
+    """One layer's cache, for all slots. Latent attention stores no values: they are its keys' leading channels."""
 
-    held: list[list[jax.Array]]  # Keys, then any values; each with its scales, if quantized.
+    stored: list[list[jax.Array]]  # The keys, then any values; each as `CacheFormat.encode` gives it.
     spec: AttentionSpec = dataclasses.field(metadata={"static": True})
     format: CacheFormat = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def empty(cls, spec: AttentionSpec, format: CacheFormat, slots: int) -> "KVCache":
-        shapes = spec.cached_shapes[: 1 if spec.latent else 2]
-        return cls([format.stored(jnp.zeros((slots, 1, *shape))) for shape in shapes], spec, format)
+        """Returns a cache of length 1."""
+        shapes = spec.cached_shapes[:1] if spec.latent else spec.cached_shapes
+        return cls([format.encode(jnp.zeros((slots, 1, *shape))) for shape in shapes], spec, format)
 
     @property
-    def places(self) -> int:
-        return self.held[0][0].shape[self.format.place_axis]
+    def length(self) -> int:
+        """The tokens that each slot has room for."""
+        return self.stored[0][0].shape[self.format.length_axis]
 
     def resized(self, length: int) -> "KVCache":
-        """With room for sequences of this length. What is in use must fit."""
-        change = [(0, 0, 0)] * 4
-        change[self.format.place_axis] = (0, min(self.spec.window or length, length) - self.places, 0)
-        held = jax.tree.map(lambda x: self.format.spread(lax.pad(x, jnp.zeros((), x.dtype), change)), self.held)
-        return dataclasses.replace(self, held=held)
+        """Returns the cache grown or cut for sequences of this length. The tokens in use must fit."""
+        new_length = min(self.spec.window or length, length)
+        padding = [(0, 0, 0)] * 4
+        padding[self.format.length_axis] = (0, new_length - self.length, 0)  # Negative padding cuts.
+        stored = jax.tree.map(lambda x: self.format.constrain(lax.pad(x, jnp.zeros((), x.dtype), padding)), self.stored)
+        return dataclasses.replace(self, stored=stored)
 
     def with_prompt(self, slot: jax.Array, entries: tuple[jax.Array, jax.Array], length: jax.Array) -> "KVCache":
-        places = jnp.arange(min(self.places, entries[0].shape[1]))
-        latest = places + jnp.maximum(length - 1 - places, 0) // self.places * self.places
-        start = [slot * (axis == 0) for axis in self.format.order]
-        return self._written(
-            [x[:, latest] for x in entries], lambda old, new: lax.dynamic_update_slice(old, new, start)
-        )
+        """Returns the cache with a prompt of `length` tokens in one slot. `entries` are a `PromptCache`'s."""
+        indices = jnp.arange(min(self.length, entries[0].shape[1]))
+        # A prompt that is longer than the window wraps around, and each index keeps the last position that falls on it.
+        wraps = jnp.maximum(length - 1 - indices, 0) // self.length
+        positions = indices + wraps * self.length
+        start = [slot if axis == _SLOT else 0 for axis in self.format.order]
+        kept = [x[:, positions] for x in entries]
+        return self._updated(kept, lambda old, new: lax.dynamic_update_slice(old, new, start))
 
     def attend(
         self, query: jax.Array, key: jax.Array, value: jax.Array, positions: jax.Array, options: AttentionOptions
     ) -> tuple[jax.Array, "KVCache"]:
-        """Of one new token in each slot."""
-        order, (slots, _, heads, channels) = self.format.order, query.shape
-        where = [jnp.arange(slots), positions[:, 0] % self.places, slice(None), slice(None)]
+        """Adds one token to each slot, and attends from it to all that the slot holds.
 
-        def write(old: jax.Array, new: jax.Array) -> jax.Array:
-            # Two index arrays side by side keep their place in the result; apart, they move to its front.
-            adjacent = abs(order.index(0) - order.index(1)) == 1
-            new = new.squeeze(order.index(1))
-            new = new if adjacent else jnp.moveaxis(new, [axis for axis in order if axis != 1].index(0), 0)
-            return old.at[tuple(where[axis] for axis in order)].set(new, unique_indices=True, mode="promise_in_bounds")
+        Takes `query` [slots, 1, heads, channels], `key` and `value` [slots, 1, kv_heads, channels] and `positions`
+        [slots, 1]. Returns the output [slots, 1, heads, value channels], and the new cache.
+        """
+        slots, _, heads, channels = query.shape
+        indices = positions[:, 0] % self.length
+        cache = self._updated([key, value], lambda old, new: self._set_tokens(old, new, indices))
+        grouped_query = query.reshape(slots, key.shape[2], -1, channels)
+        output = cache._attend_to_stored(grouped_query, positions, options)
+        return output.astype(query.dtype).reshape(slots, 1, heads, -1), cache
 
-        cache = self._written([key, value], write)
-        mixed = cache._mix(query.reshape(slots, key.shape[2], -1, channels), positions, options)
-        return mixed.astype(query.dtype).reshape(slots, 1, heads, -1), cache
+    def _updated(self, entries: Sequence[jax.Array], write: Callable[[jax.Array, jax.Array], jax.Array]) -> "KVCache":
+        """Returns the cache with `write(old, new)` in place of each stored array. `entries` are keys and values."""
+        new = [self.format.encode(x) for x in entries[: len(self.stored)]]
+        written = jax.tree.map(write, self.stored, new)
+        return dataclasses.replace(self, stored=jax.tree.map(self.format.constrain, written))
 
-    def _written(self, entries: list[jax.Array], write: Any) -> "KVCache":
-        new = [self.format.stored(x) for x in entries[: len(self.held)]]
-        return dataclasses.replace(self, held=jax.tree.map(self.format.spread, jax.tree.map(write, self.held, new)))
+    def _set_tokens(self, old: jax.Array, new: jax.Array, indices: jax.Array) -> jax.Array:
+        """Writes each slot's one new token at that slot's entry of `indices` [slots]. Both arrays are stored ones."""
+        order = self.format.order
+        index_by_axis = {_SLOT: jnp.arange(len(indices)), _LENGTH: indices}
+        where = tuple(index_by_axis.get(axis, slice(None)) for axis in order)
+        new = new.squeeze(self.format.length_axis)
+        # Two index arrays side by side keep their place in the result; apart, they move to its front.
+        if abs(order.index(_SLOT) - order.index(_LENGTH)) > 1:
+            slot_axis = [axis for axis in order if axis != _LENGTH].index(_SLOT)
+            new = jnp.moveaxis(new, slot_axis, 0)
+        return old.at[where].set(new, unique_indices=True, mode="promise_in_bounds")
 
-    def _mix(self, query: jax.Array, positions: jax.Array, options: AttentionOptions) -> jax.Array:
-        form, block = self.format, min(self.format.block or self.places, self.places)
-        stored = "".join("bskd"[axis] for axis in form.order)
+    def _attend_to_stored(self, query: jax.Array, positions: jax.Array, options: AttentionOptions) -> jax.Array:
+        """Maps `query` [slots, kv_heads, group, channels] to [slots, kv_heads, group, value channels]."""
+        format = self.format
+        block = min(format.block or self.length, self.length)
+        stored_axes = "".join("bskd"[axis] for axis in format.order)
+        _, value_channels = self.spec.cached_shapes[1]
 
-        def visit(index: Any, carry: Any) -> Any:
-            peak, total, mixed = carry
-            first = jnp.minimum(index * block, self.places - block)  # The last block may overlap the one before.
-            held = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, block, form.place_axis), self.held)
-            keys, values = form.read(held[0]), form.read(held[-1])
-            places = first + jnp.arange(block)
-            visible = (places >= index * block) & (places <= positions[:, :, None, None])
-            scores = jnp.where(visible, options.scores(f"bkgd,{stored}->bkgs", query, keys), MASKED)
-            new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-            weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-            added = options.matmul.wide(f"bkgs,{stored}->bkgd", weights, values)[..., : mixed.shape[-1]]
-            return new_peak, total * fade + weights.sum(-1, keepdims=True), mixed * fade + added
+        def add_block(number: Any, so_far: _OnlineSoftmax) -> _OnlineSoftmax:
+            first = jnp.minimum(number * block, self.length - block)  # The last block may overlap the one before.
+            parts = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, block, format.length_axis), self.stored)
+            keys = format.decode(parts[0])
+            values = format.decode(parts[-1])
+            indices = first + jnp.arange(block)
+            visible = (indices >= number * block) & (indices <= positions[:, :, None, None])
+            scores = jnp.where(visible, options.scores(f"bkgd,{stored_axes}->bkgs", query, keys), MASKED)
+            running_max = jnp.maximum(so_far.running_max, scores.max(-1, keepdims=True))
+            weights = jnp.exp(scores - running_max)
+            rescale = jnp.exp(so_far.running_max - running_max)
+            added = options.matmul.wide(f"bkgs,{stored_axes}->bkgd", weights, values)[..., :value_channels]
+            denominator = so_far.denominator * rescale + weights.sum(-1, keepdims=True)
+            return _OnlineSoftmax(running_max, denominator, so_far.weighted_values * rescale + added)
 
-        zero = jnp.zeros((*query.shape[:-1], 1))
-        start = zero + MASKED, zero, jnp.zeros((*query.shape[:-1], self.spec.cached_shapes[1][1]))
-        in_use = jnp.minimum(positions.max(), self.places - 1) // block + 1
-        _, total, mixed = visit(0, start) if block == self.places else lax.fori_loop(0, in_use, visit, start)
-        return mixed / total
+        zeros = jnp.zeros((*query.shape[:-1], 1))
+        start = _OnlineSoftmax(zeros + MASKED, zeros, jnp.zeros((*query.shape[:-1], value_channels)))
+        if block == self.length:
+            result = add_block(0, start)
+        else:
+            blocks_in_use = jnp.minimum(positions.max(), self.length - 1) // block + 1
+            result = lax.fori_loop(0, blocks_in_use, add_block, start)
+        return result.weighted_values / result.denominator

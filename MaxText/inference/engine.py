@@ -8,48 +8,69 @@ import jax
 import numpy as np
 
 from MaxText.inference.cache import CacheFormat, KVCache
-from MaxText.inference.runner import Prompted, Runner, Scores
+from MaxText.inference.runner import LogProbs, Prefill, Runner
 from MaxText.inference.sampling import Sampler
 
-_SHORTEST_PROMPT, _SHORTEST_CACHE = 16, 128
+_SHORTEST_PROMPT = 16
+_SHORTEST_CACHE = 128
+
+_empty_cache = jax.jit(KVCache.empty, static_argnums=(0, 1, 2))
+_resized = jax.jit(KVCache.resized, static_argnums=1)
+_with_prompt = jax.jit(KVCache.with_prompt, donate_argnums=0)
 
 
 @dataclasses.dataclass(eq=False)
 class Generation:
+    """One sequence to generate: what is asked for, and what the engine has made so far."""
+
     prompt: list[int]
-    limit: int  # New tokens.
+    max_new_tokens: int
     sampler: Sampler = Sampler()
-    on_token: Callable[[int], bool] = lambda token: False  # True ends the generation.
-    scored: bool = False
-    prompt_scored: bool = False
+    on_token: Callable[[int], bool] = lambda token: False  # Gets each new token, and returns whether to stop.
+    wants_logprobs: bool = False
+    wants_prompt_logprobs: bool = False
+
     tokens: list[int] = dataclasses.field(default_factory=list)
-    scores: list[Scores] = dataclasses.field(default_factory=list)  # The prompt's after its first token, then the new.
-    finish: str = ""  # stop, length or cancelled; empty while it runs.
+    # One for each token that they are wanted for: the prompt's but the first, and then the new ones.
+    logprobs: list[LogProbs] = dataclasses.field(default_factory=list)
+    finish_reason: str = ""  # stop, length, cancelled or error. Empty while the sequence runs.
 
     @property
     def position(self) -> int:
-        """Of the token that is fed next."""
+        """The position of the token that is fed next."""
         return len(self.prompt) + len(self.tokens) - 1
+
+    def add(self, token: int) -> None:
+        """Appends a new token, and finishes if it is the last."""
+        self.tokens.append(token)
+        should_stop = self.on_token(token)
+        if should_stop:
+            self.finish_reason = "stop"
+        elif len(self.tokens) == self.max_new_tokens:
+            self.finish_reason = "length"
 
 
 def bucket(length: int, shortest: int) -> int:
-    """Lengths are rounded up to powers of two, so that few programs serve them all."""
+    """Returns the length rounded up to a power of two, so that a few compiled programs serve all lengths."""
     return max(shortest, 1 << (length - 1).bit_length())
 
 
 class Engine:
-    """The cache grows and shrinks with the longest sequence, so a token costs only what is in use."""
+    """Runs up to `slots` generations together, one token each for every `step`.
+
+    The cache grows and shrinks with the longest sequence, so a token costs only what is in use.
+    """
 
     def __init__(self, runner: Runner, format: CacheFormat, slots: int) -> None:
-        self._runner, self._length = runner, 0
+        self._runner = runner
         self._slots: list[Generation | None] = [None] * slots
-        empty = jax.jit(KVCache.empty, static_argnums=(0, 1, 2))
-        self._caches = [empty(block.attention, format, slots) for block in runner.model.spec.blocks]
-        self.prefill: Callable[[np.ndarray], Prompted] = runner.prefill
+        self._caches = [_empty_cache(block.attention, format, slots) for block in runner.model.spec.blocks]
+        self._cache_length = 0
+        self.prefill: Callable[[np.ndarray], Prefill] = runner.prefill  # `SavedPrompts` may take its place.
 
     @property
     def running(self) -> list[Generation]:
-        return [generation for generation in self._slots if generation and not generation.finish]
+        return [generation for generation in self._slots if generation and not generation.finish_reason]
 
     @property
     def has_room(self) -> bool:
@@ -60,6 +81,7 @@ class Engine:
         return sum(leaf.nbytes for leaf in jax.tree.leaves(self._caches))
 
     def run(self, generations: Iterable[Generation]) -> None:
+        """Returns when all the generations have finished."""
         waiting = collections.deque(generations)
         while waiting or self.running:
             while waiting and self.has_room:
@@ -67,35 +89,36 @@ class Engine:
             self.step()
 
     def admit(self, generation: Generation) -> None:
-        """Reads the prompt and chooses the first token."""
-        length, model = len(generation.prompt), self._runner.model
-        model.check_length(length + generation.limit - 1)  # The last token is never fed back.
-        ids = np.zeros((1, bucket(length, _SHORTEST_PROMPT)), np.int32)
-        ids[0, :length] = generation.prompt
-        prompted = self.prefill(ids[:, : model.spec.learned_positions or None])
-        if generation.prompt_scored:
-            scores = self._runner.score(prompted.hidden, np.roll(ids[0, : prompted.hidden.shape[1]], -1))
-            generation.scores += [Scores(*row) for row in zip(*scores, strict=True)][: length - 1]
-        if not generation.limit:
-            generation.finish = "length"
+        """Reads the prompt, samples the first token, and gives the generation a free slot if it needs more."""
+        length = len(generation.prompt)
+        self._runner.model.check_length(length + generation.max_new_tokens - 1)  # The last token is never fed back.
+        ids = self._padded(generation.prompt)
+        prefill = self.prefill(ids)
+        if generation.wants_prompt_logprobs:
+            logprobs = self._runner.logprobs(prefill.hidden, targets=np.roll(ids[0], -1))
+            generation.logprobs += [logprobs.of_token(index) for index in range(length - 1)]
+        if not generation.max_new_tokens:
+            generation.finish_reason = "length"
             return
-        self._extend([generation], prompted.hidden, length - 1)
-        if not generation.finish:
-            slot = next(slot for slot, held in enumerate(self._slots) if not held or held.finish)
-            self._slots[slot] = generation
-            self._fit_caches()
-            pairs = zip(self._caches, prompted.entries, strict=True)
-            self._caches = [_with_prompt(cache, slot, entries, length) for cache, entries in pairs]
+        self._add_tokens([generation], prefill.hidden, length - 1)
+        if generation.finish_reason:
+            return
+        slot = next(slot for slot, occupant in enumerate(self._slots) if not occupant or occupant.finish_reason)
+        self._slots[slot] = generation
+        self._fit_caches()
+        layers = zip(self._caches, prefill.entries, strict=True)
+        self._caches = [_with_prompt(cache, slot, entries, length) for cache, entries in layers]
 
     def step(self) -> None:
-        """One more token for each running sequence."""
-        self._slots = [None if held and held.finish else held for held in self._slots]
+        """Adds one token to each running generation."""
+        self._slots = [None if generation and generation.finish_reason else generation for generation in self._slots]
         if not any(self._slots):
             return
         self._fit_caches()
-        fed = np.array([(held.tokens[-1], held.position) if held else (0, 0) for held in self._slots])
-        hidden, self._caches = self._runner.advance(fed[:, :1], fed[:, 1:], self._caches)
-        self._extend(self._slots, hidden, 0)
+        ids = np.array([[generation.tokens[-1] if generation else 0] for generation in self._slots])
+        positions = np.array([[generation.position if generation else 0] for generation in self._slots])
+        hidden, self._caches = self._runner.advance(ids, positions, self._caches)
+        self._add_tokens(self._slots, hidden, 0)
 
     def warm_up(self, longest: int) -> None:
         """Compiles for every bucket up to this length."""
@@ -103,28 +126,31 @@ class Engine:
         while length < 2 * longest:
             prompt = [0] * (min(length, longest) - 2)
             self.run([Generation(prompt, 2)])
-            self.run([Generation(prompt, 2, scored=True, prompt_scored=True)])
+            self.run([Generation(prompt, 2, wants_logprobs=True, wants_prompt_logprobs=True)])
             length *= 2
 
+    def _padded(self, prompt: list[int]) -> np.ndarray:
+        """Returns the prompt as [1, length], padded to its bucket, but not past a learned table of positions."""
+        ids = np.zeros((1, bucket(len(prompt), _SHORTEST_PROMPT)), np.int32)
+        ids[0, : len(prompt)] = prompt
+        return ids[:, : self._runner.model.spec.learned_positions or None]
+
     def _fit_caches(self) -> None:
-        needed = bucket(max(held.position + 1 for held in self._slots if held), _SHORTEST_CACHE)
-        if needed != self._length:
-            self._length, self._caches = needed, [_resized(cache, needed) for cache in self._caches]
+        longest = max(generation.position + 1 for generation in self._slots if generation)
+        length = bucket(longest, _SHORTEST_CACHE)
+        if length != self._cache_length:
+            self._caches = [_resized(cache, length) for cache in self._caches]
+            self._cache_length = length
 
-    def _extend(self, rows: Sequence[Generation | None], hidden: jax.Array, index: int) -> None:
-        samplers = [row.sampler if row else Sampler() for row in rows]
-        counts, scored = [len(row.tokens) if row else 0 for row in rows], any(row and row.scored for row in rows)
-        tokens, scores = self._runner.choose(hidden, index, samplers, counts, scored)
-        for number, (row, token) in enumerate(zip(rows, tokens.tolist(), strict=True)):
-            if row and not row.finish:
-                row.tokens.append(token)
-                if scores and row.scored:
-                    row.scores.append(Scores(*(part[number] for part in scores)))
-                if row.on_token(token):
-                    row.finish = "stop"
-                elif len(row.tokens) == row.limit:
-                    row.finish = "length"
-
-
-_resized = jax.jit(KVCache.resized, static_argnums=1)
-_with_prompt = jax.jit(KVCache.with_prompt, donate_argnums=0)
+    def _add_tokens(self, generations: Sequence[Generation | None], hidden: jax.Array, index: int) -> None:
+        """Samples each generation's next token from its entry of `hidden[:, index]`. None is an empty slot."""
+        samplers = [generation.sampler if generation else Sampler() for generation in generations]
+        counts = [len(generation.tokens) if generation else 0 for generation in generations]
+        with_logprobs = any(generation and generation.wants_logprobs for generation in generations)
+        tokens, logprobs = self._runner.sample(hidden, index, samplers, counts, with_logprobs)
+        for slot, generation in enumerate(generations):
+            if generation is None or generation.finish_reason:  # Another thread may have cancelled it.
+                continue
+            if logprobs and generation.wants_logprobs:
+                generation.logprobs.append(logprobs.of_token(slot))
+            generation.add(int(tokens[slot]))

@@ -1,6 +1,9 @@
-"""Keeps a prompt's keys and values in a folder, under a name that only the same prompt and weights give."""
+"""Keeps a prompt's keys and values in a folder, under a name that only the same prompt and model give."""
 
 import json
+import re
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import numpy as np
@@ -8,40 +11,61 @@ import safetensors.numpy
 import xxhash
 from etils import epath
 
-from MaxText import storage
+from MaxText import console, storage
 from MaxText.errors import Refusal
-from MaxText.inference.runner import Prompted, Runner
+from MaxText.inference.runner import Prefill, Runner
 
-_FORMAT = 1
+_FORMAT = 2
+# Format 1 named a file by a digest of Python objects, which no later release can repeat.
+_FORMAT_1_NAME = re.compile(r"[0-9a-f]{32}\.safetensors")
 
 
 class SavedPrompts:
-    """Stands in for `Runner.prefill`."""
+    """Takes the place of `Runner.prefill`, and either writes each result to a folder or reads it from there.
 
-    def __init__(self, runner: Runner, folder: str, read: bool) -> None:
-        self._runner, self._folder, self._read = runner, epath.Path(folder), read
-        described = json.dumps([_FORMAT, repr(runner.model.spec), runner.model.execution.dtype.name]).encode()
-        self._model = described + runner.fingerprint()
+    A file holds float32 arrays named 0, 1, 2...: the hidden states, and then each layer's keys and its values.
+    """
 
-    def __call__(self, ids: np.ndarray) -> Prompted:
-        file = self._folder / f"{xxhash.xxh3_128_hexdigest(self._model + ids.tobytes())}.safetensors"
-        return self._load(file) if self._read else self._save(file, self._runner.prefill(ids))
+    def __init__(self, runner: Runner, model_keys: Mapping[str, Any], folder: str, read: bool) -> None:
+        """`model_keys` are the architecture's keys that differ from their defaults."""
+        self._runner = runner
+        self._folder = epath.Path(folder)
+        self._read = read
+        description = json.dumps([model_keys, runner.model.execution.dtype.name], sort_keys=True)
+        self._model_identity = description.encode() + runner.fingerprint()
 
-    def _save(self, file: epath.Path, prompted: Prompted) -> Prompted:
-        whole = jax.device_get(
-            jax.device_put(jax.tree.leaves(prompted), self._runner.model.execution.layout.sharding())
-        )
-        storage.make_folder(self._folder)
-        storage.write(file, safetensors.numpy.save({str(index): x.astype(np.float32) for index, x in enumerate(whole)}))
-        return prompted
+    def __call__(self, ids: np.ndarray) -> Prefill:
+        digest = xxhash.xxh3_128_hexdigest(self._model_identity + ids.tobytes())
+        path = self._folder / f"v{_FORMAT}-{digest}.safetensors"
+        if not self._read:
+            return self._compute_and_save(ids, path)
+        if not path.exists() and self._has_format_1_files():
+            # The result is the one that the old file holds. The folder may be read-only, so nothing is written.
+            console.warn_once(
+                f"An earlier release wrote {self._folder}, so the prompt is computed again. "
+                "Decode once without load_from_prefill_dir to bring the folder up to date."
+            )
+            return self._runner.prefill(ids)
+        return self._load(path)
 
-    def _load(self, file: epath.Path) -> Prompted:
+    def _has_format_1_files(self) -> bool:
+        return any(_FORMAT_1_NAME.fullmatch(child.name) for child in storage.children(self._folder))
+
+    def _compute_and_save(self, ids: np.ndarray, path: epath.Path) -> Prefill:
+        prefill = self._runner.prefill(ids)
+        replicated = jax.device_put(jax.tree.leaves(prefill), self._runner.model.execution.layout.sharding())
+        arrays = {str(index): array.astype(np.float32) for index, array in enumerate(jax.device_get(replicated))}
+        storage.write(path, safetensors.numpy.save(arrays))
+        return prefill
+
+    def _load(self, path: epath.Path) -> Prefill:
         try:
-            stored = safetensors.numpy.load(file.read_bytes())
+            stored = safetensors.numpy.load(path.read_bytes())
         except (OSError, safetensors.SafetensorError):
             raise Refusal(
                 f"{self._folder} has no sound cache for this prompt and these weights. "
                 "Decode once without load_from_prefill_dir to write it."
             ) from None
-        hidden, *rest = (stored[str(index)].astype(self._runner.model.execution.dtype) for index in range(len(stored)))
-        return Prompted(hidden, list(zip(rest[::2], rest[1::2], strict=True)))
+        dtype = self._runner.model.execution.dtype
+        hidden, *entries = (stored[str(index)].astype(dtype) for index in range(len(stored)))
+        return Prefill(hidden, list(zip(entries[::2], entries[1::2], strict=True)))

@@ -1,15 +1,31 @@
-"""Turns tokens into text as they come."""
+"""Turns a prompt into tokens, and generated tokens into text as they come."""
 
 from collections.abc import Callable, Sequence
 
+from MaxText.errors import Refusal
 from MaxText.tokenizer import Tokenizer
 
-_CONTEXT = 8  # A piece's text can depend on those before it, as its leading space does.
-_LONGEST_CHARACTER = 4  # In tokens.
+_CONTEXT_TOKENS = 8  # A token's text can depend on those before it, as its leading space does.
+_MOST_PENDING_TOKENS = 8  # A character takes at most 4. After this many, the bytes are taken to be no text.
+_REPLACEMENT = "\ufffd"  # What a decoder gives for part of a character.
+
+
+def encode_prompt(tokenizer: Tokenizer, prompt: str, add_bos: bool) -> list[int]:
+    """Returns a prompt's ids. With `add_bos` they start with BOS, if the tokenizer has one. EOS is never added."""
+    ids = tokenizer.encode([prompt])[0].tolist()
+    if add_bos and tokenizer.bos_id is not None:
+        ids.insert(0, tokenizer.bos_id)
+    if not ids:
+        raise Refusal("The prompt is empty, and there is no BOS to start from. Give it some text.")
+    return ids
 
 
 class TextStream:
-    """Holds back half a character, and anything that may turn out to begin a stop string."""
+    """The text of one completion, which grows token by token.
+
+    `on_text` gets each new stretch of it. Half a character is held back, and so is anything that may turn out to begin
+    a stop string.
+    """
 
     def __init__(
         self,
@@ -18,43 +34,59 @@ class TextStream:
         stops: Sequence[str] = (),
         on_text: Callable[[str], None] = lambda text: None,
     ) -> None:
-        self._tokenizer, self._stops, self._on_text = tokenizer, [stop for stop in stops if stop], on_text
-        self._context, self._sent = list(prompt[-_CONTEXT:]), 0
-        self._pending: list[int] = []
+        self._tokenizer = tokenizer
+        self._stops = [stop for stop in stops if stop]
+        self._on_text = on_text
+        self._context = list(prompt[-_CONTEXT_TOKENS:])  # The last tokens that have been decoded.
+        self._pending: list[int] = []  # The tokens after those.
+        self._sent_length = 0  # How much of the text `on_text` has had.
         self.text = ""
-        self.pieces: list[str] = []  # What each token added.
+        self.pieces: list[str] = []  # What each token added to the text.
 
     def add(self, token: int) -> bool:
-        """True at EOS or a stop string, neither of which is part of the text."""
+        """Takes the next token, and returns whether to stop: at EOS or a stop string, which are not in the text."""
         if token == self._tokenizer.eos_id:
             self.pieces.append("")
             return True
         self._pending.append(token)
-        self.pieces.append(self._settle(final=False))
-        if found := [index for stop in self._stops if (index := self.text.find(stop, self._sent)) >= 0]:
-            self.text, self._pending = self.text[: min(found)], []
+        self.pieces.append(self._decode_pending(final=False))
+        stop_starts = [self.text.find(stop, self._sent_length) for stop in self._stops]
+        found = [start for start in stop_starts if start >= 0]
+        if found:
+            self.text = self.text[: min(found)]
+            self._pending = []
             return True
-        tails = (size for stop in self._stops for size in range(1, len(stop)) if self.text.endswith(stop[:size]))
-        self._send(len(self.text) - max(tails, default=0))
+        self._send_up_to(len(self.text) - self._possible_stop_length())
         return False
 
     def close(self) -> str:
-        self._settle(final=True)
-        self._send(len(self.text))
+        """Sends what has been held back, and returns the whole text."""
+        self._decode_pending(final=True)
+        self._send_up_to(len(self.text))
         return self.text
 
-    def _settle(self, final: bool) -> str:
-        # Some decoders spoil a whole run of bytes that starts inside a character.
-        while (before := self._tokenizer.decode(self._context)).startswith("\ufffd"):
+    def _decode_pending(self, final: bool) -> str:
+        """Adds the pending tokens to the text and returns their part, unless they end in the middle of a character."""
+        before = self._tokenizer.decode(self._context)
+        while before.startswith(_REPLACEMENT):  # Some decoders spoil a whole run of bytes that starts in a character.
             del self._context[0]
+            before = self._tokenizer.decode(self._context)
         after = self._tokenizer.decode(self._context + self._pending)
-        if not final and after.endswith("\ufffd") and len(self._pending) < 2 * _LONGEST_CHARACTER:
+        is_incomplete = after.endswith(_REPLACEMENT) and len(self._pending) < _MOST_PENDING_TOKENS
+        if is_incomplete and not final:
             return ""
-        self._context, self._pending = (self._context + self._pending)[-_CONTEXT:], []
-        self.text += after[len(before) :]
-        return after[len(before) :]
+        self._context = (self._context + self._pending)[-_CONTEXT_TOKENS:]
+        self._pending = []
+        piece = after[len(before) :]
+        self.text += piece
+        return piece
 
-    def _send(self, end: int) -> None:
-        if end > self._sent:
-            self._on_text(self.text[self._sent : end])
-            self._sent = end
+    def _possible_stop_length(self) -> int:
+        """Returns the length of the longest end of the text that begins a stop string."""
+        beginnings = (stop[:length] for stop in self._stops for length in range(1, len(stop)))
+        return max((len(beginning) for beginning in beginnings if self.text.endswith(beginning)), default=0)
+
+    def _send_up_to(self, end: int) -> None:
+        if end > self._sent_length:
+            self._on_text(self.text[self._sent_length : end])
+            self._sent_length = end

@@ -10,11 +10,16 @@ from MaxText.inference.engine import Engine, Generation
 
 
 class Scheduler:
+    """A queue of generations, and the thread that runs them."""
+
     def __init__(self, make_engine: Callable[[], Engine], max_waiting: int) -> None:
-        self._make_engine, self._engine, self._max_waiting = make_engine, make_engine(), max_waiting
+        self._make_engine = make_engine
+        self._engine = make_engine()
+        self._max_waiting = max_waiting
+        self._changed = threading.Condition()  # Guards the next three.
         self._waiting: collections.deque[Generation] = collections.deque()
-        self._owed: dict[Generation, Callable[[], None]] = {}
-        self._changed, self._closed = threading.Condition(), False
+        self._on_finish: dict[Generation, Callable[[], None]] = {}  # For each generation that waits or runs.
+        self._closed = False
         self._thread = threading.Thread(target=self._work, name="scheduler", daemon=True)
         self._thread.start()
 
@@ -27,12 +32,15 @@ class Scheduler:
         return len(self._waiting)
 
     def submit(self, jobs: Sequence[tuple[Generation, Callable[[], None]]]) -> bool:
-        """Takes all, or none if the queue lacks room. Each callback runs once, when its generation has a `finish`."""
+        """Queues all the generations, or none if there is no room, and returns whether it has.
+
+        Each generation's callback runs once, in the scheduler's thread, when the generation has a `finish_reason`.
+        """
         with self._changed:
             if len(self._waiting) + len(jobs) > self._max_waiting:
                 return False
             self._waiting.extend(generation for generation, _ in jobs)
-            self._owed.update(jobs)
+            self._on_finish.update(jobs)
             self._changed.notify()
         return True
 
@@ -45,21 +53,28 @@ class Scheduler:
     def _work(self) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._owed or self._closed)
+                self._changed.wait_for(lambda: self._on_finish or self._closed)
                 if self._closed:
                     return
                 joining = self._waiting.popleft() if self._waiting and self._engine.has_room else None
-            try:
-                if joining and not joining.finish:
-                    self._engine.admit(joining)
-                self._engine.step()
-            except Exception:  # Such as a full device. The caches may be used up, so those in flight are lost.
-                console.warn(f"generation failed, and the engine starts afresh:\n{traceback.format_exc()}")
-                for lost in filter(None, [joining, *self._engine.running]):
-                    lost.finish = "error"
-                self._engine = self._make_engine()
-            with self._changed:
-                self._waiting = collections.deque(waiting for waiting in self._waiting if not waiting.finish)
-                callbacks = [self._owed.pop(generation) for generation in list(self._owed) if generation.finish]
-            for callback in callbacks:
-                callback()
+            self._step(joining)
+            self._report_finished()
+
+    def _step(self, joining: Generation | None) -> None:
+        try:
+            if joining and not joining.finish_reason:
+                self._engine.admit(joining)
+            self._engine.step()
+        except Exception:  # Such as a full device. The caches may be used up, so the generations in flight are lost.
+            console.warn(f"generation failed, and the engine starts afresh:\n{traceback.format_exc()}")
+            for lost in filter(None, [joining, *self._engine.running]):
+                lost.finish_reason = "error"
+            self._engine = self._make_engine()
+
+    def _report_finished(self) -> None:
+        with self._changed:
+            self._waiting = collections.deque(waiting for waiting in self._waiting if not waiting.finish_reason)
+            finished = [generation for generation in self._on_finish if generation.finish_reason]
+            callbacks = [self._on_finish.pop(generation) for generation in finished]
+        for callback in callbacks:
+            callback()

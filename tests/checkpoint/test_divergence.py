@@ -19,10 +19,16 @@ def verdicts(losses, norms):
 
 
 def test_spikes_are_skipped_but_neither_noise_nor_a_lasting_rise():
-    rng, steps = np.random.default_rng(0), np.arange(2000)
-    losses, norms = 3 + 7 * np.exp(-steps / 50) + rng.normal(0, 0.05, 2000), rng.lognormal(0, 0.15, 2000)
+    rng = np.random.default_rng(0)
+    steps = np.arange(2000)
+    losses = 3 + 7 * np.exp(-steps / 50) + rng.normal(0, 0.05, 2000)
+    norms = rng.lognormal(0, 0.15, 2000)
     assert verdicts(losses, norms) == []
-    losses[900], losses[902], losses[1000], norms[1100], norms[1101] = 1e9, 5, np.nan, 1e6, 5
+    losses[900] = 1e9
+    losses[902] = 5
+    losses[1000] = np.nan
+    norms[1100] = 1e6
+    norms[1101] = 5
     assert verdicts(losses, norms) == [900, 902, 1000, 1100, 1101]
     losses[1500:] += 2
     rise = verdicts(losses, norms)[5:]

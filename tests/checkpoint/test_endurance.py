@@ -1,3 +1,5 @@
+"""Runs that are killed many times, or that go on for long."""
+
 import gc
 import subprocess
 import sys
@@ -24,7 +26,9 @@ def test_a_run_that_is_killed_again_and_again_equals_the_unbroken_one(tmp_path, 
 
 @pytest.mark.exhaustive
 def test_memory_and_open_files_stay_flat(run, capfd):
-    process, samples, record = psutil.Process(), [], Recorder.step
+    process = psutil.Process()
+    samples = []
+    record = Recorder.step
 
     def step(self, step, *rest):
         record(self, step, *rest)

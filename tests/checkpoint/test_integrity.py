@@ -1,3 +1,5 @@
+"""A damaged checkpoint is never read, and an intact one is never lost."""
+
 import errno
 import gc
 import json
@@ -19,7 +21,9 @@ from tests import kit, mishaps
 @pytest.mark.parametrize("ocdbt", [True, False])
 def test_damage_to_any_one_file_ends_in_an_announced_fallback(run, capsys, ocdbt):
     run.train(checkpoint_period=4, checkpoint_storage_use_ocdbt=ocdbt)
-    job, newest, good = kit.job(), run.checkpoint(5), run.folder / "good"
+    job = kit.job()
+    newest = run.checkpoint(5)
+    good = run.folder / "good"
     mesh = job.model.execution.layout.mesh
     checkpoints = Checkpoints(epath.Path(newest.parent), job.config.checkpoint, mesh, print, print)
     assert [saved.step for saved in checkpoints.candidates()] == [5]
@@ -99,7 +103,8 @@ def test_retention_keeps_the_newest(run):
 
 @pytest.mark.parametrize("in_background", [True, False])
 def test_a_full_disk_is_reported_and_loses_nothing_that_was_saved(tmp_path, unbroken, capsys, caplog, in_background):
-    run, limits = unbroken.copy(tmp_path, without=[4, 5]), resource.getrlimit(resource.RLIMIT_FSIZE)
+    run = unbroken.copy(tmp_path, without=[4, 5])
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     try:
         with mishaps.after_step(3, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, limits[1]))):
             run.train(1, max_num_checkpoints_to_keep=1, async_checkpointing=in_background)

@@ -75,7 +75,8 @@ def test_nan_is_never_saved_and_ten_in_a_row_end_the_run(run, capsys):
     assert errors.count("is not finite") == 10
     assert "steps 3 to 12 were all not finite" in errors and "resumes from checkpoint 2" in errors
     assert (run.saved(), run.set_aside()) == ([2], ["12-diverged-1"])
-    good, last = mishaps.arrays(run.checkpoint(2)), mishaps.arrays(run.checkpoint("set_aside/12-diverged-1"))
+    good = mishaps.arrays(run.checkpoint(2))
+    last = mishaps.arrays(run.checkpoint("set_aside/12-diverged-1"))
     assert (good.pop("step"), last.pop("step")) == (3, 13)
     kit.assert_close(last, good, 0)
     assert all(np.isfinite(array).all() for array in good.values())
@@ -84,7 +85,7 @@ def test_nan_is_never_saved_and_ten_in_a_row_end_the_run(run, capsys):
     )
 
 
-def test_a_malformed_row_is_named_and_what_came_before_is_saved(run, capsys):
+def test_a_malformed_record_is_named_and_what_came_before_is_saved(run, capsys):
     corpus = run.folder / "corpus.jsonl"
     kit.write_corpus(corpus, documents=3000)
     corpus.write_text(corpus.read_text() + '{"text": broken\n')
@@ -99,7 +100,7 @@ def test_a_wrong_column_is_named(run, capsys):
     assert re.search(r"corpus.jsonl.*body", capsys.readouterr().err)
 
 
-def test_a_stated_pass_over_long_documents_loses_no_token_and_ends_saved(run):
+def test_one_epoch_of_long_documents_loses_no_token_and_ends_saved(run):
     texts = [letter * 5 * 16 for letter in "abc"]
     (run.folder / "long.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     weights = run.train(grain_train_files=str(run.folder / "long.jsonl"), num_epoch=1).metric("learning/total_weights")

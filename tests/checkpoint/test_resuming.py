@@ -1,3 +1,5 @@
+"""Which changes a resume accepts, and which stored states it takes."""
+
 import shutil
 
 import numpy as np
@@ -13,7 +15,8 @@ def test_mesh_remat_and_logging_may_change(tmp_path, unbroken, capsys):
 
 
 def test_data_is_known_by_its_content(tmp_path, unbroken, capsys):
-    run, moved = unbroken.copy(tmp_path, without=[4, 5]), shutil.copy(unbroken.corpus, tmp_path)
+    run = unbroken.copy(tmp_path, without=[4, 5])
+    moved = shutil.copy(unbroken.corpus, tmp_path)
     assert run.train(grain_train_files=moved).metric() == unbroken.metric()
     kit.write_corpus(moved, seed=1)
     run.train(2, grain_train_files=moved)
@@ -49,7 +52,8 @@ def test_maxtexts_own_state_goes_on(tmp_path, reference_data):
     items = reference_data / "data" / "maxtext_checkpoint" / "199" / "items"
     shape = {"base_emb_dim": 64, "base_mlp_dim": 128, "head_dim": 16, "vocab_size": 512}
     kit.train(tmp_path, load_full_state_path=str(items), steps=201, learning_rate=0, adam_b2=0.5, **shape)
-    before, after = mishaps.arrays(items.parent), mishaps.arrays(tmp_path / "run" / "checkpoints" / "200")
+    before = mishaps.arrays(items.parent)
+    after = mishaps.arrays(tmp_path / "run" / "checkpoints" / "200")
     table = "params/token_embedder/embedding"
     [moment], [count] = ([name for name in after if name.endswith(end)] for end in (f"nu/{table}", "count"))
     assert (after["step"], after[count]) == (201, 201)

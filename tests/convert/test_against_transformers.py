@@ -132,7 +132,8 @@ def export(source, target, **keys):
 @pytest.mark.parametrize("name", MODELS)
 def test_import_cached_decoding_and_export(name, tmp_path):
     theirs = random_model(name, tmp_path / "theirs")
-    expected, (model, params) = their_logits(theirs), our_model(tmp_path / "theirs")
+    expected = their_logits(theirs)
+    model, params = our_model(tmp_path / "theirs")
     kit.assert_close(our_logits(model, params), expected, 1e-4)
     kit.assert_close(cached_logits(model, params), expected, 1e-4)
     exported = their_model(export(tmp_path / "theirs", tmp_path / "ours"))
@@ -169,7 +170,8 @@ MLA = {"attention_type": "mla", "kv_lora_rank": 12, "qk_nope_head_dim": 6, "qk_r
 )
 def test_export_of_our_own_models(keys, architecture, tmp_path):
     config = kit.config(**keys)
-    model, rng = build_model(config, jax.devices()[:1]), np.random.default_rng(0)
+    model = build_model(config, jax.devices()[:1])
+    rng = np.random.default_rng(0)
     params = jax.tree.map(lambda leaf: jnp.asarray(rng.normal(0.05, 0.2, leaf.shape)), model.abstract_params())
     fields = hf_config.write(config.flat(), model.spec)
     hf_files.write_tensors(tmp_path, hf_weights.tensors(params, model, hf_config.read(fields)))
@@ -183,7 +185,10 @@ def test_export_of_our_own_models(keys, architecture, tmp_path):
 def test_twenty_adamw_steps_follow_pytorch(name, tmp_path):
     import torch
 
-    theirs, rate, decay, epsilon = random_model(name, tmp_path).train(), 2e-3, 0.1, 1e-8
+    theirs = random_model(name, tmp_path).train()
+    rate = 2e-3
+    decay = 0.1
+    epsilon = 1e-8
     # Our query weights are theirs over sqrt(head_dim) = 4, so the same Adam step is 4 times as large in their units.
     queries = [weight for path, weight in theirs.named_parameters() if "q_proj" in path]
     others = [weight for path, weight in theirs.named_parameters() if "q_proj" not in path]
@@ -194,9 +199,12 @@ def test_twenty_adamw_steps_follow_pytorch(name, tmp_path):
     keys |= {"per_device_batch_size": 4, "gradient_clipping_threshold": 0.5, "load_balance_loss_weight": 0}
     config = config_for_training(pyconfig.Request(overrides=keys | {"dataset_type": "synthetic"}))
     job = build_job(config, jax.devices()[:1])
-    state, step, losses = job.train_step.initial_state(initial_params(config, job.model)), job.train_step.jitted(), []
+    state = job.train_step.initial_state(initial_params(config, job.model))
+    step = job.train_step.jitted()
+    losses = []
     for rows in np.random.default_rng(0).zipf(1.5, (20, 4, 33)).astype(np.int32) % 101:
-        inputs, ones = rows[:, :-1], np.ones((4, 32), np.int32)
+        inputs = rows[:, :-1]
+        ones = np.ones((4, 32), np.int32)
         state, metrics = step(state, Batch(inputs, rows[:, 1:], positions(inputs), ones, ones.astype(np.float32)))
         logits = theirs(torch.tensor(inputs)).logits
         loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), torch.tensor(rows[:, 1:]).flatten().long())
@@ -236,7 +244,8 @@ def test_published_models(name, tmp_path):
 
     text = "The weaver passed the shuttle through the warp, and beat the weft into place with the reed. " * 4
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    tokens, theirs = np.array([tokenizer.encode(text)[:72]]), their_model(name, dtype=torch.float32)
+    tokens = np.array([tokenizer.encode(text)[:72]])
+    theirs = their_model(name, dtype=torch.float32)
     prompt = tokenizer("The capital of France is", return_tensors="pt")
     completion = tokenizer.decode(
         theirs.generate(**prompt, max_new_tokens=8, do_sample=False)[0, prompt.input_ids.shape[1] :]

@@ -30,7 +30,8 @@ def build(devices=1, **keys):
 
 
 def written(folder, **keys):
-    (config, model), rng = build(**keys), np.random.default_rng(0)
+    config, model = build(**keys)
+    rng = np.random.default_rng(0)
     params = jax.tree.map(lambda leaf: rng.normal(size=leaf.shape).astype(leaf.dtype), model.abstract_params())
     fields = hf_config.write(config.flat(), model.spec)
     hf_files.write_tensors(folder, hf_weights.tensors(jax.device_put(params), model, hf_config.read(fields)))
@@ -89,16 +90,18 @@ def test_a_model_that_transformers_cannot_compute_is_not_exported(keys, lost):
 
 def test_files_that_do_not_fit_are_refused_and_changed_keys_announced(tmp_path, capsys):
     written(tmp_path)
-    source, file = hf_files.find(str(tmp_path)), tmp_path / "model.safetensors"
+    source = hf_files.find(str(tmp_path))
+    file = tmp_path / "model.safetensors"
     hf_weights.load_params(source, build(rope_max_timescale=99)[1])
     assert "this model has these rotary positions" in capsys.readouterr().err
 
-    sound, norm = safetensors.numpy.load_file(file), "model.norm.weight"
+    intact = safetensors.numpy.load_file(file)
+    norm = "model.norm.weight"
     for tensors, message in (
-        (sound | {"model.layers.0.self_attn.sinks": sound[norm]}, "would not use, such as model.layers.0.self_attn"),
-        (sound | {norm: sound[norm][:5]}, r"\(5,\) stored, \(32,\) expected"),
-        (sound | {norm: sound[norm].astype(np.int8)}, "quantized to I8"),
-        ({norm: sound[norm]}, "not stored"),
+        (intact | {"model.layers.0.self_attn.sinks": intact[norm]}, "would not use, such as model.layers.0.self_attn"),
+        (intact | {norm: intact[norm][:5]}, r"\(5,\) stored, \(32,\) expected"),
+        (intact | {norm: intact[norm].astype(np.int8)}, "quantized to I8"),
+        ({norm: intact[norm]}, "not stored"),
     ):
         safetensors.numpy.save_file(tensors, file)
         with pytest.raises(Refusal, match=message):
@@ -136,7 +139,8 @@ def example_tokenizer(kind):
 @pytest.mark.parametrize("reader", ["tokenizers", pytest.param("transformers", marks=pytest.mark.peer)])
 def test_an_exported_tokenizer_gives_the_same_ids(kind, reader, tmp_path, capsys):
     ours = example_tokenizer(kind)
-    files, expected = hf_tokenizer.files(ours, add_bos=True), [ids.tolist() for ids in ours.encode(TEXTS)]
+    files = hf_tokenizer.files(ours, add_bos=True)
+    expected = [ids.tolist() for ids in ours.encode(TEXTS)]
     assert not capsys.readouterr().err
     if reader == "tokenizers":
         theirs = HuggingFaceTokenizer(files)
@@ -156,13 +160,15 @@ def test_an_exported_tokenizer_gives_the_same_ids(kind, reader, tmp_path, capsys
 @pytest.mark.slow
 def test_a_run_is_exported_and_trained_further_without_repeating_a_key(tmp_path, capsys):
     kit.write_corpus(tmp_path / "text.jsonl")
-    data, target = {"grain_train_files": str(tmp_path / "text.jsonl")}, tmp_path / "exported"
+    data = {"grain_train_files": str(tmp_path / "text.jsonl")}
+    target = tmp_path / "exported"
     run = kit.train(tmp_path, steps=2, **data).folder
     command = ["export", f"base_output_directory={tmp_path}", "run_name=run", f"export_path={target}"]
     with kit.on_devices(1):
         assert [cli.main([*command, f"jax_cache_dir={kit.JAX_CACHE}"]) for _ in range(2)] == [0, 2]
     assert "nothing is overwritten" in capsys.readouterr().err
-    original, exported = kit.load(run), kit.load(target, dtype="float32", max_target_length=16)
+    original = kit.load(run)
+    exported = kit.load(target, dtype="float32", max_target_length=16)
     kit.assert_close(exported.logits([[1, 2, 3]]), original.logits([[1, 2, 3]]))
     assert exported.generate("warp", max_new_tokens=3) == original.generate("warp", max_new_tokens=3)
 

@@ -1,3 +1,5 @@
+"""Weights in Orbax checkpoints, under our names and MaxText's."""
+
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
@@ -74,7 +76,8 @@ def test_a_checkpoint_of_another_model_is_refused(keys, message, tmp_path):
 
 
 def test_multi_token_prediction_can_be_added_and_removed(tmp_path, capsys):
-    plain, ahead = build(), build(mtp_num_layers=1)
+    plain = build()
+    ahead = build(mtp_num_layers=1)
     params, _ = saved(tmp_path / "plain", plain)
     loaded = initial_params(kit.config(load_parameters_path=str(tmp_path / "plain")), ahead)
     assert jax.tree.structure(loaded) == jax.tree.structure(ahead.abstract_params())
@@ -95,7 +98,8 @@ def test_a_parameter_only_run_opens_like_its_source(tmp_path, capsys):
     stored = trees.stored_shapes(trees.find_items(str(tmp_path / "copy" / "checkpoints" / "0" / "items")))
     assert stored.keys() == {"step", "params"}
     assert "pre_ffw_norm" in stored["params"]["params"]["decoder"]["layers_1"]
-    original, copy = kit.load(run), kit.load(tmp_path / "copy")
+    original = kit.load(run)
+    copy = kit.load(tmp_path / "copy")
     np.testing.assert_array_equal(copy.logits([[1, 2, 3]]), original.logits([[1, 2, 3]]))
     assert copy.generate("warp", max_new_tokens=3) == original.generate("warp", max_new_tokens=3)
 

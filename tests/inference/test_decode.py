@@ -1,3 +1,5 @@
+"""Generating through `decode`, the API and the microbenchmark."""
+
 import json
 
 import numpy as np
@@ -35,20 +37,24 @@ def test_prompts_from_a_file_streaming_and_the_assertion(trained, tmp_path, caps
         assert "Input `abc` -> `defghijkl`\nInput `a` -> `bcdefghij`\nerror: A completion does not start" in output
 
 
-def test_a_prompts_cache_is_written_and_read(trained, tmp_path):
-    model, keys = kit.load(trained), {"prefill_cache_dir": str(tmp_path)}
+def test_a_prompts_cache_is_written_and_read(trained, tmp_path, capsys):
+    model = kit.load(trained)
+    keys = {"prefill_cache_dir": str(tmp_path)}
     assert model.generate("abc", 4, **keys) == model.generate("abc", 4, load_from_prefill_dir=True, **keys) == ["defg"]
     with pytest.raises(Refusal, match="no sound cache for this prompt"):
         model.generate("abd", 4, load_from_prefill_dir=True, **keys)
+
+    [saved] = tmp_path.iterdir()
+    saved.rename(tmp_path / f"{'0' * 32}.safetensors")  # As format 1 named its files.
+    assert model.generate("abc", 4, load_from_prefill_dir=True, **keys) == ["defg"]
+    assert "An earlier release wrote" in capsys.readouterr().err
 
 
 @pytest.mark.slow
 def test_quantized_weights_are_close_and_come_back_from_disk(trained, tmp_path):
     (tmp_path / "bits.json").write_text(json.dumps({".*/wi_0": {"w_bits": 4}, "__default__": {"w_bits": 8}}))
-    ids, mixed = (
-        np.array([[256, *b"abcdefg"]]),
-        {"quantization": "intmp", "quant_cfg_path": str(tmp_path / "bits.json")},
-    )
+    ids = np.array([[256, *b"abcdefg"]])
+    mixed = {"quantization": "intmp", "quant_cfg_path": str(tmp_path / "bits.json")}
     exact, int8 = (kit.load(trained, **keys).logits(ids) for keys in ({}, {"quantization": "int8"}))
     narrow = kit.load(trained, save_quantized_params_path=str(tmp_path / "small"), **mixed).logits(ids)
     assert 0 < np.abs(int8 - exact).mean() < np.abs(narrow - exact).mean() < 0.1
@@ -70,11 +76,14 @@ def test_the_cache_keys_set_its_format(trained):
         "ar_cache_axis_order": "2,0,1,3",
     }
     cache = loaded.engine(loaded.config.replace(use_ragged_attention=True, ragged_block_size=32, **keys), 5)._caches[0]
-    assert [(part.shape, part.dtype.name) for part in cache.held[0]] == [
+    assert [(part.shape, part.dtype.name) for part in cache.stored[0]] == [
         ((2, 5, 1, 8), "int4"),
         ((2, 5, 1, 1), "float32"),
     ]
     assert cache.format.block == 32
+    default_order = loaded.config.override(ar_cache_axis_order="1,2,0,3")
+    assert loaded.engine(default_order, 1)._caches[0].format.order == (1, 2, 0, 3)
+    assert loaded.engine(loaded.config, 1)._caches[0].format.order == (0, 2, 1, 3)
 
 
 def test_the_microbenchmark(trained, tmp_path, capsys, monkeypatch):
@@ -102,11 +111,10 @@ def test_the_microbenchmark(trained, tmp_path, capsys, monkeypatch):
 
 @pytest.mark.peer
 def test_smollm2_generates_as_in_transformers(capsys):
-    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    name, prompts = (
-        "HuggingFaceTB/SmolLM2-135M",
-        ["The history of weaving", "def fibonacci(n):", "One, two, three, " * 6],
-    )
+    torch = pytest.importorskip("torch")
+    transformers = pytest.importorskip("transformers")
+    name = "HuggingFaceTB/SmolLM2-135M"
+    prompts = ["The history of weaving", "def fibonacci(n):", "One, two, three, " * 6]
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     ids = tokenizer(prompts[0], return_tensors="pt").input_ids

@@ -1,3 +1,5 @@
+"""How the sources of keys are read and merged."""
+
 import pytest
 import yaml
 
@@ -20,7 +22,8 @@ def test_every_key_has_one_owner():
 
 def test_reference_keys_and_defaults_are_kept(reference_data):
     path = reference_data / "reference" / "maxtext_base.yml"
-    theirs, ours = keys_of(path), keys_of()
+    theirs = keys_of(path)
+    ours = keys_of()
     assert len(yaml.safe_load(path.read_text())) == 276
     differing = {key for key in ours if ours[key] != theirs[key]}
     assert differing <= {"hardware", "tokenizer_path", "tokenizer_type", "dataset_type", "scan_layers", "remat_policy"}

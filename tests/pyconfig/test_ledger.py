@@ -15,7 +15,9 @@ WORKING = OWNERS.keys() - HINTS - REFUSED
 
 def changed(key):
     usual = kit.config().flat()[key]
-    return {key: not usual if isinstance(usual, bool) else 1 if isinstance(usual, int) else "other"}
+    if isinstance(usual, bool):
+        return {key: not usual}
+    return {key: 1 if isinstance(usual, int) else "other"}
 
 
 def text_of(folder):

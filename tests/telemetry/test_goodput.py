@@ -1,3 +1,5 @@
+"""Goodput accounts for all of a run's time."""
+
 import statistics
 import time
 
@@ -42,7 +44,8 @@ def test_every_second_has_one_use():
 
 def test_a_resumed_run_reports_its_lost_steps_and_its_wait_for_data(tmp_path, unbroken):
     def stall(index, batch):
-        time.sleep(1.2 * (index == 3))
+        if index == 3:
+            time.sleep(1.2)
         return batch
 
     run = unbroken.copy(tmp_path, without=[2, 4, 5])

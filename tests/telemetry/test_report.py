@@ -1,3 +1,5 @@
+"""The HTML report."""
+
 import json
 import re
 from html.parser import HTMLParser
@@ -14,7 +16,8 @@ HOSTILE = "<img src=x onerror=alert(1)>&\"'"
 class Page(HTMLParser):
     def __init__(self, text):
         super().__init__()
-        self.tags, self.texts = [], []
+        self.tags = []
+        self.texts = []
         self.feed(text)
 
     def handle_starttag(self, tag, attributes):
@@ -25,7 +28,8 @@ class Page(HTMLParser):
 
     def lines(self, kind="curve"):
         """The pixel coordinates of each line of this kind, as [points, 2]."""
-        lines, series = [], None
+        lines = []
+        series = None
         for tag, attributes in self.tags:
             if tag == "g" and attributes.get("class", "").startswith(("series", "axis")):
                 series = attributes["class"]
@@ -35,7 +39,8 @@ class Page(HTMLParser):
 
 
 def test_runs_overlay_and_names_stay_text(tmp_path, unbroken):
-    first, second = unbroken.copy(tmp_path, without=[4, 5]).train(), unbroken.copy(tmp_path / "elsewhere").path
+    first = unbroken.copy(tmp_path, without=[4, 5]).train()
+    second = unbroken.copy(tmp_path / "elsewhere").path
     config = second / "config.yml"
     config.write_text(re.sub(r"(?m)^prompt: .*", "prompt: </td><script>alert(1)</script>", config.read_text()))
     with (second / "metrics.jsonl").open("a") as metrics:
@@ -66,7 +71,8 @@ def test_runs_overlay_and_names_stay_text(tmp_path, unbroken):
 
 def test_a_long_curve_is_thinned_without_losing_a_spike_or_a_nan():
     values = np.linspace(3, 2, 100_000)
-    values[54_321], values[70_000] = 9, np.nan
+    values[54_321] = 9
+    values[70_000] = np.nan
     drawing = chart("Loss", [Line("run", "red", list(enumerate(values)))])
     [line] = Page(drawing).lines()
     assert len(line) <= 800 and (line[:, 1] < np.median(line[:, 1]) - 100).sum() == 1

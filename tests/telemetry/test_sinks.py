@@ -1,3 +1,5 @@
+"""The places that metrics are written to."""
+
 import json
 import socket
 import struct
@@ -14,7 +16,9 @@ from tests import mishaps
 
 def written_after_step(run, step, **keys):
     """The steps in metrics.jsonl, once the writing thread has caught up."""
-    seen, recorders, enter = [], [], Recorder.__enter__
+    seen = []
+    recorders = []
+    enter = Recorder.__enter__
 
     def look():
         recorders[0]._writing.result()
@@ -47,7 +51,8 @@ def test_after_a_resume_every_sink_has_each_step_once(run, unbroken):
     assert "".join(piece.read_text() for piece in pieces) == (run.folder / "new" / "copy.jsonl").read_text() == text
     assert run.metric() == unbroken.metric() and len(run.events("start")) == 2
 
-    content, events = max((run.path / "tensorboard" / "run").iterdir()).read_bytes(), []
+    content = max((run.path / "tensorboard" / "run").iterdir()).read_bytes()
+    events = []
     while content:
         size = struct.unpack("<Q", content[:8])[0]
         events.append(Event.FromString(content[12 : 12 + size]))
@@ -81,11 +86,13 @@ def scrapes(run, count, **keys):
     from prometheus_client.parser import text_string_to_metric_families
 
     with socket.create_server(("127.0.0.1", 0)) as free:
-        port, results = free.getsockname()[1], []
+        port = free.getsockname()[1]
+        results = []
 
     def scrape():
         for index in range(count):
-            time.sleep(1.1 * bool(index))
+            if index > 0:
+                time.sleep(1.1)
             with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}") as reply:
                 families = text_string_to_metric_families(reply.read().decode())
             results.append({family.name: family.samples[0].value for family in families})

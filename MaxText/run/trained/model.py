@@ -13,7 +13,7 @@ from MaxText.inference.engine import Engine, Generation
 from MaxText.inference.runner import Runner
 from MaxText.inference.sampling import Sampler
 from MaxText.inference.saved_prompts import SavedPrompts
-from MaxText.inference.text import TextStream
+from MaxText.inference.text import TextStream, encode_prompt
 from MaxText.parallel import runtime
 from MaxText.pyconfig import Config, Trait, keys_with
 from MaxText.run.execution import build_model
@@ -22,11 +22,15 @@ from MaxText.run.trained.quantize import params_for_inference
 from MaxText.tokenizer import Tokenizer
 
 
-class Loaded:
-    """The parts that decode, serve and the API share."""
+class LoadedModel:
+    """A model with its weights on the devices, and its tokenizer. `decode`, `serve` and the API share this.
+
+    The methods that take a `Config` read the decoding keys from that, so that each call may have its own.
+    """
 
     def __init__(self, config: Config) -> None:
-        self.config, self.devices = config, runtime.start(config.runtime)
+        self.config = config
+        self.devices = runtime.start(config.runtime)
         for hint in config.hints():
             console.say(f"note: {hint}")
         model = build_model(config, self.devices, packed=False)
@@ -34,75 +38,90 @@ class Loaded:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
+        """Found on first use, since logits need none."""
         return find_tokenizer(self.config)
 
     def encode(self, prompt: str) -> list[int]:
-        start = [self.tokenizer.bos_id] if self.config.tokenizer.add_bos and self.tokenizer.bos_id is not None else []
-        if not (ids := [*start, *self.tokenizer.encode([prompt])[0].tolist()]):
-            raise Refusal("The prompt is empty, and there is no BOS to start from. Give it some text.")
-        return ids
+        return encode_prompt(self.tokenizer, prompt, self.config.tokenizer.add_bos)
 
     def engine(self, config: Config, slots: int) -> Engine:
-        keys, execution = config.decode, self.runner.model.execution
-        # The default order suits a TPU. Elsewhere it would cost a transposed copy of the cache for every token.
-        ordered = execution.layout.platform == "tpu" or "ar_cache_axis_order" in config.given | config.changed().keys()
-        form = CacheFormat(
-            execution.layout,
-            execution.dtype,
-            order=tuple(map(int, keys.ar_cache_axis_order.split(","))) if ordered else CacheFormat.order,
-            quantization=keys.kv_quant_dtype if keys.quantize_kvcache else "",
-            shared_scale=(3,) if keys.kv_quant_axis == "dkv" else (2, 3),
-            block=keys.ragged_block_size * keys.use_ragged_attention,
-        )
-        engine = Engine(self.runner, form, slots)
+        """Returns a new engine, with an empty cache for this many sequences."""
+        keys = config.decode
+        execution = self.runner.model.execution
+        order_was_given = "ar_cache_axis_order" in config.given | config.changed().keys()
+        cache_format = CacheFormat.from_keys(keys, execution.layout, execution.dtype, order_was_given)
+        engine = Engine(self.runner, cache_format, slots)
         if keys.prefill_cache_dir:
-            engine.prefill = SavedPrompts(self.runner, keys.prefill_cache_dir, keys.load_from_prefill_dir)
+            model_keys = _changed_architecture_keys(config)
+            engine.prefill = SavedPrompts(self.runner, model_keys, keys.prefill_cache_dir, keys.load_from_prefill_dir)
         return engine
 
     def slots(self, config: Config) -> int:
+        """Returns how many prompts run together."""
         return max(int(config.batch.per_device_batch_size * len(self.devices)), 1)
 
     def complete(
-        self, config: Config, prompts: Sequence[str], count: int | None, on_text: Callable[[str], None] = lambda _: None
+        self,
+        config: Config,
+        prompts: Sequence[str],
+        max_new_tokens: int | None,
+        on_text: Callable[[str], None] = lambda text: None,
     ) -> list[str]:
-        keys, length, encoded = config.decode, config.batch.max_target_length, [*map(self.encode, prompts)]
+        """Returns one completion for each prompt. Without `max_new_tokens`, the length keys set the limit."""
+        encoded = [self.encode(prompt) for prompt in prompts]
         if not encoded:
             return []
-        longest, sampler = max(map(len, encoded)), Sampler.from_keys(keys)
-        if count is None:
-            if not longest <= keys.max_prefill_predict_length <= length:
-                raise Refusal(
-                    f"max_prefill_predict_length={keys.max_prefill_predict_length} should lie between the longest "
-                    f"prompt's {longest} tokens and max_target_length={length}."
-                )
-            count = length - keys.max_prefill_predict_length + 1
-        streams = [TextStream(self.tokenizer, ids, keys.decode_stop_strings, on_text) for ids in encoded]
-        generations = (Generation(ids, count, sampler, text.add) for ids, text in zip(encoded, streams, strict=True))
+        sampler = Sampler.from_keys(config.decode)
+        if max_new_tokens is None:
+            max_new_tokens = _new_tokens_by_keys(config, longest_prompt=max(map(len, encoded)))
+        streams = [TextStream(self.tokenizer, ids, config.decode.decode_stop_strings, on_text) for ids in encoded]
+        generations = [
+            Generation(ids, max_new_tokens, sampler, on_token=stream.add)
+            for ids, stream in zip(encoded, streams, strict=True)
+        ]
         self.engine(config, min(len(prompts), self.slots(config))).run(generations)
         return [stream.close() for stream in streams]
 
 
+def _new_tokens_by_keys(config: Config, longest_prompt: int) -> int:
+    """Returns MaxText's number of new tokens: one from the prefill, and one for each position after the prompt's."""
+    prefill_length = config.decode.max_prefill_predict_length
+    total_length = config.batch.max_target_length
+    if not longest_prompt <= prefill_length <= total_length:
+        raise Refusal(
+            f"max_prefill_predict_length={prefill_length} should lie between the longest "
+            f"prompt's {longest_prompt} tokens and max_target_length={total_length}."
+        )
+    return total_length - prefill_length + 1
+
+
+def _changed_architecture_keys(config: Config) -> dict[str, Any]:
+    """Returns the keys that say what the model computes. Defaults are left out, since a later release has more."""
+    architecture = config.flat("model", "positions", "experts").keys() & keys_with(Trait.GUARDED)
+    return {key: value for key, value in config.changed().items() if key in architecture or key in config.plugin_keys}
+
+
 class Model:
-    """Made by `api.load`."""
+    """A trained model, as `api.load` returns it."""
 
     def __init__(self, config: Config) -> None:
-        self._loaded = Loaded(config)
+        self._loaded = LoadedModel(config)
 
     def logits(self, tokens: Any) -> np.ndarray:
-        """Integer ids [batch, length] to float32 [batch, length, vocabulary]."""
-        tokens, size = np.asarray(tokens), self._loaded.runner.model.spec.vocab_size
+        """Maps integer ids [batch, length] to float32 logits [batch, length, vocabulary]."""
+        tokens = np.asarray(tokens)
+        vocab_size = self._loaded.runner.model.spec.vocab_size
         if tokens.ndim != 2 or not tokens.size or tokens.dtype.kind not in "iu":
             raise Refusal(f"logits takes integers of shape [batch, length], not {tokens.dtype} {list(tokens.shape)}.")
-        if tokens.min() < 0 or tokens.max() >= size:
-            raise Refusal(f"The ids run from {tokens.min()} to {tokens.max()}, but vocab_size={size}.")
+        if tokens.min() < 0 or tokens.max() >= vocab_size:
+            raise Refusal(f"The ids run from {tokens.min()} to {tokens.max()}, but vocab_size={vocab_size}.")
         return self._loaded.runner.logits(tokens)
 
     def generate(self, prompts: str | Sequence[str], max_new_tokens: int | None = None, **keys: Any) -> list[str]:
-        """One completion for each prompt. `keys` override the `decode_*` and cache keys for this call."""
-        config = self._loaded.config
+        """Returns one completion for each prompt. `keys` override the `decode_*` and cache keys for this call."""
         if others := ", ".join(sorted(keys.keys() - keys_with(Trait.PER_CALL))):
             raise Refusal(f"generate does not take {others}. It takes max_new_tokens, and the sampling and cache keys.")
         if max_new_tokens is not None and max_new_tokens < 0:
             raise Refusal(f"max_new_tokens={max_new_tokens} is negative.")
         texts = [prompts] if isinstance(prompts, str) else list(prompts)
-        return self._loaded.complete(config.override(**keys), texts, max_new_tokens)
+        return self._loaded.complete(self._loaded.config.override(**keys), texts, max_new_tokens)

@@ -17,10 +17,13 @@ _STORED = "quantized_params"  # Not `params`, so that nothing takes them for ord
 
 
 def params_for_inference(config: Config, model: Transformer) -> Tree:
-    keys, path = config.quantization, config.checkpoint.load_parameters_path
+    """Returns the weights at `load_parameters_path`, quantized if the keys ask for it. Saves those if asked to."""
+    keys = config.quantization
+    path = config.checkpoint.load_parameters_path
     if keys.checkpoint_is_quantized:
-        return _read(path, model)
-    if (run := RunFolder.holding(path)) and run.saved_keys().get("checkpoint_is_quantized"):
+        return _read_quantized(path, model)
+    run = RunFolder.holding(path)
+    if run and run.saved_keys().get("checkpoint_is_quantized"):
         raise Refusal(f"{path} holds quantized weights. Add checkpoint_is_quantized=true.")
     params = initial_params(config, model)
     if keys.quantization:
@@ -28,24 +31,29 @@ def params_for_inference(config: Config, model: Transformer) -> Tree:
     if keys.save_quantized_params_path:
         target = RunFolder(storage.locate(keys.save_quantized_params_path))
         saved = config.replace(checkpoint_is_quantized=True, save_quantized_params_path="")
-        export.write_alone(target, saved, {_STORED: trees.plain(params)})
+        export.write_as_new_run(target, saved, {_STORED: trees.plain(params)})
     return params
 
 
-def _read(path: str, model: Transformer) -> Tree:
-    items, layout = trees.find_items(path), model.execution.layout
-    if not (stored := trees.flat(trees.stored_shapes(items).get(_STORED, {}))):
+def _read_quantized(path: str, model: Transformer) -> Tree:
+    """Returns stored weights. The checkpoint says which of them are quantized, and to which type."""
+    items = trees.find_items(path)
+    layout = model.execution.layout
+    stored = trees.flat(trees.stored_shapes(items).get(_STORED, {}))
+    if not stored:
         raise Refusal(f"checkpoint_is_quantized=true, but save_quantized_params_path did not write {path}.")
 
-    def abstract(path: object, weight: WeightSpec) -> object:
-        def part(name: str, shape: tuple[int, ...] | None) -> jax.ShapeDtypeStruct:
-            found = stored.get(name, jax.ShapeDtypeStruct(weight.stored_shape, "float32"))
-            shape = shape or found.shape
-            return jax.ShapeDtypeStruct(shape, found.dtype, sharding=layout.sharding(weight.stored_axes, shape))
+    def array(name: str, weight: WeightSpec, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+        dtype = stored[name].dtype if name in stored else "float32"  # `restore` refuses one that is missing.
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=layout.sharding(weight.stored_axes, shape))
 
-        if f"{(name := path_name(path))}/values" in stored:
-            return Quantized(part(f"{name}/values", weight.stored_shape), part(f"{name}/scale", None))
-        return part(name, weight.stored_shape)
+    def wanted(tree_path: object, weight: WeightSpec) -> object:
+        name = path_name(tree_path)
+        if f"{name}/values" not in stored:
+            return array(name, weight, weight.stored_shape)
+        values = array(f"{name}/values", weight, weight.stored_shape)
+        scale_shape = stored.get(f"{name}/scale", values).shape
+        return Quantized(values, array(f"{name}/scale", weight, scale_shape))
 
-    template = jax.tree.map_with_path(abstract, model.weights)
+    template = jax.tree.map_with_path(wanted, model.weights)
     return trees.shaped_like(template, trees.restore(items, {_STORED: trees.plain(template)})[_STORED])

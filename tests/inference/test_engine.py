@@ -1,7 +1,8 @@
-import itertools
+"""The engine and its KV cache give the full forward pass's results, and hold no more than they must."""
+
+import copy
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -9,9 +10,7 @@ from MaxText.inference.cache import CacheFormat
 from MaxText.inference.engine import Engine, Generation
 from MaxText.inference.runner import Runner
 from MaxText.inference.sampling import Sampler
-from MaxText.inference.text import TextStream
 from MaxText.model.execution import Context
-from MaxText.tokenizer.utf8 import ByteTokenizer
 from tests import kit
 
 TOKENS = np.random.default_rng(0).integers(264, size=(1, 20))
@@ -75,7 +74,8 @@ def test_each_sequence_gets_its_solo_answer_while_others_join_leave_and_grow_the
         (20, 1, Sampler()),
         (3, 4, Sampler()),
     ]
-    together, solo = ([Generation(list(range(size)), limit, sampler) for size, limit, sampler in shapes] for _ in "ab")
+    together = [Generation(list(range(size)), limit, sampler) for size, limit, sampler in shapes]
+    solo = copy.deepcopy(together)
     shared.run(together)
     for generation in solo:
         shared.run([generation])
@@ -90,42 +90,3 @@ def test_a_window_bounds_the_cache_and_latent_attention_compresses_it(keys, valu
     small = engine(1, **keys)
     small.run([Generation([1] * 10, 3)])
     assert small.cache_bytes == 2 * values * 4
-
-
-@pytest.mark.parametrize(
-    ("keys", "expected"),
-    [
-        ({"decode_sampling_strategy": "greedy"}, [0, 1, 0, 0]),
-        ({"decode_sampling_strategy": "weighted"}, [0.2, 0.4, 0.1, 0.3]),
-        ({"decode_sampling_strategy": "topk", "decode_sampling_top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
-        ({"decode_sampling_strategy": "nucleus", "decode_sampling_nucleus_p": 0.8}, [2 / 9, 4 / 9, 0, 3 / 9]),
-        (
-            {
-                "decode_sampling_strategy": "nucleus",
-                "decode_sampling_nucleus_p": 0.8,
-                "decode_sampling_temperature": 0.5,
-            },
-            [0, 16 / 25, 0, 9 / 25],
-        ),
-    ],
-)
-def test_sampling_frequencies(keys, expected):
-    logits = np.log(np.tile([0.2, 0.4, 0.1, 0.3], (20000, 1)))
-    rows = Sampler(*(np.full(20000, value) for value in Sampler.from_keys(kit.config(**keys).decode)))
-    chosen = jax.jit(Sampler.__call__)(rows, logits, jnp.arange(20000))
-    np.testing.assert_allclose(np.bincount(chosen, minlength=4) / 20000, expected, atol=0.012)
-
-
-@pytest.mark.parametrize(
-    ("ids", "stops", "expected"),
-    [
-        ([*"añ🧵b".encode()], [], ["a", "ñ", "🧵", "b"]),
-        ([*b"a<x<end>b"], ["<end>"], ["a", "<x"]),
-        ([*b"a<e", 257, 98], ["<end>"], ["a", "<e"]),
-    ],
-)
-def test_streamed_text_has_no_half_character_and_no_part_of_a_stop_string(ids, stops, expected):
-    sent = []
-    stream = TextStream(ByteTokenizer(), "ééééé!".encode(), stops, sent.append)
-    list(itertools.takewhile(lambda token: not stream.add(token), ids))
-    assert (stream.close(), sent) == ("".join(expected), expected)

@@ -1,3 +1,5 @@
+"""When and how a run saves, and what it does when it is stopped."""
+
 import json
 import os
 import signal
@@ -13,7 +15,9 @@ from tests import kit, mishaps
 
 @pytest.mark.parametrize("in_background", [True, False])
 def test_steps_go_on_during_a_save_only_if_it_is_async(run, in_background):
-    stepped, overlapped, write_checksums = threading.Event(), [], integrity.write_checksums
+    stepped = threading.Event()
+    overlapped = []
+    write_checksums = integrity.write_checksums
 
     def slow_write(*arguments):
         overlapped.append(stepped.wait(60 if in_background else 0.2))
@@ -70,8 +74,8 @@ def test_a_signal_cuts_an_evaluation_short_and_the_restart_makes_up_for_it(run):
     assert (run.saved(), run.metric("eval/avg_loss")) == ([0, 2], [])
     with mishaps.after_step(3, mock.Mock(side_effect=MemoryError)), pytest.raises(MemoryError):
         run.train(**keys)
-    [owed] = run.metric("eval/avg_loss")
-    assert [owed[0], *run.train(**keys).metric("eval/avg_loss")] == [2, owed, (5, mock.ANY)]
+    [made_up] = run.metric("eval/avg_loss")
+    assert [made_up[0], *run.train(**keys).metric("eval/avg_loss")] == [2, made_up, (5, mock.ANY)]
 
 
 def test_a_signal_during_start_up_exits_at_once(run):

@@ -1,7 +1,5 @@
-"""Profiles and stack dumps."""
+"""Profiles cover the steps that the keys name."""
 
-import json
-import time
 from unittest import mock
 
 import jax
@@ -10,7 +8,7 @@ from etils import epath
 
 from MaxText.errors import Refusal
 from MaxText.telemetry import profiler
-from tests import kit, mishaps
+from tests import kit
 
 
 def calls(first_host=True, **keys):
@@ -19,7 +17,7 @@ def calls(first_host=True, **keys):
     cuda = mock.Mock(cudaProfilerStart=lambda: seen.append("["), cudaProfilerStop=lambda: seen.append("]"))
     with (
         mock.patch.object(profiler.ctypes, "CDLL", lambda _: cuda),
-        mock.patch("jax.process_index", lambda: not first_host),
+        mock.patch("jax.process_index", lambda: 0 if first_host else 1),
     ):
         subject = profiler.Profiler(kit.config(profiler="nsys", **keys).telemetry, epath.Path("unused"), print)
     for step in range(10, 18):
@@ -50,23 +48,3 @@ def test_an_xplane_profile_holds_the_steps_that_were_asked_for(run):
     planes = jax.profiler.ProfileData.from_file(str(profile)).planes
     events = [event for plane in planes for line in plane.lines for event in line.events if event.name == "train"]
     assert [int(dict(event.stats)["step_num"]) for event in events] == [2, 3]
-
-
-@pytest.mark.parametrize("as_json", [False, True])
-def test_a_hang_dumps_the_stacks(run, capsys, as_json):
-    output = []
-
-    def hang_here():
-        deadline = time.monotonic() + 60
-        while "hang_here" not in "".join(output) and time.monotonic() < deadline:
-            time.sleep(0.3)
-            output.append(capsys.readouterr()[not as_json])
-
-    with mishaps.after_step(2, hang_here):
-        run.train(collect_stack_trace=True, stack_trace_interval_seconds=1, stack_trace_to_cloud=as_json)
-    dump = output[-1]
-    if as_json:
-        entry = json.loads(dump.splitlines()[-1])
-        assert entry["severity"] == "WARNING"
-        dump = entry["message"] + entry["stack_trace"]
-    assert "no step has ended" in dump and "Thread MainThread" in dump and "in hang_here" in dump

@@ -1,3 +1,5 @@
+"""The lease that stands in for a lock in a bucket."""
+
 import errno
 import json
 import queue
@@ -32,7 +34,8 @@ def test_a_live_lease_is_respected_and_a_dead_one_taken_over(tmp_path, monkeypat
 
 
 def test_a_process_that_has_lost_its_lease_writes_no_more(run, capsys):
-    lost, hold = queue.Queue(), lock.hold
+    lost = queue.Queue()
+    hold = lock.hold
 
     def take_over():
         while lost.empty():  # A beat that was under way may overwrite the first try.

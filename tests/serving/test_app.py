@@ -1,3 +1,5 @@
+"""The server, as its clients see it."""
+
 import concurrent.futures
 import contextlib
 import http.client
@@ -191,7 +193,8 @@ def test_lm_evaluation_harness_gets_the_log_likelihoods_of_the_logits(server, tr
         "output_path": tmp_path,
     }
     subprocess.run(["lm_eval", "--log_samples", *(f"--{name}={value}" for name, value in options.items())], check=True)
-    ours, samples = kit.load(trained), next(tmp_path.rglob("samples_*.jsonl")).read_text().splitlines()
+    ours = kit.load(trained)
+    samples = next(tmp_path.rglob("samples_*.jsonl")).read_text().splitlines()
     for case, sample in zip(cases, map(json.loads, samples), strict=True):
         for option, (theirs, _) in zip(case["options"], sample["filtered_resps"], strict=True):
             ids = list((case["start"] + option).encode())

@@ -1,0 +1,3 @@
+from tests.inference.conftest import trained
+
+__all__ = ["trained"]
