@@ -1,6 +1,8 @@
-"""What differs between a local disk and a bucket."""
+"""Files on a local disk or in a bucket. This is the only module that knows the difference."""
 
+import glob
 import importlib.util
+import io
 import os
 import re
 from typing import Any, NamedTuple
@@ -11,6 +13,8 @@ from MaxText.errors import Refusal
 
 
 class FileInfo(NamedTuple):
+    """What a listing tells about a file."""
+
     size: int
     version: Any  # Changes whenever the file is written.
 
@@ -20,7 +24,7 @@ def is_remote(path: epath.PathLike) -> bool:
 
 
 def locate(path: epath.PathLike) -> epath.Path:
-    """An absolute path that is ready for use."""
+    """Returns an absolute path that is ready for use. Other schemes than gs:// are refused."""
     if not is_remote(path):
         return epath.Path(path).expanduser().resolve()
     if not os.fspath(path).startswith("gs://"):
@@ -35,7 +39,7 @@ def locate(path: epath.PathLike) -> epath.Path:
 
 
 def files(folder: epath.Path) -> dict[str, FileInfo]:
-    """Every file below the folder, by its relative path."""
+    """Returns every file below the folder, by its relative path."""
     if is_remote(folder):
         prefix = str(folder).removeprefix("gs://") + "/"
         return {
@@ -44,8 +48,53 @@ def files(folder: epath.Path) -> dict[str, FileInfo]:
             if name.startswith(prefix) and not name.endswith("/")
         }
     paths = [os.path.join(parent, name) for parent, _, names in os.walk(folder, onerror=_raise) for name in names]
-    stats = {os.path.relpath(path, folder): os.stat(path) for path in paths}
-    return {name: FileInfo(stat.st_size, stat.st_ctime_ns) for name, stat in stats.items()}
+    statuses = {os.path.relpath(path, folder): os.stat(path) for path in paths}
+    return {name: FileInfo(status.st_size, status.st_ctime_ns) for name, status in statuses.items()}
+
+
+def find(pattern: str) -> dict[str, FileInfo]:
+    """Returns the files that a path, a folder or a glob names, sorted by path. A glob or folder omits hidden files."""
+    if is_remote(pattern):
+        locate(pattern)
+        list_files = _bucket().glob if glob.has_magic(pattern) else _bucket().find
+        return {
+            f"gs://{name}": _object_info(entry)
+            for name, entry in sorted(list_files(pattern, detail=True).items())
+            if entry["type"] == "file" and not name.endswith("/") and not os.path.basename(name).startswith(".")
+        }
+    if os.path.isfile(pattern):
+        return {pattern: stat(pattern)}
+    if os.path.isdir(pattern):
+        pattern = os.path.join(glob.escape(pattern), "**")
+    return {path: stat(path) for path in sorted(glob.glob(pattern, recursive=True)) if os.path.isfile(path)}
+
+
+def stat(path: str) -> FileInfo:
+    """Returns a file's size, and a version that a faithful copy keeps: its time of change, or the bucket's checksum."""
+    if is_remote(path):
+        return _object_info(_bucket().info(str(locate(path))))
+    status = os.stat(path)
+    return FileInfo(status.st_size, status.st_mtime_ns)
+
+
+def is_file(path: str) -> bool:
+    return _bucket().isfile(str(locate(path))) if is_remote(path) else os.path.isfile(path)
+
+
+def open_bytes(path: str) -> io.BufferedReader:
+    """Opens a file for reading. The stream has no name, so a library that is given it goes by its content."""
+    if is_remote(path):
+        return io.BufferedReader(_bucket().open(str(locate(path)), "rb", block_size=2**20), 2**16)
+    return io.BufferedReader(io.FileIO(os.open(path, os.O_RDONLY)), 2**16)
+
+
+def read_range(path: str, start: int = 0, stop: int | None = None) -> bytes:
+    """Returns a file's bytes from `start` up to `stop`, or to its end."""
+    if is_remote(path):
+        return _bucket().cat_file(str(locate(path)), start or None, stop)
+    with open(path, "rb") as file:
+        file.seek(start)
+        return file.read(-1 if stop is None else stop - start)
 
 
 def children(folder: epath.Path) -> list[epath.Path]:
@@ -78,7 +127,7 @@ def remove(folder: epath.Path) -> None:
 
 
 def write(path: epath.Path, content: bytes) -> None:
-    """A reader sees the old content or the new, even after a crash."""
+    """Replaces a file's content. A reader sees the old content or the new, even after a crash."""
     if is_remote(path):
         _bucket().pipe_file(str(path), content)
         return
@@ -109,7 +158,7 @@ def append(path: epath.Path, content: bytes, size: int) -> None:
 
 
 def read(path: epath.Path) -> bytes:
-    """Empty if there is no such file."""
+    """Returns a file's content, which is empty if there is no such file."""
     try:
         return _bucket().cat_file(str(path)) if is_remote(path) else path.read_bytes()
     except (FileNotFoundError, NotADirectoryError):
@@ -127,7 +176,7 @@ def sync(path: epath.Path) -> None:
 
 
 def reason(error: BaseException) -> str:
-    """One short line. TensorStore's errors carry kilobytes of context in brackets."""
+    """Returns an error's cause as one short line. TensorStore's errors carry kilobytes of context in brackets."""
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     text = re.split(r"\n| \[[\w .]+=", str(error).strip())[0] or type(error).__name__
@@ -138,6 +187,10 @@ def _bucket() -> Any:
     import fsspec
 
     return fsspec.filesystem("gcs", use_listings_cache=False)
+
+
+def _object_info(entry: dict[str, Any]) -> FileInfo:
+    return FileInfo(int(entry["size"]), entry.get("crc32c") or entry.get("updated"))
 
 
 def _raise(error: OSError) -> None:

@@ -195,7 +195,8 @@ max_corpus_chars: 10_000_000  # Characters that a new tokenizer is trained on.
 dataset_type: auto  # synthetic, grain (files), tfds or hf. auto: whichever source is named.
 grain_train_files: ""  # Training files: globs or folders, separated by commas. {stdlib} is Python's own library.
 grain_eval_files: ""  # Evaluation files, in the same form.
-grain_file_type: auto  # auto (from the extension), text, jsonl, csv, parquet, arrayrecord, tfrecord, megatron or litdata.
+grain_file_type: auto  # auto (from the extension), text, jsonl, csv, parquet, arrayrecord, tfrecord, megatron, litdata, or a plug-in's.
+text_encoding: ""  # Of text, JSON and CSV files, such as cp1251. Empty: UTF-8, UTF-16, UTF-32 or Windows-1252, as detected.
 grain_worker_count: 1  # Threads that prepare data. 0 or 1: none besides the loader's own.
 train_data_columns: [text]  # Column or field with the training text.
 eval_data_columns: [text]  # Column or field with the evaluation text.
@@ -203,8 +204,9 @@ tokenize_train_data: true  # false: the training column holds token ids.
 tokenize_eval_data: true  # false: the evaluation column holds token ids.
 dataset_path: ""  # tfds: folder of the prepared data sets.
 dataset_name: c4/en:3.0.1  # tfds: training set.
+train_split: train  # tfds and hf: the split to train on. tfds also takes a slice, such as train[:90%].
 eval_dataset_name: c4/en:3.0.1  # tfds: evaluation set.
-eval_split: validation  # tfds: its split.
+eval_split: validation  # tfds: its split, or a slice.
 hf_path: ""  # hf: data set name, or a loader such as parquet.
 hf_data_dir: ""  # hf: folder within the data set.
 hf_train_files: ""  # hf: training files.
@@ -213,11 +215,11 @@ hf_eval_files: ""  # hf: evaluation files.
 hf_access_token: ""  # Hugging Face token. Never logged or saved.
 enable_data_shuffling: true  # false reads the data in file order.
 data_shuffle_seed: 0  # Seeds the order of the data.
-shuffle_buffer_size: 1024  # Rows that are shuffled together in streamed data.
-packing: true  # Fill rows with several documents. false: one document per row, padded.
+shuffle_buffer_size: 1024  # Sequences that are shuffled together in streamed data.
+packing: true  # Fill sequences with several documents. false: one document in each, padded.
 mask_across_documents: true  # Keep attention, positions and targets inside a document.
-use_truncation: false  # Cut documents to one row instead of continuing them in the next.
-num_epoch: 0  # Passes over the data, after which the run ends. 0: repeat.
+use_truncation: false  # Cut documents to one sequence instead of continuing them in the next.
+num_epoch: 0  # Epochs, after which the run ends. 0: repeat.
 max_eval_tokens: 0  # When positive, evaluate on this many tokens at most.
 eval_holdout_fraction: 0.0  # Seeded share of the training data that is kept for evaluation alone.
 token_cache: auto  # Tokenize once into memory-mapped files. auto: for small local corpora.

@@ -1,9 +1,9 @@
-"""Show what the model would be fed: decoded rows, packing, the sources' shares and the loader's speed.
+"""Show what the model would be fed: decoded sequences, packing, the sources' shares and the loader's speed.
 
 maxloom inspect_data grain_train_files='corpus/*.jsonl' tokenizer_path=my.model
 maxloom inspect_data grain_train_files=corpus.csv num_epoch=1 batches_file=rows.jsonl
 
-It takes the keys of `train`. With batches_file, every row until `steps` or the data's end is written as a line of JSON.
+It takes the keys of `train`. With batches_file, each sequence until `steps` or the data's end is a line of JSON.
 """
 
 from MaxText.pyconfig import Request

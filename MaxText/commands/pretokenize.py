@@ -10,20 +10,21 @@ from MaxText.errors import Refusal
 from MaxText.pyconfig import Request, load
 from MaxText.run.config import config_for_training
 from MaxText.run.inputs.corpora import cache_root, source_key
-from MaxText.run.inputs.loader import open_sources
+from MaxText.run.inputs.loader import open_splits
 
 
 def run(request: Request) -> None:
-    source_key(load(request))  # Without data, `configure` would choose the demo.
+    source_key(load(request))  # Without data, `config_for_training` would choose the demo.
     config = config_for_training(request)
     keys = config.data
     if keys.token_cache is False:
         raise Refusal("token_cache=false, so training would not read the cache. Leave it unset.")
     has_evaluation = keys.grain_eval_files or keys.hf_eval_files or keys.hf_eval_split or keys.eval_holdout_fraction
-    training, evaluation = open_sources(config, bool(has_evaluation) or config.run.eval_interval > 0)
-    for sources in filter(None, (training, evaluation)):
-        sources.indexed()
-    if all(corpus.is_stored for corpus in training.corpora):
+    training, evaluation = open_splits(config, bool(has_evaluation) or config.run.eval_interval > 0)
+    training.indexed()
+    if evaluation:
+        evaluation.indexed()
+    if all(corpus.has_token_files for corpus in training.corpora):
         console.say("The training files are tokens with an index already, and need no cache.")
     else:
         console.say(f"The token cache is ready in {cache_root(config)}")

@@ -22,7 +22,8 @@ def run(request: Request) -> None:
     path = epath.Path(config.tokenizer.tokenizer_path).expanduser()
     if path.exists():
         raise Refusal(f"{path} exists, and runs may depend on it. Remove it, or choose another tokenizer_path.")
-    if not (texts := [corpus for corpus in train_corpora(config) if corpus.is_text]):
+    texts = [corpus for corpus in train_corpora(config) if corpus.is_text]
+    if not texts:
         raise Refusal("train_tokenizer needs text, but the training data holds token ids. Name the text instead.")
     model = train_model(config, texts)
     try:

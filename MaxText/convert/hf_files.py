@@ -11,6 +11,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from MaxText import hub
 from MaxText.errors import Refusal
 
 CONFIG = "config.json"
@@ -82,17 +83,7 @@ class Source:
         if not self.location.startswith("hf://"):
             path = Path(self.location) / name
             return path if path.is_file() else None
-        from huggingface_hub import errors, hf_hub_download
-
-        repository = self.location.removeprefix("hf://").strip("/")
-        try:
-            return Path(hf_hub_download(repository, name, token=self.token or None))
-        except errors.GatedRepoError:
-            raise Refusal(f"{repository} is gated. Accept its terms on the hub, and set hf_access_token.") from None
-        except (errors.EntryNotFoundError, errors.RepositoryNotFoundError, errors.HFValidationError):
-            return None
-        except OSError as error:
-            raise Refusal(f"{repository} cannot be downloaded: {type(error).__name__}. Name a local copy.") from None
+        return hub.download(self.location.removeprefix("hf://").strip("/"), name, self.token)
 
 
 def find(path: str, token: str = "") -> Source | None:

@@ -25,6 +25,7 @@ class TrainingLoader(Source):
     resumed: Mapping[str, Callable[[], Source]]  # Opens the source of a saved state, by a field that only it has.
     epochs: int = 0  # 0 repeats for ever.
     hosts_per_reader: int = 1
+    has_mask_columns: bool = False  # Its states then say so, as `masks`, since earlier releases did not read them.
 
     def __post_init__(self) -> None:
         self.packed = self.fresh.packed
@@ -34,9 +35,14 @@ class TrainingLoader(Source):
     def batches(self, shard: HostShard, states: Sequence[State] = ()) -> Batches:
         states = [state for state in states if state]  # A host that reads nothing saves nothing.
         source = self._source_of(states[0]) if states else self.fresh
+        if states and self.has_mask_columns and "masks" not in states[0]:
+            console.warn(
+                "This run began before attention_mask and labels were read. They count from here on, "
+                "so some sequences of this epoch may come again, and others not at all."
+            )
         with contextlib.closing(source.batches(shard, states)) as batches:
             first = next(batches)
-            yield first
+            yield self._marked(first)
             reported = {name: int(epochs) for name, epochs in usage.by_source(first.metrics, usage.EPOCHS).items()}
             with _failing_the_run():
                 for loaded in batches:
@@ -44,7 +50,12 @@ class TrainingLoader(Source):
                         if epochs >= reported[name] + 1:
                             reported[name] = int(epochs)
                             self._report_epoch(name, int(epochs))
-                    yield loaded
+                    yield self._marked(loaded)
+
+    def _marked(self, loaded: BatchWithState) -> BatchWithState:
+        if self.has_mask_columns and loaded.state:
+            return loaded._replace(state=loaded.state | {"masks": True})
+        return loaded
 
     def _source_of(self, state: State) -> Source:
         if state.get("format", 0) > _NEWEST_STATE_FORMAT:

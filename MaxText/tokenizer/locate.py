@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from etils import epath
 
+from MaxText import hub
 from MaxText.errors import Refusal
 from MaxText.tokenizer import hugging_face, sentence_piece, tik_token
 
@@ -37,8 +38,8 @@ def find(location: str, kind: str, token: str = "") -> tuple[str, dict[str, byte
 def read(location: str, names: Sequence[str], token: str = "") -> dict[str, bytes]:
     """Those of the named files that a folder or a hub repository has."""
     if repository := _hub_name(location):
-        downloads = {name: _download(repository, name, token) for name in names}
-        return {name: content for name, content in downloads.items() if content is not None}
+        downloads = {name: hub.download(repository, name, token) for name in names}
+        return {name: path.read_bytes() for name, path in downloads.items() if path}
     paths = {name: epath.Path(location).expanduser() / name for name in names}
     return {name: path.read_bytes() for name, path in paths.items() if path.exists()}
 
@@ -50,19 +51,6 @@ def _hub_name(location: str) -> str | None:
         return None
     path = epath.Path(location)
     return None if path.exists() or location.startswith("assets/") else location
-
-
-def _download(repository: str, name: str, token: str) -> bytes | None:
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        return epath.Path(hf_hub_download(repository, name, token=token or None)).read_bytes()
-    except errors.GatedRepoError:
-        raise Refusal(f"{repository} is gated. Accept its terms on the hub, and set hf_access_token.") from None
-    except (errors.EntryNotFoundError, errors.RepositoryNotFoundError, errors.HFValidationError):
-        return None
-    except OSError as error:
-        raise Refusal(f"{repository} cannot be downloaded: {type(error).__name__}. Name a local copy.") from None
 
 
 def _kind_of(content: bytes) -> str:

@@ -36,7 +36,7 @@ def test_inspect_data_writes_the_rows_that_training_gets(tmp_path, texts, capsys
     assert weights.sum() == sum(len(text.encode()) + 1 for text in texts)
     assert f"packing efficiency: {weights.mean() / 128:.1%}" in output
     assert re.search(
-        r"<bos>[a-z]+.*source: 100.0% of the tokens, 1 passes\nloader speed: [\d,]+ tokens/s", output, re.S
+        r"<bos>[a-z]+.*source: 100.0% of the tokens, 1 epochs\nloader speed: [\d,]+ tokens/s", output, re.S
     )
     assert kit.metric(kit.train(tmp_path, **keys).folder, "learning/total_weights") == list(enumerate(weights))
 

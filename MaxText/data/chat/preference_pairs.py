@@ -10,6 +10,7 @@ import xxhash
 
 from MaxText.data import grain_ops, usage
 from MaxText.data.batch import Batch, Batches, BatchWithState, HostShard, Source, State
+from MaxText.data.corpus.documents import as_text
 from MaxText.data.order.permutation import hash_seed, shuffled
 from MaxText.errors import Refusal
 from MaxText.pyconfig.sections.data import TokenizerKeys
@@ -42,7 +43,10 @@ def tokenize_pairs(
     for place, texts in records:
         if not all(isinstance(text, str) for text in texts):
             raise Refusal(f"{place}: the columns of a pair should each hold text.")
-        encoded = [ids.tolist() for ids in tokenizer.encode(texts)]
+        try:
+            encoded = [ids.tolist() for ids in tokenizer.encode([as_text(text) for text in texts])]
+        except Refusal as refusal:
+            raise Refusal(f"{place}{refusal}") from None
         has_prompt = len(encoded) == 3
         prompt = bos + encoded[0] if has_prompt else bos
         chosen = prompt + encoded[-2] + eos

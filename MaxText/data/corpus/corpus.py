@@ -4,55 +4,61 @@ import bisect
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sized
+from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
-from MaxText import console
+from MaxText.data.corpus.documents import MASK_COLUMNS, Document, as_documents, as_text
 from MaxText.data.corpus.files import File, content_digest
 from MaxText.data.corpus.holdout import Holdout
-from MaxText.data.formats import reading, token_files
-from MaxText.data.formats.records import Columns, Mark, Part, Record
+from MaxText.data.formats import table
+from MaxText.data.formats.records import Columns, Cursor, Part, Record
 from MaxText.data.order.packing import check_ids
 from MaxText.data.order.permutation import hash_seed, shuffled
 from MaxText.errors import Refusal
 
-_MIN_BLOCK, _BLOCKS = 2**18, 4096
-_LARGE_TEXT = 1 / 20  # Of the corpus.
+_MIN_BLOCK = 2**18  # Bytes of a file that are read in order, where the file allows jumps.
+_BLOCKS = 4096  # Of one stream's share, at most.
+_LARGE_TEXT = 1 / 20  # A text file with more of its corpus than this is split by a holdout.
 
 
 class Position(NamedTuple):
-    """Of a stream in a corpus, between two records."""
+    """Where a stream is in a corpus: between two records. States and caches save it as a list."""
 
-    passes: int = 0
-    block: int = 0
-    offset: int = 0
+    epoch: int = 0
+    block: int = 0  # In the stream's order for that epoch.
+    offset: int = 0  # This and `number` are the `Cursor` in the block's file.
     number: int = 0
 
 
 class Entry(NamedTuple):
-    content: str | list[np.ndarray]  # A text, or the documents of a record as ids.
+    """The content of one record, as read."""
+
+    content: str | list[Document]  # A text, or the documents of a record of ids.
     after: Position
-    progress: float  # In passes.
+    progress: float  # In epochs.
 
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    name: str
-    key: str  # The key that names the files.
+    """The files of one source, and how to read them."""
+
+    name: str  # Empty outside a mixture.
+    key: str  # The key that names the files, for messages.
     files: tuple[File, ...]
     columns: Columns
-    vocab_size: int  # Positive if the column holds ids, which must lie below it.
+    vocab_size: int  # Positive if the column holds ids, which must lie below it. 0 for text.
     weight: float = 1.0
     member: str = ""  # Its own tokenizer in a superset.
     holdout: Holdout | None = None
-    known_digest: str = ""
+    known_digest: str = ""  # Where the content cannot be hashed as files, or has been already.
 
     @property
-    def is_stored(self) -> bool:
-        """Its files are tokens with an index, and need no cache."""
-        return all(file.format in token_files.FORMATS for file in self.files)
+    def has_token_files(self) -> bool:
+        """Whether its files are tokens with an index, which need no cache."""
+        return all(map(table.is_token_file, self.files))
 
     @property
     def is_text(self) -> bool:
@@ -64,91 +70,125 @@ class Corpus:
 
     @functools.cached_property
     def digest(self) -> str:
+        """A hash of the content, wherever it lies."""
+        if self.known_digest:
+            return self.known_digest
         indexes = [file.detail for file in self.files if file.format == "megatron"]
-        return self.known_digest or content_digest([*self.files, *indexes])
+        digest = content_digest([*self.files, *indexes])
+        # A slice, or another version of a plug-in's reader, gives other records from the same bytes.
+        readings = [(file.records, table.reader_version(file)) for file in self.files]
+        if all(reading == (None, None) for reading in readings):
+            return digest
+        return xxhash.xxh3_128_hexdigest(repr([digest, readings]).encode())
+
+    @functools.cached_property
+    def has_mask_columns(self) -> bool:
+        """Whether its first record has a cell that masks tokens."""
+        if self.is_text or self.has_token_files:
+            return False
+        for _, cells in itertools.islice(self.records(), 1):
+            optional = dict(zip(self.columns.optional, cells[len(self.columns.names) :], strict=True))
+            return any(isinstance(optional[name], Sized) for name in MASK_COLUMNS)  # A lone label is a class.
+        return False
+
+    def records(self) -> Iterator[tuple[str, list[Any]]]:
+        """Yields every record in file order: where it is, for messages, and its cells."""
+        for file in self.files:
+            if file.size:
+                for number, record in enumerate(table.read(Part(file, 0, file.size), self.columns, Cursor()), 1):
+                    yield f"{file.path}, record {number}", record.cells
 
     def entries(
-        self, start: Position, passes: int, seed: int | None, stream: int = 0, streams: int = 1
+        self, start: Position, epochs: int, seed: int | None, stream: int = 0, streams: int = 1
     ) -> Iterator[Entry]:
-        """Streams take equal shares of the bytes. They swap with each pass, so that a short share is not seen more."""
-        empty_passes = 0
-        for turn in range(start.passes, passes or 2**62):
-            blocks = self._blocks((stream + turn) % streams, streams, seed)
-            key = None if seed is None else hash_seed(seed, turn, stream)
+        """Yields what one of several streams reads from `start` on, for `epochs` or, if that is 0, for ever.
+
+        The streams take equal shares of the bytes. They swap shares with each epoch, so that one with few records is
+        not seen more often. A `seed` shuffles the files and the blocks of a share.
+        """
+        empty_epochs = 0
+        for epoch in range(start.epoch, epochs or 2**62):
+            blocks = self._blocks((stream + epoch) % streams, streams, seed)
+            key = None if seed is None else hash_seed(seed, epoch, stream)
             blocks = [blocks[shuffled(index, len(blocks), key)] for index in range(len(blocks))]
-            sizes = [0, *itertools.accumulate(part.stop - part.start for part in blocks)]
-            first, mark = (start.block, Mark(*start[2:])) if turn == start.passes else (0, Mark())
-            empty_passes += 1
-            for index, part in enumerate(blocks[first:], first):
-                for record in reading.read_part(part, self.columns, mark if index == first else Mark()):
-                    if content := self._content(part.file, record):
-                        within = min(max(record.through * part.file.size - part.start, 0), part.stop - part.start)
-                        progress, empty_passes = turn + (sizes[index] + within) / sizes[-1], 0
-                        yield Entry(content, Position(turn, index, *record.after), progress)
-            if empty_passes > streams:
+            empty_epochs += 1
+            for entry in self._read_blocks(blocks, start if epoch == start.epoch else Position(epoch)):
+                empty_epochs = 0
+                yield entry
+            if empty_epochs > streams:  # Every share has been tried.
                 raise self.empty()
 
     def empty(self) -> Refusal:
+        """Returns the refusal for a corpus that has nothing to learn from."""
         if self.holdout:
             fix = "Raise" if self.holdout.held else "Lower"
             return Refusal(f"With eval_holdout_fraction={self.holdout.fraction}, {self.key} is empty. {fix} it.")
+        others = " or its other files" if len(self.files) > 1 else ""
         return Refusal(
-            f"{self.key} has no two tokens in a row to learn from, in {self.files[0].path}"
-            f"{' or its other files' * (len(self.files) > 1)}. Check the files and the column."
+            f"{self.key} has no two tokens in a row to learn from, in {self.files[0].path}{others}. "
+            "Check the files and the column."
         )
 
+    def _read_blocks(self, blocks: list[Part], start: Position) -> Iterator[Entry]:
+        bytes_before = [0, *itertools.accumulate(block.size for block in blocks)]
+        for index in range(start.block, len(blocks)):
+            block = blocks[index]
+            cursor = Cursor(start.offset, start.number) if index == start.block else Cursor()
+            for record in table.read(block, self.columns, cursor):
+                if content := self._content(block.file, record):
+                    bytes_read = min(max(record.progress * block.file.size - block.start, 0), block.size)
+                    progress = start.epoch + (bytes_before[index] + bytes_read) / bytes_before[-1]
+                    yield Entry(content, Position(start.epoch, index, *record.after), progress)
+
     def _blocks(self, share: int, shares: int, seed: int | None) -> list[Part]:
-        files, starts = self._laid_out(seed)
-        low, high = self.size * share // shares, self.size * (share + 1) // shares
-        block, parts = max((high - low) // _BLOCKS, _MIN_BLOCK), []
+        """Returns the parts of files that make up one of `shares` equal runs of the corpus's bytes."""
+        files, starts = self._end_to_end(seed)
+        low = self.size * share // shares
+        high = self.size * (share + 1) // shares
+        block_size = max((high - low) // _BLOCKS, _MIN_BLOCK)
+        blocks = []
         for index in range(bisect.bisect_right(starts, low) - 1, bisect.bisect_left(starts, high)):
             file = files[index]
-            start, stop = max(low - starts[index], 0), min(high - starts[index], file.size)
-            step = block if seed is not None and reading.has_random_access(file) else max(stop - start, 1)
-            parts += [Part(file, at, min(at + step, stop)) for at in range(start, stop, step)]
-        return parts
+            start = max(low - starts[index], 0)
+            stop = min(high - starts[index], file.size)
+            is_shuffled = seed is not None and table.access(file) is table.Access.RANDOM
+            step = block_size if is_shuffled else max(stop - start, 1)
+            blocks += [Part(file, first, min(first + step, stop)) for first in range(start, stop, step)]
+        return blocks
+
+    def _end_to_end(self, seed: int | None) -> tuple[list[File], list[int]]:
+        """Returns the files in the seed's order, and the number of bytes before each."""
+        if seed not in self._file_orders:
+            key = None if seed is None else hash_seed(seed)
+            files = [self.files[shuffled(index, len(self.files), key)] for index in range(len(self.files))]
+            self._file_orders[seed] = files, [0, *itertools.accumulate(file.size for file in files)]
+        return self._file_orders[seed]
 
     @functools.cached_property
-    def _layouts(self) -> dict[int | None, tuple[list[File], list[int]]]:
+    def _file_orders(self) -> dict[int | None, tuple[list[File], list[int]]]:
         return {}
 
-    def _laid_out(self, seed: int | None) -> tuple[list[File], list[int]]:
-        if seed not in self._layouts:
-            count, key = len(self.files), None if seed is None else hash_seed(seed)
-            files = [self.files[shuffled(index, count, key)] for index in range(count)]
-            self._layouts[seed] = files, [0, *itertools.accumulate(file.size for file in files)]
-        return self._layouts[seed]
-
-    def _content(self, file: File, record: Record) -> str | list[np.ndarray]:
-        """Empty for a record without tokens, or on the other side of the holdout."""
-        holdout = self.holdout
+    def _content(self, file: File, record: Record) -> str | list[Document]:
+        """Returns a record's content. It is empty if it has no tokens, or is on the other side of the holdout."""
         try:
-            if self.is_text:
-                text = reading.as_text(record.cells[0])
-                if holdout and file.format == "text" and file.size > _LARGE_TEXT * self.size:
-                    return holdout.cut(text)
-                return text if not holdout or holdout.keeps(text.encode()) else ""
-            documents = _unpack(reading.as_ids(record.cells[0]), record.cells[1])
-            for ids in documents:
-                check_ids(ids, self.vocab_size, "")
+            return self._text(file, record) if self.is_text else self._documents(file, record)
         except Refusal as refusal:
-            raise Refusal(f"{reading.place(file, record.after)}{refusal}") from None
-        if holdout and file.format in token_files.FORMATS:
-            return documents if holdout.keeps_stored(file.size, np.array([record.after.offset]))[0] else []
-        return [ids for ids in documents if not holdout or holdout.keeps(ids.tobytes())]
+            raise Refusal(f"{table.place(file, record.after)}{refusal}") from None
 
+    def _text(self, file: File, record: Record) -> str:
+        text = as_text(record.cells[0])
+        if not self.holdout:
+            return text
+        if file.format == "text" and file.size > _LARGE_TEXT * self.size:
+            return self.holdout.cut(text)
+        return text if self.holdout.keeps(text.encode()) else ""
 
-def _unpack(ids: np.ndarray, cu_seqlens: object) -> list[np.ndarray]:
-    """The documents of a record. Its bounds end at the first -1, and a repeated one is an empty document."""
-    if cu_seqlens is None:
-        return [ids] if len(ids) else []
-    stated = reading.as_ids(cu_seqlens).tolist()
-    bounds = stated[: stated.index(-1)] if -1 in stated else stated
-    if bounds[:1] != [0] or bounds != sorted(bounds) or bounds[-1] > len(ids):
-        raise Refusal(f" has cu_seqlens={stated!s:.80}, which should rise from 0 to at most its {len(ids)} tokens.")
-    documents = [document for document in np.split(ids, bounds[1:]) if len(document)]
-    # Writers add the padding as one more segment, or leave it after the last bound.
-    if len(documents) > 1 and len(documents[-1]) > 1 and (documents[-1] == ids[-1]).all():
-        console.warn_once(f"Packed rows that end in a segment of only id {ids[-1]} have that left out, as padding.")
-        documents.pop()
-    return documents
+    def _documents(self, file: File, record: Record) -> list[Document]:
+        documents = as_documents(record.cells)
+        for document in documents:
+            check_ids(document.tokens, self.vocab_size, "")
+        if not self.holdout:
+            return documents
+        if table.is_token_file(file):
+            return documents if self.holdout.keeps_stored(file.size, np.array([record.after.offset]))[0] else []
+        return [document for document in documents if self.holdout.keeps(document.tokens.tobytes())]

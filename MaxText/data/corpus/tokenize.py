@@ -1,18 +1,19 @@
 """From a corpus's entries to documents of ids."""
 
+import contextlib
 import dataclasses
 import functools
 import random
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, cast
 
 import numpy as np
 import xxhash
 
 from MaxText import tokenizer
-from MaxText.data.ahead import map_ahead
+from MaxText.data import grain_ops
 from MaxText.data.corpus.corpus import Corpus, Entry, Position
+from MaxText.data.corpus.documents import Document
 from MaxText.data.order.permutation import hash_seed
 from MaxText.errors import Refusal
 from MaxText.pyconfig.sections.data import TokenizerKeys
@@ -22,11 +23,16 @@ from MaxText.tokenizer.long_text import encode_in_parts
 from MaxText.tokenizer.prepared import PreparedTokenizer
 from MaxText.tokenizer.superset import SupersetTokenizer
 
-_CHUNK_CHARS, _CHUNK_ENTRIES = 2**15, 256
+# A chunk is what the tokenizer gets in one call. It ends at either limit.
+_CHUNK_CHARS = 2**15
+_CHUNK_ENTRIES = 256
+_CHUNKS_PER_WORKER = 8  # That are read at a time, where threads share the tokenizing.
 
 
-class Encoded(NamedTuple):
-    documents: list[np.ndarray]
+class TokenizedEntry(NamedTuple):
+    """An `Entry` whose content has become ids."""
+
+    documents: list[Document]
     after: Position
     progress: float
 
@@ -48,95 +54,116 @@ class Encoder:
     def superset(self) -> SupersetTokenizer | None:
         return self.tokenizer.inner if isinstance(self.tokenizer.inner, SupersetTokenizer) else None
 
+    @functools.cached_property
+    def digest(self) -> str:
+        return tokenizer.digest(self.tokenizer)
+
     def varies(self, corpus: Corpus) -> bool:
-        """Whether a document gets other tokens in each pass, which no cache can hold."""
-        routed = not self.superset or (corpus.member and self.keys.suitable_tokenizer_probability == 1)
-        return corpus.is_text and bool(self.keys.tokenizer_dropout or not routed)
+        """Returns whether a document gets other tokens in each epoch, which no cache can hold."""
+        has_fixed_member = bool(corpus.member) and self.keys.suitable_tokenizer_probability == 1
+        is_routed_at_random = self.superset is not None and not has_fixed_member
+        return corpus.is_text and (self.keys.tokenizer_dropout > 0 or is_routed_at_random)
 
     def describe(self, corpus: Corpus) -> dict[str, object]:
-        """All that decides the ids of the corpus's texts."""
+        """Returns all that decides the ids of the corpus's texts."""
         described = self.keys.model_dump(mode="json", include={"add_bos", "add_eos", "lowercase", "special_markers"})
         if self.superset:
             described["routing"] = [self._own_member(corpus), self.keys.suitable_tokenizer_probability, self.seed]
         return described | {"tokenizer": self.digest}
 
-    @functools.cached_property
-    def digest(self) -> str:
-        return tokenizer.digest(self.tokenizer)
-
     def encode(self, corpus: Corpus, entries: Sequence[Entry]) -> list[np.ndarray]:
+        """Returns the ids of each entry's text, as int32 [size]."""
         texts = [str(entry.content) for entry in entries]
         if not self.superset and not self.keys.tokenizer_dropout:
-            return list(map(self._framed, self.tokenizer.encode_with(self._plain[0], texts)))
-        documents, own = [], self._own_member(corpus)
+            encode = functools.partial(encode_in_parts, self.tokenizer.inner.encode)
+            return [self._with_bos_and_eos(ids) for ids in self.tokenizer.encode_with(encode, texts)]
+        own_member = self._own_member(corpus)
+        encoded = []
         for text, entry in zip(texts, entries, strict=True):
+            # The draws depend on the text and its place alone, so a resumed run repeats them.
             draws = random.Random(xxhash.xxh3_64_intdigest(text.encode(), hash_seed(self.seed, *entry.after)))
-            suitable = own is not None and draws.random() < self.keys.suitable_tokenizer_probability
-            member = own if suitable else int(draws.random() * len(self._plain))
-            documents.append(self.encode_one(text, member or 0, draws.getrandbits(64)))
-        return documents
+            if own_member is not None and draws.random() < self.keys.suitable_tokenizer_probability:
+                member = own_member
+            else:
+                member = int(draws.random() * len(self._members))
+            encoded.append(self.encode_one(text, member, draws.getrandbits(64)))
+        return encoded
 
     def encode_one(self, text: str, member: int, seed: int) -> np.ndarray:
+        """Returns a text's ids from one member of a superset, or else from member 0. `seed` decides the dropout."""
+
         def encode(texts: Sequence[str]) -> list[np.ndarray]:
-            encoded = self._plain[member](texts)
+            encoded = encode_in_parts(self._members[member].encode, texts)
             if self.keys.tokenizer_dropout:
-                encoded = [self._dropouts[member](ids, seed + place) for place, ids in enumerate(encoded)]
+                encoded = [self._dropouts[member](ids, seed + index) for index, ids in enumerate(encoded)]
             return [self.superset.mapped(member, ids) for ids in encoded] if self.superset else encoded
 
-        return self._framed(self.tokenizer.encode_with(encode, [text])[0])
+        return self._with_bos_and_eos(self.tokenizer.encode_with(encode, [text])[0])
 
-    def _framed(self, ids: np.ndarray) -> np.ndarray:
-        return np.concatenate((self._ends[0], ids, self._ends[1]))
+    def _with_bos_and_eos(self, ids: np.ndarray) -> np.ndarray:
+        return np.concatenate((self._bos, ids, self._eos))
 
     def _own_member(self, corpus: Corpus) -> int | None:
         return self.superset.names.index(corpus.member) if self.superset and corpus.member else None
 
     @functools.cached_property
-    def _ends(self) -> list[np.ndarray]:
-        ends = (self.tokenizer.bos_id, self.keys.add_bos), (self.tokenizer.eos_id, self.keys.add_eos)
-        return [np.array([token] * added, np.int32) for token, added in ends]
+    def _bos(self) -> np.ndarray:
+        return np.array([self.tokenizer.bos_id] if self.keys.add_bos else [], np.int32)
+
+    @functools.cached_property
+    def _eos(self) -> np.ndarray:
+        return np.array([self.tokenizer.eos_id] if self.keys.add_eos else [], np.int32)
 
     @functools.cached_property
     def _members(self) -> list[Tokenizer]:
         return self.superset.members if self.superset else [self.tokenizer.inner]
 
     @functools.cached_property
-    def _plain(self) -> list[Callable[[Sequence[str]], list[np.ndarray]]]:
-        return [functools.partial(encode_in_parts, member.encode) for member in self._members]
-
-    @functools.cached_property
     def _dropouts(self) -> list[MergeDropout]:
         return [MergeDropout(member, self.keys.tokenizer_dropout) for member in self._members]
 
 
-def encode_entries(
-    corpus: Corpus, entries: Iterator[Entry], encoder: Encoder | None, pool: Executor | None = None, workers: int = 0
-) -> Iterator[Encoded]:
-    """The tokenizers release the interpreter's lock, so the `workers` threads of `pool` run side by side."""
-    if not (corpus.is_text and encoder):
-        yield from (Encoded(*entry) for entry in entries)  # type: ignore[arg-type]
+def tokenize_entries(
+    corpus: Corpus, entries: Iterator[Entry], encoder: Encoder | None, workers: int
+) -> Iterator[TokenizedEntry]:
+    """Yields the entries as ids, in order. Several `workers` pay, as tokenizers release the interpreter's lock."""
+    if not corpus.is_text or not encoder:
+        for entry in entries:
+            yield TokenizedEntry(cast(list[Document], entry.content), entry.after, entry.progress)
         return
 
-    def encode(chunk: list[Entry]) -> list[Encoded]:
-        return [Encoded([ids], *entry[1:]) for ids, entry in zip(encoder.encode(corpus, chunk), chunk, strict=True)]
+    def tokenize(chunk: list[Entry]) -> list[TokenizedEntry]:
+        encoded = zip(encoder.encode(corpus, chunk), chunk, strict=True)
+        return [TokenizedEntry([Document(ids)], entry.after, entry.progress) for ids, entry in encoded]
 
-    for chunk in map_ahead(encode, _chunks(entries), pool, 2 * workers):
-        yield from chunk
+    if workers <= 1:
+        for chunk in _groups(entries, chunks=1, min_entries=1):
+            yield from tokenize(chunk)
+        return
+    groups = _groups(entries, chunks=_CHUNKS_PER_WORKER * workers, min_entries=workers)
+    with contextlib.closing(grain_ops.prefetch(groups, depth=1)) as read_ahead:
+        for group in read_ahead:
+            for tokenized in grain_ops.parallel_map(tokenize, list(_groups(iter(group), 1, 1)), workers):
+                yield from tokenized
 
 
-def _chunks(entries: Iterator[Entry]) -> Iterator[list[Entry]]:
-    chunk, size = list[Entry](), 0
+def _groups(entries: Iterator[Entry], chunks: int, min_entries: int) -> Iterator[list[Entry]]:
+    """Yields the entries in lists of about `chunks` chunks, but of `min_entries` at least, however long those are."""
+    group: list[Entry] = []
+    chars = 0
     try:
         for entry in entries:
-            # A chunk ends with its pass, or a tiny corpus would be read many times ahead.
-            if chunk and (
-                size >= _CHUNK_CHARS or len(chunk) == _CHUNK_ENTRIES or entry.after.passes > chunk[0].after.passes
-            ):
-                yield chunk
-                chunk, size = [], 0
-            chunk.append(entry)
-            size += len(entry.content)
+            is_full = chars >= chunks * _CHUNK_CHARS or len(group) >= chunks * _CHUNK_ENTRIES
+            # A group ends with its epoch, or a tiny corpus would be read many times ahead.
+            if group and ((is_full and len(group) >= min_entries) or entry.after.epoch > group[0].after.epoch):
+                yield group
+                group = []
+                chars = 0
+            group.append(entry)
+            chars += len(entry.content)
     except Refusal:  # The entries before a bad one are good, however far ahead this reads.
-        yield chunk
+        if group:
+            yield group
         raise
-    yield chunk
+    if group:
+        yield group

@@ -1,1 +1,1 @@
-"""One reader for each format. A reader gives the records of a part of a file, from a mark on."""
+"""One module for each format, and their `table`. A reader yields the records of a part of a file, from a cursor on."""

@@ -1,35 +1,45 @@
 """What the readers of all formats take and give."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from MaxText.data.corpus.files import File
 from MaxText.errors import Refusal
 
 MAX_RECORD_BYTES = 2**27
 
+# A document as Python code gives it: a text, token ids, or a mapping of columns. None is passed over.
+Item = str | bytes | Sequence[int] | np.ndarray | Mapping[str, Any] | None
 
-class Mark(NamedTuple):
+
+class Cursor(NamedTuple):
     """A place between two records of a file."""
 
-    offset: int = 0  # In bytes of the uncompressed UTF-8, where the format has such a thing.
-    number: int = 0  # Of records before it.
+    offset: int = 0  # In bytes of the uncompressed file, where the format has such a thing.
+    number: int = 0  # Of the records before it.
 
 
 class Record(NamedTuple):
+    """One row of a file."""
+
     cells: list[Any]  # One for each column; None where it is empty.
-    after: Mark
-    through: float = 0.0  # Share of the file that lies before `after`, where that is known.
+    after: Cursor
+    progress: float = 0.0  # The share of the file that lies before `after`, where that is known.
 
 
 class Columns(NamedTuple):
+    """The columns to read."""
+
     names: tuple[str, ...]
-    key: str  # The key that names them.
+    key: str  # The key that names them, for messages.
     optional: tuple[str, ...] = ()  # Their cells follow the others.
 
     def match(self, present: Iterable[str], place: str) -> list[str | None]:
-        """The file's own spelling of each column. Letter case and surrounding space do not matter."""
-        present, matched = list(present), list[str | None]()
+        """Returns the file's own spelling of each column. Letter case and surrounding space do not matter."""
+        present = list(present)
+        matched: list[str | None] = []
         for name in (*self.names, *self.optional):
             found = [own for own in present if own == name] or [own for own in present if fold(own) == fold(name)]
             if len(found) > 1:
@@ -40,29 +50,82 @@ class Columns(NamedTuple):
         return matched
 
     def absent(self, name: str, present: Sequence[str], place: str) -> Refusal:
+        """Returns the refusal for a column that the file lacks."""
         listed = ", ".join(own[:40] for own in present[:30]) or "none"
         return Refusal(f"{place} has no column {name}. Its columns: {listed}.\nSet {self.key}.")
 
+    def cells_of(self, row: Any, place: Callable[[], str]) -> list[Any]:
+        """Returns the cells of a row that is a dict. `place` may have to count lines, so only a fault calls it."""
+        if not isinstance(row, dict):
+            raise Refusal(f'{place()} holds {row!r:.40}, not an object such as {{"{self.names[0]}": "..."}}. Mend it.')
+        try:
+            return [row[name] for name in self.names] + [row.get(name) for name in self.optional]
+        except KeyError:
+            pass
+        try:
+            return [row.get(name) for name in self.match(row, "")]
+        except Refusal as refusal:
+            raise Refusal(f"{place()}{refusal}") from None
+
+    def cells_of_item(self, item: Item, place: Callable[[], str]) -> list[Any]:
+        """Returns the cells of an `Item`. One that is no mapping is the cell of the only column."""
+        if isinstance(item, Mapping):
+            return self.cells_of(dict(item), place)
+        if len(self.names) > 1:
+            raise Refusal(f"{place()} holds {item!r:.40}, not a mapping with {', '.join(self.names)}. Mend it.")
+        return self.only(item)
+
+    def only(self, cell: Any) -> list[Any]:
+        """Returns the cells of a record that has nothing but its one column."""
+        return [cell] + [None] * len(self.optional)
+
 
 class Part(NamedTuple):
-    """Some of a file. Parts that tile its bytes share out its records, in whichever way suits the format."""
+    """A run of a file's bytes. Parts that tile the bytes share out the records, in whichever way suits the format."""
 
     file: File
     start: int
     stop: int
 
-    def rows(self, count: int, mark: Mark) -> range:
-        """For a format with random access."""
-        return range(max(count * self.start // self.file.size, mark.number), count * self.stop // self.file.size)
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    def numbers(self, count: int, cursor: Cursor) -> range:
+        """Returns this part's records from the cursor on, in a file of `count` records that has random access."""
+        records = self._records(count)
+        first = records.start + len(records) * self.start // self.file.size
+        stop = records.start + len(records) * self.stop // self.file.size
+        return range(max(first, cursor.number), stop)
+
+    def progress(self, count: int, number: int) -> float:
+        """Returns the share of such a file that is read after its first `number` records."""
+        records = self._records(count)
+        return (number - records.start) / len(records)
 
     def takes(self, number: int) -> bool:
-        """For a format that is read from its start. Steps of the golden ratio fall evenly on any interval."""
-        return self.start <= (number * 0x9E3779B97F4A7C15 % 2**64) * self.file.size >> 64 < self.stop
+        """Returns whether a record is this part's, in a file that can only be read from its start."""
+        if self.file.records is not None and number not in self.file.records:
+            return False
+        fraction = number * 0x9E3779B97F4A7C15 % 2**64  # Steps of the golden ratio fall evenly on any interval.
+        return self.start <= (fraction * self.file.size) >> 64 < self.stop
+
+    def _records(self, count: int) -> range:
+        if self.file.records is None:
+            return range(count)
+        if self.file.records.stop > count:
+            raise damaged(self.file.path)
+        return self.file.records
 
 
 def fold(name: str) -> str:
+    """Returns a column's name in the form in which names are compared."""
     return name.strip().casefold()
 
 
 def too_large(place: str) -> Refusal:
     return Refusal(f"{place} is over the limit of {MAX_RECORD_BYTES >> 20} MiB for one record. Split it into several.")
+
+
+def damaged(place: str) -> Refusal:
+    return Refusal(f"{place} is damaged, cut short or of another format. Copy the file again, or leave it out.")

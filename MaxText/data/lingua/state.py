@@ -9,44 +9,49 @@ from typing import Any
 
 import numpy as np
 
-from MaxText import console
+from MaxText import console, storage
 from MaxText.data.batch import State
-from MaxText.data.corpus.files import File, describe_file, is_file, read_range
+from MaxText.data.corpus.files import File
 from MaxText.data.corpus.listing import find_files
 from MaxText.errors import Refusal
 
 _KEY = "load_lingua_state_path"
-_USUAL_SEED, _MAX_RANKS = 42, 2048
+_USUAL_SEED = 42
+_MAX_RANKS = 2048
 
 
 @dataclasses.dataclass(frozen=True)
 class RankState:
-    path: str
+    """The position of one lingua rank in its data, and the settings of its loader."""
+
+    path: str  # Of the state's file.
     step: int
-    peak_rate: float | None
-    length: int
-    batch: int
-    buffer_batches: int
-    served_batches: int
-    root: str
-    weights: dict[str, float]
+    peak_learning_rate: float | None
+    length: int  # Of a sequence.
+    batch: int  # Sequences in one of the rank's micro batches.
+    buffer_batches: int  # Micro batches that are shuffled together.
+    served_batches: int  # Of the current buffer.
+    root: str  # The folder of the corpus.
+    weights: dict[str, float]  # By source.
     readers: list[dict[str, Any]]  # file_path, block_size and offset, in the order of `weights`.
     tokenizer: dict[str, Any]
     origin: State  # The generators and positions at the start of the current buffer.
 
     def file(self, source: int, root: str) -> str:
-        """Under `root` if that is given, else where the state says."""
+        """Returns the path of a source's file: under `root` if that is given, else where the state says."""
         path = self.readers[source]["file_path"]
         if not root:
             return path
         inside = os.path.relpath(path, self.root)
-        inside = os.path.join(*path.split("/")[-2:]) if inside.startswith("..") else inside
+        if inside.startswith(".."):
+            inside = os.path.join(*path.split("/")[-2:])  # The source's folder and the file.
         return os.path.join(os.path.expanduser(root), inside)
 
 
 def parse(path: str) -> RankState:
+    """Reads one rank's file. lingua nests the state of each stage of its loader in that of the next."""
     try:
-        state = json.loads(read_range(path))
+        state = json.loads(storage.read_range(path))
         loader = state["data_loader_state"]
         packer = loader["it_state"]
         tokenizer = packer["it_state"]
@@ -66,11 +71,11 @@ def parse(path: str) -> RankState:
             "skip": int(packer["start_token"]),
         }
         for name in ("chooser", "shuffler"):
-            generator(origin[name])
+            generator(origin[name])  # It fails for a state that is none.
         return RankState(
             path=path,
             step=int(state["step"]),
-            peak_rate=((state.get("scheduler") or {}).get("base_lrs") or [None])[0],
+            peak_learning_rate=((state.get("scheduler") or {}).get("base_lrs") or [None])[0],
             length=int(packer["output_seq_len"]),
             batch=int(loader["batch_size"]),
             buffer_batches=int(loader["prefetch_size"]),
@@ -89,8 +94,10 @@ def parse(path: str) -> RankState:
 
 
 def load(folder: str) -> list[RankState]:
-    """The states of all ranks, in their order."""
-    folder = os.path.dirname(folder) or "." if folder.endswith(".json") else folder.rstrip("/")
+    """Returns the states of all ranks, in their order. `folder` may also name one of its files."""
+    if folder.endswith(".json"):
+        folder = os.path.dirname(folder) or "."
+    folder = folder.rstrip("/")
     files = find_files(f"{folder}/train_state_*.json", _KEY)
     found = {int(name[1]): parse(file.path) for file in files if (name := re.search(r"_(\d+)\.json$", file.path))}
     if not found:
@@ -113,17 +120,19 @@ def load(folder: str) -> list[RankState]:
 
 
 def data_files(ranks: Sequence[RankState], root: str) -> list[File]:
+    """Returns the files that the ranks read, after checking that a line ends at each saved position."""
     files: dict[str, File] = {}
     for rank in ranks:
         for source, (position, _) in enumerate(rank.origin["positions"]):
             if (path := rank.file(source, root)) not in files:
-                if not is_file(path):
+                if not storage.is_file(path):
                     raise Refusal(
                         f"{rank.path} reads {path}, which is missing. Set lingua_data_root to where {rank.root} is now."
                     )
-                files[path] = describe_file(path)
+                files[path] = File.at(path)
             size = files[path].size
-            if position > size or (0 < position < size and read_range(path, position - 1, position) != b"\n"):
+            is_within_line = 0 < position < size and storage.read_range(path, position - 1, position) != b"\n"
+            if position > size or is_within_line:
                 raise Refusal(
                     f"{rank.path} stopped at byte {position} of {path}, where no line ends. Use the very same files."
                 )
@@ -131,13 +140,17 @@ def data_files(ranks: Sequence[RankState], root: str) -> list[File]:
 
 
 def generator(state: State) -> np.random.Generator:
+    """Returns a NumPy generator in a saved state."""
     bits = np.random.PCG64()
     bits.state = state  # type: ignore[assignment]
     return np.random.Generator(bits)
 
 
 def _count_ranks(found: dict[int, RankState]) -> int:
-    """No file states it. But a rank's chooser was seeded with (seed, rank, count), and keeps that seed's increment."""
+    """Returns the number of ranks that the run had.
+
+    No file states it. But a rank's chooser was seeded with (seed, rank, count), and keeps that seed's increment.
+    """
     rank = max(found)
     increment = found[rank].origin["chooser"]["state"]["inc"]
     for seed in {found[rank].tokenizer.get("seed") or _USUAL_SEED, _USUAL_SEED}:

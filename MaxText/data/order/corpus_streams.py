@@ -1,145 +1,215 @@
-"""Streams over corpora that are tokenized as they are read."""
+"""Streams over corpora that are tokenized as they are read.
+
+The origin of a buffer, which is saved, has these fields:
+
+    buffer    Its number in the stream, which seeds its order.
+    sources   For each corpus: the `position` of its next entry, the `amount` that it has given in the mixture's unit,
+              and its epochs so far, as `passes`.
+    begun     The corpus whose next entry was partly served in the buffer before, if there is one.
+    skip      The units of that entry that were served.
+    limit     The `num_epoch` with which the buffer was made.
+"""
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from MaxText.data.batch import State
 from MaxText.data.corpus.corpus import Corpus, Position
-from MaxText.data.corpus.tokenize import Encoded, Encoder, encode_entries
-from MaxText.data.formats import reading
-from MaxText.data.order.packing import Packing, Shard, TokenRows
+from MaxText.data.corpus.documents import joined_loss_mask
+from MaxText.data.corpus.tokenize import Encoder, TokenizedEntry, tokenize_entries
+from MaxText.data.formats import table
+from MaxText.data.order.packing import PackedSequences, Packing, TokenShard
 from MaxText.data.order.permutation import hash_seed, shuffled
 from MaxText.data.order.streaming import Buffer
 from MaxText.errors import Refusal
 
-_MAX_STREAMS, _ROWS_PER_STREAM, _BYTES_PER_STREAM = 64, 8, 2**20
-_MAX_FRUITLESS = 100_000  # Records in a row without a target, which a corpus of single tokens would give for ever.
+_MAX_STREAMS = 64
+_MIN_ROWS_PER_STREAM = 8
+_MIN_BYTES_PER_STREAM = 2**20
+_MAX_ENTRIES_WITHOUT_TARGET = 100_000  # In a row. A corpus of single tokens would give such entries for ever.
 
 
 class _Drawn(NamedTuple):
+    """An entry that the mixture has taken from one of its corpora."""
+
     source: int
-    record: Encoded
-    units: int
-    amount: int  # What the mixture's weights count.
+    entry: TokenizedEntry
+    units: int  # As the packer counts them.
+    amount: int  # As the mixture's weights count it: documents or targets.
 
 
 @dataclasses.dataclass(frozen=True)
 class CorpusStreams:
+    """The `Streams` of a mixture of corpora. Each stream reads its own share of every corpus."""
+
     corpora: Sequence[Corpus]
     encoder: Encoder | None
     packing: Packing
     seed: int | None  # None keeps the order.
-    passes: int  # 0 repeats for ever.
-    by_token: bool
-    buffer_rows: int  # Of all streams together.
-    wanted: int  # 0 leaves the number of streams open.
-    workers: int
+    epochs: int  # 0 repeats for ever.
+    by_token: bool  # The weights count targets, not documents.
+    buffer_sequences: int  # Of all streams together.
+    wanted_streams: int  # 0 leaves their number open.
 
     @property
     def names(self) -> list[str]:
         return [corpus.name for corpus in self.corpora]
 
     def count(self, rows: int, saved: int | None) -> int:
-        if saved and self.wanted not in (0, saved):
-            raise Refusal(f"data_streams={self.wanted}, but this run began with {saved}. Set data_streams={saved}.")
-        if (count := saved or self.wanted) and rows % count:
-            raise Refusal(f"A batch of {rows} rows cannot be shared by data_streams={count}. Make it a multiple.")
-        most = 1 if self.seed is None else min(_MAX_STREAMS, rows // _ROWS_PER_STREAM, *map(_room, self.corpora))
-        return count or max(number for number in range(1, max(most, 1) + 1) if rows % number == 0)
+        wanted = self.wanted_streams
+        if saved and wanted not in (0, saved):
+            raise Refusal(f"data_streams={wanted}, but this run began with {saved}. Set data_streams={saved}.")
+        if count := saved or wanted:
+            if rows % count:
+                raise Refusal(f"A batch of {rows} rows cannot be shared by data_streams={count}. Make it a multiple.")
+            return count
+        if self.seed is None:
+            return 1
+        most = min(_MAX_STREAMS, rows // _MIN_ROWS_PER_STREAM, *map(_max_streams, self.corpora))
+        return max((count for count in range(1, most + 1) if rows % count == 0), default=1)
 
-    def open(self, index: int, count: int, origin: State | None, pool: Executor | None) -> tuple[Iterator[Buffer], int]:
-        start = {"position": list(Position()), "amount": 0, "passes": 0.0}
-        origin = origin or {
-            "buffer": 0,
-            "begun": None,
-            "skip": 0,
-            "limit": self.passes,
-            "sources": [start] * len(self.corpora),
-        }
-        return (self._buffers if origin["limit"] == self.passes else self._relimited)(index, count, origin, pool), 0
+    def first_served(self, index: int) -> int:
+        return 0
 
-    def _relimited(self, index: int, count: int, origin: State, pool: Executor | None) -> Iterator[Buffer]:
-        """After a change of num_epoch. The buffer that is partly served must be made as it was."""
-        earlier = dataclasses.replace(self, passes=origin["limit"])._buffers(index, count, origin, pool)
-        if (buffer := next(earlier)).order:
-            yield buffer
-            origin = next(earlier).origin
-        yield from self._buffers(index, count, origin | {"limit": self.passes}, pool)
+    def buffers(self, index: int, count: int, origin: State | None, workers: int) -> Iterator[Buffer]:
+        if origin is None:
+            sources = [{"position": list(Position()), "amount": 0, "passes": 0.0} for _ in self.corpora]
+            origin = {"buffer": 0, "begun": None, "skip": 0, "limit": self.epochs, "sources": sources}
+        if origin["limit"] != self.epochs:
+            # num_epoch has changed, but the buffer that is partly served must be made as it was.
+            earlier = dataclasses.replace(self, epochs=origin["limit"])._buffers(index, count, origin, workers)
+            buffer = next(earlier)
+            if buffer.order:
+                yield buffer
+                origin = next(earlier).origin
+            del earlier  # This closes its files.
+            origin = origin | {"limit": self.epochs}
+        yield from self._buffers(index, count, origin, workers)
 
-    def _buffers(self, index: int, count: int, origin: State, pool: Executor | None) -> Iterator[Buffer]:
-        per_row, size = self.packing.units_per_row, max(self.buffer_rows // count, 1)
-        draws, waiting = self._draws(index, count, origin, pool), collections.deque[_Drawn]()
+    def _buffers(self, index: int, count: int, origin: State, workers: int) -> Iterator[Buffer]:
+        capacity = max(self.buffer_sequences // count, 1)
+        per_sequence = self.packing.units_per_sequence
+        draws = self._draws(index, count, origin, workers)
+        waiting = collections.deque[_Drawn]()  # Drawn, and not yet served in full.
         while True:
-            skip = origin["skip"]
-            units, ended = self._gather(waiting, draws, -skip - self.packing.joined, size * per_row)
-            documents = [ids for drawn in waiting for ids in drawn.record.documents]
-            owners = [drawn.source for drawn in waiting for _ in drawn.record.documents]
-            tokens = np.concatenate([*documents, []], dtype=np.int32, casting="unsafe")
-            rows = TokenRows([Shard(tokens, np.cumsum([0, *map(len, documents)]))], self.packing, skip)
-            served = min(size, len(rows) if ended else units // per_row)
+            units, data_ended = self._fill(waiting, draws, origin["skip"], capacity * per_sequence)
+            sequences, sources = self._pack(waiting, origin["skip"])
+            # A last sequence that is not full waits for the next buffer, unless there is no more data.
+            size = min(capacity, len(sequences) if data_ended else units // per_sequence)
             key = None if self.seed is None else hash_seed(self.seed, index, origin["buffer"])
-            sources, skip = list(origin["sources"]), skip + served * per_row
-            exhausted = ended and served == len(rows)
-            while waiting and (exhausted or waiting[0].units <= skip):
-                source, record, own_units, amount = waiting.popleft()
-                amount, skip = sources[source]["amount"] + amount, skip - own_units
-                sources[source] = {"position": list(record.after), "amount": amount, "passes": record.progress}
-            if exhausted:
-                sources, skip = [source | {"passes": float(self.passes)} for source in sources], 0
-            before, after = ([source["passes"] for source in each] for each in (origin["sources"], sources))
-            yield Buffer(origin, rows, [shuffled(row, served, key) for row in range(served)], owners, (before, after))
-            begun = waiting[0].source if skip else None
-            origin = origin | {"begun": begun, "buffer": origin["buffer"] + 1, "skip": skip, "sources": sources}
+            order = [shuffled(number, size, key) for number in range(size)]
+            is_last = data_ended and size == len(sequences)
+            following = self._advance(origin, waiting, size * per_sequence, is_last)
+            yield Buffer(origin, sequences, order, sources, _epochs(origin), _epochs(following))
+            origin = following
 
-    def _gather(
-        self, waiting: collections.deque[_Drawn], draws: Iterator[_Drawn], units: int, wanted: int
+    def _fill(
+        self, waiting: collections.deque[_Drawn], draws: Iterator[_Drawn], skip: int, wanted: int
     ) -> tuple[int, bool]:
-        """Adds to `waiting` until it has `wanted` units. Returns those for this buffer, and whether the data ended."""
-        known, place, fruitless, turn = list(waiting), 0, 0, None
+        """Draws entries into `waiting` until it has `wanted` units after the first `skip`.
+
+        Returns the units that this buffer may use, and whether the data has ended.
+        """
+        left_over = collections.deque(waiting)
+        units = -skip - self.packing.overlap
+        epoch = None
+        entries_without_target = 0
         while units < wanted:
-            if place < len(known):
-                drawn = known[place]
+            if left_over:
+                drawn = left_over.popleft()
             elif following := next(draws, None):
-                waiting.append(drawn := following)
+                drawn = following
+                waiting.append(drawn)
             else:
                 return units, True
-            # A single corpus is not shuffled across its passes.
-            if len(self.corpora) == 1 and drawn.record.after.passes != turn and units >= self.packing.units_per_row:
+            # A single corpus is not shuffled across its epochs, once the buffer has a sequence to serve.
+            starts_epoch = len(self.corpora) == 1 and drawn.entry.after.epoch != epoch
+            if starts_epoch and units >= self.packing.units_per_sequence:
                 break
-            units, place, turn = units + drawn.units, place + 1, drawn.record.after.passes
-            if (fruitless := 0 if drawn.units else fruitless + 1) > _MAX_FRUITLESS:
+            units += drawn.units
+            epoch = drawn.entry.after.epoch
+            entries_without_target = 0 if drawn.units else entries_without_target + 1
+            if entries_without_target > _MAX_ENTRIES_WITHOUT_TARGET:
                 raise self.corpora[drawn.source].empty()
         return units, False
 
-    def _draws(self, index: int, count: int, origin: State, pool: Executor | None) -> Iterator[_Drawn]:
-        """The next record comes from the source that is furthest behind its weight, so no generator is saved."""
-        readers, amounts = {}, [source["amount"] for source in origin["sources"]]
-        for source, corpus in enumerate(self.corpora):
-            entries = corpus.entries(
-                Position(*origin["sources"][source]["position"]), self.passes, self.seed, index, count
-            )
-            readers[source] = encode_entries(corpus, entries, self.encoder, pool, self.workers)
+    def _pack(self, waiting: Sequence[_Drawn], skip: int) -> tuple[PackedSequences, list[int]]:
+        """Returns the sequences of the waiting entries, and the source of each of their documents."""
+        documents = [document for drawn in waiting for document in drawn.entry.documents]
+        sources = [drawn.source for drawn in waiting for _ in drawn.entry.documents]
+        ids = [document.tokens for document in documents]
+        is_masked = any(document.loss_mask is not None for document in documents)
+        shard = TokenShard(
+            tokens=np.concatenate([*ids, []], dtype=np.int32, casting="unsafe"),
+            bounds=np.cumsum([0, *map(len, ids)]),
+            loss_mask=joined_loss_mask(documents) if is_masked else None,
+        )
+        return PackedSequences([shard], self.packing, skip), sources
+
+    def _advance(self, origin: State, waiting: collections.deque[_Drawn], units: int, is_last: bool) -> State:
+        """Takes the entries out of `waiting` that a buffer of `units` serves in full. Returns the next origin."""
+        sources = list(origin["sources"])
+        skip = origin["skip"] + units
+        while waiting and (is_last or waiting[0].units <= skip):
+            drawn = waiting.popleft()
+            skip -= drawn.units
+            sources[drawn.source] = {
+                "position": list(drawn.entry.after),
+                "amount": sources[drawn.source]["amount"] + drawn.amount,
+                "passes": drawn.entry.progress,
+            }
+        if is_last:
+            sources = [source | {"passes": float(self.epochs)} for source in sources]
+            skip = 0
+        begun = waiting[0].source if skip else None
+        return origin | {"buffer": origin["buffer"] + 1, "begun": begun, "skip": skip, "sources": sources}
+
+    def _draws(self, index: int, count: int, origin: State, workers: int) -> Iterator[_Drawn]:
+        """Yields the mixture's entries, each from the corpus furthest behind its weight, so no generator is saved."""
+        readers = []
+        for corpus, saved in zip(self.corpora, origin["sources"], strict=True):
+            entries = corpus.entries(Position(*saved["position"]), self.epochs, self.seed, index, count)
+            readers.append(tokenize_entries(corpus, entries, self.encoder, workers))
+        amounts = [saved["amount"] for saved in origin["sources"]]
+        # The time at which each corpus that has not ended is due.
         due = {source: (amounts[source] + 0.5) / corpus.weight for source, corpus in enumerate(self.corpora)}
-        begun = origin["begun"]  # The source whose next record is partly served.
+        begun = origin["begun"]
         while due:
-            source, begun = min(due, key=due.__getitem__) if begun is None else begun, None
-            if not (record := next(readers[source], None)):
+            source = min(due, key=due.__getitem__) if begun is None else begun
+            begun = None
+            entry = next(readers[source], None)
+            if entry is None:
                 del due[source]
                 continue
-            sizes = [len(ids) for ids in record.documents]
-            amount = max(sum(map(self.packing.targets, sizes)), 1) if self.by_token else len(sizes)
+            sizes = [len(document.tokens) for document in entry.documents]
+            amount = max(sum(map(self._targets, sizes)), 1) if self.by_token else len(sizes)
             amounts[source] += amount
             due[source] = (amounts[source] + 0.5) / self.corpora[source].weight
-            yield _Drawn(source, record, sum(map(self.packing.units, sizes)), amount)
+            yield _Drawn(source, entry, sum(map(self._units, sizes)), amount)
+
+    # The packer's rules are for arrays, and slow for one number. Few sizes occur, so the answers are kept.
+    @functools.cached_property
+    def _targets(self) -> Callable[[int], int]:
+        return functools.cache(lambda size: int(self.packing.targets(np.array(size))))
+
+    @functools.cached_property
+    def _units(self) -> Callable[[int], int]:
+        return functools.cache(lambda size: int(self.packing.units(np.array(size))))
 
 
-def _room(corpus: Corpus) -> int:
-    """How many streams get a fair share of the corpus. A text file cannot be shared, and some only at a cost."""
-    largest = max((file.size for file in corpus.files if file.format == "text"), default=0)
-    room = corpus.size // max(_BYTES_PER_STREAM, 8 * largest)
-    return min(room, 2 * len(corpus.files)) if any(map(reading.is_read_from_start, corpus.files)) else room
+def _epochs(origin: State) -> list[float]:
+    return [source["passes"] for source in origin["sources"]]
+
+
+def _max_streams(corpus: Corpus) -> int:
+    """Returns how many streams can each get a fair share of the corpus."""
+    largest_text = max((file.size for file in corpus.files if file.format == "text"), default=0)  # It is never split.
+    streams = corpus.size // max(_MIN_BYTES_PER_STREAM, 8 * largest_text)
+    if any(table.access(file) is table.Access.SEQUENTIAL for file in corpus.files):  # Those who share it read it all.
+        return min(streams, 2 * len(corpus.files))
+    return streams

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from MaxText.data import grain_ops
 from MaxText.data.batch import Batch, Batches, BatchWithState, HostShard, Source, State
 from MaxText.data.order.mixing import Interleaving
-from MaxText.data.order.packing import TokenRows
+from MaxText.data.order.packing import PackedSequences
 from MaxText.data.order.permutation import hash_seed, shuffled
 from MaxText.data.usage import usage_metrics
 
@@ -21,7 +21,7 @@ class IndexedSource(Source):
     `before`, what each corpus had given when `num_epoch` last changed.
     """
 
-    corpora: Mapping[str, TokenRows]  # By name.
+    corpora: Mapping[str, PackedSequences]  # By name.
     weights: Sequence[float]  # Of each corpus, in sequences.
     seed: int | None  # None keeps the order.
     epochs: int  # 0 repeats for ever.
@@ -31,7 +31,7 @@ class IndexedSource(Source):
         self._names = list(self.corpora)
         self._sequences = list(self.corpora.values())
         self._packing = self._sequences[0].packing
-        self.packed = self._packing.packing and self._packing.masked
+        self.packed = self._packing.has_segments
 
     def batches(self, shard: HostShard, states: Sequence[State] = ()) -> Batches:
         saved: State = {"rows": 0, "passes": self.epochs, "before": []} | (states[0] if states else {})

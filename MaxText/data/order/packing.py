@@ -1,11 +1,19 @@
-"""Cuts documents into rows, with random access.
+"""Packs documents into sequences of a fixed length, any of which can be read without those before it.
 
-Rows are cut from the list of all targets, not of all tokens. Every slot of a row is then a prediction, each target
-is in exactly one row, and a long document mixes as well as many short ones.
+The documents are laid end to end and counted in *units*. Sequence n is then simply the n-th run of units:
+
+    Packing                    A unit is                     Documents ABC and defgh, at length 4 (inputs > targets)
+    segments (the default)     a target                      AB|de > BC|ef    fg.. > gh..
+    joined documents           a token                       ABCd > BCde      efg. > fgh.
+    none                       a sequence of one document    AB.. > BC..      defg > efgh
+
+So nothing is padded but the last sequence, each target is in exactly one sequence, and a long document mixes as well
+as many short ones. An index of the units before every 64th document finds where a sequence begins.
 """
 
 import bisect
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,128 +22,191 @@ import numpy as np
 from MaxText.data.batch import Batch
 from MaxText.errors import Refusal
 
-_GROUP = 64  # Documents for each entry of the index that is kept in memory.
-_SCAN = _GROUP * 1024
+_GROUP = 64  # Documents for each entry of the index.
+_SCAN = _GROUP * 1024  # Documents that are read at a time to build the index.
 
 
-class Shard(NamedTuple):
-    """`tokens` and `bounds` need only a length and slices."""
+class TokenShard(NamedTuple):
+    """Documents laid end to end. The arrays need only a length and slices, so they may lie in a file."""
 
-    tokens: Any
-    bounds: Any  # The first token of each document, and the end of the last.
-    name: str = ""
-    keeps: Callable[[np.ndarray], np.ndarray] | None = None  # From first tokens' places to which documents count.
+    tokens: Any  # Integers, [tokens].
+    bounds: Any  # int64 [documents + 1]: the place of each document's first token, and the end of the last.
+    loss_mask: Any = None  # bool [tokens], true where a token has a loss as a target. None: all have.
+    name: str = ""  # For messages.
+    keeps: Callable[[np.ndarray], np.ndarray] | None = None  # From documents' first places to whether each counts.
+
+    def sizes(self, bounds: np.ndarray) -> np.ndarray:
+        """Returns the sizes of the documents between some of the bounds. One that does not count has size 0."""
+        sizes = bounds[1:] - bounds[:-1]
+        return np.where(self.keeps(bounds[:-1]), sizes, 0) if self.keeps else sizes
 
 
 @dataclasses.dataclass(frozen=True)
 class Packing:
+    """The rules by which documents become sequences."""
+
     length: int
-    packing: bool = True
-    masked: bool = True
-    truncated: bool = False
+    packing: bool = True  # A sequence may hold several documents.
+    separate: bool = True  # Each of them is a segment of its own.
+    truncated: bool = False  # A document ends after its first `length` targets.
 
-    @property
+    @functools.cached_property
     def joined(self) -> bool:
-        """Documents run into each other. A row then needs one unit more than it advances by."""
-        return self.packing and not self.masked
+        """Whether documents run into each other, so that the end of one predicts the start of the next."""
+        return self.packing and not self.separate
 
     @property
-    def units_per_row(self) -> int:
+    def has_segments(self) -> bool:
+        """Whether a sequence may have more than one segment."""
+        return self.packing and self.separate
+
+    @functools.cached_property
+    def units_per_sequence(self) -> int:
         return self.length if self.packing else 1
 
-    def targets(self, size: Any) -> Any:
-        """Of a document of `size` tokens, or of an array of such sizes."""
+    @functools.cached_property
+    def overlap(self) -> int:
+        """The units that a sequence shares with the next. Where they are tokens, its last target is the next input."""
+        return 1 if self.joined else 0
+
+    def targets(self, sizes: np.ndarray) -> np.ndarray:
+        """Returns the number of targets in documents of these sizes."""
         if self.truncated:
-            size = size - (size > self.length + 1) * (size - self.length - 1)
-        return size if self.joined else size - (size > 0)
+            sizes = np.minimum(sizes, self.length + 1)
+        return sizes if self.joined else np.maximum(sizes - 1, 0)
 
-    def units(self, size: Any) -> Any:
-        """What rows are counted off in: targets, or whole rows where each has one document."""
-        return self.targets(size) if self.packing else -(-self.targets(size) // self.length)
+    def units(self, sizes: np.ndarray) -> np.ndarray:
+        """Returns the number of units in documents of these sizes."""
+        targets = self.targets(sizes)
+        return targets if self.packing else (targets + self.length - 1) // self.length
+
+    def token_range(self, size: int, first_unit: int, units: int) -> tuple[int, int]:
+        """Returns where some units of a document begin and end among its `size` tokens."""
+        if self.joined:
+            return first_unit, first_unit + units
+        if self.packing:
+            return first_unit, first_unit + units + 1  # The targets, and the input of the first.
+        start = first_unit * self.length
+        return start, min(start + self.length + 1, size)
 
 
-class TokenRows:
-    """The rows of some shards, in order, after their first `skip` units. The last row is padded."""
+class _Piece(NamedTuple):
+    """The part of one document that is in one sequence."""
 
-    def __init__(self, shards: Sequence[Shard], packing: Packing, skip: int = 0, vocab_size: int = 0) -> None:
-        """A `vocab_size` has the ids checked as they are read."""
-        self.packing, self._shards, self._skip, self._vocab_size = packing, shards, skip, vocab_size
-        self.documents = self.tokens = self.targets = 0
-        self._first_groups, counts, groups = [], [np.zeros(1, np.int64)], 0
+    document: int  # Its number in its shard.
+    tokens: np.ndarray  # [size]
+    loss_mask: np.ndarray | None  # [size]
+
+
+class PackedSequences:
+    """The sequences that some shards of documents make, in order."""
+
+    def __init__(self, shards: Sequence[TokenShard], packing: Packing, skip: int = 0, vocab_size: int = 0) -> None:
+        """The first `skip` units are left out. With a `vocab_size`, the ids are checked as they are read."""
+        self.packing = packing
+        self.documents = 0
+        self.tokens = 0
+        self.targets = 0
+        self._shards = shards
+        self._skip = skip
+        self._vocab_size = vocab_size
+        self._positions = np.arange(packing.length, dtype=np.int32)
+
+        self._first_groups: list[int] = []  # The number of each shard's first group of documents.
+        group_units = [np.zeros(1, np.int64)]
+        groups = 0
         for shard in shards:
             self._first_groups.append(groups)
             for first in range(0, len(shard.bounds) - 1, _SCAN):
-                sizes = _sizes(shard, shard.bounds[first : first + _SCAN + 1])
-                counts.append(np.add.reduceat(packing.units(sizes), np.arange(0, len(sizes), _GROUP)))
-                groups += len(counts[-1])
+                sizes = shard.sizes(shard.bounds[first : first + _SCAN + 1])
+                group_units.append(np.add.reduceat(packing.units(sizes), np.arange(0, len(sizes), _GROUP)))
+                groups += len(group_units[-1])
                 self.documents += int(np.count_nonzero(sizes))
                 self.tokens += int(sizes.sum())
                 self.targets += int(packing.targets(sizes).sum())
-        self._units_before = np.concatenate(counts).cumsum()
-        self.targets = max(self.targets - packing.joined, 0)
-        self._count = max(-(-(int(self._units_before[-1]) - skip - packing.joined) // packing.units_per_row), 0)
-        self._positions = np.arange(packing.length, dtype=np.int32)
+        self._units_before = np.concatenate(group_units).cumsum()  # [groups + 1]
+        self._total_units = int(self._units_before[-1])
+
+        if packing.joined:  # The very first token is no target.
+            self.targets = max(self.targets - 1, 0)
+        units = max(self._total_units - skip - packing.overlap, 0)
+        self._count = -(-units // packing.units_per_sequence)
 
     def __len__(self) -> int:
         return self._count
 
-    def write(self, row: int, batch: Batch, place: int) -> list[tuple[int, int]]:
-        """Fills a padded row of `batch`. Returns its documents' numbers in their shards, each with its targets."""
-        packing, filled, last, written = self.packing, 0, 0, list[tuple[int, int]]()
-        inputs, targets, positions, segment_ids, weights = (array[place] for array in batch)
-        spans = self._spans(self._skip + row * packing.units_per_row, packing.units_per_row + packing.joined)
-        for shard, document, start, stop, offset, count in spans:
-            if not packing.packing:
-                offset *= packing.length
-                count = min(packing.length, stop - start - 1 - offset)
-            tokens = shard.tokens[start + offset : start + offset + count + (not packing.joined)]
-            if self._vocab_size:
-                check_ids(tokens, self._vocab_size, f"{shard.name}, document {document + 1}")
-            if packing.joined and written:
-                inputs[filled], inputs[filled + 1 : filled + count] = last, tokens[:-1]
-                targets[filled : filled + count] = tokens
-            else:
-                count = len(tokens) - 1
-                inputs[filled : filled + count], targets[filled : filled + count] = tokens[:-1], tokens[1:]
-            written.append((document, count))
-            if packing.joined:
-                last = tokens[-1]
-            else:
-                positions[filled : filled + count] = self._positions[:count]
-                segment_ids[filled : filled + count] = len(written)
-            filled += count
-        if packing.joined:
-            positions[:filled], segment_ids[:filled] = self._positions[:filled], 1
-        weights[:filled] = 1
-        return written
+    def write(self, number: int, batch: Batch, row: int) -> list[tuple[int, int]]:
+        """Writes sequence `number` into a row of the batch that is still padding.
 
-    def _spans(self, unit: int, wanted: int) -> Iterator[tuple[Shard, int, int, int, int, int]]:
-        """For each document with some of `wanted` units from `unit` on: its place and bounds, and which units."""
-        while wanted and unit < self._units_before[-1]:
+        Returns, for each document in it, the document's number in its shard and how many of the targets are its own.
+        """
+        pieces = list(self._pieces(number))
+        if self.packing.joined:
+            self._write_segment(_concatenated(pieces), batch, row, column=0, segment_id=1)
+            first = pieces[0]
+            return [(first.document, len(first.tokens) - 1)] + [(x.document, len(x.tokens)) for x in pieces[1:]]
+        column = 0
+        for segment_id, piece in enumerate(pieces, 1):
+            column = self._write_segment(piece, batch, row, column, segment_id)
+        return [(piece.document, len(piece.tokens) - 1) for piece in pieces]
+
+    def _write_segment(self, piece: _Piece, batch: Batch, row: int, column: int, segment_id: int) -> int:
+        """Writes n tokens as n - 1 pairs of input and target, from `column` on. Returns the column after them."""
+        count = len(piece.tokens) - 1
+        slots = (row, slice(column, column + count))
+        batch.inputs[slots] = piece.tokens[:-1]
+        batch.targets[slots] = piece.tokens[1:]
+        batch.positions[slots] = self._positions[:count]
+        batch.segment_ids[slots] = segment_id
+        batch.loss_weights[slots] = 1.0 if piece.loss_mask is None else piece.loss_mask[1:]
+        return column + count
+
+    def _pieces(self, number: int) -> Iterator[_Piece]:
+        """Yields the pieces of documents that make up a sequence."""
+        packing = self.packing
+        unit = self._skip + number * packing.units_per_sequence
+        end = min(unit + packing.units_per_sequence + packing.overlap, self._total_units)
+        while unit < end:
             group = int(self._units_before.searchsorted(unit, "right")) - 1
-            number = bisect.bisect_right(self._first_groups, group) - 1
-            shard, first = self._shards[number], (group - self._first_groups[number]) * _GROUP
-            bounds = shard.bounds[first : first + _GROUP + 1]
-            offset, starts = unit - int(self._units_before[group]), bounds.tolist()
-            for index, units in enumerate(self.packing.units(_sizes(shard, bounds)).tolist()):
-                if offset >= units:
-                    offset -= units
-                    continue
-                count = min(units - offset, wanted)
-                yield shard, first + index, starts[index], starts[index + 1], offset, count
-                offset, unit, wanted = 0, unit + count, wanted - count
-                if not wanted:
-                    return
+            shard, first_document = self._locate(group)
+            bounds = shard.bounds[first_document : first_document + _GROUP + 1]  # [documents + 1]
+            # The unit after each document of the group.
+            ends = (packing.units(shard.sizes(bounds)).cumsum() + self._units_before[group]).tolist()
+            while unit < min(end, ends[-1]):
+                index = bisect.bisect_right(ends, unit)
+                document_start = ends[index - 1] if index else int(self._units_before[group])
+                units = min(ends[index], end) - unit
+                first_token, end_token = bounds[index : index + 2].tolist()
+                start, stop = packing.token_range(end_token - first_token, unit - document_start, units)
+                yield self._read(shard, first_document + index, slice(first_token + start, first_token + stop))
+                unit += units
+
+    def _locate(self, group: int) -> tuple[TokenShard, int]:
+        """Returns the shard of a group, and the number there of the group's first document."""
+        index = bisect.bisect_right(self._first_groups, group) - 1
+        return self._shards[index], (group - self._first_groups[index]) * _GROUP
+
+    def _read(self, shard: TokenShard, document: int, span: slice) -> _Piece:
+        tokens = shard.tokens[span]
+        if self._vocab_size:
+            check_ids(tokens, self._vocab_size, f"{shard.name}, document {document + 1}")
+        return _Piece(document, tokens, None if shard.loss_mask is None else shard.loss_mask[span])
+
+
+def _concatenated(pieces: Sequence[_Piece]) -> _Piece:
+    tokens = np.concatenate([piece.tokens for piece in pieces])
+    if all(piece.loss_mask is None for piece in pieces):
+        return _Piece(pieces[0].document, tokens, None)
+    masks = [np.ones(len(piece.tokens), bool) if piece.loss_mask is None else piece.loss_mask for piece in pieces]
+    return _Piece(pieces[0].document, tokens, np.concatenate(masks))
 
 
 def check_ids(ids: np.ndarray, vocab_size: int, place: str) -> None:
-    """A gather in JAX would take an id that is out of range without a word."""
-    if len(ids) and (ids.max() >= vocab_size or ids.min() < 0):
-        wrong = ids.min() if ids.min() < 0 else ids.max()
-        advice = "Ids cannot be negative" if wrong < 0 else f"Set vocab_size={int(wrong) + 1} or more"
-        raise Refusal(f"{place} has the token id {wrong}, but vocab_size={vocab_size}. {advice}.")
-
-
-def _sizes(shard: Shard, bounds: np.ndarray) -> np.ndarray:
-    sizes = bounds[1:] - bounds[:-1]
-    return sizes * shard.keeps(bounds[:-1]) if shard.keeps else sizes
+    """Refuses an id that is out of range, which a gather in JAX would take without a word."""
+    if not len(ids):
+        return
+    if ids.min() < 0:
+        raise Refusal(f"{place} has the token id {ids.min()}, but vocab_size={vocab_size}. Ids cannot be negative.")
+    if (largest := int(ids.max())) >= vocab_size:
+        advice = f"Set vocab_size={largest + 1} or more."
+        raise Refusal(f"{place} has the token id {largest}, but vocab_size={vocab_size}. {advice}")

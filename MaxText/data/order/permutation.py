@@ -2,22 +2,32 @@
 
 import xxhash
 
+_ROUNDS = 4
+_LOW_64_BITS = 2**64 - 1
+
 
 def hash_seed(*numbers: int) -> int:
-    """64 random bits that depend on `numbers` alone."""
+    """Returns 64 random bits that depend on `numbers` alone."""
     return xxhash.xxh3_64_intdigest(",".join(map(str, numbers)).encode())
 
 
 def shuffled(index: int, count: int, key: int | None) -> int:
-    """The item at `index` of a permutation of `count` items, without a table. A `key` of None keeps the order."""
+    """Returns the item at `index` of a permutation of `count` items, without a table. A `key` of None keeps the order.
+
+    A Feistel network permutes the numbers of an even count of bits. It is applied again and again until the result is
+    below `count`, which leaves a permutation of those numbers.
+    """
     if key is None:
         return index
-    half = max((count - 1).bit_length() + 1 >> 1, 2)
-    mask = (1 << half) - 1
-    while True:  # A Feistel network permutes the next power of four; walk on until the value is in range.
-        left, right = index >> half, index & mask
-        for turn in range(4):
-            value = ((right << 2 | turn) ^ key) * 0x9E3779B97F4A7C15 & 0xFFFFFFFFFFFFFFFF
-            left, right = right, left ^ ((value ^ value >> 29) * 0xBF58476D1CE4E5B9 >> 32) & mask
-        if (index := left << half | right) < count:
+    half_bits = max(((count - 1).bit_length() + 1) // 2, 2)
+    half_mask = (1 << half_bits) - 1
+    while True:
+        left = index >> half_bits
+        right = index & half_mask
+        for round_number in range(_ROUNDS):
+            hashed = ((((right << 2) | round_number) ^ key) * 0x9E3779B97F4A7C15) & _LOW_64_BITS
+            hashed = ((hashed ^ (hashed >> 29)) * 0xBF58476D1CE4E5B9) >> 32
+            left, right = right, left ^ (hashed & half_mask)
+        index = (left << half_bits) | right
+        if index < count:
             return index

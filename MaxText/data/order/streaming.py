@@ -1,134 +1,194 @@
 """Batches from a fixed number of logical streams, dealt to whichever hosts there are.
 
-Stream k fills the k-th equal run of rows in every batch. It makes a buffer of rows, serves them in a shuffled order
-and makes the next. Its state is its position before the current buffer, and how many rows of that are served.
+Stream k fills the k-th equal run of rows in every batch. It makes a buffer of sequences, serves them in a shuffled
+order and makes the next. Its state is its position before the current buffer, and how much of that is served.
 """
 
 import contextlib
 import dataclasses
-import functools
 import resource
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import NamedTuple, Protocol
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from MaxText.data import grain_ops
 from MaxText.data.batch import Batch, Batches, BatchWithState, HostShard, Source, State
-from MaxText.data.order.packing import TokenRows
+from MaxText.data.order.packing import PackedSequences
 from MaxText.data.usage import usage_metrics
 from MaxText.errors import Refusal
 
 _FORMAT = 1
+_SPARE_FILES = 512  # Descriptors for all that is not data.
 
 
 class Buffer(NamedTuple):
-    origin: State  # Makes this buffer again.
-    rows: TokenRows
-    order: Sequence[int]  # The rows to serve. Empty at the end of the data.
-    sources: Sequence[int]  # Of each document.
-    passes: tuple[Sequence[float], Sequence[float]]  # Of each source, before and after.
+    """The sequences that a stream shuffles together."""
+
+    origin: State  # The position from which this buffer is made again.
+    sequences: PackedSequences
+    order: Sequence[int]  # The sequences to serve. Empty at the end of the data.
+    sources: Sequence[int]  # The source of each document.
+    epochs_before: Sequence[float]  # Of each source.
+    epochs_after: Sequence[float]
 
 
 class Streams(Protocol):
+    """The maker of each stream's buffers."""
+
     @property
     def names(self) -> Sequence[str]:
-        """Of the sources."""
+        """The names of the sources."""
 
     def count(self, rows: int, saved: int | None) -> int:
-        """The number of streams for a batch of `rows`, which it divides. `saved` is that of a resumed run."""
+        """Returns the number of streams for a batch of `rows`, which it divides. `saved` is that of a resumed run."""
 
-    def open(self, index: int, count: int, origin: State | None, pool: Executor | None) -> tuple[Iterator[Buffer], int]:
-        """The endless buffers of a stream, and the rows of the first to pass over if `origin` is None."""
+    def first_served(self, index: int) -> int:
+        """Returns how many sequences of its first buffer a new stream passes over."""
+
+    def buffers(self, index: int, count: int, origin: State | None, workers: int) -> Iterator[Buffer]:
+        """Yields the buffers of one of `count` streams for ever, from a saved origin or from the start."""
 
 
 @dataclasses.dataclass
 class StreamedSource(Source):
+    """Batches from streams. A host's state has `count`, the number of streams, and the states of its own `streams`."""
+
     streams: Streams
     length: int
     packed: bool
-    workers: int
+    workers: int  # Threads that make buffers ahead of their use. With 0, the caller makes them.
 
     ends_unevenly = True
 
-    def batches(self, share: HostShard, states: Sequence[State] = ()) -> Batches:
-        count = self.streams.count(share.total, states[0]["count"] if states else None)
-        while not share.rows:
+    def batches(self, shard: HostShard, states: Sequence[State] = ()) -> Batches:
+        count = self.streams.count(shard.total, states[0]["count"] if states else None)
+        while not shard.rows:
             yield BatchWithState(Batch.padding(0, self.length), {}, {}, ended=True)
-        each, places = share.total // count, {row: place for place, row in enumerate(share.rows)}
-        own = sorted({row // each for row in share.rows})
-        saved = {index: one for state in states for index, one in state["streams"].items()}
-        if states and (missing := [index for index in own if str(index) not in saved]):
-            raise Refusal(f"The checkpoint lacks the position of data stream {missing[0]}. Resume from another.")
-        _allow_open_files(2 * len(own) * len(self.streams.names))
+        rows_per_stream = shard.total // count
+        own = sorted({row // rows_per_stream for row in shard.rows})
+        # A stream may have rows of another host too. Those are written to a spare row, which is then left out.
+        spare_row = len(shard.rows)
+        local_rows = {row: local for local, row in enumerate(shard.rows)}
+
         with contextlib.ExitStack() as stack:
-            # Workers that have no stream of their own help to tokenize. The fillers are stopped first.
-            helpers = self._pool(stack, "tokenizer") if self.workers > len(own) else None
-            fillers, served = self._pool(stack, "stream") if self.workers else None, {}
-            for index in own:
-                state = saved.get(str(index))
-                buffers, skip = self.streams.open(index, count, state and state["origin"], helpers)
-                start = state or {"served": skip, "tokens": [0] * len(self.streams.names)}
-                served[index] = _Served(buffers, start, fillers)
+            streams = self._open(own, count, states, stack)
             while True:
-                batch = Batch.padding(len(share.rows) + 1, self.length)  # The last row takes those of other hosts.
-                for index, stream in served.items():
-                    for row in range(index * each, (index + 1) * each):
-                        stream.write(batch, places.get(row, -1))
-                # A host sees only its own streams, which stand for the others.
-                tokens = np.sum([stream.tokens for stream in served.values()], 0) * count / len(own)
-                passes = np.mean([stream.passes() for stream in served.values()], 0)
-                positions = {str(index): stream.state() for index, stream in served.items()}
+                batch = Batch.padding(spare_row + 1, self.length)
+                for index, stream in streams.items():
+                    for row in range(index * rows_per_stream, (index + 1) * rows_per_stream):
+                        stream.write(batch, local_rows.get(row, spare_row))
+                positions = {str(index): stream.state() for index, stream in streams.items()}
                 yield BatchWithState(
-                    Batch(*(array[:-1] for array in batch)),
+                    Batch(*(array[:spare_row] for array in batch)),
                     {"format": _FORMAT, "count": count, "streams": positions},
-                    usage_metrics(self.streams.names, tokens.tolist(), passes.tolist()),
-                    ended=not batch.segment_ids.any(),
+                    self._metrics(list(streams.values()), count),
+                    ended=not batch.segment_ids[:, 0].any(),
                 )
 
-    def _pool(self, stack: contextlib.ExitStack, name: str) -> Executor:
-        pool = ThreadPoolExecutor(self.workers, name)
-        stack.callback(pool.shutdown, cancel_futures=True)
-        return pool
+    def _open(
+        self, own: Sequence[int], count: int, states: Sequence[State], stack: contextlib.ExitStack
+    ) -> dict[int, "_Stream"]:
+        saved = {int(index): stream for state in states for index, stream in state["streams"].items()}
+        if states and (missing := [index for index in own if index not in saved]):
+            raise Refusal(f"The checkpoint lacks the position of data stream {missing[0]}. Resume from another.")
+        _allow_open_files(2 * len(own) * len(self.streams.names))
+        permits = threading.Semaphore(self.workers)
+        tokenizers = self.workers // len(own)  # Workers that have no stream of their own help to tokenize.
+        streams = {}
+        for index in own:
+            fresh = {
+                "origin": None,
+                "served": self.streams.first_served(index),
+                "tokens": [0] * len(self.streams.names),
+            }
+            state: State = saved.get(index, fresh)
+            buffers = self.streams.buffers(index, count, state["origin"], tokenizers)
+            if self.workers:
+                buffers = stack.enter_context(contextlib.closing(_OneAhead(buffers, permits)))
+            streams[index] = _Stream(buffers, state["served"], state["tokens"])
+        return streams
+
+    def _metrics(self, streams: Sequence["_Stream"], count: int) -> dict[str, float]:
+        """A host sees only its own streams, which stand for the others."""
+        tokens = np.sum([stream.tokens for stream in streams], axis=0) * count / len(streams)
+        epochs = np.mean([stream.epochs() for stream in streams], axis=0)
+        return usage_metrics(self.streams.names, tokens.tolist(), epochs.tolist())
 
 
-class _Served:
-    """One stream, row by row. With a pool, its next buffer is made while this one is served."""
+class _Stream:
+    """One stream, served a sequence at a time."""
 
-    def __init__(self, buffers: Iterator[Buffer], state: State, pool: Executor | None) -> None:
-        self.tokens: list[int] = list(state["tokens"])
-        self._buffers, self._pool, self._served = buffers, pool, state["served"]
-        self._next = self._order_next()
+    def __init__(self, buffers: Iterator[Buffer], served: int, tokens: Sequence[int]) -> None:
+        self.tokens = list(tokens)  # The targets that each source has given.
+        self._buffers = buffers
+        self._served = served  # Of the current buffer's sequences.
+        self._current: Buffer | None = None
 
-    @functools.cached_property
-    def _buffer(self) -> Buffer:
-        return self._take()
-
-    def write(self, batch: Batch, place: int) -> None:
+    def write(self, batch: Batch, row: int) -> None:
+        """Writes the next sequence into a row of the batch. After the end of the data, the row stays padding."""
         if 0 < len(self._buffer.order) <= self._served:
-            self._buffer, self._served = self._take(), 0
-        if len((buffer := self._buffer).order):
-            for document, targets in buffer.rows.write(int(buffer.order[self._served]), batch, place):
+            self._current = next(self._buffers)
+            self._served = 0
+        buffer = self._buffer
+        if buffer.order:
+            for document, targets in buffer.sequences.write(buffer.order[self._served], batch, row):
                 self.tokens[buffer.sources[document]] += targets
             self._served += 1
 
     def state(self) -> State:
         return {"origin": self._buffer.origin, "served": self._served, "tokens": list(self.tokens)}
 
-    def passes(self) -> list[float]:
-        done = self._served / len(self._buffer.order) if len(self._buffer.order) else 1
-        return [after * done + before * (1 - done) for before, after in zip(*self._buffer.passes, strict=True)]
+    def epochs(self) -> list[float]:
+        """Returns how far each source is read, as if the current buffer had been read as it was served."""
+        buffer = self._buffer
+        done = self._served / len(buffer.order) if buffer.order else 1
+        ends = zip(buffer.epochs_before, buffer.epochs_after, strict=True)
+        return [after * done + before * (1 - done) for before, after in ends]
 
-    def _take(self) -> Buffer:
-        buffer = self._next()
-        self._next = self._order_next()
+    @property
+    def _buffer(self) -> Buffer:
+        if self._current is None:  # It is not taken before its use, so that all streams make their first at once.
+            self._current = next(self._buffers)
+        return self._current
+
+
+class _OneAhead(Iterator[Buffer]):
+    """Buffers, each of which is made in the background while the one before it is served."""
+
+    def __init__(self, buffers: Iterator[Buffer], permits: threading.Semaphore) -> None:
+        self._buffers = buffers
+        self._permits = permits  # Shared by the streams, so that no more than `workers` of them are busy.
+        self._is_closed = False
+        self._pending = self._start()
+
+    def __next__(self) -> Buffer:
+        buffer = next(self._pending)
+        self._pending.close()
+        self._pending = self._start()
         return buffer
 
-    def _order_next(self) -> Callable[[], Buffer]:
-        return self._pool.submit(self._buffers.__next__).result if self._pool else self._buffers.__next__
+    def close(self) -> None:
+        self._is_closed = True
+        self._pending.close()
+
+    def _start(self) -> Any:
+        # Prefetching from `_buffers` itself would keep two ahead, one queued and one in the making, and they are large.
+        return grain_ops.prefetch(self._make_one(), depth=1)
+
+    def _make_one(self) -> Iterator[Buffer]:
+        with self._permits:
+            if self._is_closed:
+                return
+            buffer = next(self._buffers)
+        yield buffer
 
 
 def _allow_open_files(count: int) -> None:
+    """Raises the process's limit on open files, as far as the system lets it."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 < soft < count + 512:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (count + 512 if hard < 0 else min(count + 512, hard), hard))
+    wanted = count + _SPARE_FILES
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))

@@ -65,9 +65,8 @@ class DataKeys(Section):
     dataset_type: Annotated[Literal["auto", "synthetic", "grain", "tfds", "hf"], Trait.NAMES_DATA]
     grain_train_files: Annotated[str, Trait.NAMES_DATA]
     grain_eval_files: Annotated[str, FREE_ON_RESUME]
-    grain_file_type: Literal[
-        "auto", "text", "jsonl", "csv", "parquet", "arrayrecord", "tfrecord", "megatron", "litdata"
-    ]
+    grain_file_type: str  # Plug-ins add formats, so the loader checks it.
+    text_encoding: str
     grain_worker_count: Annotated[Count, FREE_ON_RESUME]
     train_data_columns: tuple[str, ...]
     eval_data_columns: Annotated[tuple[str, ...], FREE_ON_RESUME]
@@ -75,6 +74,7 @@ class DataKeys(Section):
     tokenize_eval_data: Annotated[bool, FREE_ON_RESUME]
     dataset_path: Annotated[str, Trait.NAMES_DATA]
     dataset_name: str
+    train_split: str
     eval_dataset_name: Annotated[str, FREE_ON_RESUME]
     eval_split: Annotated[str, FREE_ON_RESUME]
     hf_path: Annotated[str, Trait.NAMES_DATA]
@@ -105,6 +105,12 @@ class DataKeys(Section):
     secrets = ("hf_access_token",)
 
     def check(self) -> None:
+        try:
+            "".encode(self.text_encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise Refusal(
+                f"text_encoding={self.text_encoding} is not known. Use Python's name for it, such as cp1251 or gbk."
+            ) from None
         names = [entry.name for entry in self.data_mixture]
         if len(set(names)) < len(names):
             raise Refusal(f"data_mixture has the names {', '.join(names)}. Give each source its own.")

@@ -5,190 +5,222 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from MaxText import console
+from MaxText import console, storage
 from MaxText.data.corpus.corpus import Corpus, Position
+from MaxText.data.corpus.documents import ID_COLUMNS
 from MaxText.data.corpus.files import File
 from MaxText.data.corpus.holdout import Holdout
 from MaxText.data.corpus.listing import find_files
-from MaxText.data.formats import catalogs, reading, token_files
+from MaxText.data.formats import dataset as user_dataset
+from MaxText.data.formats import hf, litdata, table, tfds
+from MaxText.data.formats.dataset import Dataset
 from MaxText.data.formats.records import Columns
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Config
 
+DATASET = "dataset"  # Stands where a key would, for the data set that `api.train` is given.
+
 # Each key that names training data, and its dataset_type.
-_SOURCES = {
+_SOURCE_TYPES = {
     "grain_train_files": "grain",
     "data_mixture": "grain",
     "load_lingua_state_path": "grain",
     "dataset_path": "tfds",
     "hf_path": "hf",
 }
-_ONLY_WITH = {
-    "dataset_path": ("dataset_name", "eval_dataset_name", "eval_split"),
-    "hf_path": ("hf_data_dir", "hf_train_files", "hf_eval_split", "hf_eval_files"),
+# The keys that have a meaning only beside one of those.
+_COMPANION_KEYS = {
+    "dataset_path": ("dataset_name", "train_split", "eval_dataset_name", "eval_split"),
+    "hf_path": ("hf_data_dir", "hf_train_files", "train_split", "hf_eval_split", "hf_eval_files"),
     "data_mixture": ("data_mixture_unit",),
     "load_lingua_state_path": ("lingua_data_root",),
 }
+# The keys of evaluation that follow those of training, where their own defaults do not fit the data.
+_TRAINING_TWINS = {
+    "eval_data_columns": "train_data_columns",
+    "tokenize_eval_data": "tokenize_train_data",
+    "eval_dataset_name": "dataset_name",
+}
 
 
-def source_key(config: Config) -> str:
-    """The key that names the training data."""
+def source_key(config: Config, dataset: Dataset | None = None) -> str:
+    """Returns the key that names the training data, or `DATASET`."""
     kind = config.data.dataset_type
-    possible = [key for key, own in _SOURCES.items() if kind in ("auto", own)]
+    possible = [key for key, own_kind in _SOURCE_TYPES.items() if kind in ("auto", own_kind)]
     named = [key for key in possible if getattr(config.data, key)]
+    if dataset is not None:
+        if kind not in ("auto", "grain"):
+            raise Refusal(f"dataset and dataset_type={kind} both name training data. Keep one.")
+        named.append(DATASET)
     if len(named) > 1:
         raise Refusal(f"{' and '.join(named)} both name training data. Keep one.")
-    if not named:
-        if kind == "auto":
-            raise Refusal(
-                "No data is named. Set grain_train_files, hf_path or dataset_path, or dataset_type=synthetic."
-            )
-        raise Refusal(f"dataset_type={kind} names no data. Set {possible[0] if possible else 'another dataset_type'}.")
-    return named[0]
+    if named:
+        return named[0]
+    if kind == "auto":
+        raise Refusal("No data is named. Set grain_train_files, hf_path or dataset_path, or dataset_type=synthetic.")
+    raise Refusal(f"dataset_type={kind} names no data. Set {possible[0] if possible else 'another dataset_type'}.")
 
 
 def unused_keys(config: Config, source: str) -> list[str]:
-    """Changed keys that belong to another kind of source."""
-    others = [key for owner in _SOURCES if owner != source for key in (owner, *_ONLY_WITH.get(owner, ()))]
-    return [key for key in config.changed() if key in others]
+    """Returns the changed keys that belong to other kinds of source than this one."""
+    of_any_source = set(_SOURCE_TYPES).union(*_COMPANION_KEYS.values())
+    of_others = of_any_source - {source, *_COMPANION_KEYS.get(source, ())}
+    return [key for key in config.changed() if key in of_others]
 
 
-def read_records(config: Config, split: str) -> Iterator[tuple[str, list[Any]]]:
-    """For data of several columns: each record's place and its cells, in file order. `split` is train or eval."""
-    for corpus in _train_corpora(config) if split == "train" else [_eval_corpus(_like_training(config))]:
-        yield from reading.read_columns(corpus.files, corpus.columns.names, corpus.columns.key)
+def train_corpora(config: Config, dataset: Dataset | None = None) -> list[Corpus]:
+    """Returns the corpora to train on: one, unless they are a mixture."""
+    return [_checked(corpus) for corpus in _train_corpora(config, dataset)]
 
 
-def train_corpora(config: Config) -> list[Corpus]:
-    return [_checked(corpus) for corpus in _train_corpora(config)]
-
-
-def eval_corpora(config: Config, training: Sequence[Corpus]) -> list[Corpus]:
-    if config.data.eval_holdout_fraction:
-        if config.data.grain_eval_files or config.data.hf_eval_files or config.data.hf_eval_split:
+def eval_corpora(config: Config, source: str, training: Sequence[Corpus]) -> list[Corpus]:
+    """Returns the corpora to evaluate on. `source` is the `source_key`."""
+    keys = config.data
+    if keys.eval_holdout_fraction:
+        if keys.grain_eval_files or keys.hf_eval_files or keys.hf_eval_split:
             raise Refusal("eval_holdout_fraction is set, and evaluation data is named as well. Keep one.")
-        holdout = Holdout(config.data.eval_holdout_fraction, config.data.data_shuffle_seed, held=True)
-        return [
-            dataclasses.replace(
-                corpus, key=f"the held-out part of {corpus.key}", holdout=holdout, known_digest=corpus.digest
-            )
-            for corpus in training
-        ]
+        return [_held_out(config, corpus) for corpus in training]
+    like_training = _like_training(config)
     try:
-        return [_checked(_eval_corpus(config))]
+        return [_checked(_eval_corpus(config, source))]
     except Refusal:
-        if (like_training := _like_training(config)).data == config.data:
+        if like_training.data == config.data:
             raise
-    corpus = _checked(_eval_corpus(like_training))
+    corpus = _checked(_eval_corpus(like_training, source))
     console.say(
         "eval data: its own keys are unset and their defaults do not fit, so it is read as the training data is"
     )
     return [corpus]
 
 
-def _like_training(config: Config) -> Config:
-    twins = {
-        "eval_data_columns": "train_data_columns",
-        "tokenize_eval_data": "tokenize_train_data",
-        "eval_dataset_name": "dataset_name",
-    }
-    changed = config.changed()
-    return config.replace(
-        **{key: changed[twin] for key, twin in twins.items() if twin in changed and key not in changed}
-    )
+def read_records(config: Config, split: str, dataset: Dataset | None = None) -> Iterator[tuple[str, list[Any]]]:
+    """Yields each record's place and cells, in file order, for data of several columns. `split` is train or eval."""
+    if split == "train":
+        corpora = _train_corpora(config, dataset)
+    else:
+        corpora = [_eval_corpus(_like_training(config), source_key(config, dataset))]
+    for corpus in corpora:
+        yield from corpus.records()
 
 
-def _eval_corpus(config: Config) -> Corpus:
-    keys, source = config.data, source_key(config)
+def cache_root(config: Config) -> Path:
+    """Returns the folder of the token caches. It is always local, since they are mapped into memory."""
+    folder = config.data.token_cache_dir
+    if storage.is_remote(folder):
+        raise Refusal(f"token_cache_dir={folder} cannot be mapped into memory. Name a local or mounted folder.")
+    if not folder:
+        runs = config.run.base_output_directory
+        folder = f"{'~/.cache/maxloom' if storage.is_remote(runs) else runs}/token_cache"
+    return Path(folder).expanduser().resolve()
+
+
+def _train_corpora(config: Config, dataset: Dataset | None) -> list[Corpus]:
+    keys = config.data
+    key = source_key(config, dataset)
+    if dataset is not None:
+        return [_dataset_corpus(config, dataset)]
+    if key == "load_lingua_state_path":
+        raise Refusal("A lingua run's data is streamed as lingua did it. Name files with grain_train_files instead.")
+    if key == "data_mixture":
+        return _mixture_corpora(config)
+    if key == "hf_path":
+        files, digest = hf.find(
+            keys.hf_path, keys.hf_data_dir, keys.hf_train_files, keys.train_split, keys.hf_access_token
+        )
+        return [_corpus(config, "train", key, files, digest)]
+    if key == "dataset_path":
+        files = tfds.find(keys.dataset_path, keys.dataset_name, keys.train_split, "dataset_name", "train_split")
+    else:
+        files = find_files(keys.grain_train_files, key, keys.grain_file_type)
+    return [_corpus(config, "train", key, files)]
+
+
+def _mixture_corpora(config: Config) -> list[Corpus]:
+    corpora = []
+    for entry in config.data.data_mixture:
+        if entry.weight:
+            key = f"data_mixture's {entry.name}"
+            corpus = _corpus(config, "train", key, find_files(entry.files, key, config.data.grain_file_type))
+            corpora.append(dataclasses.replace(corpus, name=entry.name, weight=entry.weight, member=entry.tokenizer))
+    return corpora
+
+
+def _dataset_corpus(config: Config, dataset: Dataset) -> Corpus:
+    columns = Columns(config.data.train_data_columns, "train_data_columns", ID_COLUMNS)
+    described = user_dataset.describe(dataset, columns, for_cache=config.data.token_cache is True)
+    return _corpus(config, "train", DATASET, [described.file], described.digest, described.has_ids)
+
+
+def _eval_corpus(config: Config, source: str) -> Corpus:
+    keys = config.data
     if keys.grain_eval_files:
-        return _corpus(
-            config,
-            "eval",
-            "grain_eval_files",
-            find_files(keys.grain_eval_files, "grain_eval_files", keys.grain_file_type),
-        )
+        files = find_files(keys.grain_eval_files, "grain_eval_files", keys.grain_file_type)
+        return _corpus(config, "eval", "grain_eval_files", files)
     if source == "dataset_path":
-        return _corpus(
-            config,
-            "eval",
-            "eval_dataset_name",
-            catalogs.tfds_files(keys.dataset_path, keys.eval_dataset_name, keys.eval_split, "eval_dataset_name"),
-        )
+        files = tfds.find(keys.dataset_path, keys.eval_dataset_name, keys.eval_split, "eval_dataset_name", "eval_split")
+        return _corpus(config, "eval", "eval_dataset_name", files)
     if source == "hf_path" and (keys.hf_eval_files or keys.hf_eval_split):
-        split = "train" if keys.hf_eval_files else keys.hf_eval_split
-        files, digest = catalogs.hf_files(
-            keys.hf_path, keys.hf_data_dir, keys.hf_eval_files, split, keys.hf_access_token
-        )
-        return _corpus(
-            config, "eval", "hf_eval_files" if keys.hf_eval_files else "hf_eval_split", files, known_digest=digest
-        )
+        split = "train" if keys.hf_eval_files else keys.hf_eval_split  # The library puts named files in that split.
+        files, digest = hf.find(keys.hf_path, keys.hf_data_dir, keys.hf_eval_files, split, keys.hf_access_token)
+        return _corpus(config, "eval", "hf_eval_files" if keys.hf_eval_files else "hf_eval_split", files, digest)
     named = "hf_eval_split, hf_eval_files" if source == "hf_path" else "grain_eval_files"
     raise Refusal(f"eval_interval is set, but there is no evaluation data. Set {named} or eval_holdout_fraction.")
 
 
-def cache_root(config: Config) -> Path:
-    """Always local, since the cache is mapped into memory."""
-    if "://" in (folder := config.data.token_cache_dir):
-        raise Refusal(f"token_cache_dir={folder} cannot be mapped into memory. Name a local or mounted folder.")
-    base = "~/.cache/maxloom" if "://" in config.run.base_output_directory else config.run.base_output_directory
-    return Path(folder or f"{base}/token_cache").expanduser().resolve()
+def _held_out(config: Config, corpus: Corpus) -> Corpus:
+    holdout = Holdout(config.data.eval_holdout_fraction, config.data.data_shuffle_seed, held=True)
+    key = f"the held-out part of {corpus.key}"
+    return dataclasses.replace(corpus, key=key, holdout=holdout, known_digest=corpus.digest)
 
 
-def _train_corpora(config: Config) -> list[Corpus]:
-    keys, key = config.data, source_key(config)
-    if key == "load_lingua_state_path":
-        raise Refusal("A lingua run's data is streamed as lingua did it. Name files with grain_train_files instead.")
-    if key == "data_mixture":
-        return [
-            _corpus(
-                config,
-                "train",
-                place,
-                find_files(entry.files, place, keys.grain_file_type),
-                name=entry.name,
-                weight=entry.weight,
-                member=entry.tokenizer,
-            )
-            for entry in keys.data_mixture
-            if entry.weight and (place := f"data_mixture's {entry.name}")
-        ]
-    if key == "hf_path":
-        files, digest = catalogs.hf_files(
-            keys.hf_path, keys.hf_data_dir, keys.hf_train_files, "train", keys.hf_access_token
-        )
-        return [_corpus(config, "train", key, files, known_digest=digest)]
-    if key == "dataset_path":
-        return [
-            _corpus(
-                config, "train", key, catalogs.tfds_files(keys.dataset_path, keys.dataset_name, "train", "dataset_name")
-            )
-        ]
-    return [_corpus(config, "train", key, find_files(keys.grain_train_files, key, keys.grain_file_type))]
+def _like_training(config: Config) -> Config:
+    """Returns the config with each key of evaluation that is unset taken from its twin of training."""
+    changed = config.changed()
+    twins = {key: changed[twin] for key, twin in _TRAINING_TWINS.items() if twin in changed and key not in changed}
+    return config.replace(**twins) if twins else config
 
 
-def _corpus(config: Config, split: str, key: str, files: Sequence[File], **fields: Any) -> Corpus:
-    keys, stored = config.data, [file.format in token_files.FORMATS for file in files]
-    if any(stored) and not all(stored):
-        other = files[stored.index(False)].path
-        raise Refusal(f"{key} has both token files and {other}. Narrow the glob, or list them apart in data_mixture.")
-    if any(stored):
-        files = [token_files.unpack_chunk(file, str(cache_root(config) / "unpacked")) for file in files]
-    column_key, text_key = f"{split}_data_columns", f"tokenize_{split}_data"
-    has_ids = any(stored) or not getattr(keys, text_key)
+def _corpus(
+    config: Config, split: str, key: str, files: Sequence[File], digest: str = "", has_ids: bool = False
+) -> Corpus:
+    """Returns the corpus of some files. `digest` and `has_ids` are what their source has already told about them."""
+    keys = config.data
     if config.model.vocab_size < 0:
         raise Refusal(
             "vocab_size=-1 takes the size of a tokenizer, but none is named. Set vocab_size, or tokenizer_path."
         )
-    columns = Columns(getattr(keys, column_key), column_key, ("cu_seqlens",) if has_ids else ())
-    holdout = Holdout(keys.eval_holdout_fraction, keys.data_shuffle_seed, False) if keys.eval_holdout_fraction else None
-    corpus = Corpus("", key, tuple(files), columns, config.model.vocab_size if has_ids else 0, holdout=holdout)
-    return dataclasses.replace(corpus, **fields)
+    if any(map(table.is_token_file, files)):
+        if other := next((file for file in files if not table.is_token_file(file)), None):
+            raise Refusal(
+                f"{key} has both token files and {other.path}. Narrow the glob, or list them apart in data_mixture."
+            )
+        files = [litdata.decompressed(file, str(cache_root(config) / "unpacked")) for file in files]
+        has_ids = True
+    has_ids = has_ids or not getattr(keys, f"tokenize_{split}_data")
+
+    if keys.text_encoding:
+        if any(map(table.is_text_file, files)):
+            files = [dataclasses.replace(file, encoding=keys.text_encoding) for file in files]
+        else:
+            console.warn_once(f"text_encoding has no effect on {key}, which has no text, JSON or CSV file.")
+    columns_key = f"{split}_data_columns"
+    holdout = Holdout(keys.eval_holdout_fraction, keys.data_shuffle_seed, held=False)
+    return Corpus(
+        name="",
+        key=key,
+        files=tuple(files),
+        columns=Columns(getattr(keys, columns_key), columns_key, ID_COLUMNS if has_ids else ()),
+        vocab_size=config.model.vocab_size if has_ids else 0,
+        holdout=holdout if keys.eval_holdout_fraction else None,
+        known_digest=digest,
+    )
 
 
 def _checked(corpus: Corpus) -> Corpus:
     """Reads the first record, so that a wrong column or format is refused before any work."""
     if len(corpus.columns.names) != 1:
         raise Refusal(f"{corpus.columns.key}={list(corpus.columns.names)} should name one column.")
-    if not next(dataclasses.replace(corpus, holdout=None).entries(Position(), 1, None), None):
-        raise dataclasses.replace(corpus, holdout=None).empty()
+    whole = dataclasses.replace(corpus, holdout=None)
+    if not next(whole.entries(Position(), epochs=1, seed=None), None):
+        raise whole.empty()
     return corpus

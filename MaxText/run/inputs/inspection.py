@@ -11,104 +11,137 @@ import numpy as np
 from etils import epath
 
 from MaxText import console
-from MaxText.data.batch import Batch, HostShard, plan_batches
-from MaxText.data.usage import by_source
+from MaxText.data import usage
+from MaxText.data.batch import Batch, BatchPlan, BatchWithState, HostShard, plan_batches
 from MaxText.errors import Refusal
 from MaxText.parallel import hosts
 from MaxText.pyconfig import Config
 from MaxText.run.compile import start_for_training
-from MaxText.run.inputs.loader import open_data
+from MaxText.run.inputs.loader import Data, open_data
 from MaxText.run.job import count_steps
 from MaxText.tokenizer import Tokenizer
 
-_SAMPLE_BATCHES, _SAMPLE_SECONDS = 200, 5  # Without batches_file, reading stops at either.
-_SHOWN_ROWS, _SHOWN_DOCUMENTS, _SHOWN_CHARS = 3, 4, 200
-_WRITTEN = ("inputs", "targets", "segment_ids", "loss_weights")
+# Without batches_file, reading stops at either.
+_SAMPLE_BATCHES = 200
+_SAMPLE_SECONDS = 5
+
+_SHOWN_ROWS = 3
+_SHOWN_SEGMENTS = 4
+_SHOWN_CHARS = 200
+_WRITTEN_ARRAYS = ("inputs", "targets", "segment_ids", "loss_weights")
 
 
 @dataclasses.dataclass
-class _Tally:
+class _Totals:
+    """What has been read so far."""
+
     batches: int = 0
-    slots: int = 0
     targets: int = 0
-    pieces: int = 0
-    seconds: float = 0.0
-    metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    targets_with_loss: int = 0
+    segments: int = 0
+    seconds: float = 0.0  # Spent waiting for the loader.
+    metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)  # Those of the last batch.
+
+    def add(self, loaded: BatchWithState) -> None:
+        self.batches += 1
+        self.targets += int(np.count_nonzero(loaded.batch.segment_ids))
+        self.targets_with_loss += int(np.count_nonzero(loaded.batch.loss_weights))
+        self.segments += int(loaded.batch.segment_ids.max(axis=1).sum())
+        self.metrics = loaded.metrics
 
 
 def inspect(config: Config) -> None:
+    """Carries out `inspect_data`."""
     config, devices = start_for_training(config)
-    plan, data, tally = plan_batches(config.batch, len(devices)), open_data(config), _Tally()
-    steps, path = range(data.first_step, count_steps(config, plan)), config.inspect.batches_file
+    plan = plan_batches(config.batch, len(devices))
+    data = open_data(config)
+    steps = range(data.first_step, count_steps(config, plan))
     if not steps:
         raise Refusal(f"The data continues at step {steps.start}, but the run ends at steps={steps.stop}. Raise steps.")
     if not hosts.is_first():
         return
-    with contextlib.ExitStack() as stack:
-        file, deliveries = path and stack.enter_context(_create(path)), data.train.batches(HostShard.whole(plan.rows))
-        stack.callback(getattr(deliveries, "close", lambda: None))
-        for step in steps if file else steps[:_SAMPLE_BATCHES]:
+    if path := config.inspect.batches_file:
+        with _create(path) as file:
+            totals = _read(data, plan, steps, file)
+    else:
+        totals = _read(data, plan, steps[:_SAMPLE_BATCHES], file=None)
+    if totals.batches:
+        _summarize(totals, plan)
+    if path:
+        console.say(f"Wrote {totals.batches * plan.rows:,} sequences to {path}")
+
+
+def _read(data: Data, plan: BatchPlan, steps: range, file: IO[str] | None) -> _Totals:
+    totals = _Totals()
+    with contextlib.closing(data.train.batches(HostShard.whole(plan.rows))) as batches:
+        for step in steps:
             started = time.perf_counter()
-            batch, _, metrics, ended = next(deliveries)
-            tally.seconds += time.perf_counter() - started
-            if ended:
+            loaded = next(batches)
+            totals.seconds += time.perf_counter() - started
+            if loaded.ended:
                 console.say(f"The data ends after {step} steps.")
                 break
-            if not tally.batches:
-                _show_rows(batch, data.tokenizer)
-            tally.batches, tally.slots, tally.metrics = tally.batches + 1, tally.slots + plan.tokens, metrics
-            tally.targets += int(np.count_nonzero(batch.loss_weights))
-            tally.pieces += int(batch.segment_ids.max(axis=1).sum())
+            if not totals.batches:
+                _show_rows(loaded.batch, data.tokenizer)
+            totals.add(loaded)
             if file:
-                rows = zip(*(getattr(batch, name).tolist() for name in _WRITTEN), strict=True)
-                file.writelines(
-                    json.dumps({"step": step, **dict(zip(_WRITTEN, row, strict=True))}) + "\n" for row in rows
-                )
-            elif tally.seconds > _SAMPLE_SECONDS:
+                _write_rows(file, step, loaded.batch)
+            elif totals.seconds > _SAMPLE_SECONDS:
                 break
-    if tally.batches:
-        _summarize(tally, plan.rows, plan.length)
-    if path:
-        console.say(f"Wrote {tally.batches * plan.rows:,} rows to {path}")
+    return totals
 
 
 def _create(path: str) -> IO[str]:
+    file = epath.Path(path).expanduser()
     try:
-        (file := epath.Path(path).expanduser()).parent.mkdir(parents=True, exist_ok=True)
+        file.parent.mkdir(parents=True, exist_ok=True)
         return file.open("w")
     except OSError as error:
         raise Refusal(f"batches_file={path} cannot be written: {error.strerror}. Choose another.") from None
 
 
+def _write_rows(file: IO[str], step: int, batch: Batch) -> None:
+    for row in range(len(batch.inputs)):
+        arrays = {name: getattr(batch, name)[row].tolist() for name in _WRITTEN_ARRAYS}
+        file.write(json.dumps({"step": step} | arrays) + "\n")
+
+
 def _show_rows(batch: Batch, tokenizer: Tokenizer | None) -> None:
-    for row, segments in enumerate(batch.segment_ids[:_SHOWN_ROWS]):
-        console.say(f"row {row}: {segments.max()} segment(s), {np.count_nonzero(segments == 0)} slots of padding")
-        for segment in range(1, min(segments.max(), _SHOWN_DOCUMENTS) + 1):
-            ids = [*batch.inputs[row, segments == segment].tolist(), int(batch.targets[row, segments == segment][-1])]
-            text = _readable(ids, tokenizer)
+    for row, segment_ids in enumerate(batch.segment_ids[:_SHOWN_ROWS]):
+        padding = np.count_nonzero(segment_ids == 0)
+        console.say(f"row {row}: {segment_ids.max()} segment(s), {padding} slots of padding")
+        for segment in range(1, min(segment_ids.max(), _SHOWN_SEGMENTS) + 1):
+            inputs = batch.inputs[row, segment_ids == segment].tolist()
+            last_target = int(batch.targets[row, segment_ids == segment][-1])
+            text = _readable([*inputs, last_target], tokenizer)
             console.say(f"  {text[:_SHOWN_CHARS]!r}{' ...' if len(text) > _SHOWN_CHARS else ''}")
 
 
 def _readable(ids: list[int], tokenizer: Tokenizer | None) -> str:
+    """Returns the text of some ids, with BOS and EOS shown. Without a tokenizer, it is their numbers."""
     if not tokenizer:
         return " ".join(map(str, ids))
-    names, text, start = {tokenizer.bos_id: "<bos>", tokenizer.eos_id: "<eos>"}, "", 0
-    for place, token in enumerate(ids):
+    names = {tokenizer.bos_id: "<bos>", tokenizer.eos_id: "<eos>"}
+    text = ""
+    start = 0
+    for index, token in enumerate(ids):
         if token in names:
-            text, start = text + tokenizer.decode(ids[start:place]) + names[token], place + 1
+            text += tokenizer.decode(ids[start:index]) + names[token]
+            start = index + 1
     return text + tokenizer.decode(ids[start:])
 
 
-def _summarize(tally: _Tally, rows: int, length: int) -> None:
-    console.say(f"read: {tally.batches:,} batches of {rows} rows of {length}, with {tally.targets:,} targets")
+def _summarize(totals: _Totals, plan: BatchPlan) -> None:
     console.say(
-        f"packing efficiency: {tally.targets / tally.slots:.1%}; "
-        f"{tally.pieces / (tally.batches * rows):.1f} segments a row"
+        f"read: {totals.batches:,} batches of {plan.rows} rows of {plan.length}, with {totals.targets:,} targets"
     )
-    passes = by_source(tally.metrics, "data/passes")
-    for name, tokens in by_source(tally.metrics, "data/tokens").items():
-        console.say(
-            f"source{name and ' ' + name}: {tokens / tally.metrics['data/tokens']:.1%} of the tokens, "
-            f"{passes[name]:.3g} passes"
-        )
-    console.say(f"loader speed: {tally.targets / tally.seconds:,.0f} tokens/s")
+    efficiency = totals.targets / (totals.batches * plan.tokens)
+    segments_per_row = totals.segments / (totals.batches * plan.rows)
+    console.say(f"packing efficiency: {efficiency:.1%}; {segments_per_row:.1f} segments a row")
+    if totals.targets_with_loss < totals.targets:
+        console.say(f"loss mask: {totals.targets_with_loss / totals.targets:.1%} of the targets have a loss")
+    epochs = usage.by_source(totals.metrics, usage.EPOCHS)
+    for name, tokens in usage.by_source(totals.metrics, usage.TOKENS).items():
+        title = f"source {name}".strip()
+        console.say(f"{title}: {tokens / totals.metrics[usage.TOKENS]:.1%} of the tokens, {epochs[name]:.3g} epochs")
+    console.say(f"loader speed: {totals.targets / totals.seconds:,.0f} tokens/s")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from MaxText import console
 from MaxText.data.chat import preference_pairs
 from MaxText.data.chat.preference_pairs import Pair, PairSource
+from MaxText.data.formats.dataset import Dataset
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Config
 from MaxText.run.inputs.corpora import read_records
@@ -37,19 +38,19 @@ class Preferences(NamedTuple):
     digest: str  # Of the training pairs.
 
 
-def open_pairs(config: Config, tokenizer: Tokenizer) -> Preferences:
+def open_pairs(config: Config, tokenizer: Tokenizer, dataset: Dataset | None) -> Preferences:
     """Reads and tokenizes all the pairs."""
     keys = config.data
     evaluated = config.run.eval_interval > 0
     if misplaced := config.changed().keys() & _ONLY_FOR_PLAIN_TEXT:
         raise Refusal(f"{min(misplaced)} does not apply with use_dpo=true. Leave it out.")
 
-    train = _read(config, tokenizer, "train")
+    train = _read(config, tokenizer, "train", dataset)
     held_out: list[Pair] = []
     if keys.eval_holdout_fraction:
         train, held_out = preference_pairs.hold_out(train, keys.eval_holdout_fraction, keys.data_shuffle_seed)
     elif evaluated:
-        held_out = _read(config, tokenizer, "eval")
+        held_out = _read(config, tokenizer, "eval", dataset)
     if not train or (evaluated and not held_out):
         raise Refusal(f"There are {len(train)} pairs to train on and {len(held_out)} to evaluate. Name more data.")
     for_evaluation = f", and {len(held_out):,} for evaluation" if held_out else ""
@@ -64,10 +65,10 @@ def open_pairs(config: Config, tokenizer: Tokenizer) -> Preferences:
     )
 
 
-def _read(config: Config, tokenizer: Tokenizer, split: str) -> list[Pair]:
+def _read(config: Config, tokenizer: Tokenizer, split: str, dataset: Dataset | None) -> list[Pair]:
     if len(getattr(config.data, f"{split}_data_columns")) not in (2, 3):
         raise Refusal(f"use_dpo=true needs {split}_data_columns=[chosen,rejected] or [prompt,chosen,rejected].")
-    records = read_records(config, split)
+    records = read_records(config, split, dataset)
     pairs, truncated = preference_pairs.tokenize_pairs(
         records, tokenizer, config.tokenizer, config.batch.max_target_length, config.data.use_truncation
     )

@@ -21,69 +21,84 @@ _EXCERPTS = 16  # Of a text that is longer than the budget.
 
 
 def find_tokenizer(config: Config) -> PreparedTokenizer:
-    """The one that the keys name, else the one kept with the loaded weights."""
-    return _fitted(config, _given(config) or tokenizer.load(config.tokenizer))
+    """Returns the tokenizer that the keys name, or else the one that is kept with the loaded weights."""
+    return _prepared(config, _given(config) or tokenizer.load(config.tokenizer))
 
 
 def tokenizer_for(config: Config, corpora: Sequence[Corpus]) -> PreparedTokenizer | None:
-    """For training on `corpora`. Token ids need none; text with no tokenizer, preset or weights gets its own."""
+    """Returns the tokenizer for training on `corpora`.
+
+    Token ids need none. Text gets one of its own, unless something else has fixed the ids already: a named tokenizer,
+    a preset, loaded weights, or token ids in the same mixture.
+    """
+    if given := _given(config):
+        return _prepared(config, given)
     texts = [corpus for corpus in corpora if corpus.is_text]
-    found = _given(config)
-    if not found and texts:
-        weights = config.checkpoint.load_parameters_path or config.checkpoint.load_full_state_path
-        if weights or config.run.model_name != "default" or len(texts) < len(corpora):
-            return find_tokenizer(config)
-        found = _kept_with_run(config) or _trained(config, texts)
-    return _fitted(config, found) if found else None
+    if not texts:
+        return None
+    if _weights_path(config) or config.run.model_name != "default" or len(texts) < len(corpora):
+        return find_tokenizer(config)
+    return _prepared(config, _kept_with_run(config) or _trained(config, texts))
 
 
 def train_model(config: Config, corpora: Sequence[Corpus]) -> bytes:
-    """A SentencePiece model of text from all over the corpora, by their weights, as training will prepare it."""
-    keys, rules = config.tokenizer, TextRules(config.tokenizer)
+    """Returns a SentencePiece model of text from all over the corpora, by weight, as training will prepare it."""
+    budget = config.tokenizer.max_corpus_chars
+    rules = TextRules(config.tokenizer)
+    mixed = heapq.merge(*(_weighted_texts(corpus, budget) for corpus in corpora))
+    texts = (plain for _, text in mixed for plain in rules.split(text)[::2])
+    return sentence_piece.train(texts, config.model.vocab_size, budget, list(rules.markers.values()))
 
-    def sample(corpus: Corpus) -> Iterator[tuple[float, str]]:
-        taken = 0
-        for entry in corpus.entries(Position(), 1, 0):
-            text = str(entry.content)
-            if len(text) > keys.max_corpus_chars:
-                size = keys.max_corpus_chars // _EXCERPTS + 1
-                text = "".join(text[start : start + size] for start in range(0, len(text), len(text) // _EXCERPTS + 1))
-            yield taken / corpus.weight, text
-            taken += len(text)
 
-    texts = (part for _, text in heapq.merge(*map(sample, corpora)) for part in rules.split(text)[::2])
-    return sentence_piece.train(texts, config.model.vocab_size, keys.max_corpus_chars, list(rules.markers.values()))
+def _weighted_texts(corpus: Corpus, budget: int) -> Iterator[tuple[float, str]]:
+    """Yields the corpus's texts in a shuffled order, each after the time at which it is due in a mixture."""
+    chars = 0
+    for entry in corpus.entries(Position(), epochs=1, seed=0):
+        text = str(entry.content)
+        if len(text) > budget:
+            size = budget // _EXCERPTS + 1
+            starts = range(0, len(text), len(text) // _EXCERPTS + 1)
+            text = "".join(text[start : start + size] for start in starts)
+        yield chars / corpus.weight, text
+        chars += len(text)
+
+
+def _weights_path(config: Config) -> str:
+    return config.checkpoint.load_parameters_path or config.checkpoint.load_full_state_path
 
 
 def _given(config: Config) -> Tokenizer | None:
-    keys, weights = config.tokenizer, config.checkpoint.load_parameters_path or config.checkpoint.load_full_state_path
-    run = RunFolder.holding(weights) if weights and not tokenizer.is_named(keys) else None
-    if run and (kept := tokenizer.load_saved(run.tokenizer)):
-        return kept
-    named = tokenizer.is_named(keys) or keys.superset_tokenizers
-    return tokenizer.load(keys, config.data.hf_access_token) if named else None
-
-
-def _kept_with_run(config: Config) -> Tokenizer | None:
-    """Weights that were saved depend on it, whatever has happened to the corpus since."""
-    run = RunFolder.named(config.run) if config.run.run_name else None
-    if run and run.checkpoints.exists() and any(step.name.isdigit() for step in run.checkpoints.iterdir()):
-        return tokenizer.load_saved(run.tokenizer)
+    """Returns the tokenizer that the keys name, directly or through the weights, if they do."""
+    keys = config.tokenizer
+    if _weights_path(config) and not tokenizer.is_named(keys):
+        run = RunFolder.holding(_weights_path(config))
+        if run and (kept := tokenizer.load_saved(run.tokenizer)):
+            return kept
+    if tokenizer.is_named(keys) or keys.superset_tokenizers:
+        return tokenizer.load(keys, config.data.hf_access_token)
     return None
 
 
+def _kept_with_run(config: Config) -> Tokenizer | None:
+    """Returns the run's own tokenizer once saved weights depend on it, whatever has happened to the corpus since."""
+    if not config.run.run_name:
+        return None
+    run = RunFolder.named(config.run)
+    has_checkpoint = run.checkpoints.exists() and any(step.name.isdigit() for step in run.checkpoints.iterdir())
+    return tokenizer.load_saved(run.tokenizer) if has_checkpoint else None
+
+
 def _trained(config: Config, corpora: Sequence[Corpus]) -> Tokenizer:
-    """Kept beside the token cache too, so that `pretokenize`, `inspect_data` and `train` share one."""
+    """Trains a tokenizer. It is kept beside the token cache, for `pretokenize`, `inspect_data` and `train` alike."""
+    vocab_size = config.model.vocab_size
     options = config.tokenizer.model_dump(mode="json", include={"lowercase", "special_markers", "max_corpus_chars"})
-    inputs = [options, config.model.vocab_size, [(describe_corpus(corpus), corpus.weight) for corpus in corpora]]
-    path = (
-        cache_root(config) / f"tokenizer-{xxhash.xxh3_128_hexdigest(json.dumps(inputs, sort_keys=True).encode())}.model"
-    )
+    inputs = [options, vocab_size, [(describe_corpus(corpus), corpus.weight) for corpus in corpora]]
+    digest = xxhash.xxh3_128_hexdigest(json.dumps(inputs, sort_keys=True).encode())
+    path = cache_root(config) / f"tokenizer-{digest}.model"
     if not path.exists() or config.data.rebuild_token_cache:
-        console.say(
-            f"tokenizer: none is named, so one is trained on the corpus, for vocab_size={config.model.vocab_size}"
-        )
-        model, draft = train_model(config, corpora), path.with_suffix(f".{os.urandom(8).hex()}")
+        console.say(f"tokenizer: none is named, so one is trained on the corpus, for vocab_size={vocab_size}")
+        model = train_model(config, corpora)
+        draft = path.with_suffix(f".{os.urandom(8).hex()}")  # Several hosts may write at once.
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             draft.write_bytes(model)
@@ -97,7 +112,7 @@ def _trained(config: Config, corpora: Sequence[Corpus]) -> Tokenizer:
     return trained
 
 
-def _fitted(config: Config, found: Tokenizer) -> PreparedTokenizer:
+def _prepared(config: Config, found: Tokenizer) -> PreparedTokenizer:
     if found.vocab_size > config.model.vocab_size:
         raise Refusal(
             f"The tokenizer has {found.vocab_size} tokens, but vocab_size={config.model.vocab_size}. "

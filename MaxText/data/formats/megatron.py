@@ -1,0 +1,67 @@
+"""Megatron's token files: a .bin of ids, and an .idx beside it.
+
+After its header, the index has three arrays: each sequence's length (int32), each sequence's offset in bytes (int64),
+and each document's first sequence, followed by the number of sequences (int64).
+"""
+
+import dataclasses
+import struct
+
+import numpy as np
+
+from MaxText import storage
+from MaxText.data.corpus.files import File, StoredArray
+from MaxText.data.order.packing import TokenShard
+from MaxText.errors import Refusal
+
+_HEADER = struct.Struct("<9sQBQQ")
+_MAGIC = b"MMIDIDX\0\0"
+_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+
+
+def find(prefix: str) -> File:
+    """Returns the .bin file of a prefix, with its index as its detail."""
+    for path in (f"{prefix}.bin", f"{prefix}.idx"):
+        if not storage.is_file(path):
+            raise Refusal(f"{path} is missing. Megatron's tokens need a .bin and an .idx file side by side.")
+    return dataclasses.replace(File.at(f"{prefix}.bin"), format="megatron", detail=File.at(f"{prefix}.idx"))
+
+
+def open_tokens(file: File) -> TokenShard:
+    index: File = file.detail
+    header = storage.read_range(index.path, 0, _HEADER.size).ljust(_HEADER.size)
+    magic, version, dtype_code, sequences, bounds = _HEADER.unpack(header)
+    if magic != _MAGIC or version != 1 or dtype_code not in _DTYPES:
+        raise Refusal(f"{index.path} is not a Megatron index of version 1 over integer tokens. Check the file.")
+    if not bounds or index.size < _HEADER.size + 12 * sequences + 8 * bounds:
+        raise Refusal(f"{index.path} is cut short. Copy it again.")
+
+    dtype = np.dtype(_DTYPES[dtype_code])
+    lengths = StoredArray(index, "<i4", _HEADER.size, sequences)
+    offsets = StoredArray(index, "<i8", _HEADER.size + 4 * sequences, sequences)
+    first_sequences = StoredArray(index, "<i8", _HEADER.size + 12 * sequences, bounds)
+    expected_size = int(offsets[-1:][0]) + int(lengths[-1:][0]) * dtype.itemsize if sequences else 0
+    if file.size != expected_size:
+        raise Refusal(f"{file.path} has {file.size} bytes, but its index describes {expected_size}. Copy both again.")
+
+    tokens = StoredArray(file, dtype, 0, file.size // dtype.itemsize)
+    return TokenShard(tokens, _Bounds(first_sequences, offsets, dtype.itemsize, len(tokens)), name=file.path)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Bounds:
+    """The place of each document's first token. It is read as it is needed, since an index can hold billions."""
+
+    first_sequences: StoredArray
+    offsets: StoredArray
+    token_bytes: int
+    tokens: int
+
+    def __len__(self) -> int:
+        return len(self.first_sequences)
+
+    def __getitem__(self, wanted: slice) -> np.ndarray:
+        sequences = self.first_sequences[wanted]
+        starts = self.offsets[int(sequences[0]) : int(sequences[-1]) + 1] // self.token_bytes
+        # The last bound names a sequence past the end, which would start after the last token.
+        return np.append(starts, self.tokens)[sequences - sequences[0]]

@@ -1,0 +1,175 @@
+"""Chooses how corpora become batches: by index, from token files or the cache, or streamed."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Sequence
+
+from MaxText import console
+from MaxText.data.batch import Source
+from MaxText.data.corpus.cache import TokenCache
+from MaxText.data.corpus.corpus import Corpus
+from MaxText.data.corpus.tokenize import Encoder
+from MaxText.data.formats import table
+from MaxText.data.loader import EvaluationLoader, TrainingLoader
+from MaxText.data.order.corpus_streams import CorpusStreams
+from MaxText.data.order.indexed import IndexedSource
+from MaxText.data.order.packing import PackedSequences, Packing, TokenShard, check_ids
+from MaxText.data.order.streaming import StreamedSource
+from MaxText.errors import Refusal
+from MaxText.parallel import hosts
+from MaxText.pyconfig import Config
+from MaxText.run.inputs.corpora import cache_root
+
+_SMALL_BYTES = 2**26  # token_cache=auto tokenizes this much before the first step, at most.
+# So many ids, from the start of so many token files, are checked before training. The rest are as they are read.
+_CHECKED_IDS = 2**22
+_CHECKED_FILES = 16
+_EVALUATION_BUFFER = 16  # Sequences. They are not shuffled, so a few are enough.
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """The corpora of training or those of evaluation, and the loader that the keys make of them."""
+
+    config: Config
+    corpora: Sequence[Corpus]
+    encoder: Encoder | None
+    is_training: bool
+
+    def training_loader(self) -> Source:
+        indexed = functools.cache(self.indexed)
+        streamed = functools.cache(self._streamed)
+        return TrainingLoader(
+            fresh=indexed() if self._is_indexed() else streamed(),
+            resumed={"rows": indexed, "streams": streamed},
+            epochs=self._epochs,
+            hosts_per_reader=self.config.data.expansion_factor_real_data,
+            has_mask_columns=any(corpus.has_mask_columns for corpus in self.corpora),
+        )
+
+    def evaluation_loader(self) -> Source:
+        source = self.indexed() if self._is_indexed() else self._streamed()
+        return EvaluationLoader(source, self.config.data.max_eval_tokens, self.config.data.expansion_factor_real_data)
+
+    def indexed(self) -> IndexedSource:
+        """Returns the source that reads by index, after building the caches that are missing."""
+        keys = self.config.data
+        packed = {corpus.name: self._packed(corpus) for corpus in self.corpora}
+        # It is sequences that alternate, so a weight in documents or tokens becomes one in sequences.
+        weights = []
+        for corpus in self.corpora:
+            sequences = packed[corpus.name]
+            amount = sequences.targets if keys.data_mixture_unit == "token" else sequences.documents
+            weights.append(corpus.weight * len(sequences) / amount)
+        unused = [key for key in ("shuffle_buffer_size", "data_streams") if key in self.config.changed()]
+        if unused and self.is_training:
+            console.say(f"note: {', '.join(unused)} has no effect: tokens with an index are shuffled as a whole.")
+        return IndexedSource(packed, weights, self._seed, self._epochs, keys.grain_worker_count)
+
+    def _streamed(self) -> Source:
+        keys = self.config.data
+        files = sum(len(corpus.files) for corpus in self.corpora)
+        console.say(f"{self._name} data: streamed from {files:,} file(s)")
+        if keys.rebuild_token_cache and self.is_training:
+            console.say("note: rebuild_token_cache has no effect on streamed data. Set token_cache=true to build one.")
+        streams = CorpusStreams(
+            corpora=self.corpora,
+            encoder=self.encoder,
+            packing=self._packing,
+            seed=self._seed,
+            epochs=self._epochs,
+            by_token=keys.data_mixture_unit == "token",
+            buffer_sequences=keys.shuffle_buffer_size if self.is_training else _EVALUATION_BUFFER,
+            # One stream makes the sequences of an evaluation the same for any batch size.
+            wanted_streams=keys.data_streams if self.is_training else 1,
+        )
+        return StreamedSource(streams, self._packing.length, self._packing.has_segments, keys.grain_worker_count)
+
+    def _is_indexed(self) -> bool:
+        keys = self.config.data
+        need_cache = [corpus for corpus in self.corpora if not corpus.has_token_files]
+        if not need_cache:
+            return True
+        if keys.token_cache != "auto":
+            return keys.token_cache is True
+        if any(map(self._varies, need_cache)):
+            return False
+        missing = [corpus for corpus in need_cache if keys.rebuild_token_cache or not self._cache(corpus).is_complete()]
+        files = [file for corpus in missing for file in corpus.files]
+        # A stream would have to tokenize a text file whole before its first step, too.
+        largest_text = max((file.size for file in files if file.format == "text"), default=0)
+        is_small = sum(file.size for file in files) - largest_text <= _SMALL_BYTES
+        is_local = not any(file.remote for file in files)
+        return all(hosts.gather(is_small and is_local))  # Only some hosts may have a cache, and all must read alike.
+
+    def _packed(self, corpus: Corpus) -> PackedSequences:
+        keys = self.config.data
+        if self._varies(corpus):
+            raise Refusal(
+                f"{corpus.key} gets other tokens in each epoch, from tokenizer_dropout or a superset's random choice "
+                "of member, and a cache cannot hold that. Stream it, with token_cache=auto."
+            )
+        if corpus.has_token_files:
+            sequences = PackedSequences(_token_shards(corpus), self._packing, vocab_size=corpus.vocab_size)
+        else:
+            workers = keys.grain_worker_count if "grain_worker_count" in self.config.given else _cores()
+            sequences = PackedSequences([self._cache(corpus).open(workers, keys.rebuild_token_cache)], self._packing)
+        if not len(sequences):
+            raise corpus.empty()
+        self._describe(corpus, sequences)
+        return sequences
+
+    def _describe(self, corpus: Corpus, sequences: PackedSequences) -> None:
+        title = f"{self._name} data {corpus.name}".strip()
+        line = f"{title}: {sequences.documents:,} documents, {sequences.tokens:,} tokens, {len(sequences):,} sequences"
+        first_tokens = 1 if self._packing.joined else sequences.documents  # They are no targets in any case.
+        if truncated := sequences.tokens - first_tokens - sequences.targets:
+            line += f"; use_truncation leaves out {truncated:,} tokens"
+        console.say(line)
+
+    def _varies(self, corpus: Corpus) -> bool:
+        return self.is_training and self.encoder is not None and self.encoder.varies(corpus)
+
+    def _cache(self, corpus: Corpus) -> TokenCache:
+        return TokenCache(cache_root(self.config), corpus, self.encoder)
+
+    @property
+    def _name(self) -> str:
+        return "train" if self.is_training else "eval"
+
+    @property
+    def _packing(self) -> Packing:
+        keys = self.config.data
+        return Packing(
+            self.config.batch.max_target_length,
+            packing=keys.packing,
+            separate=keys.mask_across_documents,
+            truncated=keys.use_truncation,
+        )
+
+    @property
+    def _seed(self) -> int | None:
+        is_shuffled = self.is_training and self.config.data.enable_data_shuffling
+        return self.config.data.data_shuffle_seed if is_shuffled else None
+
+    @property
+    def _epochs(self) -> int:
+        return self.config.data.num_epoch if self.is_training else 1
+
+
+def _token_shards(corpus: Corpus) -> list[TokenShard]:
+    checked_ids = _CHECKED_IDS // min(len(corpus.files), _CHECKED_FILES)
+    shards = []
+    for index, file in enumerate(corpus.files):
+        shard = table.open_tokens(file)
+        if index < _CHECKED_FILES:
+            check_ids(shard.tokens[:checked_ids], corpus.vocab_size, file.path)
+        if corpus.holdout:
+            shard = shard._replace(keeps=functools.partial(corpus.holdout.keeps_stored, file.size))
+        shards.append(shard)
+    return shards
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
