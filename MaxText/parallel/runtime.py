@@ -6,6 +6,7 @@ import importlib.util
 import logging
 import os
 import pkgutil
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,6 +28,7 @@ _WITHOUT_A_TPU = {
 # All that `start` changes, and so all that `as_guest` puts back.
 _SETTINGS = ("jax_debug_log_modules", "jax_compilation_cache_dir", "jax_enable_compilation_cache", "jax_platforms")
 _VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", *_GPU_MEMORY_VARIABLES, *_WITHOUT_A_TPU)
+_SET_BY_LIBRARIES = ("CRC32C_SW_MODE", "WANDB_SERVICE")  # By tensorboardX and by wandb.
 
 _is_guest = contextvars.ContextVar("is_guest", default=False)
 
@@ -60,11 +62,11 @@ def start(keys: RuntimeKeys) -> list[Any]:
 def as_guest() -> Iterator[None]:
     """Inside it, `start` leaves the allocator alone. Afterwards, what else it has set is as it was before."""
     settings = {name: jax.config.values[name] for name in _SETTINGS}
-    variables = {name: os.environ.get(name) for name in _VARIABLES}
+    variables = {name: os.environ.get(name) for name in (*_VARIABLES, *_SET_BY_LIBRARIES)}
     absl_level = logging.getLogger("absl").level
     token = _is_guest.set(True)
     try:
-        with heap.left_alone():
+        with heap.left_alone(), _root_logger_left_alone(), warnings.catch_warnings():  # Imports add filters.
             yield
     finally:
         _is_guest.reset(token)
@@ -77,6 +79,17 @@ def as_guest() -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+@contextlib.contextmanager
+def _root_logger_left_alone() -> Iterator[None]:
+    """Orbax logs through absl, which calls `logging.basicConfig`. The caller's own call would then do nothing."""
+    had_handlers = bool(logging.root.handlers)
+    try:
+        yield
+    finally:
+        if not had_handlers and logging.root.handlers:
+            logging.root.removeHandler(logging.root.handlers[0])
 
 
 def is_guest() -> bool:

@@ -5,6 +5,7 @@ import importlib.util
 import json
 import re
 import socket
+import sys
 import tempfile
 import time
 from collections.abc import Sequence
@@ -145,6 +146,9 @@ class WandbSink:
         import wandb
 
         folder = tempfile.gettempdir() if storage.is_remote(attempt.folder) else str(attempt.folder)
+        # wandb replaces these two for good, to learn the exit code. `finish` tells it that instead.
+        stack.callback(setattr, sys, "exit", sys.exit)
+        stack.callback(setattr, sys, "excepthook", sys.excepthook)
         try:
             self._run = wandb.init(
                 project=project, name=attempt.folder.name, id=attempt.run_id, dir=folder, resume="allow"

@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+import subprocess
+import sys
 import threading
 from unittest import mock
 
@@ -133,4 +135,33 @@ def test_a_run_imports_no_library_that_it_does_not_use(run):
         "train", *kit.arguments(run.keys(enable_checkpointing=False)), env={"PYTHONPROFILEIMPORTTIME": "1"}
     )
     imported = {line.rpartition("|")[2].strip() for line in kit.finish(command).splitlines()}
-    assert imported & {"jax", "orbax.checkpoint", "tensorboardX", "prometheus_client", "wandb", "gcsfs"} == {"jax"}
+    # Grain imports Orbax by itself, so our module that uses Orbax stands for it.
+    unused = {"MaxText.checkpoint.arrays", "tensorboardX", "prometheus_client", "pygal", "wandb", "gcsfs"}
+    assert "jax" in imported
+    assert not imported & unused
+
+
+SAVE_AND_RESUME = """
+import logging, os, sys, warnings
+from MaxText.parallel import runtime
+from tests import kit
+
+def process_state():
+    loggers = [logging.getLogger(name) for name in (None, "absl", "asyncio")]
+    logs = [(logger.level, list(logger.handlers), list(logger.filters)) for logger in loggers]
+    return logs, list(warnings.filters), sys.unraisablehook, dict(os.environ)
+
+before = process_state()
+with runtime.as_guest():
+    for _ in range(2):
+        kit.train(sys.argv[1], enable_tensorboard=True)
+for index, (was, now) in enumerate(zip(before, process_state())):
+    assert was == now, f"part {index} of the process's state has changed"
+"""
+
+
+@pytest.mark.slow
+def test_saving_and_resuming_leave_the_callers_process_as_it_was(tmp_path):
+    """In a process of its own, since most changes would come with the first import of a library."""
+    result = subprocess.run([sys.executable, "-c", SAVE_AND_RESUME, tmp_path], cwd=kit.ROOT, capture_output=True)
+    assert result.returncode == 0, result.stderr.decode()

@@ -3,6 +3,7 @@
 import json
 import socket
 import struct
+import sys
 import time
 import urllib.request
 from unittest import mock
@@ -126,7 +127,9 @@ def test_wandb_gets_every_step_and_no_secret(run, monkeypatch):
     pytest.importorskip("wandb")
     for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "CACHE_DIR": str(run.folder)}.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
+    hooks = sys.exit, sys.excepthook
     run.train(wandb_project="looms", hf_access_token="hush-hush")
+    assert (sys.exit, sys.excepthook) == hooks
     [log] = (run.path / "wandb").glob("offline-run-*/*.wandb")
     content = log.read_bytes()
     assert b"looms" in content and b"base_emb_dim" in content and b"hush-hush" not in content
