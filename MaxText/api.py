@@ -1,34 +1,103 @@
-"""The public Python interface. Keys are those of configs/base.yml. Bad input raises `Refusal`."""
+"""The public Python interface. docs/extending.md explains the ways to extend a run.
+
+Keys are those of configs/base.yml. Bad input raises `Refusal`, and a fault during a run raises `RunFailure`.
+These functions are guests: they leave the process's settings, handlers and environment as they found them.
+"""
 
 import dataclasses
 import os
+from collections.abc import Iterable
 from typing import Any
 
+import optax
+
+from MaxText import plugins
+from MaxText.data.batch import Batch
 from MaxText.errors import Refusal, RunFailure
+from MaxText.model.user_mixer import Mixer, Weight
+from MaxText.parallel import runtime
+from MaxText.plugins import Keys, Plugin
 from MaxText.pyconfig import Request
+from MaxText.run import extensions
 from MaxText.run.config import config_for_trained, config_for_training
 from MaxText.run.folder import RunFolder
 from MaxText.run.train import train_run
 from MaxText.run.trained.model import Model
+from MaxText.training.schedule import SCHEDULE_KEYS
+from MaxText.training.user_callbacks import Event, UserCallback
+from MaxText.training.user_objective import LossFunction, Objective, Output
 
-__all__ = ["Model", "Refusal", "RunFailure", "TrainResult", "load", "train"]
+__all__ = [
+    "Batch",
+    "Event",
+    "Keys",
+    "Mixer",
+    "Model",
+    "Objective",
+    "Output",
+    "Plugin",
+    "Refusal",
+    "RunFailure",
+    "TrainResult",
+    "Weight",
+    "load",
+    "train",
+]
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainResult:
+    """Where a run is kept, and how far it has come."""
+
     folder: str
     steps: int  # Completed in the whole run.
     loss: float | None  # Of the last step; None if this call ran none.
     eval_loss: float | None
 
 
-def train(config: str | os.PathLike[str] = "base.yml", **keys: Any) -> TrainResult:
-    """Trains, or resumes the run of that name."""
-    resolved = config_for_training(Request(os.fspath(config), keys))
-    progress = train_run(resolved)
+def train(
+    config: str | os.PathLike[str] = "base.yml",
+    *,
+    callbacks: Iterable[UserCallback] = (),
+    optimizer: optax.GradientTransformation | None = None,
+    dataset: Any = None,
+    objective: LossFunction | Objective | None = None,
+    **keys: Any,
+) -> TrainResult:
+    """Trains, or resumes the run of that name. A resume needs the same `optimizer`, `dataset` and `objective`.
+
+    Args:
+        config: A YAML file of keys.
+        callbacks: Functions that are called with an `Event` after each step.
+        optimizer: An Optax transformation with its own learning rate.
+        dataset: A Grain `MapDataset`, or any sequence, of texts or id sequences. It is shuffled, packed and resumed
+            as a file is.
+        objective: `loss(output, batch)`, which takes an `Output` and a `Batch` and returns each token's loss
+            [batch, length], or that and a dict of further such arrays to log. Wrap it in `Objective` to add teachers.
+        **keys: Keys, which win over the file's.
+    """
+    if callable(callbacks):
+        raise Refusal("callbacks takes a list of functions. Write callbacks=[f].")
+    passed = plugins.Extensions(callbacks=[_returning(callback) for callback in callbacks])
+    for part, value in {"optimizer": optimizer, "dataset": dataset, "objective": objective}.items():
+        if value is not None:
+            passed.replace(part, f"api.train({part}=)", _returning(value))
+
+    with runtime.as_guest(), plugins.loaded(Request(os.fspath(config), keys, passed)) as request:
+        resolved = config_for_training(request)
+        if optimizer is not None:
+            extensions.warn_of_idle_keys(resolved, SCHEDULE_KEYS, "api.train(optimizer=)")
+        progress = train_run(resolved)
     return TrainResult(str(RunFolder.named(resolved.run).path), progress.steps, progress.loss, progress.eval_loss)
 
 
 def load(source: str | os.PathLike[str], **keys: Any) -> Model:
-    """Opens a run folder or a checkpoint folder."""
-    return Model(config_for_trained(Request(overrides=keys | {"load_parameters_path": os.fspath(source)})))
+    """Opens a run folder, a checkpoint folder, a Hugging Face folder or a hub name."""
+    overrides = keys | {"load_parameters_path": os.fspath(source)}
+    with runtime.as_guest(), plugins.loaded(Request(overrides=overrides)) as request:
+        return Model(config_for_trained(request))
+
+
+def _returning(value: Any) -> Any:
+    """Returns a maker, as a plug-in would register it, for something that is already made."""
+    return lambda *_: value

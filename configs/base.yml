@@ -14,7 +14,7 @@ eval_steps: -1  # Batches per evaluation. -1: the whole evaluation set.
 target_eval_loss: 0.0  # Stop once the evaluation loss is at or under this. 0: never.
 reuse_example_batch: 0  # 1 trains on the first batch over and over, to time the step without the loader.
 log_config: true  # Print the keys that differ from this file at start-up.
-plugins: []  # Modules or .py files that are imported first, and may register keys and extensions.
+plugins: []  # Modules or .py files whose register(plugin) adds keys, formats, mixers, callbacks, an optimizer, a loss or data.
 
 ## Batch
 per_device_batch_size: 12.0  # Rows per device in one micro batch; may be a fraction. When decoding, prompts that run together.
@@ -50,6 +50,7 @@ fused_mlp: false  # Store the feed-forward input projections as one.
 param_scan_axis: 1  # Position of the layer axis in stacked weights: 0 or 1.
 use_iota_embed: false  # Look tokens up by a one-hot product, which shards well over the vocabulary.
 attention_type: global  # global, local_sliding or mla.
+token_mixers: []  # A pattern that repeats through the layers, of attention and the mixers that plug-ins add. Empty: attention.
 sliding_window_size: 0  # Keys that a query sees in a local layer, itself included.
 attn_logits_soft_cap: 0.0  # Bounds attention scores by cap * tanh(score / cap). 0: off.
 final_logits_soft_cap: 0.0  # The same bound on the output logits. 0: off.

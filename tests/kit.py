@@ -160,7 +160,7 @@ def cached_logits(model, params, tokens, prompt, **form):
 
     @jax.jit
     def start(entries):
-        caches = (KVCache.empty(block.attention, form, 1).resized(tokens.shape[1]) for block in model.spec.blocks)
+        caches = (KVCache.empty(block.mixer, form, 1).resized(tokens.shape[1]) for block in model.spec.blocks)
         return [cache.with_prompt(0, own, prompt) for cache, own in zip(caches, entries, strict=True)]
 
     pieces, caches = [hidden], start(entries)

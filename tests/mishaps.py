@@ -10,15 +10,18 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from MaxText import cli
+from MaxText import api, cli
 from MaxText.data.batch import Source
 from MaxText.model.transformer import Transformer
+from MaxText.plugins import extensions_of
 from MaxText.run import train as training
 from MaxText.telemetry.recorder import Recorder
 from tests import kit
 
-_compiled, _drawn = {}, {}
-_compile, _draw = training.compiled_step, Transformer.init
+_compiled = {}
+_drawn = {}
+_compile = training.compiled_step
+_draw = Transformer.init
 
 
 @dataclasses.dataclass
@@ -37,13 +40,14 @@ class Run:
 
     def train(self, exit_code=0, devices=1, **keys):
         arguments = kit.arguments(self.keys(**{"per_device_batch_size": kit.ROWS / devices} | keys))
-        with (
-            kit.on_devices(devices),
-            mock.patch.object(training, "compiled_step", _compiled_once),
-            mock.patch.object(Transformer, "init", _drawn_once),
-        ):
+        with kit.on_devices(devices), _sharing_programs():
             assert cli.main(["train", *arguments]) == exit_code
         return self
+
+    def through_api(self, **arguments):
+        """Returns what `api.train` does. It takes the extensions too."""
+        with kit.on_devices(1), _sharing_programs():
+            return api.train(**self.keys(**arguments))
 
     def checkpoint(self, step):
         return self.path / "checkpoints" / str(step)
@@ -69,10 +73,21 @@ class Run:
         return copy
 
 
+@contextlib.contextmanager
+def _sharing_programs():
+    with (
+        mock.patch.object(training, "compiled_step", _compiled_once),
+        mock.patch.object(Transformer, "init", _drawn_once),
+    ):
+        yield
+
+
 def _compiled_once(job):
     """Tracing is most of a tiny run's time, so runs that differ only in keys outside the step share it."""
     config = job.config
-    outside = {"run_name", "base_output_directory", "eval_interval", "target_eval_loss"}
+    if extensions_of(config).replacements.keys() - {"dataset"}:
+        return _compile(job)
+    outside = {"run_name", "base_output_directory", "eval_interval", "eval_steps", "target_eval_loss", "plugins"}
     outside |= set(config.flat("checkpoint", "telemetry", "data", "tokenizer")) - {"record_internal_nn_metrics"}
     keys = {key: value for key, value in config.flat().items() if key not in outside}
     name = json.dumps([keys, job.model.execution.packed, job.model.execution.layout.mesh.size])
@@ -128,11 +143,12 @@ def with_batches(change, source="train"):
 
     class Changed(Source):
         def __init__(self, inner):
-            self.inner, self.packed = inner, inner.packed
+            self.inner = inner
+            self.packed = inner.packed
 
         def batches(self, *arguments):
-            for index, delivery in enumerate(self.inner.batches(*arguments)):
-                yield delivery._replace(batch=change(index, delivery.batch))
+            for index, loaded in enumerate(self.inner.batches(*arguments)):
+                yield loaded._replace(batch=change(index, loaded.batch))
 
     def opened(*arguments):
         data = open_data(*arguments)
@@ -165,7 +181,7 @@ def largest_file(folder):
 
 
 def arrays(checkpoint):
-    """As any program with Orbax would read them."""
+    """Returns a checkpoint's arrays by name, as any program with Orbax would read them."""
     import orbax.checkpoint as ocp
 
     reader = ocp.PyTreeCheckpointer()

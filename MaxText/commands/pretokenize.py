@@ -8,19 +8,22 @@ maxloom pretokenize grain_train_files='corpus/*.jsonl.zst' tokenizer_path=my.mod
 from MaxText import console
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Request, load
+from MaxText.run import extensions
 from MaxText.run.config import config_for_training
 from MaxText.run.inputs.corpora import cache_root, source_key
 from MaxText.run.inputs.loader import open_splits
 
 
 def run(request: Request) -> None:
-    source_key(load(request))  # Without data, `config_for_training` would choose the demo.
+    given = load(request)
+    source_key(given, extensions.dataset(given))  # Without data, `config_for_training` would choose the demo.
     config = config_for_training(request)
     keys = config.data
     if keys.token_cache is False:
         raise Refusal("token_cache=false, so training would not read the cache. Leave it unset.")
     has_evaluation = keys.grain_eval_files or keys.hf_eval_files or keys.hf_eval_split or keys.eval_holdout_fraction
-    training, evaluation = open_splits(config, bool(has_evaluation) or config.run.eval_interval > 0)
+    evaluated = bool(has_evaluation) or config.run.eval_interval > 0
+    training, evaluation = open_splits(config, evaluated, extensions.dataset(config))
     training.indexed()
     if evaluation:
         evaluation.indexed()

@@ -4,6 +4,7 @@ maxloom train run_name=demo
 maxloom train run_name=mine grain_train_files='corpus/*.jsonl' tokenizer_path=my.model steps=1000
 """
 
+import json
 import os
 import shlex
 import sys
@@ -19,19 +20,23 @@ from MaxText.run.train import train_run
 def run(request: Request) -> None:
     mute_echoes_of_failed_writes()
     config = config_for_training(request)
-    progress, folder = train_run(config), RunFolder.named(config.run)
+    progress = train_run(config)
+    folder = RunFolder.named(config.run)
     console.say(f"Trained {progress.steps} steps. The run is in {folder.path}")
     if config.checkpoint.enable_checkpointing and folder.tokenizer.exists():
         console.say(f"Sample from it with:\n  {_decode_command(config)}")
 
 
 def _decode_command(config: Config) -> str:
-    """One that works as printed, from this folder, however maxloom was installed."""
+    """Returns a command that works as printed, from this folder, however maxloom was installed."""
     script = os.path.join(os.path.dirname(os.path.dirname(__file__)), "decode.py")
     program = [_short(sys.executable), _short(script), "configs/base.yml"]
     changed = config.changed()
     keys = [f"{key}={changed[key]}" for key in ("run_name", "base_output_directory", "prompt") if key in changed]
-    if config.decode.max_prefill_predict_length > (half := config.batch.max_target_length // 2):
+    if config.model.token_mixers and config.run.plugins:
+        keys.append(f"plugins={json.dumps(config.run.plugins)}")
+    half = config.batch.max_target_length // 2
+    if config.decode.max_prefill_predict_length > half:
         keys.append(f"max_prefill_predict_length={half}")
     return shlex.join([*program, *keys])
 

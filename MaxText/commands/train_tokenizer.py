@@ -8,6 +8,7 @@ from etils import epath
 from MaxText import console
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Request, load
+from MaxText.run import extensions
 from MaxText.run.inputs.corpora import train_corpora
 from MaxText.run.inputs.tokenizer import train_model
 from MaxText.tokenizer.sentence_piece import SentencePieceTokenizer
@@ -22,7 +23,7 @@ def run(request: Request) -> None:
     path = epath.Path(config.tokenizer.tokenizer_path).expanduser()
     if path.exists():
         raise Refusal(f"{path} exists, and runs may depend on it. Remove it, or choose another tokenizer_path.")
-    texts = [corpus for corpus in train_corpora(config) if corpus.is_text]
+    texts = [corpus for corpus in train_corpora(config, extensions.dataset(config)) if corpus.is_text]
     if not texts:
         raise Refusal("train_tokenizer needs text, but the training data holds token ids. Name the text instead.")
     model = train_model(config, texts)

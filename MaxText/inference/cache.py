@@ -6,7 +6,7 @@ token at position p is kept at index p; in a sliding window, at p modulo the win
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jax import lax
 from MaxText.inference.quantized import Quantized, quantize
 from MaxText.kernels.attention import AttentionKernel
 from MaxText.kernels.attention.options import MASKED, AttentionOptions
-from MaxText.model.spec import AttentionSpec
+from MaxText.model.spec import AttentionSpec, MixerSpec
 from MaxText.parallel.layout import Layout
 from MaxText.pyconfig.sections.inference import DecodeKeys
 
@@ -77,6 +77,10 @@ class PromptCache(NamedTuple):
     ) -> tuple[jax.Array, "PromptCache"]:
         return self.kernel(query, key, value, None, options), self._replace(entries=(key, value))
 
+    def recent_inputs(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, "PromptCache"]:
+        """The inputs take the place of the keys. The values, which no cache reads, are a single channel."""
+        return x, positions, self._replace(entries=(x[:, :, None], x[:, :, None, :1]))
+
 
 class _OnlineSoftmax(NamedTuple):
     """Attention over the blocks of keys so far. The output is `weighted_values / denominator`."""
@@ -92,14 +96,13 @@ class KVCache:
     """One layer's cache, for all slots. Latent attention stores no values: they are its keys' leading channels."""
 
     stored: list[list[jax.Array]]  # The keys, then any values; each as `CacheFormat.encode` gives it.
-    spec: AttentionSpec = dataclasses.field(metadata={"static": True})
+    spec: MixerSpec = dataclasses.field(metadata={"static": True})
     format: CacheFormat = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def empty(cls, spec: AttentionSpec, format: CacheFormat, slots: int) -> "KVCache":
+    def empty(cls, spec: MixerSpec, format: CacheFormat, slots: int) -> "KVCache":
         """Returns a cache of length 1."""
-        shapes = spec.cached_shapes[:1] if spec.latent else spec.cached_shapes
-        return cls([format.encode(jnp.zeros((slots, 1, *shape))) for shape in shapes], spec, format)
+        return cls([format.encode(jnp.zeros((slots, 1, *shape))) for shape in spec.cached_shapes], spec, format)
 
     @property
     def length(self) -> int:
@@ -139,6 +142,18 @@ class KVCache:
         output = cache._attend_to_stored(grouped_query, positions, options)
         return output.astype(query.dtype).reshape(slots, 1, heads, -1), cache
 
+    def recent_inputs(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, "KVCache"]:
+        """Adds `x` [slots, 1, embed] as a key, for a mixer that is not attention.
+
+        Returns all that the slots hold in order, [slots, length, embed], its positions, and the new cache.
+        """
+        indices = positions[:, 0] % self.length
+        cache = self._updated([x[:, :, None]], lambda old, new: self._set_tokens(old, new, indices))
+        stored = self.format.decode(cache.stored[0])
+        inputs = jnp.moveaxis(stored, range(4), self.format.order).squeeze(_HEAD)
+        held_positions = jnp.maximum(positions - self.length + 1, 0) + jnp.arange(self.length)
+        return jnp.take_along_axis(inputs, held_positions[..., None] % self.length, axis=1), held_positions, cache
+
     def _updated(self, entries: Sequence[jax.Array], write: Callable[[jax.Array, jax.Array], jax.Array]) -> "KVCache":
         """Returns the cache with `write(old, new)` in place of each stored array. `entries` are keys and values."""
         new = [self.format.encode(x) for x in entries[: len(self.stored)]]
@@ -162,7 +177,8 @@ class KVCache:
         format = self.format
         block = min(format.block or self.length, self.length)
         stored_axes = "".join("bskd"[axis] for axis in format.order)
-        _, value_channels = self.spec.cached_shapes[1]
+        spec = cast(AttentionSpec, self.spec)
+        value_channels = spec.latent.kv_rank if spec.latent else spec.head_dim
 
         def add_block(number: Any, so_far: _OnlineSoftmax) -> _OnlineSoftmax:
             first = jnp.minimum(number * block, self.length - block)  # The last block may overlap the one before.

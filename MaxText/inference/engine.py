@@ -64,7 +64,7 @@ class Engine:
     def __init__(self, runner: Runner, format: CacheFormat, slots: int) -> None:
         self._runner = runner
         self._slots: list[Generation | None] = [None] * slots
-        self._caches = [_empty_cache(block.attention, format, slots) for block in runner.model.spec.blocks]
+        self._caches = [_empty_cache(block.mixer, format, slots) for block in runner.model.spec.blocks]
         self._cache_length = 0
         self.prefill: Callable[[np.ndarray], Prefill] = runner.prefill  # `SavedPrompts` may take its place.
 

@@ -70,6 +70,9 @@ class LayerCache(Protocol):
     ) -> tuple[jax.Array, Self]:
         """Adds the new keys and values, and attends over all."""
 
+    def recent_inputs(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, Self]:
+        """Adds a mixer's new inputs. Returns a stretch of inputs that holds them, and its consecutive positions."""
+
 
 # A block's by-products, such as the router's counts. Each is a sum over the sequences, or a mean: see `is_mean`.
 Aux = dict[str, Any]

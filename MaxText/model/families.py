@@ -1,13 +1,27 @@
 """Turns the model keys into a `ModelSpec`. The only reader of `decoder_block`."""
 
 import dataclasses
+import math
+from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
 from MaxText.errors import Refusal
 from MaxText.model.idle_keys import announce_idle_keys
 from MaxText.model.pattern import Pattern, repeat_pattern
 from MaxText.model.rope import rope_spec
-from MaxText.model.spec import AttentionSpec, BlockSpec, GroupSpec, LatentSpec, MlpSpec, ModelSpec, MoeSpec, NormSpec
+from MaxText.model.spec import (
+    AttentionSpec,
+    BlockSpec,
+    GroupSpec,
+    LatentSpec,
+    MixerSpec,
+    MlpSpec,
+    ModelSpec,
+    MoeSpec,
+    NormSpec,
+    PluggedInSpec,
+)
+from MaxText.model.user_mixer import Mixer
 from MaxText.pyconfig.section import AutoBool
 from MaxText.pyconfig.sections.model import ExpertKeys, ModelKeys, PositionKeys
 
@@ -57,20 +71,26 @@ class _Sizes(NamedTuple):
     layers: int  # In a family that alternates, pairs of layers.
 
 
-def model_spec(keys: ModelKeys, positions: PositionKeys, experts: ExpertKeys) -> ModelSpec:
+MixerMakers = Mapping[str, Callable[[int], Mixer]]  # By name, each plug-in's mixer as a function of the width.
+
+
+def model_spec(
+    keys: ModelKeys, positions: PositionKeys, experts: ExpertKeys, plugged_in: MixerMakers | None = None
+) -> ModelSpec:
     """Returns the architecture that the keys describe. Refuses keys that contradict each other."""
     if keys.vocab_size == -1:
         raise Refusal("vocab_size=-1 takes the tokenizer's size, but none is named. Set tokenizer_path or vocab_size.")
     family = FAMILIES[keys.decoder_block]
     sizes = _scaled_sizes(keys)
     dense_block = _dense_block(keys, positions, family, sizes)
+    mixers = _mixers(keys, dense_block.attention, family, plugged_in or {}, sizes)
     norm_type = family.norm_type if keys.norm_type == "auto" else keys.norm_type
     zero_centered = _settled(keys.zero_centered_gamma, family.zero_centered_gamma)
     scales_logits = keys.logits_via_embedding and keys.normalize_embedding_logits
     spec = ModelSpec(
         vocab_size=keys.vocab_size,
         embed=sizes.embed,
-        groups=tuple(_groups(dense_block, experts, family, sizes)),
+        groups=tuple(_groups(dense_block, mixers, experts, family, sizes)),
         norm=NormSpec(keys.normalization_layer_epsilon, norm_type == "layer", zero_centered),
         tied_head=keys.logits_via_embedding,
         logits_scale=sizes.embed**-0.5 if scales_logits else 1.0,
@@ -103,11 +123,13 @@ def _scaled_sizes(keys: ModelKeys) -> _Sizes:
     )
 
 
-def _groups(dense_block: BlockSpec, experts: ExpertKeys, family: Family, sizes: _Sizes) -> list[GroupSpec]:
+def _groups(
+    dense_block: BlockSpec, mixers: dict[str, MixerSpec], experts: ExpertKeys, family: Family, sizes: _Sizes
+) -> list[GroupSpec]:
     """Returns the dense layers, then those with experts. The groups' names are MaxText's."""
     blocks_per_layer = 2 if family.alternating else 1
     layers = range(sizes.layers * blocks_per_layer)
-    dense_pattern = _pattern(dense_block, family)
+    dense_pattern = _pattern(dense_block, mixers)
     if experts.num_experts == 1:
         return repeat_pattern("layers", dense_pattern, layers)
 
@@ -117,7 +139,7 @@ def _groups(dense_block: BlockSpec, experts: ExpertKeys, family: Family, sizes: 
             "experts. Lower it."
         )
     prefix = experts.first_num_dense_layers * blocks_per_layer
-    moe_pattern = _pattern(_moe_block(dense_block, experts, family, sizes), family)
+    moe_pattern = _pattern(_moe_block(dense_block, experts, family, sizes), mixers)
     moe_name = "moe_layers" if prefix or family.fine_experts else "layers"
     return [
         *repeat_pattern("dense_layers", dense_pattern, layers[:prefix]),
@@ -236,9 +258,40 @@ def _moe(keys: ExpertKeys, hidden: int, activation: str) -> MoeSpec:
     )
 
 
-def _pattern(block: BlockSpec, family: Family) -> Pattern:
-    """Returns the variants of the block that repeat through the depth."""
-    if not family.alternating:
-        return [("", block)]
-    global_block = dataclasses.replace(block, mixer=dataclasses.replace(block.attention, window=0))
-    return [("_local", block), ("_global", global_block)]
+def _mixers(
+    keys: ModelKeys, attention: AttentionSpec, family: Family, plugged_in: MixerMakers, sizes: _Sizes
+) -> dict[str, MixerSpec]:
+    """Returns the token mixers that repeat through the depth, by the suffix of their blocks' weights."""
+    attentions = {"": attention}
+    if family.alternating:
+        attentions = {"_local": attention, "_global": dataclasses.replace(attention, window=0)}
+    names = keys.token_mixers
+    if set(names) <= {"attention"}:
+        return dict(attentions)
+    if len(names) > (depth := sizes.layers * len(attentions)):
+        raise Refusal(f"token_mixers has {len(names)} entries, but the model has only {depth} layers. Shorten it.")
+
+    mixers: dict[str, MixerSpec] = {}
+    for layer in range(math.lcm(len(names), len(attentions))):
+        name = names[layer % len(names)]
+        if name == "attention":
+            mixers[f"_{layer}"] = list(attentions.values())[layer % len(attentions)]
+        else:
+            mixers[f"_{layer}"] = _plugged_in(name, plugged_in, sizes.embed)
+    return mixers
+
+
+def _plugged_in(name: str, plugged_in: MixerMakers, embed: int) -> PluggedInSpec:
+    if name not in plugged_in:
+        raise Refusal(
+            f"token_mixers names {name}, but the mixers are: {', '.join(['attention', *plugged_in])}. "
+            "Add the plug-in that brings it to plugins."
+        )
+    mixer = plugged_in[name](embed)
+    if not isinstance(mixer, Mixer):
+        raise Refusal(f"The mixer {name} is {mixer!r:.60}. Make it an instance of a subclass of api.Mixer.")
+    return PluggedInSpec(name, embed, mixer.window, mixer)
+
+
+def _pattern(block: BlockSpec, mixers: dict[str, MixerSpec]) -> Pattern:
+    return [(suffix, dataclasses.replace(block, mixer=mixer)) for suffix, mixer in mixers.items()]

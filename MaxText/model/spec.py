@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Literal
 
+from MaxText.errors import Refusal
+from MaxText.model.user_mixer import Mixer
 from MaxText.model.weights import Init
 
 
@@ -62,15 +64,33 @@ class AttentionSpec:
         return self.latent.value_dim if self.latent else self.head_dim
 
     @property
-    def cached_shapes(self) -> tuple[tuple[int, int], tuple[int, int]]:
-        """The [heads, channels] of the key and of the value that one token hands to a `LayerCache`."""
-        if self.latent:
-            return (1, self.latent.kv_rank + self.latent.rotary_dim), (1, self.latent.kv_rank)
+    def cached_shapes(self) -> tuple[tuple[int, int], ...]:
+        """The [heads, channels] of each array that the cache keeps of a token: its key and its value."""
+        if self.latent:  # The value is the key's leading channels.
+            return ((1, self.latent.kv_rank + self.latent.rotary_dim),)
         return (self.kv_heads, self.head_dim), (self.kv_heads, self.head_dim)
 
 
+@dataclasses.dataclass(frozen=True)
+class PluggedInSpec:
+    """A token mixer that a plug-in has added. Its cache holds its inputs."""
+
+    name: str
+    embed: int
+    window: int  # How many tokens an output depends on, its own included. 0: all.
+    definition: Mixer = dataclasses.field(compare=False, repr=False)
+
+    @property
+    def kind(self) -> str:
+        return "plugged_in"
+
+    @property
+    def cached_shapes(self) -> tuple[tuple[int, int], ...]:
+        return ((1, self.embed),)
+
+
 # The spec of any token mixer. Each has `kind`, `window` and `cached_shapes`.
-MixerSpec = AttentionSpec
+MixerSpec = AttentionSpec | PluggedInSpec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,6 +136,11 @@ class BlockSpec:
     @property
     def attention(self) -> AttentionSpec:
         """The mixer, for code that can describe softmax attention alone."""
+        if not isinstance(self.mixer, AttentionSpec):
+            raise Refusal(
+                f"This command knows only attention, and the model has the token mixer {self.mixer.name}. "
+                "Such a model can be trained, compiled, sampled from and served."
+            )
         return self.mixer
 
 

@@ -65,6 +65,8 @@ class Config:
     given: frozenset[str] = frozenset()
     # What to tell the user about MaxText's keys that were given and are not built.
     unbuilt_notes: tuple[str, ...] = ()
+    # The code that plug-ins and `api.train` have added. `plugins.extensions_of` reads it.
+    extensions: Any = dataclasses.field(default=None, compare=False)
 
     def flat(self, *sections: str, secrets: bool = False) -> dict[str, Any]:
         """Returns the keys of the named sections as plain YAML values; if none is named, all keys, plug-ins' too."""
@@ -83,7 +85,8 @@ class Config:
 
     def replace(self, **keys: Any) -> "Config":
         """Returns a checked copy with other values, which the program chose: `given` stays as it is."""
-        return build(self.flat(secrets=True) | keys, self.given, self.unbuilt_notes)
+        config = build(self.flat(secrets=True) | keys, self.given, self.unbuilt_notes)
+        return dataclasses.replace(config, extensions=self.extensions)
 
     def override(self, **keys: Any) -> "Config":
         """Returns a checked copy with other values, which the user chose: they are added to `given`."""

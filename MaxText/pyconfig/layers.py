@@ -60,7 +60,8 @@ def load(request: Request, implied: Mapping[str, Any] | None = None) -> Config:
 
     unbuilt_keys = {key: keys[key] for layer in layers for key in layer.keys if key in keys and not is_key(key)}
     notes = unbuilt.notes_on(unbuilt_keys)
-    return build(keys, frozenset(filter(is_key, given)), tuple(notes))
+    config = build(keys, frozenset(filter(is_key, given)), tuple(notes))
+    return dataclasses.replace(config, extensions=request.extensions)
 
 
 def requested_plugins(request: Request) -> list[str]:

@@ -15,6 +15,7 @@ class Request:
 
     config: str = "base.yml"
     overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    extensions: Any = None  # What plug-ins and `api.train` add, as `plugins.Extensions`. It is handed on to `Config`.
 
     @classmethod
     def parse(cls, arguments: Sequence[str]) -> "Request":

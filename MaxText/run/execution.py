@@ -17,11 +17,12 @@ from MaxText.model.families import model_spec
 from MaxText.model.transformer import Transformer
 from MaxText.parallel.mesh import build_layout, count_slices
 from MaxText.pyconfig import Config
+from MaxText.run.extensions import mixers
 
 
 def build_model(config: Config, devices: Sequence[Any], tokens: int = 0, packed: bool = True) -> Transformer:
     """`tokens` is the size of a training micro batch; without it, the model is for inference."""
-    spec, precision = model_spec(config.model, config.positions, config.experts), config.precision
+    spec, precision = model_spec(config.model, config.positions, config.experts, mixers(config)), config.precision
     layout = build_layout(config.mesh, devices)
     quantized = _quantized_dot(config, count_slices(config.mesh, devices)) if tokens else None
     matmul = Matmul(jnp.dtype(precision.dtype), precision.matmul_precision, layout.platform, quantized)

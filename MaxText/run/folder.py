@@ -15,6 +15,8 @@ from MaxText.pyconfig.sections.run import RunKeys
 
 @dataclasses.dataclass(frozen=True)
 class RunFolder:
+    """`<base_output_directory>/<run_name>`, on a disk or in a bucket."""
+
     path: epath.Path
 
     @classmethod
@@ -25,13 +27,14 @@ class RunFolder:
 
     @classmethod
     def holding(cls, path: str) -> "RunFolder | None":
-        """The run that a path is, or is a checkpoint of."""
+        """Returns the run that a path is, or is a checkpoint of. None if there is no such run."""
         if storage.is_remote(path) and not path.startswith("gs://"):  # Such as a model on a hub.
             return None
         folder = storage.locate(path)
         for candidate in (folder, folder.parent, folder.parent.parent, folder.parent.parent.parent):
             run = cls(candidate)
-            if (folder == candidate or folder.is_relative_to(run.checkpoints)) and run.config.exists():
+            belongs = folder == run.path or folder.is_relative_to(run.checkpoints)
+            if belongs and run.config.exists():
                 return run
         return None
 
@@ -51,4 +54,5 @@ class RunFolder:
         return parse_yaml(self.config.read_text(), str(self.config))
 
     def write_config(self, config: Config) -> None:
-        storage.write(self.config, yaml.safe_dump(config.flat(), sort_keys=False, default_flow_style=None).encode())
+        text = yaml.safe_dump(config.flat(), sort_keys=False, default_flow_style=None)
+        storage.write(self.config, text.encode())

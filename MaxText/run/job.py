@@ -19,14 +19,9 @@ from MaxText.parallel.layout import partition
 from MaxText.parallel.mesh import describe_mesh
 from MaxText.pyconfig import Config, Trait, keys_with
 from MaxText.run.execution import build_model
+from MaxText.run.step import build_train_step
 from MaxText.telemetry.recorder import StepCost
-from MaxText.training.guards import Guard
-from MaxText.training.objective import NextToken
-from MaxText.training.optimizer import build_optimizer
-from MaxText.training.preference import Preference
-from MaxText.training.schedule import learning_rate_schedule
 from MaxText.training.step import TrainStep
-from MaxText.training.trainable import Freeze
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,10 +57,17 @@ class Job:
         return Batch(*(jax.ShapeDtypeStruct(shape, array.dtype, sharding=sharding) for array in Batch.padding(1, 1)))
 
     def step_cost(self) -> StepCost:
-        mesh, spec = self.model.execution.layout.mesh, self.model.spec
+        """Returns one device's work in a step. Frozen weights count as if they trained."""
+        mesh = self.model.execution.layout.mesh
+
+        def flops_of(model: Transformer) -> float:
+            return cost.weight_flops(model.spec) + cost.attention_flops(model.spec, self.config.batch.max_target_length)
+
+        forward_only = [teacher.model for teacher in self.train_step.teachers.values()]
+        if self.config.preference.use_dpo:
+            forward_only.append(self.model)  # The reference model.
+        flops = flops_of(self.model) + sum(flops_of(model) / 3 for model in forward_only)
         tokens = self.plan.tokens / mesh.size
-        flops = cost.weight_flops(spec) + cost.attention_flops(spec, self.config.batch.max_target_length)
-        flops *= 4 / 3 if self.config.preference.use_dpo else 1  # The reference model's forward pass.
         return StepCost(tokens, tokens * flops / 1e12, peak_tflops(mesh.devices.flat[0].device_kind))
 
     def describe(self) -> None:
@@ -114,7 +116,9 @@ def _microbatches(config: Config, model: Transformer, plan: BatchPlan) -> int:
 
 
 def count_steps(config: Config, plan: BatchPlan) -> int:
-    if budget := config.run.max_train_tokens:
+    """Returns the run's length, from `max_train_tokens`, `steps` or the length of the schedule."""
+    budget = config.run.max_train_tokens
+    if budget:
         if budget < plan.tokens:
             raise Refusal(f"max_train_tokens={budget} is less than the {plan.tokens} tokens of one step. Raise it.")
         limit = config.changed().get("steps", -1)
@@ -123,25 +127,3 @@ def count_steps(config: Config, plan: BatchPlan) -> int:
     if steps == -1:
         raise Refusal("steps and learning_rate_schedule_steps are both -1. Set one of them.")
     return steps
-
-
-def build_train_step(config: Config, model: Transformer, plan: BatchPlan, steps: int) -> TrainStep:
-    if config.optimizer.opt_type == "sgd":
-        for key in sorted(key for key in config.changed() if key.startswith(("adam", "mu_"))):
-            console.warn_once(f"{key} has no effect under opt_type=sgd.")
-    keys, objective = config.preference, NextToken(model, config.optimizer.z_loss_multiplier)
-    if keys.use_dpo:
-        objective = Preference(model, beta=keys.dpo_beta, smoothing=keys.dpo_label_smoothing)
-    freeze = Freeze.all_but(config.optimizer.trainable_parameters_mask, model.weights)
-    return TrainStep(
-        model=model,
-        objective=objective,
-        optimizer=build_optimizer(config.optimizer, {"params": freeze.trainable(model.weights)}),
-        schedule=learning_rate_schedule(config.optimizer, steps),
-        guard=Guard(config.guards),
-        freeze=freeze,
-        accumulation=plan.accumulation,
-        clip=config.optimizer.gradient_clipping_threshold,
-        grad_dtype=config.optimizer.grad_dtype,
-        dropout_seed=config.run.init_weights_seed if config.run.enable_dropout else None,
-    )

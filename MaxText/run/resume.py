@@ -16,85 +16,113 @@ from MaxText.data.batch import State
 from MaxText.errors import Refusal
 from MaxText.parallel import hosts
 from MaxText.pyconfig import Trait, keys_with
-from MaxText.run import resume_check
+from MaxText.run import extensions, resume_check
 from MaxText.run.inputs.loader import Data
 from MaxText.run.job import Job
-from MaxText.run.weights import initial_params
+from MaxText.run.weights import initial_params, load_params
 from MaxText.training.state import TrainState, shardings
+
+# Parts of the train state, by their names in a checkpoint.
+_OPTIMIZER = "opt_state"
+_TEACHERS = "buffers/objective/teachers"
 
 
 class Start(NamedTuple):
+    """What an attempt takes over from the one before it, if there was one."""
+
     state: TrainState
     run_id: str  # Stays the same over restarts, moves and renames.
-    data_states: list[State] = []
+    data_states: list[State] = []  # One for each host that saved. Empty: the data starts at its beginning.
     eval_loss: float | None = None
     eval_pending: bool = False
 
 
 def find_start(job: Job, data: Data, checkpoints: Checkpoints | None, on_event: Callable[..., None]) -> Start:
+    """Returns the state on the devices. Refuses to resume a checkpoint as another run than the one that wrote it."""
     started = time.perf_counter()
-    if checkpoints and (candidates := checkpoints.candidates()):
-        if "parameters_of" in candidates[0].metadata:
-            items = candidates[0].items
-            raise Refusal(
-                f"This run holds parameters alone. Choose a new run_name, and add load_parameters_path={items}"
-            )
-        allowed = resume_check.check(job, data.identity, candidates[0].metadata)
-        saved, state = _first_readable(
-            job, candidates, new_optimizer=bool(allowed & {"opt_type", "trainable_parameters_mask"})
-        )
-        on_event(
-            "checkpoint_restored",
-            step=saved.step,
-            folder=str(saved.items.parent),
-            seconds=time.perf_counter() - started,
-        )
-        console.say(f"resuming at step {saved.step + 1}, from {saved.items.parent}")
-        if afresh := allowed & keys_with(Trait.DATA_ORDER):
-            console.say(f"note: the data starts afresh, since {', '.join(sorted(afresh))} changed.")
-        metadata = saved.metadata
-        return Start(
-            state, metadata["run_id"], [] if afresh else saved.data_states, metadata["eval_loss"], metadata["eval_owed"]
-        )
+    candidates = checkpoints.candidates() if checkpoints else []
+    if not candidates:
+        return _new_run(job, data)
+
+    metadata = candidates[0].metadata
+    if "parameters_of" in metadata:
+        items = candidates[0].items
+        raise Refusal(f"This run holds parameters alone. Choose a new run_name, and add load_parameters_path={items}")
+    changed = extensions.check_resume(job.config, job.train_step, data.identity, metadata)
+    changed |= resume_check.check(job, data.identity, metadata)
+    renewed = []
+    if changed & {"optimizer", "opt_type", "trainable_parameters_mask"}:
+        renewed.append(_OPTIMIZER)
+    if "objective" in changed:
+        renewed.append(_TEACHERS)
+    saved, state = _first_readable(job, candidates, renewed)
+
+    folder = saved.items.parent
+    on_event("checkpoint_restored", step=saved.step, folder=str(folder), seconds=time.perf_counter() - started)
+    console.say(f"resuming at step {saved.step + 1}, from {folder}")
+    data_states = saved.data_states
+    if reordering := changed & (keys_with(Trait.DATA_ORDER) | {"dataset"}):
+        console.say(f"note: the data starts afresh, since {', '.join(sorted(reordering))} changed.")
+        data_states = []
+    return Start(state, saved.metadata["run_id"], data_states, saved.metadata["eval_loss"], saved.metadata["eval_owed"])
+
+
+def _new_run(job: Job, data: Data) -> Start:
     run_id = hosts.from_first(lambda: uuid.uuid4().hex)
     if path := job.config.checkpoint.load_full_state_path:
-        state = _read_state(job, trees.find_items(path))
+        state = _read_state(job, trees.find_items(path), renewed=[_TEACHERS])
         console.say(f"state: loaded from {path}; continuing at step {int(state.step)}, with the data from its start")
         return Start(state, run_id)
-    return Start(job.train_step.initial_state(initial_params(job.config, job.model), data.first_step), run_id)
+    state = job.train_step.initial_state(initial_params(job.config, job.model), data.first_step)
+    return Start(state.with_teachers(_teachers(job)), run_id)
 
 
-def _first_readable(job: Job, candidates: list[Saved], new_optimizer: bool) -> tuple[Saved, TrainState]:
+def _first_readable(job: Job, candidates: list[Saved], renewed: list[str]) -> tuple[Saved, TrainState]:
+    """Tries the hosts' local checkpoints, and then the one in the run's folder, which is the last candidate."""
     *local, stored = candidates
     for saved in local:
         try:
             with hosts.together():
-                state = _read_state(job, saved.items, new_optimizer, local=True)
+                state = _read_state(job, saved.items, renewed, local=True)
             return saved, state
         except Refusal as refusal:  # Other sharding rules may ask a host for shards that it did not hold.
             console.warn(f"Falling back to {stored.items.parent}: {str(refusal).splitlines()[0]}")
-    return stored, _read_state(job, stored.items, new_optimizer)
+    return stored, _read_state(job, stored.items, renewed)
 
 
-def _read_state(job: Job, items: epath.Path, new_optimizer: bool = False, local: bool = False) -> TrainState:
-    """Buffers that the checkpoint lacks, such as those of a guard that has just been switched on, start anew."""
+def _read_state(job: Job, items: epath.Path, renewed: list[str], local: bool = False) -> TrainState:
+    """Reads a checkpoint's arrays. The `renewed` parts start anew, as do buffers that it lacks, such as a guard's."""
     template = job.train_step.abstract_state
-    wanted, stored = trees.flat(template), trees.flat(trees.stored_shapes(items, local))
-    new = [
-        name
-        for name in wanted
-        if (name.startswith("buffers/") and name not in stored) or (name.startswith("opt_state/") and new_optimizer)
-    ]
+    wanted = trees.flat(template)
+    stored = trees.flat(trees.stored_shapes(items, local))
+    lacking = [name for name in wanted if name.startswith("buffers/") and name not in stored]
+    new = {name for name in wanted if name.startswith((*renewed, *lacking))}
+
     single_replica = job.config.checkpoint.enable_single_replica_ckpt_restoring and not local
-    tree = trees.restore(items, trees.nested({n: wanted[n] for n in wanted if n not in new}), single_replica, local)
+    to_read = trees.nested({name: leaf for name, leaf in wanted.items() if name not in new})
+    tree = trees.restore(items, to_read, single_replica, local)
     leaves = trees.flat(tree)
     if new:
-
-        def make(params: Any) -> dict[str, Any]:
-            fresh = trees.flat(job.train_step.initial_state(params))
-            return {name: fresh[name] for name in new}
-
-        leaves |= jax.jit(make, out_shardings=shardings({name: wanted[name] for name in new}))(tree["params"]["params"])
-        parts = {"/".join(name.split("/")[: 1 + name.startswith("buffers/")]) for name in new}
+        leaves |= _new_leaves(job, tree["params"]["params"], {name: wanted[name] for name in new})
+        parts = {_OPTIMIZER if name.startswith(_OPTIMIZER) else "/".join(name.split("/")[:2]) for name in new}
         console.say(f"note: not taken from the checkpoint, but started anew: {', '.join(sorted(parts))}")
     return trees.shaped_like(template, trees.nested(leaves))
+
+
+def _new_leaves(job: Job, params: Any, wanted: dict[str, Any]) -> dict[str, Any]:
+    """Returns those leaves of a new run's state. Under `jit`, the others are never made."""
+    computed = {name: leaf for name, leaf in wanted.items() if not name.startswith(_TEACHERS)}
+
+    def compute(params: Any) -> dict[str, Any]:
+        leaves = trees.flat(job.train_step.initial_state(params))
+        return {name: leaves[name] for name in computed}
+
+    leaves = jax.jit(compute, out_shardings=shardings(computed))(params)
+    if len(computed) < len(wanted):
+        leaves |= trees.flat({_TEACHERS: _teachers(job)})
+    return leaves
+
+
+def _teachers(job: Job) -> dict[str, Any]:
+    teachers = job.train_step.teachers
+    return {name: load_params(job.config, teacher.path, teacher.model) for name, teacher in teachers.items()}

@@ -92,7 +92,7 @@ def _changes(job: Job, identity: Mapping[str, str], saved: Mapping[str, Any]) ->
             changes[key] = f"the default -> {_short(value)}"
 
     # For data and tokenizers, the content counts and not where it lies.
-    for key in identity.keys() & saved["identity"].keys():
+    for key in identity.keys() & saved["identity"].keys() & now.keys():
         if identity[key] == saved["identity"][key]:
             for covered in (key, *_COVERED_BY_CONTENT.get(key, ())):
                 changes.pop(covered, None)

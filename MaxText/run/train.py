@@ -17,7 +17,7 @@ from MaxText.errors import MaxloomError, Refusal
 from MaxText.evaluation.losses import LossEvaluator
 from MaxText.parallel import hosts
 from MaxText.pyconfig import Config
-from MaxText.run import resume_check
+from MaxText.run import extensions, resume_check
 from MaxText.run.compile import compiled_step, start_for_training
 from MaxText.run.folder import RunFolder
 from MaxText.run.inputs.loader import Data, open_data
@@ -33,6 +33,7 @@ from MaxText.training.callbacks import Checkpointing, Evaluation, Profiling, has
 from MaxText.training.loop import Callback, Loop, Progress
 from MaxText.training.state import shardings
 from MaxText.training.stopping import Stop
+from MaxText.training.user_callbacks import UserCallbacks
 
 
 def train_run(config: Config) -> Progress:
@@ -51,7 +52,7 @@ def train_run(config: Config) -> Progress:
         # Open the data and the run's folder, and find the state to start from.
         with hosts.together():
             profiler = stack.enter_context(contextlib.closing(Profiler(config.telemetry, folder.path, stop.fail)))
-            data = open_data(config)
+            data = open_data(config, extensions.dataset(config))
             if not _is_packed(data):
                 job = build_job(config, devices, packed=False)
             job.describe()
@@ -68,6 +69,7 @@ def train_run(config: Config) -> Progress:
 
         # Compile while the first batches load. Only then is anything written.
         with hosts.together():
+            callbacks = _callbacks(job, data, start, profiler, checkpoints)
             prefetcher = Prefetcher(data.train, job.plan.rows, job.batch_sharding(job.plan.rows), start.data_states)
             stack.callback(prefetcher.close)
             train_step = _checkified_step(job) if config.guards.max_checkify else compiled_step(job)
@@ -80,7 +82,6 @@ def train_run(config: Config) -> Progress:
             stack.enter_context(recorder)
 
         stack.enter_context(stop.on_signals())
-        callbacks = _callbacks(job, data, start, profiler, checkpoints)
         return Loop(train_step, batches, steps, start.state, progress, callbacks, recorder, stop).run()
 
 
@@ -92,7 +93,10 @@ def _callbacks(
     callbacks: list[Callback] = [Profiling(profiler)]
     if data.evaluation is not None:
         callbacks.append(Evaluation(_loss_evaluator(job, data.evaluation), keys.eval_interval, keys.target_eval_loss))
-    metadata = resume_check.describe(job, data.identity) | {"run_id": start.run_id}
+    if user_callbacks := extensions.callbacks(job.config):
+        callbacks.append(UserCallbacks(user_callbacks))
+    metadata = resume_check.describe(job, data.identity)
+    metadata |= {"run_id": start.run_id, "extensions": extensions.describe(job.config, job.train_step, data.identity)}
     callbacks.append(Checkpointing(checkpoints, metadata))
     return callbacks
 

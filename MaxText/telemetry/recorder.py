@@ -101,7 +101,7 @@ class Recorder:
     def step(self, step: int, seconds: float, input_wait: float, metrics: Mapping[str, Any]) -> None:
         """Records a train step that took `seconds`, of which it waited `input_wait` for its batch."""
         keys = self.keys
-        record = _scalars(metrics) | _speed_metrics(self.cost, seconds)
+        record = as_scalars(metrics) | _speed_metrics(self.cost, seconds)
         console.say(_step_line(step, record))
         self._bar.update()
         self.events.add("step", step=step, seconds=seconds, input_wait=min(input_wait, seconds))
@@ -121,7 +121,7 @@ class Recorder:
 
     def evaluation(self, step: int, metrics: Mapping[str, Any]) -> None:
         """Records the evaluation that followed a step."""
-        record = _scalars(metrics)
+        record = as_scalars(metrics)
         console.say(
             f"eval after step {step}: loss: {record['eval/avg_loss']:.3f}, "
             f"total_weights: {record['eval/total_weights']:.0f}"
@@ -191,7 +191,7 @@ def _step_line(step: int, record: Record) -> str:
     )
 
 
-def _scalars(metrics: Mapping[str, Any]) -> Record:
+def as_scalars(metrics: Mapping[str, Any]) -> Record:
     """Returns the metrics as floats. A metric of shape [layers] becomes one for each layer."""
     record: Record = {}
     for name, value in metrics.items():

@@ -5,6 +5,15 @@ import optax
 from MaxText.errors import Refusal
 from MaxText.pyconfig.sections.optimizer import OptimizerKeys
 
+# The keys that shape the schedule.
+SCHEDULE_KEYS = {
+    "learning_rate",
+    "lr_schedule_type",
+    "cosine_learning_rate_final_fraction",
+    "warmup_steps_fraction",
+    "warmup_steps",
+    "learning_rate_schedule_steps",
+}
 _WSD_DECAY_FRACTION = 0.1
 
 

@@ -21,6 +21,13 @@ class TrainState(NamedTuple):
     opt_state: Any  # Of the trainable parameters alone.
     buffers: Tree  # Values that no gradient changes.
 
+    def with_teachers(self, teachers: Tree) -> "TrainState":
+        """Returns the state with the teachers' weights, by name, among the objective's buffers."""
+        if not teachers:
+            return self
+        objective = self.buffers["objective"] | {"teachers": teachers}
+        return self._replace(buffers=self.buffers | {"objective": objective})
+
 
 def shard_like_params(tree: Any, params: Tree, layout: Layout, memory_kind: str | None = None) -> Any:
     """Gives each abstract leaf a sharding, whatever its shape. A leaf's owner is the parameter that its path names.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +18,7 @@ from MaxText.training.guards import Guard
 from MaxText.training.objective import Metrics, Objective, Sums
 from MaxText.training.state import TrainState, shard_like_params, shardings
 from MaxText.training.trainable import Freeze
+from MaxText.training.user_objective import Teacher
 
 
 class Evaluated(NamedTuple):
@@ -33,9 +35,10 @@ class TrainStep:
     model: Transformer
     objective: Objective
     optimizer: optax.GradientTransformation  # Of {"params": the trainable parameters}.
-    schedule: optax.Schedule  # Multiplies the optimizer's updates.
+    schedule: optax.Schedule | None  # Multiplies the optimizer's updates. None: it has a learning rate of its own.
     guard: Guard
     freeze: Freeze = Freeze()
+    teachers: Mapping[str, Teacher] = dataclasses.field(default_factory=dict)  # That the objective runs.
     accumulation: int = 1
     clip: float = 0.0  # The largest norm of the gradients. 0: any.
     grad_dtype: str = "float32"
@@ -44,16 +47,13 @@ class TrainStep:
     @functools.cached_property
     def abstract_state(self) -> TrainState:
         """The state's shapes, types and shardings, without values."""
-        execution = self.model.execution
-        params = self.model.abstract_params()
-        shapes = jax.eval_shape(self._new_state, params)
-        memory_kind = "pinned_host" if execution.memory.optimizer_memory_host_offload else None
-        opt_state = shard_like_params(shapes.opt_state, params, execution.layout, memory_kind)
-        return shard_like_params(shapes, params, execution.layout)._replace(opt_state=opt_state)
+        teachers = {name: teacher.model.abstract_params() for name, teacher in self.teachers.items()}
+        return self._abstract_new_state.with_teachers(teachers)
 
     def initial_state(self, params: Tree, step: int = 0) -> TrainState:
-        """Returns the state of a new run. It takes over the memory of `params`."""
-        return jax.jit(self._new_state, out_shardings=shardings(self.abstract_state), donate_argnums=0)(params, step)
+        """Returns the state of a new run, but for any teachers. It takes over the memory of `params`."""
+        outputs = shardings(self._abstract_new_state)
+        return jax.jit(self._new_state, out_shardings=outputs, donate_argnums=0)(params, step)
 
     def jitted(self) -> Any:
         """Returns the step under `jit`. It takes over the memory of the state that it is given."""
@@ -77,7 +77,7 @@ class TrainStep:
         grads = jax.tree.map(lambda grad, param: (grad * clip_factor).astype(param.dtype), grads, trainable)
         should_apply, overflow, new_buffers = self._run_guards(state.buffers, means.objective, raw_grad_norm)
 
-        learning_rate = self.schedule(state.step)
+        learning_rate = self.schedule(state.step) if self.schedule else 1.0
         opt_state = self._on_device(state.opt_state)
         updates, new_opt_state = self.optimizer.update({"params": grads}, opt_state, {"params": trainable})
         updates = jax.tree.map(lambda update: learning_rate * update, updates["params"])
@@ -96,9 +96,10 @@ class TrainStep:
             "learning/grad_norm": raw_grad_norm * clip_factor,
             "learning/raw_grad_norm": raw_grad_norm,
             "learning/param_norm": _norm(params),
-            "learning/current_learning_rate": learning_rate,
             "learning/skipped": ~(should_apply | overflow),
         }
+        if self.schedule:
+            metrics["learning/current_learning_rate"] = jnp.asarray(learning_rate)
         if self._scales_loss:
             metrics["learning/loss_scale"] = state.buffers["loss_scale"]["scale"]
         return TrainState(state.step + 1, {"params": params}, opt_state, buffers), metrics
@@ -160,6 +161,15 @@ class TrainStep:
         overflow, scale_buffers = loss_scale.adapt(buffers["loss_scale"], loss, grad_norm)
         guard_buffers = _select(overflow, buffers["guard"], guard_buffers)
         return should_apply, overflow, {"guard": guard_buffers, "loss_scale": scale_buffers}
+
+    @functools.cached_property
+    def _abstract_new_state(self) -> TrainState:
+        execution = self.model.execution
+        params = self.model.abstract_params()
+        shapes = jax.eval_shape(self._new_state, params)
+        memory_kind = "pinned_host" if execution.memory.optimizer_memory_host_offload else None
+        opt_state = shard_like_params(shapes.opt_state, params, execution.layout, memory_kind)
+        return shard_like_params(shapes, params, execution.layout)._replace(opt_state=opt_state)
 
     def _new_state(self, params: Tree, step: Any = 0) -> TrainState:
         buffers = {"objective": self.objective.initial_buffers(params), "guard": self.guard.initial_buffers()}

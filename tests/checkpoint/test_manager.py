@@ -81,7 +81,7 @@ def test_a_signal_cuts_an_evaluation_short_and_the_restart_makes_up_for_it(run):
 
 
 def test_a_signal_during_start_up_exits_at_once(run):
-    with mock.patch("MaxText.run.train.open_data", lambda _: signal.raise_signal(signal.SIGTERM)):
+    with mock.patch("MaxText.run.train.open_data", lambda *_: signal.raise_signal(signal.SIGTERM)):
         run.train(143)
     assert not run.path.exists()
 

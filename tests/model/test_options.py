@@ -129,7 +129,11 @@ def test_every_key_changes_the_specification():
         for key, value in changes.items():
             assert spec(base | {key: value}) != before, key
     owned = {key for name in ("model", "positions", "experts") for key in SECTIONS[name].model_fields}
-    assert owned - {key for _, changes in CHANGES for key in changes} == {"param_scan_axis", "use_iota_embed"}
+    assert owned - {key for _, changes in CHANGES for key in changes} == {
+        "param_scan_axis",
+        "use_iota_embed",
+        "token_mixers",
+    }
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,11 @@
 from MaxText.model.mixers.attention import Attention
 from MaxText.model.mixers.base import Mixer
 from MaxText.model.mixers.latent_attention import LatentAttention
+from MaxText.model.mixers.plugged_in import PluggedIn
 
 # By the `kind` of a block's mixer spec.
 MIXERS: dict[str, type[Mixer]] = {
     "attention": Attention,
     "latent_attention": LatentAttention,
+    "plugged_in": PluggedIn,
 }

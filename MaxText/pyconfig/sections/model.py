@@ -57,6 +57,7 @@ class ModelKeys(Section):
     param_scan_axis: Annotated[Count, Field(le=1)]
     use_iota_embed: Annotated[bool, FREE_ON_RESUME]
     attention_type: Literal["global", "local_sliding", "mla"]
+    token_mixers: tuple[str, ...]
     sliding_window_size: Count
     attn_logits_soft_cap: NonNegative
     final_logits_soft_cap: NonNegative

@@ -16,6 +16,7 @@ from MaxText.data.batch import Batch, BatchPlan, BatchWithState, HostShard, plan
 from MaxText.errors import Refusal
 from MaxText.parallel import hosts
 from MaxText.pyconfig import Config
+from MaxText.run import extensions
 from MaxText.run.compile import start_for_training
 from MaxText.run.inputs.loader import Data, open_data
 from MaxText.run.job import count_steps
@@ -54,7 +55,7 @@ def inspect(config: Config) -> None:
     """Carries out `inspect_data`."""
     config, devices = start_for_training(config)
     plan = plan_batches(config.batch, len(devices))
-    data = open_data(config)
+    data = open_data(config, extensions.dataset(config))
     steps = range(data.first_step, count_steps(config, plan))
     if not steps:
         raise Refusal(f"The data continues at step {steps.start}, but the run ends at steps={steps.stop}. Raise steps.")

@@ -1,0 +1,148 @@
+"""Makes the objects that plug-ins and `api.train`'s arguments stand for, and checks that a resume still has them."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import optax
+import xxhash
+
+from MaxText import console
+from MaxText.checkpoint import trees
+from MaxText.errors import Refusal
+from MaxText.model.user_mixer import Mixer
+from MaxText.plugins import extensions_of, name_of
+from MaxText.pyconfig import Config
+from MaxText.training.step import TrainStep
+from MaxText.training.user_callbacks import UserCallback
+from MaxText.training.user_objective import Objective
+
+
+class _Keys(Mapping[str, Any]):
+    """A run's keys, as a plug-in sees them. It notes which ones have been read."""
+
+    def __init__(self, config: Config) -> None:
+        self._values = config.flat()
+        self.read: set[str] = set()
+
+    def __getitem__(self, name: str) -> Any:
+        self.read.add(name)
+        return copy.deepcopy(self._values[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+
+def mixers(config: Config) -> dict[str, Callable[[int], Mixer]]:
+    """Returns, by name, a function from the model's width to each plug-in's mixer."""
+    makers = extensions_of(config).mixers
+    return {name: _with_keys(make, config) for name, make in makers.items()}
+
+
+def callbacks(config: Config) -> list[UserCallback]:
+    made = [make(_Keys(config)) for make in extensions_of(config).callbacks]
+    if wrong := [callback for callback in made if not callable(callback)]:
+        raise Refusal(f"A callback is {wrong[0]!r:.60}. Give a function that takes an event.")
+    return made
+
+
+def dataset(config: Config) -> Any:
+    """Returns the user's data set, or None."""
+    replacement = extensions_of(config).replacements.get("dataset")
+    if replacement is None:
+        return None
+    made = replacement.make(_Keys(config))
+    if made is None:
+        raise Refusal(f"The dataset of {replacement.origin} is None. Return a Grain MapDataset, or a sequence.")
+    return made
+
+
+def objective(config: Config) -> Objective | None:
+    replacement = extensions_of(config).replacements.get("objective")
+    if replacement is None:
+        return None
+    if config.preference.use_dpo:
+        raise Refusal(f"The objective is set by both use_dpo=true and {replacement.origin}. Keep one.")
+    made = replacement.make(_Keys(config))
+    if isinstance(made, Objective):
+        return made
+    if not callable(made):
+        raise Refusal(f"The objective of {replacement.origin} is {made!r:.60}. Give a function, or an api.Objective.")
+    return Objective(made)
+
+
+def optimizer(config: Config, schedule: optax.Schedule) -> optax.GradientTransformation | None:
+    """Returns the user's optimizer, or None. Warns of the keys that it leaves without effect."""
+    replacement = extensions_of(config).replacements.get("optimizer")
+    if replacement is None:
+        return None
+    keys = _Keys(config)
+    made = replacement.make(keys, schedule)
+    if not (hasattr(made, "init") and hasattr(made, "update")):
+        raise Refusal(
+            f"The optimizer of {replacement.origin} is {made!r:.60}. Give an Optax transformation, such as "
+            "optax.lion(3e-4)."
+        )
+    idle = {key for key in config.flat("optimizer") if key.startswith(("opt_type", "adam", "mu_"))} - keys.read
+    warn_of_idle_keys(config, idle, replacement.origin)
+    return made
+
+
+def warn_of_idle_keys(config: Config, idle: set[str], origin: str) -> None:
+    for key in sorted(idle & config.given & config.changed().keys()):
+        console.warn_once(f"{key} has no effect, since the optimizer comes from {origin}.")
+
+
+def describe(config: Config, train_step: TrainStep, identity: Mapping[str, str]) -> dict[str, str]:
+    """Returns words for each part that the user has replaced, which a checkpoint keeps for `check_resume`.
+
+    Code cannot be compared, so they give its origin, and what can be seen of it. `identity` has the data's digests.
+    """
+    words = {part: replacement.origin for part, replacement in extensions_of(config).replacements.items()}
+    if "optimizer" in words:
+        state = trees.flat(train_step.abstract_state.opt_state)
+        layout = repr(sorted((name, leaf.shape) for name, leaf in state.items()))
+        words["optimizer"] += f", with {len(state)} arrays of state ({xxhash.xxh32_hexdigest(layout.encode())})"
+    if "dataset" in words:
+        words["dataset"] += f", with the content {identity['dataset']}"
+    for name, teacher in sorted(train_step.teachers.items()):
+        words["objective"] += f", with {name}={teacher.path}"
+    return words
+
+
+def check_resume(
+    config: Config, train_step: TrainStep, identity: Mapping[str, str], saved: Mapping[str, Any]
+) -> set[str]:
+    """Refuses a resume that lacks a plug-in, or has another optimizer, objective or dataset than the checkpoint.
+
+    With `allow_resume_changes=[plugins]`, it returns the parts that have changed instead.
+    """
+    before = saved.get("extensions", {})
+    now = describe(config, train_step, identity)
+    changed = {part for part in before.keys() | now.keys() if before.get(part) != now.get(part)}
+    if "plugins" in config.checkpoint.allow_resume_changes:
+        return changed
+
+    run = f"run_name={config.run.run_name}"
+    otherwise = "choose a new run_name, or add 'allow_resume_changes=[plugins]'."
+    saved_plugins = saved["keys"].get("plugins", [])
+    present = {name_of(source) for source in config.run.plugins}
+    if missing := [name_of(source) for source in saved_plugins if name_of(source) not in present]:
+        raise Refusal(
+            f"{run} was saved with the plug-in {', '.join(missing)}, which is not loaded.\n"
+            f"Add 'plugins=[{','.join(saved_plugins)}]', {otherwise}"
+        )
+    if changed:
+        lines = [
+            f"  {part}: from {before.get(part, 'the keys')} then, from {now.get(part, 'the keys')} now"
+            for part in sorted(changed)
+        ]
+        raise Refusal("\n".join([f"{run} was saved with other extensions:", *lines, f"Put them back, {otherwise}"]))
+    return changed
+
+
+def _with_keys(make: Callable[..., Mixer], config: Config) -> Callable[[int], Mixer]:
+    return lambda embed: make(_Keys(config), embed)
