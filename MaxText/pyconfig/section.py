@@ -19,11 +19,11 @@ Int = Annotated[int, BeforeValidator(_not_a_bool)]
 Float = Annotated[float, BeforeValidator(_not_a_bool), Field(allow_inf_nan=False)]
 Positive = Annotated[Int, Field(gt=0)]
 Count = Annotated[Int, Field(ge=0)]
-CountOrUnset = Annotated[Int, Field(ge=-1)]
+CountOrUnset = Annotated[Int, Field(ge=-1)]  # -1 stands for unset.
 PositiveFloat = Annotated[Float, Field(gt=0)]
 NonNegative = Annotated[Float, Field(ge=0)]
-Share = Annotated[Float, Field(ge=0, le=1)]
-Rate = Annotated[Float, Field(ge=0, lt=1)]
+Share = Annotated[Float, Field(ge=0, le=1)]  # A fraction of a whole.
+Rate = Annotated[Float, Field(ge=0, lt=1)]  # A probability or a decay, for which 1 makes no sense.
 Seed = Annotated[Count, Field(lt=2**32)]
 AutoBool = bool | Literal["auto"]
 
