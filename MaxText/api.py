@@ -85,6 +85,11 @@ def train(
 
     with runtime.as_guest(), plugins.loaded(Request(os.fspath(config), keys, passed)) as request:
         resolved = config_for_training(request)
+        if resolved.planning.compiled_trainstep_file and (optimizer is not None or objective is not None):
+            raise Refusal(
+                "compiled_trainstep_file holds a step without this optimizer or objective. "
+                "Leave it out, or give them to train_compile and to this call as a plug-in."
+            )
         if optimizer is not None:
             extensions.warn_of_idle_keys(resolved, SCHEDULE_KEYS, "api.train(optimizer=)")
         progress = train_run(resolved)

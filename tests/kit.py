@@ -45,25 +45,27 @@ def config(**keys):
 
 
 def job(devices=1, **keys):
-    """The tiny model with a global batch of `ROWS`."""
+    """Returns the tiny model's job, with a global batch of `ROWS`."""
     rows = ROWS / devices / keys.get("gradient_accumulation_steps", 1)
     return build_job(config(**{"per_device_batch_size": rows} | keys), jax.devices()[:devices])
 
 
 def packed_batch(rows=ROWS, length=16, vocab_size=264, seed=0):
-    """Random documents, with very uneven padding."""
-    rng, batch = np.random.default_rng(seed), Batch.padding(rows, length)
+    """Returns a batch of random documents, with very uneven padding."""
+    rng = np.random.default_rng(seed)
+    batch = Batch.padding(rows, length)
     for row in range(rows):
         filled = length if row % 3 == 0 else rng.integers(2, length)
         segments = 1 + np.cumsum(rng.random(filled) < 3 / length)
-        batch.segment_ids[row, :filled], batch.loss_weights[row, :filled] = segments, 1
+        batch.segment_ids[row, :filled] = segments
+        batch.loss_weights[row, :filled] = 1
         batch.positions[row, :filled] = np.arange(filled) - np.searchsorted(segments, segments)
     batch.inputs[:], batch.targets[:] = rng.integers(vocab_size, size=(2, rows, length))
     return batch
 
 
 def loss_and_gradients(job, batch=None):
-    """Of the first step, as NumPy values."""
+    """Returns the loss and the gradients of the first step, as NumPy values."""
     batch = batch or packed_batch(job.plan.rows, job.plan.length, job.model.spec.vocab_size)
     state = job.train_step.initial_state(job.model.init(0))
     sums, grads = jax.jit(job.train_step.gradients)(state, jax.device_put(batch, job.batch_sharding(job.plan.rows)))
@@ -71,8 +73,9 @@ def loss_and_gradients(job, batch=None):
 
 
 def assert_close(actual, expected, tolerance=1e-5):
-    """Leaf by leaf, relative to the leaf's largest value."""
-    actual, expected = flat(actual), flat(expected)
+    """Compares two trees leaf by leaf. The tolerance is relative to each leaf's largest value."""
+    actual = flat(actual)
+    expected = flat(expected)
     assert actual.keys() == expected.keys()
     for name, value in expected.items():
         value = np.asarray(value, np.float64)
@@ -81,7 +84,7 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 
 def run_keys(folder, **keys):
-    """Keys for the tiny run `folder/run`; on synthetic data unless `keys` name other data."""
+    """Returns keys for the tiny run `folder/run`; on synthetic data unless `keys` name other data."""
     named = keys.keys() & {"grain_train_files", "data_mixture", "dataset_type", "load_lingua_state_path"}
     data = {"tokenizer_type": "bytes"} if named else {"dataset_type": "synthetic"}
     if "tokenizer_path" in keys:
@@ -107,6 +110,7 @@ def load(source, devices=1, **keys):
 
 
 def arguments(keys):
+    """Returns the keys as a command line."""
     return [f"{key}={json.dumps(value) if isinstance(value, list) else value}" for key, value in keys.items()]
 
 
@@ -139,21 +143,22 @@ def finish(process, exit_code=0):
 
 
 def metric(run_folder, name="learning/loss"):
-    """[(step, value)] from metrics.jsonl."""
+    """Returns [(step, value)] from metrics.jsonl."""
     records = map(json.loads, (Path(run_folder) / "metrics.jsonl").read_text().splitlines())
     return [(int(record["step"]), record[name]) for record in records if name in record]
 
 
 def write_corpus(path, documents=40, seed=0):
-    """JSON lines of made-up words. Returns the texts."""
-    rng, words = np.random.default_rng(seed), ["warp", "weft", "loom", "thread", "shuttle", "naïve", "reed"]
+    """Writes JSON lines of made-up words, and returns the texts."""
+    rng = np.random.default_rng(seed)
+    words = ["warp", "weft", "loom", "thread", "shuttle", "naïve", "reed"]
     texts = [" ".join(rng.choice(words, rng.integers(1, 9))) for _ in range(documents)]
     Path(path).write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     return texts
 
 
 def cached_logits(model, params, tokens, prompt, **form):
-    """Logits of one row from a prefill of `prompt` tokens and then one token at a time."""
+    """Returns the logits of one sequence, from a prefill of `prompt` tokens and then one token at a time."""
     runner = Runner(model, jax.tree.map(lambda leaf: leaf, params))
     form = CacheFormat(model.execution.layout, model.execution.dtype, **form)
     hidden, entries = runner.prefill(tokens[:, :prompt])
@@ -163,7 +168,8 @@ def cached_logits(model, params, tokens, prompt, **form):
         caches = (KVCache.empty(block.mixer, form, 1).resized(tokens.shape[1]) for block in model.spec.blocks)
         return [cache.with_prompt(0, own, prompt) for cache, own in zip(caches, entries, strict=True)]
 
-    pieces, caches = [hidden], start(entries)
+    pieces = [hidden]
+    caches = start(entries)
     for index in range(prompt, tokens.shape[1]):
         hidden, caches = runner.advance(tokens[:, index, None], np.array([[index]]), caches)
         pieces.append(hidden)

@@ -26,7 +26,7 @@ _draw = Transformer.init
 
 @dataclasses.dataclass
 class Run:
-    """`folder/run`. Unbroken, it has six steps, and checkpoints 0, 2, 4 and 5."""
+    """The tiny run in `folder/run`. Unbroken, it has six steps, and checkpoints 0, 2, 4 and 5."""
 
     folder: Path
     corpus: Path
@@ -108,7 +108,7 @@ _unbroken = []
 
 @pytest.fixture
 def unbroken(tmp_path_factory):
-    """Trained once for all tests, which must not change it."""
+    """The finished run. It is trained once for all tests, which must not change it."""
     if not _unbroken:
         folder = tmp_path_factory.mktemp("unbroken")
         kit.write_corpus(folder / "corpus.jsonl")
@@ -118,7 +118,7 @@ def unbroken(tmp_path_factory):
 
 @pytest.fixture
 def run(tmp_path, unbroken):
-    """Not yet started."""
+    """A run that has not started yet."""
     return Run(tmp_path, unbroken.corpus)
 
 
@@ -166,6 +166,7 @@ def with_nan_at(steps):
 
 
 def flip(path, count=64):
+    """Flips a bit in each of `count` bytes in the middle of the file."""
     content = bytearray(path.read_bytes() or b"\0")
     for index in range(len(content) // 2, min(len(content) // 2 + count, len(content))):
         content[index] ^= 1

@@ -91,6 +91,11 @@ def test_a_wrong_replacement_is_refused(replacements, message):
         job_with(**replacements).lower()
 
 
+def test_a_step_from_a_file_cannot_stand_in_for_one_with_an_objective(run):
+    with pytest.raises(api.Refusal, match="holds a step without this optimizer or objective"):
+        run.through_api(objective=lambda output, batch: output.cross_entropy, compiled_trainstep_file="step.bin")
+
+
 def test_a_dataset_trains_as_the_file_of_its_texts_and_is_guarded_on_a_resume(run, unbroken):
     texts = [json.loads(line)["text"] for line in run.corpus.read_text().splitlines()]
     run.through_api(dataset=texts, grain_train_files="", enable_data_shuffling=False)

@@ -1,3 +1,5 @@
+"""The `train` command, from its arguments to the files that it leaves."""
+
 import os
 import re
 import shlex
@@ -27,7 +29,8 @@ def corpus(tmp_path):
 def test_a_run_leaves_its_outputs_and_knows_when_it_is_finished(tmp_path, corpus, capsys):
     keys = {"grain_train_files": corpus, "grain_eval_files": corpus, "eval_interval": 4, "checkpoint_period": 4}
     result = kit.train(tmp_path, enable_tensorboard=True, metrics_file=str(tmp_path / "copy.jsonl"), **keys)
-    run, output = tmp_path / "run", capsys.readouterr().out
+    run = tmp_path / "run"
+    output = capsys.readouterr().out
     assert len(re.findall(STEP_LINE, output)) == result.steps == 6
     assert "number parameters: 0.000 billion" in output
     assert sorted(path.name for path in (run / "checkpoints").iterdir() if path.name.isdigit()) == ["0", "4", "5"]
@@ -72,7 +75,8 @@ def test_weights_or_the_whole_state_start_a_new_run(tmp_path):
     first = kit.train(
         tmp_path, checkpoint_period=2, checkpoint_storage_use_ocdbt=False, checkpoint_storage_use_zarr3=False
     )
-    items, losses = tmp_path / "run" / "checkpoints" / "2" / "items", kit.metric(first.folder)
+    items = tmp_path / "run" / "checkpoints" / "2" / "items"
+    losses = kit.metric(first.folder)
     assert list(items.rglob(".zarray"))
     assert kit.metric(kit.train(tmp_path, run_name="state", load_full_state_path=str(items)).folder) == losses[3:]
     assert kit.metric(kit.train(tmp_path, run_name="weights", load_parameters_path=str(items)).folder)[0] == (

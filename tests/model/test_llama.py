@@ -1,3 +1,5 @@
+"""The default architecture against MaxText's own checkpoint, published figures and its variants."""
+
 import jax
 import numpy as np
 import pytest
@@ -6,6 +8,8 @@ from MaxText.checkpoint.trees import flat
 from MaxText.model import cost
 from MaxText.model.execution import Context
 from MaxText.model.initial import initial_values
+from MaxText.pyconfig import Request, load
+from MaxText.run.execution import build_model
 from tests import kit
 
 
@@ -43,7 +47,8 @@ def test_initial_deviations():
 def test_fused_projections_and_the_layer_axis_only_rearrange_weights():
     plain = kit.job(base_num_kv_heads=4)
     params = jax.device_get(plain.model.init(0))
-    expected, layers = logits(plain, params), params["decoder"]["layers"]
+    expected = logits(plain, params)
+    layers = params["decoder"]["layers"]
     for part, fused, names in (
         ("self_attention", "qkv_proj", ("query", "key", "value")),
         ("mlp", "wi", ("wi_0", "wi_1")),
@@ -71,9 +76,6 @@ def test_global_parameter_scale(scale, sizes):
 
 
 def test_llama2_7b_has_the_published_size_and_flops():
-    from MaxText.pyconfig import Request, load
-    from MaxText.run.job import build_model
-
     model = build_model(load(Request(overrides={"model_name": "llama2-7b"})), jax.devices()[:1])
     assert model.parameter_count == 6_738_415_616
     assert cost.attention_flops(model.spec, 8192) / cost.weight_flops(model.spec) == pytest.approx(

@@ -1,3 +1,5 @@
+"""Multi-token prediction against its formula."""
+
 import jax
 import numpy as np
 import pytest
@@ -10,8 +12,10 @@ KEYS = {"mtp_num_layers": 2, "mtp_loss_scaling_factor": 0.3, "base_num_decoder_l
 
 
 def test_the_objective_follows_the_formula_one_document_at_a_time():
-    job, rng = kit.job(**KEYS), np.random.default_rng(0)
-    model, batch = job.model, kit.packed_batch(rows=3)
+    job = kit.job(**KEYS)
+    rng = np.random.default_rng(0)
+    model = job.model
+    batch = kit.packed_batch(rows=3)
     params = jax.tree.map(lambda leaf: rng.normal(0.05, 0.3, leaf.shape).astype(np.float32), model.abstract_params())
     block = jax.jit(lambda *inputs: Stack(model.spec.groups[0], model.spec, model.execution).once(*inputs)[0])
     trunk = jax.jit(model.hidden)
@@ -23,15 +27,13 @@ def test_the_objective_follows_the_formula_one_document_at_a_time():
     for row, segments in enumerate(batch.segment_ids):
         for segment in set(segments) - {0}:
             size = np.sum(segments == segment)
-            # Each document is alone, at the start of a row. What follows it cannot affect it.
+            # Each document is alone, at the start of a sequence. What follows it cannot affect it.
             inputs, targets = (np.resize(part[row, segments == segment], 18) for part in (batch.inputs, batch.targets))
             hidden = np.asarray(trunk(params, inputs[None, :16], Context(np.arange(16)[None]))[0][0])
             for depth in range(3):
                 if depth:
-                    own, embedded = (
-                        params["mtp"][f"depth_{depth}"],
-                        params["token_embedder"]["embedding"][inputs[depth:][:16]],
-                    )
+                    own = params["mtp"][f"depth_{depth}"]
+                    embedded = params["token_embedder"]["embedding"][inputs[depth:][:16]]
                     joined = np.hstack([norm(embedded, own["embedding_norm"]), norm(hidden, own["hidden_norm"])])
                     x = (joined @ own["projection"]["kernel"])[None]
                     hidden = norm(

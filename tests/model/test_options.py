@@ -39,7 +39,7 @@ def random_params(model):
 
 
 def by_formula(params, parallel=False, shared_norm=False, sinusoids=False, window=16, cap=0.0, post_norms=False):
-    """One layer with a single head, and without rotation."""
+    """Returns the logits of one layer that has a single head, and no rotary positions."""
     weights = {path.removeprefix("decoder/"): leaf.astype(np.float64).squeeze() for path, leaf in flat(params).items()}
 
     def norm(x, name):
@@ -188,7 +188,8 @@ def test_padding_of_the_vocabulary_gets_no_probability():
 
     @jax.jit
     def run(params):
-        hidden, kernel = model.hidden(params, INPUTS, Context(POSITIONS))[0], model.head_kernel(params)
+        hidden = model.hidden(params, INPUTS, Context(POSITIONS))[0]
+        kernel = model.head_kernel(params)
         return model.head.logits(hidden, kernel), model.head.token_losses(hidden, kernel, INPUTS)
 
     logits, losses = jax.device_get(run(params))
@@ -198,7 +199,8 @@ def test_padding_of_the_vocabulary_gets_no_probability():
 
 def test_attention_dropout_acts_only_in_training():
     model = build(attention_dropout_rate=0.5, base_num_decoder_layers=1)
-    params, logits = random_params(model), jax.jit(model.logits)
+    params = random_params(model)
+    logits = jax.jit(model.logits)
     plain = jax.jit(build(base_num_decoder_layers=1).logits)(params, INPUTS, Context(POSITIONS))
     kit.assert_close(logits(params, INPUTS, Context(POSITIONS)), plain)
     assert np.abs(logits(params, INPUTS, Context(POSITIONS, None, jax.random.key(0))) - plain).max() > 0.01

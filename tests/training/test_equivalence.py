@@ -60,8 +60,9 @@ def test_dropout_depends_on_neither_mesh_nor_scan(expected):
 
 
 def kept_values(**keys):
-    """How many values the backward pass is handed."""
-    job, batch = kit.job(**keys), kit.packed_batch()
+    """Returns how many values the backward pass is handed."""
+    job = kit.job(**keys)
+    batch = kit.packed_batch()
 
     def pullback(params):
         return jax.vjp(lambda params: job.train_step.objective(params, {}, batch, None).objective, params)[1]

@@ -1,3 +1,5 @@
+"""The update rules, the schedules and the loss scale against their formulas."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,15 +20,18 @@ def random_tree(seed):
 
 
 def last_update(steps=1, **keys):
-    optimizer, params = build_optimizer(kit.config(**keys).optimizer, WEIGHTS), random_tree(0)
-    state, update = optimizer.init(params), jax.jit(optimizer.update)
+    optimizer = build_optimizer(kit.config(**keys).optimizer, WEIGHTS)
+    params = random_tree(0)
+    state = optimizer.init(params)
+    update = jax.jit(optimizer.update)
     for step in range(steps):
         updates, state = update(random_tree(step + 1), state, params)
     return flat(updates), state
 
 
 def test_adam_pax_is_adamw_with_corrected_moments():
-    (pax, pax_state), (adamw, state) = last_update(3, opt_type="adam_pax"), last_update(3)
+    (pax, pax_state) = last_update(3, opt_type="adam_pax")
+    (adamw, state) = last_update(3)
     kit.assert_close(pax, adamw)
     kit.assert_close(pax_state[0].mu, jax.tree.map(lambda mu: mu / (1 - 0.9**3), state[0].mu))
 
@@ -73,8 +78,10 @@ def test_schedules(kind, expected):
 
 
 def test_float16_skips_an_overflow_halves_its_scale_and_then_follows_float32():
-    job, batch = kit.job(dtype="float16", warmup_steps=0), kit.packed_batch()
-    state, step = job.train_step.initial_state(job.model.init(0)), job.train_step.jitted()
+    job = kit.job(dtype="float16", warmup_steps=0)
+    batch = kit.packed_batch()
+    state = job.train_step.initial_state(job.model.init(0))
+    step = job.train_step.jitted()
     before = jax.tree.map(np.array, state.params)
     state.buffers["loss_scale"]["scale"] *= 2.0**20
     state, metrics = step(state, batch)

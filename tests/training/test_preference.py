@@ -1,3 +1,5 @@
+"""DPO against its formula, and as a run."""
+
 import json
 import math
 
@@ -30,7 +32,9 @@ def test_loss_and_gradient_follow_the_formula_on_the_answers_alone(tmp_path):
         )
     )
     batch = next(open_data(job.config).train.batches(HostShard(8, (0,)))).batch
-    model, policy, reference = job.model, job.model.init(0), job.model.init(1)
+    model = job.model
+    policy = job.model.init(0)
+    reference = job.model.init(1)
 
     def likelihood(params, answer):
         ids = np.array([[256, *b"q0:", *answer, 257]])
@@ -39,8 +43,8 @@ def test_loss_and_gradient_follow_the_formula_on_the_answers_alone(tmp_path):
 
     def formula(params):
         chosen, rejected = (likelihood(params, answer) - likelihood(reference, answer) for answer in (b" yes", b" no"))
-        chance = 1 / (1 + jnp.exp(-0.3 * (chosen - rejected)))
-        return -0.8 * jnp.log(chance) - 0.2 * jnp.log(1 - chance)
+        preferred = 1 / (1 + jnp.exp(-0.3 * (chosen - rejected)))
+        return -0.8 * jnp.log(preferred) - 0.2 * jnp.log(1 - preferred)
 
     def ours(params):
         return job.train_step.objective(params, {"reference": reference}, batch, None).objective

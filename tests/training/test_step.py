@@ -1,3 +1,5 @@
+"""The train step against the formulas of AdamW and of the schedule."""
+
 import math
 
 import jax
@@ -30,23 +32,25 @@ def test_schedule_edges():
 @pytest.mark.smoke
 def test_two_steps_follow_the_adamw_formula():
     hyper = {"adam_b1": 0.8, "adam_b2": 0.9, "adam_eps": 1e-3, "adam_eps_root": 1e-6, "adam_weight_decay": 0.3}
-    job, batch = kit.job(warmup_steps=0, gradient_clipping_threshold=0.5, **hyper), kit.packed_batch()
-    state, step, gradients = (
-        job.train_step.initial_state(job.model.init(0)),
-        job.train_step.jitted(),
-        jax.jit(job.train_step.gradients),
-    )
+    job = kit.job(warmup_steps=0, gradient_clipping_threshold=0.5, **hyper)
+    batch = kit.packed_batch()
+    state = job.train_step.initial_state(job.model.init(0))
+    step = job.train_step.jitted()
+    gradients = jax.jit(job.train_step.gradients)
 
     def vector(tree):
         return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)]).astype(np.float64)
 
-    theta, first, second = vector(state.params), 0, 0
+    theta = vector(state.params)
+    mu = 0
+    nu = 0
     for count, rate in enumerate([0.01, 0.01 * (0.1 + 0.9 * (1 + math.cos(math.pi / 6)) / 2)], 1):
         grad = vector(gradients(state, batch)[1])
         raw_norm = np.linalg.norm(grad)
         grad *= 0.5 / raw_norm
-        first, second = 0.8 * first + 0.2 * grad, 0.9 * second + 0.1 * grad**2
-        theta -= rate * (first / (1 - 0.8**count) / (np.sqrt(second / (1 - 0.9**count) + 1e-6) + 1e-3) + 0.3 * theta)
+        mu = 0.8 * mu + 0.2 * grad
+        nu = 0.9 * nu + 0.1 * grad**2
+        theta -= rate * (mu / (1 - 0.8**count) / (np.sqrt(nu / (1 - 0.9**count) + 1e-6) + 1e-3) + 0.3 * theta)
         state, metrics = step(state, batch)
         np.testing.assert_allclose(vector(state.params), theta, atol=2e-6)
         reported = [
@@ -58,7 +62,8 @@ def test_two_steps_follow_the_adamw_formula():
 
 def test_neither_an_empty_batch_nor_a_nan_changes_the_weights():
     job = kit.job(warmup_steps=0)
-    state, step = job.train_step.initial_state(job.model.init(0)), job.train_step.jitted()
+    state = job.train_step.initial_state(job.model.init(0))
+    step = job.train_step.jitted()
     before = jax.tree.map(np.array, state)
     state, _ = step(state, Batch.padding(8, 16))
     kit.assert_close(state, before._replace(step=1), 0)

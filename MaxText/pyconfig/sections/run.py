@@ -32,7 +32,7 @@ class RunKeys(Section):
     target_eval_loss: NonNegative
     reuse_example_batch: bool
     log_config: bool
-    plugins: tuple[str, ...]
+    plugins: Annotated[tuple[str, ...], Trait.COMPILED]
 
     def check(self) -> None:
         if "/" in self.run_name or self.run_name in (".", ".."):
