@@ -106,7 +106,7 @@ def write(keys: Mapping[str, Any], spec: ModelSpec) -> dict[str, Any]:
 
 def check_mixers(spec: ModelSpec) -> None:
     """Refuses a model with a token mixer other than softmax attention, such as a plug-in's."""
-    others = sorted({block.mixer.kind for block in spec.blocks if not isinstance(block.mixer, AttentionSpec)})
+    others = sorted({block.mixer.name for block in spec.blocks if not isinstance(block.mixer, AttentionSpec)})
     if others:
         raise Refusal(
             f"No Hugging Face model that maxloom reads or writes has the token mixer {others[0]}.\n"

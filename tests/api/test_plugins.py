@@ -9,9 +9,10 @@ import pytest
 from MaxText import api, cli
 from MaxText.model import cost
 from MaxText.model.execution import Context
-from MaxText.plugins import loaded
+from MaxText.plugins import Extensions, loaded
 from MaxText.pyconfig import Request, load, plugin_keys
 from MaxText.run.execution import build_model
+from MaxText.training.expert_load import steer_biases
 from tests import kit
 
 EXAMPLES = kit.ROOT / "examples"
@@ -43,6 +44,47 @@ def test_a_mixer_decodes_from_its_cached_inputs_as_in_the_whole_pass(hybrid):
     ids = np.random.default_rng(0).integers(264, size=(1, 8))
     whole = jax.jit(hybrid.logits)(params, ids, Context(np.arange(8)[None]))
     kit.assert_close(kit.cached_logits(hybrid, params, ids, prompt=1), whole)
+
+
+class RunningMean(api.Mixer):
+    """It reads all earlier tokens, and their positions."""
+
+    def weights(self):
+        return {}
+
+    def __call__(self, weights, x, positions, segment_ids):
+        return x.cumsum(axis=1) / (positions[..., None] + 1)
+
+
+@pytest.mark.slow
+def test_a_mixer_without_a_window_or_weights_decodes_too():
+    extensions = Extensions(mixers={"mean": lambda keys, embed: RunningMean()})
+    config = load(Request(overrides=kit.TINY | {"token_mixers": ["mean"]}, extensions=extensions))
+    model = build_model(config, jax.devices()[:1])
+    params = model.init(0)
+    ids = np.random.default_rng(0).integers(264, size=(1, 8))
+    whole = jax.jit(model.logits)(params, ids, Context(np.arange(8)[None]))
+    kit.assert_close(kit.cached_logits(model, params, ids, prompt=3, order=(1, 2, 0, 3)), whole)
+
+
+def test_each_layer_of_a_pattern_with_a_remainder_steers_its_own_routing_bias():
+    experts = {"num_experts": 4, "routed_bias": True, "base_num_decoder_layers": 6, "first_num_dense_layers": 1}
+    with loaded(Request(overrides=kit.TINY | HYBRID | experts)) as request:
+        model = build_model(load(request), jax.devices()[:1])
+    zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, np.float32), model.abstract_params())
+    busiest = [0, 1, 2, 3, 1]  # In each layer with experts.
+    decoder = steer_biases(model, zeros, zeros, np.eye(4)[busiest], rate=1.0)["decoder"]
+    lowered = {
+        (group, part): np.argmin(weights["gate"]["bias"], axis=0).tolist()
+        for group in ("moe_layers", "moe_layers_remainder")
+        for part, weights in decoder[group].items()
+        if part.startswith("MoeBlock")
+    }
+    assert lowered == {
+        ("moe_layers", "MoeBlock_0_1"): [0, 2],
+        ("moe_layers", "MoeBlock_0_0"): [1, 3],
+        ("moe_layers_remainder", "MoeBlock_0_1"): [1],
+    }
 
 
 def test_a_format_a_key_and_a_callback_come_from_a_file_that_a_resume_needs(run, unbroken, capsys):
