@@ -26,9 +26,12 @@ def host_batches(
     """
     import grain
 
-    numbers = grain.MapDataset.range(start, start + (_ENDLESS + 1) * shard.total)
-    ends = grain.MapDataset.range(start + shard.total, start + (_ENDLESS + 2) * shard.total, shard.total)
-    rows = [numbers[row :: shard.total] for row in shard.rows]
+    def every_batch(row: int) -> Any:
+        """Returns the slice of the sequences' numbers that one row of the global batch gets, step after step."""
+        return grain.MapDataset.range(start + row, start + row + _ENDLESS * shard.total, shard.total)
+
+    ends = every_batch(shard.total)
+    rows = [every_batch(row) for row in shard.rows]
     batches = grain.experimental.ZipMapDataset([ends, *rows]).map(lambda batch: load(batch[0], batch[1:]))
     yield from _read(batches, workers, ahead=workers)
 

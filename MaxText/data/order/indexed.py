@@ -1,6 +1,7 @@
 """Batches from tokens with random access. Batch n is a function of the seed and n, so the state is tiny."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 
 from MaxText.data import grain_ops
@@ -11,6 +12,7 @@ from MaxText.data.order.permutation import hash_seed, shuffled
 from MaxText.data.usage import usage_metrics
 
 _FORMAT = 1
+_epoch_key = functools.lru_cache(1024)(hash_seed)  # It is the same for a whole epoch of a corpus.
 
 
 @dataclasses.dataclass
@@ -70,7 +72,7 @@ class IndexedSource(Source):
         count = len(sequences) - 1 if last_is_padded else len(sequences)
         if self.seed is None or index >= count:
             return index
-        return shuffled(index, count, hash_seed(self.seed, corpus, epoch))
+        return shuffled(index, count, _epoch_key(self.seed, corpus, epoch))
 
     def _metrics(self, counts: Sequence[int]) -> dict[str, float]:
         """Returns the metrics after `counts` sequences of each corpus."""

@@ -67,6 +67,8 @@ class Interleaving:
 
     def locate(self, number: int) -> tuple[int, int]:
         """Returns the source of a sequence, and the sequence's number within that source."""
+        if len(self._phases[0].weights) == 1:
+            return 0, number
         return self._phase_of(number).locate(number)
 
     def _phase_of(self, number: int) -> _Phase:

@@ -14,7 +14,8 @@ as many short ones. An index of the units before every 64th document finds where
 import bisect
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,17 +81,26 @@ class Packing:
         targets = self.targets(sizes)
         return targets if self.packing else (targets + self.length - 1) // self.length
 
-    def token_range(self, size: int, first_unit: int, units: int) -> tuple[int, int]:
-        """Returns where some units of a document begin and end among its `size` tokens."""
+    def token_span(self, start: int, stop: int, first_unit: int, units: int) -> slice:
+        """Returns the tokens that some units need, of a document whose tokens reach from `start` to `stop`."""
         if self.joined:
-            return first_unit, first_unit + units
+            return slice(start + first_unit, start + first_unit + units)
         if self.packing:
-            return first_unit, first_unit + units + 1  # The targets, and the input of the first.
-        start = first_unit * self.length
-        return start, min(start + self.length + 1, size)
+            return slice(start + first_unit, start + first_unit + units + 1)  # The targets, and the first one's input.
+        start += first_unit * self.length
+        return slice(start, min(start + self.length + 1, stop))
 
 
-class _Piece(NamedTuple):
+class _Group(NamedTuple):
+    """The documents between two entries of the index."""
+
+    shard: TokenShard
+    first_document: int  # Its number in the shard.
+    token_bounds: list[int]  # Where each document begins among the shard's tokens, and where the last ends.
+    unit_bounds: list[int]  # The same among all units.
+
+
+class Piece(NamedTuple):
     """The part of one document that is in one sequence."""
 
     document: int  # Its number in its shard.
@@ -124,8 +134,9 @@ class PackedSequences:
                 self.documents += int(np.count_nonzero(sizes))
                 self.tokens += int(sizes.sum())
                 self.targets += int(packing.targets(sizes).sum())
-        self._units_before = np.concatenate(group_units).cumsum()  # [groups + 1]
-        self._total_units = int(self._units_before[-1])
+        # The index, [groups + 1]. A view gives Python's integers, which are much quicker to search and add.
+        self._units_before = memoryview(np.concatenate(group_units).cumsum())
+        self._total_units = self._units_before[-1]
 
         if packing.joined:  # The very first token is no target.
             self.targets = max(self.targets - 1, 0)
@@ -135,70 +146,76 @@ class PackedSequences:
     def __len__(self) -> int:
         return self._count
 
-    def write(self, number: int, batch: Batch, row: int) -> list[tuple[int, int]]:
-        """Writes sequence `number` into a row of the batch that is still padding.
+    def write(self, number: int, batch: Batch, row: int) -> list[Piece]:
+        """Writes sequence `number` into a row of the batch that is still padding. Returns what it is made of."""
+        inputs, targets, positions, segment_ids, loss_weights = [array[row] for array in batch]  # Each is [length].
+        pieces = self._pieces(number)
+        segments = [_concatenated(pieces)] if self.packing.joined else pieces
 
-        Returns, for each document in it, the document's number in its shard and how many of the targets are its own.
-        """
-        pieces = list(self._pieces(number))
+        # A segment of n tokens fills n - 1 slots: all but its last token are inputs, all but its first are targets.
+        loss_weights.fill(1)
+        start = 0
+        for segment_id, (_, tokens, loss_mask) in enumerate(segments, 1):
+            stop = start + len(tokens) - 1
+            slots = slice(start, stop)
+            inputs[slots] = tokens[:-1]
+            targets[slots] = tokens[1:]
+            positions[slots] = self._positions[: stop - start]
+            segment_ids[slots] = segment_id
+            if loss_mask is not None:
+                loss_weights[slots] = loss_mask[1:]
+            start = stop
+        if start < len(loss_weights):
+            loss_weights[start:] = 0
+        return pieces
+
+    def targets_of(self, pieces: Sequence[Piece]) -> list[int]:
+        """Returns how many of a sequence's targets each of its pieces has. A segment's first token is none."""
         if self.packing.joined:
-            self._write_segment(_concatenated(pieces), batch, row, column=0, segment_id=1)
-            first = pieces[0]
-            return [(first.document, len(first.tokens) - 1)] + [(x.document, len(x.tokens)) for x in pieces[1:]]
-        column = 0
-        for segment_id, piece in enumerate(pieces, 1):
-            column = self._write_segment(piece, batch, row, column, segment_id)
-        return [(piece.document, len(piece.tokens) - 1) for piece in pieces]
+            return [len(pieces[0].tokens) - 1] + [len(piece.tokens) for piece in pieces[1:]]
+        return [len(piece.tokens) - 1 for piece in pieces]
 
-    def _write_segment(self, piece: _Piece, batch: Batch, row: int, column: int, segment_id: int) -> int:
-        """Writes n tokens as n - 1 pairs of input and target, from `column` on. Returns the column after them."""
-        count = len(piece.tokens) - 1
-        slots = (row, slice(column, column + count))
-        batch.inputs[slots] = piece.tokens[:-1]
-        batch.targets[slots] = piece.tokens[1:]
-        batch.positions[slots] = self._positions[:count]
-        batch.segment_ids[slots] = segment_id
-        batch.loss_weights[slots] = 1.0 if piece.loss_mask is None else piece.loss_mask[1:]
-        return column + count
-
-    def _pieces(self, number: int) -> Iterator[_Piece]:
-        """Yields the pieces of documents that make up a sequence."""
+    def _pieces(self, number: int) -> list[Piece]:
+        """Returns the pieces of documents that make up a sequence."""
         packing = self.packing
         unit = self._skip + number * packing.units_per_sequence
         end = min(unit + packing.units_per_sequence + packing.overlap, self._total_units)
+        pieces = []
         while unit < end:
-            group = int(self._units_before.searchsorted(unit, "right")) - 1
-            shard, first_document = self._locate(group)
-            bounds = shard.bounds[first_document : first_document + _GROUP + 1]  # [documents + 1]
-            # The unit after each document of the group.
-            ends = (packing.units(shard.sizes(bounds)).cumsum() + self._units_before[group]).tolist()
-            while unit < min(end, ends[-1]):
-                index = bisect.bisect_right(ends, unit)
-                document_start = ends[index - 1] if index else int(self._units_before[group])
-                units = min(ends[index], end) - unit
-                first_token, end_token = bounds[index : index + 2].tolist()
-                start, stop = packing.token_range(end_token - first_token, unit - document_start, units)
-                yield self._read(shard, first_document + index, slice(first_token + start, first_token + stop))
+            shard, first_document, token_bounds, unit_bounds = self._group_with(unit)
+            while unit < end and unit < unit_bounds[-1]:
+                # The piece reaches from `unit` to the end of the document that has it, or else of the sequence.
+                index = bisect.bisect_right(unit_bounds, unit) - 1
+                units = min(unit_bounds[index + 1], end) - unit
+                span = packing.token_span(
+                    token_bounds[index], token_bounds[index + 1], unit - unit_bounds[index], units
+                )
+                tokens = shard.tokens[span]
+                if self._vocab_size:
+                    check_ids(tokens, self._vocab_size, f"{shard.name}, document {first_document + index + 1}")
+                loss_mask = None if shard.loss_mask is None else shard.loss_mask[span]
+                pieces.append(Piece(first_document + index, tokens, loss_mask))
                 unit += units
+        return pieces
 
-    def _locate(self, group: int) -> tuple[TokenShard, int]:
-        """Returns the shard of a group, and the number there of the group's first document."""
-        index = bisect.bisect_right(self._first_groups, group) - 1
-        return self._shards[index], (group - self._first_groups[index]) * _GROUP
+    def _group_with(self, unit: int) -> _Group:
+        """Returns the group of documents that has a unit."""
+        group = bisect.bisect_right(self._units_before, unit) - 1
+        shard_index = bisect.bisect_right(self._first_groups, group) - 1
+        shard = self._shards[shard_index]
+        first_document = (group - self._first_groups[shard_index]) * _GROUP
+        bounds = shard.bounds[first_document : first_document + _GROUP + 1]
+        units = self.packing.units(shard.sizes(bounds)).tolist()
+        unit_bounds = list(itertools.accumulate(units, initial=self._units_before[group]))
+        return _Group(shard, first_document, bounds.tolist(), unit_bounds)
 
-    def _read(self, shard: TokenShard, document: int, span: slice) -> _Piece:
-        tokens = shard.tokens[span]
-        if self._vocab_size:
-            check_ids(tokens, self._vocab_size, f"{shard.name}, document {document + 1}")
-        return _Piece(document, tokens, None if shard.loss_mask is None else shard.loss_mask[span])
 
-
-def _concatenated(pieces: Sequence[_Piece]) -> _Piece:
+def _concatenated(pieces: Sequence[Piece]) -> Piece:
     tokens = np.concatenate([piece.tokens for piece in pieces])
     if all(piece.loss_mask is None for piece in pieces):
-        return _Piece(pieces[0].document, tokens, None)
+        return Piece(pieces[0].document, tokens, None)
     masks = [np.ones(len(piece.tokens), bool) if piece.loss_mask is None else piece.loss_mask for piece in pieces]
-    return _Piece(pieces[0].document, tokens, np.concatenate(masks))
+    return Piece(pieces[0].document, tokens, np.concatenate(masks))
 
 
 def check_ids(ids: np.ndarray, vocab_size: int, place: str) -> None:

@@ -9,7 +9,7 @@ import dataclasses
 import resource
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -112,8 +112,8 @@ class StreamedSource(Source):
 
     def _metrics(self, streams: Sequence["_Stream"], count: int) -> dict[str, float]:
         """A host sees only its own streams, which stand for the others."""
-        tokens = np.sum([stream.tokens for stream in streams], axis=0) * count / len(streams)
-        epochs = np.mean([stream.epochs() for stream in streams], axis=0)
+        tokens = np.array([stream.tokens for stream in streams]).sum(axis=0) * count / len(streams)
+        epochs = np.array([stream.epochs() for stream in streams]).sum(axis=0) / len(streams)
         return usage_metrics(self.streams.names, tokens.tolist(), epochs.tolist())
 
 
@@ -133,8 +133,9 @@ class _Stream:
             self._served = 0
         buffer = self._buffer
         if buffer.order:
-            for document, targets in buffer.sequences.write(buffer.order[self._served], batch, row):
-                self.tokens[buffer.sources[document]] += targets
+            pieces = buffer.sequences.write(buffer.order[self._served], batch, row)
+            for piece, targets in zip(pieces, buffer.sequences.targets_of(pieces), strict=True):
+                self.tokens[buffer.sources[piece.document]] += targets
             self._served += 1
 
     def state(self) -> State:
@@ -160,29 +161,29 @@ class _OneAhead(Iterator[Buffer]):
     def __init__(self, buffers: Iterator[Buffer], permits: threading.Semaphore) -> None:
         self._buffers = buffers
         self._permits = permits  # Shared by the streams, so that no more than `workers` of them are busy.
+        # Without this, two buffers would be held ahead, one queued and one in the making, and they are large.
+        self._is_wanted = threading.Semaphore(1)
         self._is_closed = False
-        self._pending = self._start()
+        self._made = grain_ops.prefetch(self._make(), depth=1)
 
     def __next__(self) -> Buffer:
-        buffer = next(self._pending)
-        self._pending.close()
-        self._pending = self._start()
+        buffer = next(self._made)
+        self._is_wanted.release()
         return buffer
 
     def close(self) -> None:
         self._is_closed = True
-        self._pending.close()
+        self._is_wanted.release()
+        self._made.close()
 
-    def _start(self) -> Any:
-        # Prefetching from `_buffers` itself would keep two ahead, one queued and one in the making, and they are large.
-        return grain_ops.prefetch(self._make_one(), depth=1)
-
-    def _make_one(self) -> Iterator[Buffer]:
-        with self._permits:
-            if self._is_closed:
-                return
-            buffer = next(self._buffers)
-        yield buffer
+    def _make(self) -> Iterator[Buffer]:
+        while True:
+            self._is_wanted.acquire()
+            with self._permits:
+                if self._is_closed:
+                    return
+                buffer = next(self._buffers)
+            yield buffer
 
 
 def _allow_open_files(count: int) -> None:
