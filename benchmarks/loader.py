@@ -8,6 +8,7 @@ the whole process, so all of the loader's threads count. Each case runs in a pro
 
 import argparse
 import glob
+import importlib
 import itertools
 import json
 import multiprocessing
@@ -27,7 +28,9 @@ from MaxText import console, pyconfig  # noqa: E402
 from MaxText.data.batch import HostShard  # noqa: E402
 from MaxText.run.inputs.loader import find_tokenizer, open_data  # noqa: E402
 
-ROWS, REPEATS, BUFFER_ROWS = 8, 3, 64
+ROWS = 8
+REPEATS = 3
+BUFFER_SEQUENCES = 64
 
 
 def write_corpus(path: Path, size: int) -> None:
@@ -45,42 +48,53 @@ def configure(keys: dict) -> pyconfig.Config:
 
 
 def own_memory() -> float:
-    """In MiB, without mapped files: those belong to the system's page cache."""
+    """Returns the process's memory in MiB, without mapped files: those belong to the system's page cache."""
     memory = psutil.Process().memory_info()
     return (memory.rss - getattr(memory, "shared", 0)) / 2**20
 
 
-def read_a_pass(keys: dict) -> dict:
-    source, started = open_data(configure(keys | {"num_epoch": 1})).train, time.process_time()
-    memory, late = own_memory(), None
+def read_an_epoch(keys: dict) -> dict:
+    """Returns the speed, the peak memory, and a state from the middle of the epoch."""
+    source = open_data(configure(keys | {"num_epoch": 1})).train
+    importlib.import_module("grain")  # A run pays for that once, and it is no part of the loader's speed.
+    started = time.process_time()
+    memory = own_memory()
+    middle = None
     for number, (_, state, metrics, ended) in enumerate(source.batches(HostShard.whole(ROWS))):
         if ended:
             break
-        late = late or (state if metrics["data/passes"] > 0.5 else None)
-        memory = max(memory, own_memory()) if number % 32 == 0 else memory
-    return {"speed": metrics["data/tokens"] / (time.process_time() - started), "memory": memory, "state": late}
+        if not middle and metrics["data/passes"] > 0.5:
+            middle = state
+        if number % 32 == 0:
+            memory = max(memory, own_memory())
+    return {"speed": metrics["data/tokens"] / (time.process_time() - started), "memory": memory, "state": middle}
 
 
 def resume(keys: dict, state: dict) -> tuple[float, float]:
-    """Seconds to open the data, which hashes up to 512 MiB of it, and from there to the next batch."""
-    config, started = configure(keys | {"num_epoch": 1, "grain_worker_count": 0}), time.process_time()
-    source, opened = open_data(config).train, time.process_time()
+    """Returns the seconds to open the data, which hashes up to 512 MiB of it, and from there to the next batch."""
+    config = configure(keys | {"num_epoch": 1, "grain_worker_count": 0})
+    importlib.import_module("grain")
+    started = time.process_time()
+    source = open_data(config).train
+    opened = time.process_time()
     next(source.batches(HostShard.whole(ROWS), [state]))
     return opened - started, time.process_time() - opened
 
 
 def bare_and_streamed(keys: dict) -> tuple[float, float]:
-    """In turns, so that both meet the same machine. The bare tokenizer is given texts that are already parsed."""
-    encode, speeds = find_tokenizer(configure(keys)).inner.encode, []
+    """Returns the speeds of the tokenizer on parsed texts and of a stream. They alternate, to meet the same machine."""
+    encode = find_tokenizer(configure(keys)).inner.encode
+    speeds = []
     texts = [json.loads(line)["text"] for line in Path(keys["grain_train_files"]).read_text().splitlines()]
     for _ in range(REPEATS):
         started = time.process_time()
         tokens = sum(len(ids) for first in range(0, len(texts), 64) for ids in encode(texts[first : first + 64]))
-        speeds.append((tokens / (time.process_time() - started), read_a_pass(keys)["speed"]))
+        speeds.append((tokens / (time.process_time() - started), read_an_epoch(keys)["speed"]))
     return max(bare for bare, _ in speeds), max(streamed for _, streamed in speeds)
 
 
 def alone(work: object, *arguments: object) -> object:
+    """Calls `work` in a process of its own, so that its memory is its own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(work, *arguments).result()
 
@@ -93,15 +107,16 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         usual = {"base_output_directory": folder, "tokenizer_path": options.tokenizer, "vocab_size": 2**20}
-        usual |= {"max_target_length": options.length, "shuffle_buffer_size": BUFFER_ROWS}
+        usual |= {"max_target_length": options.length, "shuffle_buffer_size": BUFFER_SEQUENCES}
         print(f"{'':10}{'corpus':>10}{'tokens/s':>14}{'memory':>12}{'open':>10}{'resume':>10}")
         for scale in (1, 10):
-            size, path = options.megabytes * scale, Path(folder) / f"{scale}.jsonl"
+            size = options.megabytes * scale
+            path = Path(folder) / f"{scale}.jsonl"
             write_corpus(path, int(size * 1e6))
             for name, cached in {"cached": True, "streamed": False}.items():
                 keys = usual | {"grain_train_files": str(path), "token_cache": cached}
                 open_data(configure(keys))
-                read = alone(read_a_pass, keys)
+                read = alone(read_an_epoch, keys)
                 opening, resuming = alone(resume, keys, read["state"])
                 print(
                     f"{name:10}{size:7g} MB{read['speed']:14,.0f}{read['memory']:8.0f} MiB"

@@ -24,12 +24,14 @@ _MANIFEST = "manifest.json"
 
 
 def is_named(keys: TokenizerKeys) -> bool:
+    """Returns whether the keys choose a tokenizer."""
     return bool(keys.tokenizer_path) or keys.tokenizer_type != "auto"
 
 
 def load(keys: TokenizerKeys, token: str = "") -> Tokenizer:
-    """`token` opens gated repositories of the hub."""
-    if (keys.tokenizer_type == "super") != bool(keys.superset_tokenizers) and keys.tokenizer_type != "auto":
+    """Returns the tokenizer that the keys name. `token` opens gated repositories of the hub."""
+    is_super = keys.tokenizer_type == "super"
+    if keys.tokenizer_type != "auto" and is_super != bool(keys.superset_tokenizers):
         raise Refusal("tokenizer_type=super and superset_tokenizers go together. Set both, or neither.")
     if keys.tokenizer_type == "bytes":
         # The demo's tokenizer is a default, which bytes may replace.
@@ -44,6 +46,7 @@ def load(keys: TokenizerKeys, token: str = "") -> Tokenizer:
 
 
 def save(tokenizer: Tokenizer, folder: epath.Path) -> None:
+    """Writes a tokenizer's files, and then their manifest."""
     files = tokenizer.files()
     manifest = json.dumps({"format": _FORMAT, "kind": tokenizer.kind, "files": list(files)}).encode()
     for name, content in (files | {_MANIFEST: manifest}).items():
@@ -51,6 +54,7 @@ def save(tokenizer: Tokenizer, folder: epath.Path) -> None:
 
 
 def load_saved(folder: epath.Path) -> Tokenizer | None:
+    """Returns the tokenizer that `save` wrote into a folder, if it did."""
     if not (folder / _MANIFEST).exists():
         return None
     manifest = json.loads((folder / _MANIFEST).read_text())
@@ -60,7 +64,7 @@ def load_saved(folder: epath.Path) -> Tokenizer | None:
 
 
 def digest(tokenizer: Tokenizer) -> str:
-    """Of the content alone, wherever it lies."""
+    """Returns a hash of a tokenizer's content, wherever it lies."""
     files = sorted((name, content) for name, content in tokenizer.files().items() if name != superset.MEMBERS)
     hashes = [(name, xxhash.xxh3_128_hexdigest(content)) for name, content in files]
     return xxhash.xxh3_128_hexdigest(json.dumps([tokenizer.kind, hashes]).encode())
@@ -69,17 +73,18 @@ def digest(tokenizer: Tokenizer) -> str:
 def _open(location: str, kind: str, token: str) -> Tokenizer:
     if location == "bytes":
         return ByteTokenizer()
-    if (
-        "://" not in location
-        and _is_saved(folder := epath.Path(location).expanduser())
-        and (kept := load_saved(folder))
-    ):
-        return kept
-    return _build(*locate.find(location, kind, token), location)
+    if not storage.is_remote(location):
+        folder = epath.Path(location).expanduser()
+        if _is_saved(folder) and (kept := load_saved(folder)):
+            return kept
+    found_kind, files = locate.find(location, kind, token)
+    return _build(found_kind, files, location)
 
 
 def _is_saved(folder: epath.Path) -> bool:
-    return (folder / _MANIFEST).exists() and {"format", "kind"} <= set(json.loads((folder / _MANIFEST).read_text()))
+    """Returns whether a folder has our manifest. Another program's file may have the same name."""
+    manifest = folder / _MANIFEST
+    return manifest.exists() and {"format", "kind"} <= set(json.loads(manifest.read_text()))
 
 
 def _build(kind: str, files: Mapping[str, bytes], location: str) -> Tokenizer:
@@ -101,7 +106,8 @@ def _build(kind: str, files: Mapping[str, bytes], location: str) -> Tokenizer:
 
 
 def _saved_superset(files: Mapping[str, bytes], location: str) -> Tokenizer:
-    members, mappings = {}, []
+    members = {}
+    mappings = []
     for index, entry in enumerate(json.loads(files[superset.MEMBERS])):
         prefix = f"member-{index}."
         own = {name.removeprefix(prefix): content for name, content in files.items() if name.startswith(prefix)}
@@ -111,24 +117,35 @@ def _saved_superset(files: Mapping[str, bytes], location: str) -> Tokenizer:
 
 
 def _superset(keys: TokenizerKeys, token: str) -> Tokenizer:
-    names = [entry.removeprefix(UNMAPPED) for entry in keys.superset_tokenizers]
-    if not (home := keys.tokenizer_path):
-        if names != list(keys.superset_tokenizers):
+    """Returns the union of the members, or the existing one at `tokenizer_path`."""
+    home = keys.tokenizer_path
+    if not home:
+        if any(entry.startswith(UNMAPPED) for entry in keys.superset_tokenizers):
             raise Refusal(f"A member marked {UNMAPPED} needs an existing union. Set tokenizer_path to its folder.")
-        return SupersetTokenizer.union({name: _open(name, "auto", token) for name in names})
-    if not (vocabulary := locate.read(home, [superset.VOCABULARY], token)):
+        return SupersetTokenizer.union({name: _open(name, "auto", token) for name in keys.superset_tokenizers})
+
+    vocabulary = locate.read_one(home, superset.VOCABULARY, token)
+    if vocabulary is None:
         raise Refusal(f"{home} has no {superset.VOCABULARY}. Set tokenizer_path to its folder, or empty to build one.")
-    members, mappings = {}, []
-    for name, entry in zip(names, keys.superset_tokenizers, strict=True):
+    members = {}
+    mappings = []
+    for entry in keys.superset_tokenizers:
+        name = entry.removeprefix(UNMAPPED)
         copy = f"{home}/{name}"
-        location = copy if "://" not in copy and epath.Path(copy).exists() else name
-        members[name] = member = _open(location, "auto", token)
-        if entry != name:
-            mappings.append({str(i): i for i in range(member.vocab_size)})
-            continue
-        file, code_name = superset.mapping_file(name), home.rstrip("/").rpartition("supertokenizer-")[2]
-        places = [(home, file), (location, file), (location, f"{code_name}/{file}")]
-        if not (found := next(filter(None, (locate.read(place, [path], token) for place, path in places)), None)):
-            raise Refusal(f"The superset's member {name} has no mapping. Put {file} in {home}.")
-        mappings.append(json.loads(*found.values()))
-    return SupersetTokenizer(members, json.loads(vocabulary[superset.VOCABULARY]), mappings)
+        location = copy if not storage.is_remote(copy) and epath.Path(copy).exists() else name
+        members[name] = _open(location, "auto", token)
+        if entry.startswith(UNMAPPED):
+            mappings.append({str(i): i for i in range(members[name].vocab_size)})
+        else:
+            mappings.append(_mapping(name, home, location, token))
+    return SupersetTokenizer(members, json.loads(vocabulary), mappings)
+
+
+def _mapping(name: str, home: str, location: str, token: str) -> dict[str, int]:
+    """Returns a member's ids in the union. The file may lie with the union, at `home`, or with the member."""
+    file = superset.mapping_file(name)
+    union_name = home.rstrip("/").rpartition("supertokenizer-")[2]
+    for folder, path in [(home, file), (location, file), (location, f"{union_name}/{file}")]:
+        if (content := locate.read_one(folder, path, token)) is not None:
+            return json.loads(content)
+    raise Refusal(f"The superset's member {name} has no mapping. Put {file} in {home}.")

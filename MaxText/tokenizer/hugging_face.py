@@ -19,6 +19,8 @@ _USUAL_NAMES = {
 
 
 class HuggingFaceTokenizer:
+    """A `Tokenizer` that the `tokenizers` library runs."""
+
     kind = "huggingface"
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
@@ -30,14 +32,17 @@ class HuggingFaceTokenizer:
         if getattr(loaded.model, "dropout", None):
             loaded.model.dropout = None
         if hasattr(loaded, "compile"):  # From tokenizers 1.0 on.
-            loaded.padding = loaded.truncation = None
+            loaded.padding = None
+            loaded.truncation = None
             loaded = loaded.compile()
         else:
             loaded.no_padding()
             loaded.no_truncation()
-        self._tokenizer, self._encode = loaded, getattr(loaded, "encode_batch_fast", loaded.encode_batch)
+        self._tokenizer = loaded
+        self._encode = getattr(loaded, "encode_batch_fast", loaded.encode_batch)
         self.vocab_size: int = max(loaded.get_vocab().values()) + 1
-        self.bos_id, self.eos_id = self._find("bos", files), self._find("eos", files)
+        self.bos_id = self._special_id("bos", files)
+        self.eos_id = self._special_id("eos", files)
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [_ids(encoding) for encoding in self._encode(list(texts), add_special_tokens=False)]
@@ -50,7 +55,8 @@ class HuggingFaceTokenizer:
 
     def pieces(self) -> dict[int, Piece]:
         spec = json.loads(self._files[FILE])
-        model, added = spec["model"], {token["id"] for token in spec.get("added_tokens") or ()}
+        model = spec["model"]
+        added = {token["id"] for token in spec.get("added_tokens") or ()}
         byte_level = '"ByteLevel"' in json.dumps([spec.get(part) for part in ("normalizer", "pre_tokenizer")])
 
         def piece(token: str) -> Piece:
@@ -67,22 +73,28 @@ class HuggingFaceTokenizer:
     def specials(self) -> dict[str, int]:
         return {token["content"]: token["id"] for token in json.loads(self._files[FILE]).get("added_tokens") or ()}
 
-    def _find(self, role: str, files: Mapping[str, bytes]) -> int | None:
+    def _special_id(self, role: str, files: Mapping[str, bytes]) -> int | None:
+        """Returns the id of bos or eos: from the tokenizer's settings, the model's config, or else its usual names."""
         key = f"{role}_token"
-        settings = [json.loads(files.get(name, b"{}")) for name in SETTINGS]
-        for entry in filter(None, (setting.get(key) for setting in settings)):
-            return self._tokenizer.token_to_id(entry["content"] if isinstance(entry, dict) else entry)
-        stated = np.ravel(json.loads(files.get(MODEL_CONFIG, b"{}")).get(f"{key}_id")).tolist()
-        if stated and stated[0] is not None and 0 <= stated[0] < self.vocab_size:
+        for name in SETTINGS:
+            if token := json.loads(files.get(name, b"{}")).get(key):
+                return self._tokenizer.token_to_id(token["content"] if isinstance(token, dict) else token)
+
+        stated = json.loads(files.get(MODEL_CONFIG, b"{}")).get(f"{key}_id")
+        if isinstance(stated, list):  # A chat model may stop at several.
+            stated = stated[0] if stated else None
+        if stated is not None and 0 <= stated < self.vocab_size:
             # config.json describes a model and is not kept, so what it says moves to the tokenizer's own settings.
-            own = json.loads(self._files.get(SETTINGS[0], b"{}")) | {key: self._tokenizer.id_to_token(stated[0])}
-            self._files[SETTINGS[0]] = json.dumps(own, indent=2).encode()
-            return stated[0]
-        return next((i for i in map(self._tokenizer.token_to_id, _USUAL_NAMES[role]) if i is not None), None)
+            settings = json.loads(self._files.get(SETTINGS[0], b"{}")) | {key: self._tokenizer.id_to_token(stated)}
+            self._files[SETTINGS[0]] = json.dumps(settings, indent=2).encode()
+            return stated
+
+        usual = (self._tokenizer.token_to_id(name) for name in _USUAL_NAMES[role])
+        return next((token_id for token_id in usual if token_id is not None), None)
 
 
 def _ids(encoding: Any) -> np.ndarray:
-    """From tokenizers 1.0 on, a list of Python integers would cost more than the tokenizing."""
+    """Returns an encoding's ids. From tokenizers 1.0 on, a list of integers would cost more than the tokenizing."""
     exported = getattr(encoding, "ids_dlpack", None) if len(encoding) else None
     return np.array(encoding.ids, np.int32) if exported is None else np.from_dlpack(exported).astype(np.int32)
 

@@ -16,41 +16,58 @@ _BESIDE = (*hugging_face.SETTINGS, hugging_face.MODEL_CONFIG)
 
 
 def find(location: str, kind: str, token: str = "") -> tuple[str, dict[str, bytes]]:
-    """The kind and the files of the tokenizer at `location`. `kind` may be auto."""
-    local = None if location.startswith("hf://") else epath.Path(location).expanduser()
-    if local is not None and local.exists() and not local.is_dir():
-        folder, content = str(local.parent), local.read_bytes()
+    """Returns the kind and the files of the tokenizer at `location`. `kind` may be auto."""
+    path = None if location.startswith("hf://") else epath.Path(location).expanduser()
+    if path is not None and path.exists() and not path.is_dir():
+        folder = str(path.parent)
+        content = path.read_bytes()
+    elif kind in ("auto", "tiktoken") and location.endswith("_base") and (named := tik_token.named_files(location)):
+        return "tiktoken", named
     else:
-        if kind in ("auto", "tiktoken") and location.endswith("_base") and (named := tik_token.named_files(location)):
-            return "tiktoken", named
-        names = [_MAIN_FILES.get(kind, hugging_face.FILE), sentence_piece.FILE]
-        if not (first := next(filter(None, (read(location, [name], token) for name in names)), None)):
-            raise _missing(location)
-        folder, (content,) = location, first.values()
+        folder = location
+        content = _main_file(location, kind, token)
     found = _kind_of(content)
     if kind not in ("auto", found):
         raise Refusal(
             f"{location} is not a tokenizer of tokenizer_type={kind}. Check the path, or leave the type auto."
         )
-    return found, {_MAIN_FILES[found]: content} | (read(folder, _BESIDE, token) if found == "huggingface" else {})
+    files = {_MAIN_FILES[found]: content}
+    if found == "huggingface":
+        files |= read(folder, _BESIDE, token)
+    return found, files
 
 
 def read(location: str, names: Sequence[str], token: str = "") -> dict[str, bytes]:
-    """Those of the named files that a folder or a hub repository has."""
+    """Returns those of the named files that a folder or a hub repository has."""
+    contents = {name: read_one(location, name, token) for name in names}
+    return {name: content for name, content in contents.items() if content is not None}
+
+
+def read_one(location: str, name: str, token: str = "") -> bytes | None:
+    """Returns a file of a folder or of a hub repository, or None if it has no such file."""
     if repository := _hub_name(location):
-        downloads = {name: hub.download(repository, name, token) for name in names}
-        return {name: path.read_bytes() for name, path in downloads.items() if path}
-    paths = {name: epath.Path(location).expanduser() / name for name in names}
-    return {name: path.read_bytes() for name, path in paths.items() if path.exists()}
+        copy = hub.download(repository, name, token)
+        return copy.read_bytes() if copy else None
+    path = epath.Path(location).expanduser() / name
+    return path.read_bytes() if path.exists() else None
+
+
+def _main_file(location: str, kind: str, token: str) -> bytes:
+    # Llama 3's ranks are in a tokenizer.model too, so that name is tried for every kind.
+    for name in (_MAIN_FILES.get(kind, hugging_face.FILE), sentence_piece.FILE):
+        if (content := read_one(location, name, token)) is not None:
+            return content
+    raise _missing(location)
 
 
 def _hub_name(location: str) -> str | None:
+    """Returns the repository that `location` names, unless it looks like a path or is one."""
     if location.startswith("hf://"):
         return location.removeprefix("hf://").strip("/")
-    if not _HUB_NAME.fullmatch(location) or location.endswith(_FILE_ENDINGS) or "tokenizer." in location:
+    names_a_file = location.endswith(_FILE_ENDINGS) or "tokenizer." in location or location.startswith("assets/")
+    if names_a_file or not _HUB_NAME.fullmatch(location) or epath.Path(location).exists():
         return None
-    path = epath.Path(location)
-    return None if path.exists() or location.startswith("assets/") else location
+    return location
 
 
 def _kind_of(content: bytes) -> str:

@@ -8,12 +8,14 @@ import numpy as np
 
 from MaxText.tokenizer.prepared import Encode
 
-_PART, _CONTEXT, _TRIES = 2**16, 256, 8
+_PART = 2**16  # Characters.
+_CONTEXT = 256  # Characters on each side of a cut, by which it is judged.
+_TRIES = 8  # Gaps that are tried for each cut.
 _GAP = re.compile(r"(?<=\S)\s(?=\S)")
 
 
 def encode_in_parts(encode: Encode, texts: Sequence[str]) -> list[np.ndarray]:
-    """The same ids as `encode` gives."""
+    """Returns the same ids as `encode` does."""
     if max(map(len, texts), default=0) <= 2 * _PART:
         return encode(texts)
     return [np.concatenate([encode([part])[0] for part in _parts(encode, text)]) for text in texts]
@@ -22,13 +24,22 @@ def encode_in_parts(encode: Encode, texts: Sequence[str]) -> list[np.ndarray]:
 def _parts(encode: Encode, text: str) -> Iterator[str]:
     start = 0
     for near in range(_PART, len(text) - _PART, _PART):
-        gaps = (gap.start() for gap in itertools.islice(_GAP.finditer(text, near, near + _PART // 2), _TRIES))
-        # A tokenizer that puts a space before every text wants the gap's own space left out.
-        for stop, resume in (cut for gap in gaps for cut in ((gap, gap), (gap, gap + 1))):
-            before, after = text[stop - _CONTEXT : stop], text[resume : stop + _CONTEXT]
-            *halves, whole = encode([before, after, text[stop - _CONTEXT : stop + _CONTEXT]])
-            if np.array_equal(np.concatenate(halves), whole):
-                yield text[start:stop]
-                start = resume
-                break
+        if cut := _harmless_cut(encode, text, near):
+            stop, next_start = cut
+            yield text[start:stop]
+            start = next_start
     yield text[start:]
+
+
+def _harmless_cut(encode: Encode, text: str, near: int) -> tuple[int, int] | None:
+    """Returns where a part may end and the next begin, soon after `near`, without any change to the ids."""
+    for gap in itertools.islice(_GAP.finditer(text, near, near + _PART // 2), _TRIES):
+        stop = gap.start()
+        # A tokenizer that puts a space before every text wants the gap's own space left out.
+        for next_start in (stop, stop + 1):
+            before = text[stop - _CONTEXT : stop]
+            after = text[next_start : stop + _CONTEXT]
+            *halves, uncut = encode([before, after, text[stop - _CONTEXT : stop + _CONTEXT]])
+            if np.array_equal(np.concatenate(halves), uncut):
+                return stop, next_start
+    return None

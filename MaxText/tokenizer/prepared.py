@@ -7,19 +7,22 @@ import numpy as np
 
 from MaxText.errors import Refusal
 from MaxText.pyconfig.sections.data import TokenizerKeys
-from MaxText.tokenizer.protocol import Tokenizer
+from MaxText.tokenizer.protocol import Piece, Tokenizer
 
 Encode = Callable[[Sequence[str]], list[np.ndarray]]
 
 
 class TextRules:
+    """The rules of `special_markers` and `lowercase`."""
+
     def __init__(self, keys: TokenizerKeys) -> None:
-        self.markers = dict(entry.rsplit("=", 1) for entry in keys.special_markers)
+        self.markers = dict(entry.rsplit("=", 1) for entry in keys.special_markers)  # From text to a token's name.
         self._lowercase = keys.lowercase
-        self._pattern = re.compile(f"({'|'.join(map(re.escape, sorted(self.markers, key=len, reverse=True)))})")
+        longest_first = sorted(self.markers, key=len, reverse=True)
+        self._pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
 
     def split(self, text: str) -> list[str]:
-        """Plain text at the even places, and the markers between."""
+        """Returns a text in parts: plain text at the even indices, and the markers between."""
         parts = self._pattern.split(text) if self.markers else [text]
         if self._lowercase:
             parts[::2] = [part.lower() for part in parts[::2]]
@@ -30,26 +33,49 @@ class PreparedTokenizer:
     """A tokenizer with the text rules in front. Training data and prompts both pass through it."""
 
     def __init__(self, inner: Tokenizer, keys: TokenizerKeys) -> None:
-        self.inner, self._rules = inner, TextRules(keys)
-        self.kind, self.vocab_size, self.bos_id, self.eos_id = inner.kind, inner.vocab_size, inner.bos_id, inner.eos_id
-        self.decode, self.files, self.pieces, self.specials = inner.decode, inner.files, inner.pieces, inner.specials
-        known = {piece: i for i, piece in inner.pieces().items()} | inner.specials() if keys.special_markers else {}
-        for name in self._rules.markers.values():
-            if name not in known:
-                names = ", ".join(list(inner.specials())[:12]) or "none"
-                raise Refusal(f"special_markers: the tokenizer has no token {name}. Its special tokens: {names}.")
-        self._marker_ids = {marker: np.array([known[name]], np.int32) for marker, name in self._rules.markers.items()}
+        self.inner = inner
+        self.kind = inner.kind
+        self.vocab_size = inner.vocab_size
+        self.bos_id = inner.bos_id
+        self.eos_id = inner.eos_id
+        self._rules = TextRules(keys)
+        self._marker_ids = _marker_ids(inner, self._rules.markers)
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         return self.encode_with(self.inner.encode, texts)
 
     def encode_with(self, encode: Encode, texts: Sequence[str]) -> list[np.ndarray]:
+        """Returns the ids of each text, where `encode` is what tokenizes the plain text between the markers."""
         split = [self._rules.split(text) for text in texts]
         encoded = encode([part for parts in split for part in parts[::2]])
-        if len(encoded) == len(texts):
+        if len(encoded) == len(texts):  # No text has a marker.
             return encoded
         plain = iter(encoded)
         return [
-            np.concatenate([self._marker_ids[part] if place % 2 else next(plain) for place, part in enumerate(parts)])
+            np.concatenate([self._marker_ids[part] if index % 2 else next(plain) for index, part in enumerate(parts)])
             for parts in split
         ]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.inner.decode(ids)
+
+    def files(self) -> dict[str, bytes]:
+        return self.inner.files()
+
+    def pieces(self) -> dict[int, Piece]:
+        return self.inner.pieces()
+
+    def specials(self) -> dict[str, int]:
+        return self.inner.specials()
+
+
+def _marker_ids(tokenizer: Tokenizer, markers: dict[str, str]) -> dict[str, np.ndarray]:
+    """Returns the id of each marker's token, as int32 [1]."""
+    if not markers:
+        return {}
+    known = {piece: i for i, piece in tokenizer.pieces().items()} | tokenizer.specials()
+    for name in markers.values():
+        if name not in known:
+            specials = ", ".join(list(tokenizer.specials())[:12]) or "none"
+            raise Refusal(f"special_markers: the tokenizer has no token {name}. Its special tokens: {specials}.")
+    return {marker: np.array([known[name]], np.int32) for marker, name in markers.items()}

@@ -10,29 +10,31 @@ Piece = str | bytes  # Bytes where a token may be part of a character.
 
 
 class Tokenizer(Protocol):
+    """A way from text to token ids and back."""
+
     kind: str  # Its `tokenizer_type`.
     vocab_size: int
     bos_id: int | None
     eos_id: int | None
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """The int32 ids of each text, without BOS or EOS."""
+        """Returns the ids of each text as int32 [size], without BOS or EOS."""
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Leaves out BOS and EOS. An id outside the vocabulary shows as its number."""
+        """Returns the text, without BOS and EOS. An id outside the vocabulary shows as its number."""
 
     def files(self) -> dict[str, bytes]:
-        """All that is needed to make this tokenizer again, by file name."""
+        """Returns all that is needed to make this tokenizer again, by file name."""
 
     def pieces(self) -> dict[int, Piece]:
-        """The text of each ordinary token, with real spaces."""
+        """Returns the text of each ordinary token, with real spaces."""
 
     def specials(self) -> dict[str, int]:
-        """The other tokens, by name."""
+        """Returns the ids of the other tokens, by name."""
 
 
 def decode_known(tokenizer: Tokenizer, ids: Sequence[int], decode: Callable[[list[int]], str]) -> str:
-    """`Tokenizer.decode`, from a function that takes only ids of the vocabulary."""
+    """Carries out `Tokenizer.decode` with a function that takes only ids of the vocabulary."""
     shown = (int(i) for i in ids if i not in (tokenizer.bos_id, tokenizer.eos_id))
     return "".join(
         decode(list(run)) if known else "".join(f"<{i}>" for i in run)

@@ -14,6 +14,8 @@ _SAMPLE_CHARS = 1000  # The trainer skips sentences over 4192 bytes.
 
 
 class SentencePieceTokenizer:
+    """A `Tokenizer` that the `sentencepiece` library runs."""
+
     kind = "sentencepiece"
 
     def __init__(self, model: bytes) -> None:
@@ -33,7 +35,8 @@ class SentencePieceTokenizer:
         return {FILE: self._model}
 
     def pieces(self) -> dict[int, Piece]:
-        special, named = set(self.specials().values()), self._processor.id_to_piece
+        special = set(self.specials().values())
+        named = self._processor.id_to_piece
         return {
             i: bytes.fromhex(named(i)[3:5]) if self._processor.is_byte(i) else named(i).replace("▁", " ")
             for i in range(self.vocab_size)
@@ -46,8 +49,9 @@ class SentencePieceTokenizer:
 
 
 def train(texts: Iterable[str], vocab_size: int, max_chars: int, specials: Sequence[str] = ()) -> bytes:
-    """A BPE model of at most `vocab_size` pieces. It gives back any text exactly, white space included."""
-    samples, model = list(_samples(texts, max_chars)), io.BytesIO()
+    """Returns a BPE model of at most `vocab_size` pieces. It gives back any text exactly, white space included."""
+    samples = list(_samples(texts, max_chars))  # First, so that a reader's error is not taken for the trainer's.
+    model = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(samples),

@@ -18,36 +18,43 @@ _EOS = ("<|end_of_text|>", "</s>")
 
 
 def mapping_file(name: str) -> str:
+    """Returns the name of the file with a member's ids in the union."""
     return f"{name.replace('/', '--')}_super_mapping.json"
 
 
 class SupersetTokenizer:
-    """`encode` uses the first member."""
+    """A `Tokenizer` whose members' ids are mapped into one vocabulary. `encode` uses the first member."""
 
     kind = "super"
 
     def __init__(
         self, members: Mapping[str, Tokenizer], vocabulary: Mapping[str, int], mappings: Sequence[Mapping[str, int]]
     ) -> None:
-        self.names, self.members = list(members), list(members.values())
-        self._vocabulary, self._mappings = vocabulary, mappings
+        """`mappings` has, for each member, the shared id of each of its own ids. Those are strings, as in JSON."""
+        self.names = list(members)
+        self.members = list(members.values())
+        self._vocabulary = vocabulary
+        self._mappings = mappings
         self._texts = {i: text for text, i in vocabulary.items()}
         self.vocab_size = max(self._texts) + 1
         self.bos_id = vocabulary.get(_BOS)
         self.eos_id = next((vocabulary[name] for name in _EOS if name in vocabulary), None)
         self._tables = [np.full(member.vocab_size, -1, np.int32) for member in self.members]
         for name, table, mapping in zip(self.names, self._tables, mappings, strict=True):
-            own, shared = np.array([*map(int, mapping)]), np.array([*mapping.values()])
+            own = np.array([int(own_id) for own_id in mapping])
+            shared = np.array(list(mapping.values()))
             if not mapping or own.max() >= len(table) or shared.max() >= self.vocab_size:
                 raise Refusal(f"The mapping of {name} does not fit that tokenizer and {VOCABULARY}. Check the files.")
             table[own] = shared
 
     @classmethod
     def union(cls, members: Mapping[str, Tokenizer]) -> "SupersetTokenizer":
-        """Tokens with the same text share an id, and ids follow the order of the texts."""
+        """Returns a new superset. Tokens with the same text share an id, and ids follow the order of the texts."""
         texts = [_canonical(member) for member in members.values()]
         union = {_BOS}.union(*(own.values() for own in texts))
-        ordered = sorted(union if union & set(_EOS) else union | {_EOS[1]}, key=str.encode)
+        if union.isdisjoint(_EOS):
+            union.add(_EOS[1])
+        ordered = sorted(union, key=str.encode)
         vocabulary = {text: i for i, text in enumerate(ordered)}
         return cls(members, vocabulary, [{str(i): vocabulary[own[i]] for i in sorted(own)} for own in texts])
 
@@ -55,7 +62,7 @@ class SupersetTokenizer:
         return [self.mapped(0, ids) for ids in self.members[0].encode(texts)]
 
     def mapped(self, member: int, ids: np.ndarray) -> np.ndarray:
-        """A member's own ids as ids of the superset."""
+        """Returns a member's own ids as ids of the superset."""
         shared = self._tables[member][ids]
         if len(shared) and shared.min() < 0:
             console.warn_once(f"The mapping of {self.names[member]} lacks some ids; those tokens are left out.")
@@ -91,6 +98,7 @@ class SupersetTokenizer:
 
 
 def _canonical(member: Tokenizer) -> dict[int, str]:
+    """Returns the text by which each of a member's tokens is known in the union."""
     texts = {i: piece.decode("latin-1") if isinstance(piece, bytes) else piece for i, piece in member.pieces().items()}
     texts |= {i: name for name, i in member.specials().items()}
     return texts if member.bos_id is None else texts | {member.bos_id: _BOS}

@@ -22,6 +22,8 @@ _LLAMA3_NAMED = {0: "begin_of_text", 1: "end_of_text", 6: "start_header_id", 7: 
 
 
 class TiktokenTokenizer:
+    """A `Tokenizer` that the `tiktoken` library runs."""
+
     kind = "tiktoken"
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
@@ -30,7 +32,8 @@ class TiktokenTokenizer:
         lines = (line.split() for line in files[FILE].splitlines() if line.strip())
         self._ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}
         settings = files.get(_SETTINGS) or _llama3_settings(max(self._ranks.values()) + 1)
-        self._files, stated = {FILE: files[FILE], _SETTINGS: settings}, json.loads(settings)
+        self._files = {FILE: files[FILE], _SETTINGS: settings}
+        stated = json.loads(settings)
         self._specials: dict[str, int] = stated["specials"]
         self._encoding = tiktoken.Encoding(
             "maxloom", pat_str=stated["pattern"], mergeable_ranks=self._ranks, special_tokens=self._specials
@@ -61,7 +64,7 @@ class TiktokenTokenizer:
 
 
 def named_files(name: str) -> dict[str, bytes] | None:
-    """The files of an encoding such as cl100k_base, which tiktoken downloads. None for any other name."""
+    """Returns the files of an encoding such as cl100k_base, which tiktoken downloads. None for any other name."""
     import tiktoken
 
     if name not in tiktoken.list_encoding_names():

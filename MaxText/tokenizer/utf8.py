@@ -8,6 +8,8 @@ from MaxText.tokenizer.protocol import Piece
 
 
 class ByteTokenizer:
+    """A `Tokenizer` whose ids 0 to 255 are bytes, followed by BOS and EOS."""
+
     kind = "bytes"
     vocab_size = 258
     bos_id: int | None = 256

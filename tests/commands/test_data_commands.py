@@ -29,7 +29,8 @@ def command(name, folder, **keys):
 def test_inspect_data_writes_the_rows_that_training_gets(tmp_path, texts, capsys):
     keys = {"num_epoch": 1, "steps": 100, "grain_train_files": str(tmp_path / "corpus.jsonl")}
     assert command("inspect_data", tmp_path, batches_file=tmp_path / "rows.jsonl", **keys) == 0
-    rows, output = [*map(json.loads, (tmp_path / "rows.jsonl").read_text().splitlines())], capsys.readouterr().out
+    rows = [*map(json.loads, (tmp_path / "rows.jsonl").read_text().splitlines())]
+    output = capsys.readouterr().out
     weights = np.reshape([row["loss_weights"] for row in rows], (-1, kit.ROWS, 16)).sum((1, 2))
     assert list(rows[0]) == ["step", "inputs", "targets", "segment_ids", "loss_weights"]
     assert [row["step"] for row in rows] == np.repeat(range(len(weights)), kit.ROWS).tolist()
@@ -102,15 +103,33 @@ def test_a_bad_line_in_mid_run_saves_and_names_its_place(tmp_path, texts):
     assert (tmp_path / "run" / "checkpoints" / str(last)).exists()
 
 
-def test_synthetic_data_needs_no_reader_library():
-    absent = "pyarrow zstandard datasets array_record google_crc32c tiktoken tokenizers grain tensorflow_datasets"
-    program = (
-        f"import sys; sys.modules.update(dict.fromkeys({absent.split()}))\n"
-        "from MaxText import pyconfig; from MaxText.run.inputs.loader import open_data\n"
-        "print(open_data(pyconfig.load(pyconfig.Request.parse(['dataset_type=synthetic']))).train)"
-    )
+def test_synthetic_batches_reach_the_devices_without_any_reader_library():
+    absent = "pyarrow xopen ijson datasets array_record google_crc32c tiktoken tokenizers grain tensorflow_datasets"
+    program = f"""
+import sys
+sys.modules.update(dict.fromkeys({absent.split()}))
+import jax
+from MaxText import pyconfig
+from MaxText.commands import decode
+from MaxText.data.prefetch import Prefetcher
+from MaxText.run.inputs.loader import open_data
+
+source = open_data(pyconfig.load(pyconfig.Request.parse(["dataset_type=synthetic", "max_target_length=4"]))).train
+sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], "data"), jax.P("data"))
+print(next(Prefetcher(source, 2, sharding)).batch.inputs.shape)
+"""
     done = subprocess.run([sys.executable, "-c", program], cwd=kit.ROOT, text=True, capture_output=True)
-    assert done.stdout.startswith("SyntheticSource"), done.stderr
+    assert done.stdout == "(2, 4)\n", done.stderr
+
+
+def test_inspect_data_reads_on_past_a_batch_without_loss(tmp_path, capsys):
+    rows = [{"text": [1] * 17, "labels": [-100] * 17}] * kit.ROWS + [{"text": [2, 3, 4], "labels": [-100, -100, 4]}]
+    (tmp_path / "corpus.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    keys = {"tokenize_train_data": False, "enable_data_shuffling": False, "num_epoch": 1}
+    assert command("inspect_data", tmp_path, batches_file=tmp_path / "rows.jsonl", **keys) == 0
+    written = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
+    assert [sum(row["loss_weights"]) for row in written] == [0] * kit.ROWS + [1] + [0] * (kit.ROWS - 1)
+    assert "loss mask: 0.8% of the targets have a loss" in capsys.readouterr().out
 
 
 @pytest.mark.slow
@@ -146,3 +165,16 @@ def test_hosts_expansion_and_a_fractional_batch_change_neither_training_nor_eval
     np.testing.assert_allclose(
         kit.metric(kit.train(tmp_path, 2, run_name="half", **half).folder), kit.metric(alone)[:2], rtol=1e-5
     )
+
+
+@pytest.mark.slow
+def test_hosts_whose_streams_end_at_different_steps_stop_together(tmp_path):
+    # Each stream has one of the files, and the second has several times as many tokens.
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "a.jsonl").write_text(json.dumps({"text": "x" * 20, "other": "-" * 280}) + "\n")
+    (tmp_path / "data" / "b.jsonl").write_text(json.dumps({"text": "y" * 300, "other": ""}) + "\n")
+    keys = {"grain_train_files": str(tmp_path / "data"), "token_cache": False, "data_streams": 2, "num_epoch": 1}
+    arguments = kit.arguments(kit.run_keys(tmp_path, steps=50, per_device_batch_size=4, **keys))
+    for process in kit.start_hosts(2, "train", *arguments):
+        kit.finish(process)
+    assert [weight for _, weight in kit.metric(tmp_path / "run", "learning/total_weights")] == [85, 64, 64, 64, 45]

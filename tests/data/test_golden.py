@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.data import ledger
+from tests.data import samples
 
 GOLDEN = Path(__file__).with_name("golden")
 
@@ -32,8 +32,8 @@ def batch_digests(batches):
 
 @pytest.mark.parametrize("case", list(cases()))
 def test_batches_and_positions_are_those_of_the_release(tmp_path, case):
-    data = ledger.data(tmp_path, **case["keys"])
-    batches, states, metrics = zip(*ledger.take(data.train, len(case["batches"]), hosts=2), strict=True)
+    data = samples.data(tmp_path, **case["keys"])
+    batches, states, metrics = zip(*samples.take(data.train, len(case["batches"]), hosts=2), strict=True)
     assert batch_digests(batches) == case["batches"]
     assert {step: states[int(step)] for step in case["saved"]} == case["saved"]
     assert [digest(state) for state in states] == case["states"]
@@ -41,10 +41,10 @@ def test_batches_and_positions_are_those_of_the_release(tmp_path, case):
     assert data.identity == case["identity"]
     assert sorted(path.name for path in tmp_path.glob("runs/token_cache/v*")) == case["caches"]
     if case["evaluation"]:
-        assert batch_digests(ledger.until_the_end(data.evaluation, hosts=2)) == case["evaluation"]
+        assert batch_digests(samples.until_the_end(data.evaluation, hosts=2)) == case["evaluation"]
     for step, saved in case["saved"].items():
         following = case["batches"][int(step) + 1 :]
-        resumed = ledger.take(data.train, len(following), states=saved)
+        resumed = samples.take(data.train, len(following), states=saved)
         assert batch_digests(batch for batch, _, _ in resumed) == following
 
 
@@ -52,7 +52,7 @@ def test_batches_and_positions_are_those_of_the_release(tmp_path, case):
 def test_a_cache_of_the_release_opens_as_it_is(tmp_path, case, capsys):
     caches = shutil.copytree(GOLDEN / "token_cache", tmp_path / "caches")
     before = {path: path.stat().st_mtime_ns for path in caches.rglob("*")}
-    source = ledger.data(tmp_path, token_cache_dir=str(caches), **case["keys"]).train
-    assert batch_digests(batch for batch, _, _ in ledger.take(source, len(case["batches"]))) == case["batches"]
+    source = samples.data(tmp_path, token_cache_dir=str(caches), **case["keys"]).train
+    assert batch_digests(batch for batch, _, _ in samples.take(source, len(case["batches"]))) == case["batches"]
     assert "tokenizing" not in capsys.readouterr().out
     assert {path: path.stat().st_mtime_ns for path in caches.rglob("*")} == before

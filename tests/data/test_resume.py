@@ -3,51 +3,18 @@
 import json
 import os
 import shutil
-from unittest import mock
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from etils import epath
 
-from MaxText.checkpoint.store import Contents, Store
 from MaxText.errors import Refusal
-from MaxText.parallel import hosts
-from tests.data import ledger
-from tests.data.test_coverage import CACHED, MODES, READERS, STREAMED
-from tests.data.test_mixtures import mixture
-
-
-def through_a_checkpoint(folder, states):
-    """Saved as by the hosts that `states` come from."""
-    store, gather = Store(epath.Path(folder / "checkpoints"), ledger.config(folder).checkpoint), hosts.gather
-    step = len(store.steps())
-    with mock.patch.object(
-        hosts, "gather", lambda value, *rest: states if value is states[0] else gather(value, *rest)
-    ):
-        store.write(store.folder / str(step), Contents({"step": jnp.int32(step)}, states[0], {}), lambda: None)
-    return store.open(step).data_states
-
-
-def check_resumes(folder, keys, seed, count=14):
-    rng = np.random.default_rng(seed)
-    straight = ledger.take(ledger.data(folder, **keys).train, count, hosts=int(rng.choice([1, 2, 4])))
-    sources = [ledger.data(folder, **keys | {"grain_worker_count": workers}).train for workers in (0, 3)]
-    checkpointed = rng.integers(count - 4)
-    for step, (_, states, _) in enumerate(straight[:-4]):
-        states = through_a_checkpoint(folder, states) if step == checkpointed else states
-        for later in (step + 1, step + 3):  # The second resume starts from a state that a resumed run made.
-            resumed = ledger.take(sources[rng.integers(2)], 2, states=states, hosts=int(rng.choice([1, 2, 4])))
-            np.testing.assert_array_equal(
-                [got[0] for got in resumed], [wanted[0] for wanted in straight[later : later + 2]]
-            )
-            states = resumed[-1][1]
-    assert len(json.dumps(straight[-1][1])) < 2500
+from tests.data import samples
+from tests.data.samples import CACHED, MODES, READERS, STREAMED, check_resumes, mixture
 
 
 @pytest.mark.parametrize("kind", READERS)
 def test_every_reader_resumes_from_every_step(tmp_path, kind):
-    keys, _ = ledger.write(tmp_path / "data", kind, 3)
+    keys, _ = samples.write(tmp_path / "data", kind, 3)
     for seed, mode in enumerate([CACHED, STREAMED | {"data_streams": 2}]):
         check_resumes(tmp_path, keys | mode, [seed, *kind.encode()], count=10)
 
@@ -70,7 +37,7 @@ def test_mixtures_resume_from_every_step(tmp_path, mode, options):
 
 def test_blocks_of_a_large_file_resume_past_the_end_of_the_data(tmp_path, monkeypatch):
     monkeypatch.setattr("MaxText.data.corpus.corpus._MIN_BLOCK", 37)
-    keys, _ = ledger.write(tmp_path / "data", "jsonl")
+    keys, _ = samples.write(tmp_path / "data", "jsonl")
     check_resumes(tmp_path, keys | {"token_cache": False, "shuffle_buffer_size": 5, "num_epoch": 2}, 0, count=16)
 
 
@@ -88,51 +55,51 @@ def test_dropout_and_routing_resume_exactly(tmp_path):
 
 @MODES
 @pytest.mark.parametrize("stop", [3, 4, 5, 9])
-def test_more_passes_go_on_where_fewer_stopped(tmp_path, mode, stop):
+def test_more_epochs_go_on_where_fewer_stopped(tmp_path, mode, stop):
     keys, (short, long) = mixture(tmp_path, weights=(9, 1))
-    first = ledger.take(ledger.data(tmp_path, num_epoch=1, **keys, **mode).train, stop)
-    source = ledger.data(tmp_path, num_epoch=3, **keys, **mode).train
-    second = ledger.take(source, 1, states=first[-1][1])
-    rest = ledger.until_the_end(source, states=second[-1][1])
-    assert ledger.pairs([*(step[0] for step in first + second), *rest]) == ledger.pairs_of(short + long, 3)
+    first = samples.take(samples.data(tmp_path, num_epoch=1, **keys, **mode).train, stop)
+    source = samples.data(tmp_path, num_epoch=3, **keys, **mode).train
+    second = samples.take(source, 1, states=first[-1][1])
+    rest = samples.until_the_end(source, states=second[-1][1])
+    assert samples.pairs([*(step[0] for step in first + second), *rest]) == samples.pairs_of(short + long, 3)
 
 
 def test_a_run_stays_streamed_or_cached_as_it_began(tmp_path):
-    keys, _ = ledger.write(tmp_path / "data", "jsonl")
+    keys, _ = samples.write(tmp_path / "data", "jsonl")
     for began in (True, False):
-        before, after = ledger.take(ledger.data(tmp_path, token_cache=began, **keys).train, 2)
-        resumed = ledger.take(ledger.data(tmp_path, token_cache=not began, **keys).train, 1, states=before[1])
+        before, after = samples.take(samples.data(tmp_path, token_cache=began, **keys).train, 2)
+        resumed = samples.take(samples.data(tmp_path, token_cache=not began, **keys).train, 1, states=before[1])
         np.testing.assert_array_equal(resumed[0][0], after[0])
 
 
 def test_positions_that_do_not_fit_are_refused(tmp_path):
-    keys = ledger.write(tmp_path / "data", "jsonl")[0] | STREAMED
-    source = ledger.data(tmp_path, **keys).train
-    states = ledger.take(source, 1, hosts=2)[0][1]
+    keys = samples.write(tmp_path / "data", "jsonl")[0] | STREAMED
+    source = samples.data(tmp_path, **keys).train
+    states = samples.take(source, 1, hosts=2)[0][1]
     for options, message in [
         ({"states": states[:1]}, "lacks the position of data stream 2"),
         ({"states": states, "rows": 6}, "6 rows cannot be shared by data_streams=4"),
         ({"states": [{"format": 2}]}, "newer maxloom"),
     ]:
         with pytest.raises(Refusal, match=message):
-            ledger.take(source, 1, **options)
+            samples.take(source, 1, **options)
 
 
 def test_identity_follows_content_and_not_place_or_time(tmp_path):
-    keys, _ = ledger.write(tmp_path / "data", "jsonl", 3)
-    identity = ledger.data(tmp_path, **keys).identity
+    keys, _ = samples.write(tmp_path / "data", "jsonl", 3)
+    identity = samples.data(tmp_path, **keys).identity
     file = shutil.copytree(tmp_path / "data", tmp_path / "moved") / "part1.jsonl"
     os.utime(file, (0, 0))
     keys["grain_train_files"] = str(tmp_path / "moved")
-    assert ledger.data(tmp_path, **keys).identity == identity
+    assert samples.data(tmp_path, **keys).identity == identity
     file.write_text(file.read_text().replace('"id": 1', '"id": 7'))
-    changed = ledger.data(tmp_path, **keys).identity
+    changed = samples.data(tmp_path, **keys).identity
     assert [key for key in identity if identity[key] != changed[key]] == ["grain_train_files"]
 
 
 def test_a_mixtures_identity_has_its_weights_but_not_its_paths(tmp_path):
     here, there, other = (
-        ledger.data(tmp_path, **mixture(tmp_path / name, weights)[0]).identity
+        samples.data(tmp_path, **mixture(tmp_path / name, weights)[0]).identity
         for name, weights in [("here", (3, 1)), ("there", (3, 1)), ("other", (2, 1))]
     )
     assert here == there != other
@@ -168,5 +135,5 @@ def test_a_mixtures_identity_has_its_weights_but_not_its_paths(tmp_path):
     ],
 )
 def test_states_of_format_1_keep_their_meaning(tmp_path, state, first_inputs):
-    source = ledger.data(tmp_path, shuffle_buffer_size=6, **mixture(tmp_path)[0]).train
-    assert ledger.take(source, 1, states=[state])[0][0].inputs[:, 0].tolist() == first_inputs
+    source = samples.data(tmp_path, shuffle_buffer_size=6, **mixture(tmp_path)[0]).train
+    assert samples.take(source, 1, states=[state])[0][0].inputs[:, 0].tolist() == first_inputs

@@ -13,16 +13,17 @@ from MaxText.errors import Refusal
 from MaxText.run.inputs.loader import find_tokenizer
 from MaxText.tokenizer import long_text
 from MaxText.tokenizer.dropout import MergeDropout
-from tests.data import ledger
+from tests.data import samples
 from tests.tokenizer import members
 
-DEMO, WORDS = "assets/tokenizer.demo", ["import", " naïve", " loom"]
+DEMO = "assets/tokenizer.demo"
+WORDS = ["import", " naïve", " loom"]
 TEXT = "import naïve loom\n\n  ünïcode 😀 1234"
 SOURCE = Path(sysconfig.get_path("stdlib"), "argparse.py").read_text()[:20000]
 
 
 def load(folder, **keys):
-    return find_tokenizer(ledger.config(folder, **{"vocab_size": 60000} | keys))
+    return find_tokenizer(samples.config(folder, **{"vocab_size": 60000} | keys))
 
 
 @pytest.fixture(params=["sentencepiece", "huggingface", "tiktoken", "super"])
@@ -67,7 +68,7 @@ def test_parts_suit_a_tokenizer_that_adds_a_space(tmp_path, monkeypatch):
 def test_bos_and_eos_come_from_the_files_beside_a_tokenizer_json(tmp_path):
     folder = Path(members.write_byte_level(tmp_path / "hf", WORDS, ("<a>", "<b>", "<c>")))
     with pytest.raises(Refusal, match="add_bos=true, but the tokenizer has no such token"):
-        ledger.data(tmp_path, grain_train_files=__file__, tokenizer_path=str(folder), vocab_size=300)
+        samples.data(tmp_path, grain_train_files=__file__, tokenizer_path=str(folder), vocab_size=300)
     (folder / "config.json").write_text('{"bos_token_id": 1, "eos_token_id": [2, 0]}')
     tokenizer.save(load(tmp_path, tokenizer_path=str(folder / "tokenizer.json")), epath.Path(tmp_path / "kept"))
     kept = tokenizer.load_saved(epath.Path(tmp_path / "kept"))
@@ -81,7 +82,8 @@ def test_bos_and_eos_come_from_the_files_beside_a_tokenizer_json(tmp_path):
 def test_hub_tokenizers_agree_with_transformers(tmp_path, name):
     from transformers import AutoTokenizer
 
-    ours, theirs = load(tmp_path, tokenizer_path=name), AutoTokenizer.from_pretrained(name.removeprefix("hf://"))
+    ours = load(tmp_path, tokenizer_path=name)
+    theirs = AutoTokenizer.from_pretrained(name.removeprefix("hf://"))
     ids = ours.encode([TEXT + SOURCE])[0].tolist()
     assert ids == theirs.encode(TEXT + SOURCE, add_special_tokens=False)
     assert (ours.bos_id, ours.eos_id, ours.vocab_size) == (theirs.bos_token_id, theirs.eos_token_id, len(theirs))
@@ -97,20 +99,21 @@ def test_markers_are_replaced_longest_first_and_before_lower_case(tmp_path):
 
 def test_dropout_follows_its_rate_and_seed_and_keeps_the_text(tmp_path):
     found = load(tmp_path, tokenizer_path=members.write_byte_level(tmp_path / "hf", WORDS))
-    ids, dropout = found.encode([" loom" * 2000])[0], MergeDropout(found, 0.1)
+    ids = found.encode([" loom" * 2000])[0]
+    dropout = MergeDropout(found, 0.1)
     dropped = dropout(ids, 0)
     assert found.decode(dropped) == " loom" * 2000
     assert (dropped == ids[0]).sum() / 2000 == pytest.approx(0.9**4, abs=0.03)  # Four merges must all happen.
     assert dropped.tolist() == dropout(ids, 0).tolist() != dropout(ids, 1).tolist()
 
 
-def test_dropout_changes_each_pass_of_training_but_not_evaluation_or_prompts(tmp_path):
+def test_dropout_changes_each_epoch_of_training_but_not_evaluation_or_prompts(tmp_path):
     (tmp_path / "a.txt").write_text(SOURCE[:200])
     keys = dict.fromkeys(("grain_train_files", "grain_eval_files"), str(tmp_path / "a.txt"))
     keys |= {"tokenizer_path": DEMO, "vocab_size": 4096, "packing": False, "max_target_length": 256, "num_epoch": 2}
-    data = ledger.data(tmp_path, tokenizer_dropout=0.3, eval_interval=1, **keys)
+    data = samples.data(tmp_path, tokenizer_dropout=0.3, eval_interval=1, **keys)
     first, second, held = (
-        ids for source in (data.train, data.evaluation) for ids in ledger.segments(ledger.until_the_end(source))
+        ids for source in (data.train, data.evaluation) for ids in samples.segments(samples.until_the_end(source))
     )
     assert (
         held[1:-1]
@@ -149,10 +152,10 @@ def test_a_source_uses_its_own_member_with_the_stated_probability(tmp_path, chan
     (tmp_path / "a.jsonl").write_text('{"text": "loom"}\n' * 600)
     entry = {"name": "a", "files": str(tmp_path / "a.jsonl"), "tokenizer": paths[1]}
     keys = {"superset_tokenizers": paths, "suitable_tokenizer_probability": chance, "packing": False, "num_epoch": 1}
-    source = ledger.data(tmp_path, data_mixture=[entry], vocab_size=300, **keys).train
-    sizes = collections.Counter(map(len, ledger.segments(ledger.until_the_end(source))))
+    source = samples.data(tmp_path, data_mixture=[entry], vocab_size=300, **keys).train
+    sizes = collections.Counter(map(len, samples.segments(samples.until_the_end(source))))
     assert sizes[3] + sizes[6] == 600
-    assert sizes[3] / 600 == pytest.approx(own_share, abs=0.06 * (chance < 1))
+    assert sizes[3] / 600 == pytest.approx(own_share, abs=0.06 if chance < 1 else 0)
 
 
 @pytest.mark.parametrize(

@@ -134,8 +134,8 @@ class PackedSequences:
                 self.documents += int(np.count_nonzero(sizes))
                 self.tokens += int(sizes.sum())
                 self.targets += int(packing.targets(sizes).sum())
-        # The index, [groups + 1]. A view gives Python's integers, which are much quicker to search and add.
-        self._units_before = memoryview(np.concatenate(group_units).cumsum())
+        # The index, [groups + 1]. Its memoryview gives Python's integers, which are much quicker to search and add.
+        self._units_before = np.concatenate(group_units).cumsum().data
         self._total_units = self._units_before[-1]
 
         if packing.joined:  # The very first token is no target.

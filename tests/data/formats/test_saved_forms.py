@@ -1,15 +1,18 @@
 """Files as people save them give the clean file's documents, or a message with file, line and cause."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 
 import pytest
+import zstandard
 
 from MaxText.errors import Refusal, RunFailure
 from MaxText.run.inputs.corpora import read_records
-from tests.data import ledger
+from tests.data import samples
 
 TEXTS = ["plain", "naïve café — “quoted”, 5 €", 'two\nlines; one "cell"', " spaced "]
 JSONL = "".join(json.dumps({"id": n, "text": text}, ensure_ascii=False) + "\n" for n, text in enumerate(TEXTS))
@@ -23,7 +26,7 @@ def table(delimiter=",", header=("id", "text"), rows=None):
 
 def read(folder, name, content, **keys):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return ledger.texts(folder, grain_train_files=str(folder / name), **keys)
+    return samples.texts(folder, grain_train_files=str(folder / name), **keys)
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -44,6 +47,11 @@ def test_encodings_and_line_ends(tmp_path, encoding, newline):
         ("a.json", "\n".join(json.dumps({"text": text}, indent=2) for text in TEXTS)),
         ("a.jsonl", JSONL.replace('"two\\nlines; one \\"cell\\""', '["two", "lines; one \\"cell\\""]')),
         ("a.jsonl", gzip.compress(JSONL.encode())),
+        ("a.jsonl.gz", JSONL),  # A browser has unpacked it.
+        ("a.jsonl.bz2", bz2.compress(JSONL.encode())),
+        ("a.jsonl.xz", lzma.compress(JSONL.encode())),
+        ("a.jsonl.zst", b"\x50\x2a\x4d\x18\4\0\0\0size" + zstandard.compress(JSONL.encode())),  # As pzstd writes it.
+        ("a.json", "[" + "".join(json.dumps({"text": text, "score": float("nan")}) + ",\n" for text in TEXTS) + "]"),
         ("A.CSV", table(";", ("ID", " Text "))),
         ("a.tsv", table("\t")),
         ("a.csv", "sep=|\n" + table("|")),
@@ -59,6 +67,38 @@ def test_layouts(tmp_path, name, content):
     assert read(tmp_path, name, content) == TEXTS
 
 
+@pytest.mark.parametrize("encoding", ["cp1251", "gb18030", "utf-16-be"])
+def test_text_encoding_names_what_cannot_be_detected(tmp_path, encoding):
+    text = "Много русских слов"
+    contents = {"a.txt": text, "a.csv": f"id,text\n1,{text}\n", "a.jsonl": f'{{"text": "{text}"}}\n'}
+    for name, content in contents.items():
+        assert read(tmp_path, name, content.encode(encoding), text_encoding=encoding) == [text]
+
+
+def test_text_encoding_is_held_to_and_has_its_own_cache(tmp_path):
+    with pytest.raises(Refusal, match="a.txt, line 2 is not in text_encoding=utf-8"):
+        read(tmp_path, "a.txt", "one\ncafé".encode("cp1252"), text_encoding="utf-8")
+    with pytest.raises(Refusal, match="text_encoding=ansi-ish is not known"):
+        read(tmp_path, "a.txt", "one", text_encoding="ansi-ish")
+    for encoding, text in {"": "café", "cp1251": "cafй"}.items():
+        assert read(tmp_path, "a.txt", b"caf\xe9", text_encoding=encoding, token_cache=True) == [text]
+
+
+def test_windows_1252_may_show_late_in_a_file(tmp_path, capsys):
+    content = '{"text": "plain"}\n' * 400 + '{"text": "déjà vu, ça a été à côté"}\n'
+    assert read(tmp_path, "a.jsonl", content.encode("cp1252"))[-1] == "déjà vu, ça a été à côté"
+    assert "is read as Windows-1252" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_an_array_over_the_limit_for_one_record_is_streamed(tmp_path, monkeypatch, encoding):
+    monkeypatch.setattr("MaxText.data.formats.decoding.MAX_RECORD_BYTES", 100)
+    content = json.dumps([{"text": text} for text in TEXTS], ensure_ascii=False)
+    assert read(tmp_path, "a.json", content.encode(encoding)) == TEXTS
+    with pytest.raises(Refusal, match="a.json is not JSON after record 3"):
+        read(tmp_path, "a.json", content[:-5].encode(encoding))
+
+
 def test_the_type_and_the_columns_can_be_named(tmp_path):
     assert (
         read(tmp_path, "a.dat", table(header=("text", "body")), grain_file_type="csv", train_data_columns=["body"])
@@ -67,7 +107,7 @@ def test_the_type_and_the_columns_can_be_named(tmp_path):
     assert read(tmp_path, "a.csv", "text\nyes, text\n") == ["yes, text"]
     assert read(tmp_path, "a.csv", 'id, text\n1, "yes, no"\n2, end\0\n') == ["yes, no", "end\0"]
     keys = {"grain_train_files": str(tmp_path / "a.dat"), "grain_file_type": "csv"}
-    records = list(read_records(ledger.config(tmp_path, train_data_columns=["body", "text"], **keys), "train"))
+    records = list(read_records(samples.config(tmp_path, train_data_columns=["body", "text"], **keys), "train"))
     assert records[1] == (f"{tmp_path}/a.dat, record 2", [TEXTS[1], "1"])
 
 
@@ -76,21 +116,21 @@ def test_evaluation_reads_its_own_column_or_else_that_of_training(tmp_path):
     files = dict.fromkeys(["grain_train_files", "grain_eval_files"], str(tmp_path / "a.jsonl"))
 
     def targets(**keys):
-        data = ledger.data(
+        data = samples.data(
             tmp_path, tokenizer_type="bytes", eval_interval=1, train_data_columns=["body"], **files, **keys
         )
-        return ledger.pairs(ledger.until_the_end(data.evaluation)).total()
+        return samples.pairs(samples.until_the_end(data.evaluation)).total()
 
     assert targets() == 3
     assert targets(eval_data_columns=["other"]) == 4
     assert targets(eval_data_columns=["ids"], tokenize_eval_data=False) == 1
 
 
-def test_a_folders_paperwork_is_named_and_left_out(tmp_path, capsys):
+def test_a_folders_metadata_is_named_and_left_out(tmp_path, capsys):
     (folder := tmp_path / "data").mkdir()
     for name, content in {"a.jsonl": JSONL, "README.md": "about", "_SUCCESS": "", ".DS_Store": "\0"}.items():
         (folder / name).write_text(content)
-    assert ledger.texts(tmp_path, grain_train_files=f"{folder},{folder}/a.jsonl") == TEXTS
+    assert samples.texts(tmp_path, grain_train_files=f"{folder},{folder}/a.jsonl") == TEXTS
     assert "README.md, _SUCCESS" in capsys.readouterr().out
 
 
@@ -132,20 +172,20 @@ def test_what_is_malformed_is_refused_with_its_place(tmp_path, name, content, me
 
 @pytest.mark.parametrize("kind", ["jsonl.zst", "tfrecord", "parquet", "arrayrecord", "megatron", "litdata"])
 def test_a_file_that_was_cut_short_is_refused(tmp_path, kind):
-    keys, _ = ledger.write(tmp_path / "data", kind)
+    keys, _ = samples.write(tmp_path / "data", kind)
     file = min((tmp_path / "data").iterdir())
     file.write_bytes(file.read_bytes()[: min(file.stat().st_size - 6, 999)])
     with pytest.raises(Refusal, match=file.name):
-        ledger.data(tmp_path, **keys)
+        samples.data(tmp_path, **keys)
 
 
 @pytest.mark.parametrize("name", ["huge.txt", "huge.jsonl", "huge.csv"])
 def test_a_record_over_the_limit_is_refused_without_reading_it_all(tmp_path, name):
     with open(tmp_path / name, "wb") as file:
-        file.write(b"text\n" * name.endswith("csv") + b"x" * 5000)
+        file.write((b"text\n" if name.endswith("csv") else b"") + b"x" * 5000)
         file.truncate(2**40)  # Sparse, and far more than could be read.
     with pytest.raises(Refusal, match=f"{name}.* is over the limit of 128 MiB"):
-        ledger.texts(tmp_path, grain_train_files=str(tmp_path / name))
+        samples.texts(tmp_path, grain_train_files=str(tmp_path / name))
 
 
 @pytest.mark.parametrize("workers", [0, 3])
@@ -157,8 +197,8 @@ def test_a_bad_line_in_a_stream_fails_the_run_after_the_good_batches(tmp_path, w
         "shuffle_buffer_size": 4,
         "grain_worker_count": workers,
     }
-    steps = ledger.steps(
-        ledger.data(tmp_path, grain_train_files=str(tmp_path / "a.jsonl"), tokenizer_type="bytes", **keys).train
+    steps = samples.steps(
+        samples.data(tmp_path, grain_train_files=str(tmp_path / "a.jsonl"), tokenizer_type="bytes", **keys).train
     )
     assert [next(steps)[0].loss_weights.sum() for _ in range(10)] == [32] * 10
     with pytest.raises(RunFailure, match="a.jsonl, line 42 is not JSON"):
@@ -168,9 +208,9 @@ def test_a_bad_line_in_a_stream_fails_the_run_after_the_good_batches(tmp_path, w
 def test_packed_rows_without_an_end_mark_keep_all_their_tokens(tmp_path):
     keys = {"grain_train_files": str(tmp_path / "a.jsonl"), "tokenize_train_data": False, "num_epoch": 1}
     (tmp_path / "a.jsonl").write_text('{"text": [0, 1, 2, 3, 4, 5, 6], "cu_seqlens": [0, 2, 5]}')
-    assert ledger.pairs(ledger.until_the_end(ledger.data(tmp_path, **keys).train)) == ledger.pairs_of(
+    assert samples.pairs(samples.until_the_end(samples.data(tmp_path, **keys).train)) == samples.pairs_of(
         [[0, 1], [2, 3, 4], [5, 6]]
     )
     (tmp_path / "a.jsonl").write_text('{"text": [0, 1], "cu_seqlens": [0, 5]}')
     with pytest.raises(Refusal, match=r"line 1 has cu_seqlens=\[0, 5\]"):
-        ledger.data(tmp_path, **keys)
+        samples.data(tmp_path, **keys)

@@ -10,8 +10,8 @@ from MaxText.data.lingua import state as lingua_state
 from MaxText.errors import Refusal
 from MaxText.run.inputs import lingua
 from tests import kit
-from tests.data import ledger
-from tests.data.test_resume import through_a_checkpoint
+from tests.data import samples
+from tests.data.samples import through_a_checkpoint
 from tests.tokenizer import members
 
 
@@ -23,8 +23,9 @@ def run(tmp_path, reference_data):
 
 @pytest.mark.parametrize("hosts", [1, 2, 4])
 def test_a_run_continues_with_linguas_own_next_batches(tmp_path, run, hosts, capsys):
-    expected, data = np.load(tmp_path / "lingua" / "next_batches.npz"), ledger.data(tmp_path, **run)
-    steps = ledger.take(data.train, 30, hosts=hosts)
+    expected = np.load(tmp_path / "lingua" / "next_batches.npz")
+    data = samples.data(tmp_path, **run)
+    steps = samples.take(data.train, 30, hosts=hosts)
     np.testing.assert_array_equal([batch.inputs for batch, _, _ in steps], expected["inputs"])
     np.testing.assert_array_equal([batch.targets for batch, _, _ in steps], expected["targets"])
     assert all((batch.segment_ids == 1).all() and batch.loss_weights.all() for batch, _, _ in steps)
@@ -33,19 +34,19 @@ def test_a_run_continues_with_linguas_own_next_batches(tmp_path, run, hosts, cap
     for step, (_, states, _) in enumerate(steps[:-1]):
         states = through_a_checkpoint(tmp_path, states) if step == 10 else states
         np.testing.assert_array_equal(
-            ledger.take(data.train, 1, states=states, hosts=2)[0][0].targets, expected["targets"][step + 1]
+            samples.take(data.train, 1, states=states, hosts=2)[0][0].targets, expected["targets"][step + 1]
         )
 
 
-def test_the_batch_and_the_rate_follow_the_state(tmp_path, run, capsys):
-    config = ledger.config(tmp_path, **run)
+def test_the_batch_and_the_learning_rate_follow_the_state(tmp_path, run, capsys):
+    config = samples.config(tmp_path, **run)
     assert lingua.fit_batch(config, 8).batch.per_device_batch_size == 0.5
     expected = np.load(tmp_path / "lingua" / "next_batches.npz")["inputs"]
-    source = ledger.data(tmp_path, learning_rate=1e-3, **run).train
+    source = samples.data(tmp_path, learning_rate=1e-3, **run).train
     assert "peaks" not in capsys.readouterr().err
-    assert sorted(ledger.take(source, 1, rows=8)[0][0].inputs.tolist()) == sorted(expected[:2].reshape(8, -1).tolist())
+    assert sorted(samples.take(source, 1, rows=8)[0][0].inputs.tolist()) == sorted(expected[:2].reshape(8, -1).tolist())
     with pytest.raises(Refusal, match="2 ranks of 2 rows, but a step here has 6"):
-        ledger.take(source, 1, rows=6)
+        samples.take(source, 1, rows=6)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +70,7 @@ def test_what_would_not_continue_exactly_is_refused_by_name(tmp_path, run, file,
         (tmp_path / "lingua" / file).parent.chmod(0o755)
         (tmp_path / "lingua" / file).unlink()
     with pytest.raises(Refusal, match=message):
-        ledger.data(tmp_path, **run, **keys)
+        samples.data(tmp_path, **run, **keys)
 
 
 def test_the_real_state_parses_and_tells_its_missing_ranks(tmp_path, reference_data):
@@ -86,12 +87,13 @@ def test_the_real_state_parses_and_tells_its_missing_ranks(tmp_path, reference_d
 def miniature(tmp_path, reference_data):
     """The real state's 8 ranks, 21 sources and 21 tokenizers, on small files. Each member knows one whole word."""
     state = json.loads((reference_data / "reference" / "lingua_train_state.json").read_text())
-    loader, home = state["data_loader_state"], tmp_path / "supertokenizer-16k_v2"
+    loader = state["data_loader_state"]
+    home = tmp_path / "supertokenizer-16k_v2"
     own = loader["it_state"]["it_state"]
     routes = own["routing"]["source_to_tokenizer"]
     words = {source: source[:3].replace("_", "x") for source in routes}
     paths = [members.write_byte_level(home / path, [words[source]]) for source, path in routes.items()]
-    union = tokenizer.load(ledger.config(tmp_path, superset_tokenizers=paths).tokenizer)
+    union = tokenizer.load(samples.config(tmp_path, superset_tokenizers=paths).tokenizer)
     (home / "super_vocab.json").write_bytes(union.files()["super_vocab.json"])
     for index, name in enumerate(routes.values()):
         (folder := home / name / "16k_v2").mkdir()
@@ -101,7 +103,8 @@ def miniature(tmp_path, reference_data):
     for source, reader in own["it_state"]["source_to_state"].items():
         (path := Path(reader["file_path"].replace("/corpus", str(tmp_path / "corpus")))).parent.mkdir(parents=True)
         path.write_text("".join(json.dumps({"text": f"{words[source]}:{line}"}) + "\n" for line in range(24)))
-    own["n_words"], state["step"] = union.vocab_size, 100
+    own["n_words"] = union.vocab_size
+    state["step"] = 100
     loader.update(batch_size=1, prefetch_size=4, seq_idx=1)
     loader["it_state"].update(output_seq_len=16, start_token=2)
     for rank in range(8):
@@ -115,15 +118,15 @@ def miniature(tmp_path, reference_data):
 
 def test_a_miniature_of_the_real_run_routes_each_source_to_its_member(tmp_path, miniature):
     keys, words = miniature
-    data = ledger.data(tmp_path, **keys)
-    steps = ledger.take(data.train, 60, rows=8, hosts=2)
+    data = samples.data(tmp_path, **keys)
+    steps = samples.take(data.train, 60, rows=8, hosts=2)
     inputs, targets = (np.concatenate([getattr(step[0], name) for step in steps]) for name in ("inputs", "targets"))
     firsts = [data.tokenizer.decode([token]) for token in targets[inputs == data.tokenizer.bos_id]]
     assert set(firsts) == set(words.values())
     assert firsts.count("fwx") / len(firsts) == pytest.approx(0.4, abs=0.04)
     for step in range(0, 58, 7):
         np.testing.assert_array_equal(
-            ledger.take(data.train, 1, rows=8, hosts=4, states=steps[step][1])[0][0], steps[step + 1][0]
+            samples.take(data.train, 1, rows=8, hosts=4, states=steps[step][1])[0][0], steps[step + 1][0]
         )
 
 

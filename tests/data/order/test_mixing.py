@@ -5,25 +5,16 @@ import pytest
 
 from MaxText.data.order.mixing import Interleaving
 from MaxText.errors import Refusal
-from tests.data import ledger
-
-
-def mixture(folder, weights=(3, 1), kinds=("ids.jsonl", "megatron")):
-    """Short documents with ids below 100, and long ones with ids from 100 on."""
-    corpora = ledger.documents([3] * 20), ledger.documents([9] * 10, first=100)
-    entries = [
-        {"name": name, "files": ledger.write(folder / name, kind, 2, docs)[0]["grain_train_files"], "weight": weight}
-        for name, kind, docs, weight in zip(("short", "long"), kinds, corpora, weights, strict=True)
-    ]
-    return {"data_mixture": entries, "tokenize_train_data": False}, corpora
+from tests.data import samples
+from tests.data.samples import mixture
 
 
 @pytest.mark.parametrize("cache", [True, False])
 @pytest.mark.parametrize(("unit", "share"), [("token", 3 / 4), ("document", 3 * 2 / (3 * 2 + 8))])
 def test_weights_count_documents_or_tokens_and_the_metrics_say_so(tmp_path, cache, unit, share):
     keys, _ = mixture(tmp_path)
-    steps = ledger.take(
-        ledger.data(tmp_path, data_mixture_unit=unit, token_cache=cache, shuffle_buffer_size=8, **keys).train, 100
+    steps = samples.take(
+        samples.data(tmp_path, data_mixture_unit=unit, token_cache=cache, shuffle_buffer_size=8, **keys).train, 100
     )
     targets = np.concatenate([batch.targets[batch.loss_weights > 0] for batch, _, _ in steps])
     metrics = steps[-1][2]
@@ -39,28 +30,29 @@ def test_weights_count_documents_or_tokens_and_the_metrics_say_so(tmp_path, cach
 @pytest.mark.parametrize("mode", [{"token_cache": True}, {"token_cache": False, "data_streams": 2}])
 def test_with_num_epoch_every_source_is_read_that_often(tmp_path, mode):
     keys, (short, long) = mixture(tmp_path, kinds=("ids.parquet", "litdata"))
-    batches = ledger.until_the_end(ledger.data(tmp_path, num_epoch=2, **keys, **mode).train, hosts=2)
-    assert ledger.pairs(batches) == ledger.pairs_of(short + long, 2)
+    batches = samples.until_the_end(samples.data(tmp_path, num_epoch=2, **keys, **mode).train, hosts=2)
+    assert samples.pairs(batches) == samples.pairs_of(short + long, 2)
 
 
 def test_a_source_of_weight_zero_is_not_read(tmp_path):
     keys, (short, _) = mixture(tmp_path, weights=(1, 0))
-    assert ledger.pairs(ledger.until_the_end(ledger.data(tmp_path, num_epoch=1, **keys).train)) == ledger.pairs_of(
+    assert samples.pairs(samples.until_the_end(samples.data(tmp_path, num_epoch=1, **keys).train)) == samples.pairs_of(
         short
     )
 
 
-def test_any_interleaving_gives_each_row_of_each_source_once():
+def test_any_interleaving_gives_each_sequence_of_each_source_once():
     rng = np.random.default_rng(0)
     for _ in range(30):
         limits = rng.integers(1, 30, rng.integers(1, 6)).tolist()
-        turns, seen = Interleaving(rng.random(len(limits)) ** 4 + 1e-9, limits), collections.Counter()
-        for row in range(turns.total):
-            assert turns.counts(row) == [seen[source] for source in range(len(limits))]
-            source, number = turns.locate(row)
+        interleaving = Interleaving(rng.random(len(limits)) ** 4 + 1e-9, limits)
+        seen = collections.Counter()
+        for row in range(interleaving.total):
+            assert interleaving.counts(row) == [seen[source] for source in range(len(limits))]
+            source, number = interleaving.locate(row)
             assert number == seen[source]
             seen[source] += 1
-        assert turns.counts(turns.total) == limits
+        assert interleaving.counts(interleaving.total) == limits
 
 
 @pytest.mark.parametrize(
@@ -76,4 +68,4 @@ def test_any_interleaving_gives_each_row_of_each_source_once():
 )
 def test_a_bad_mixture_is_refused(tmp_path, keys, message):
     with pytest.raises(Refusal, match=message):
-        ledger.data(tmp_path, **keys)
+        samples.data(tmp_path, **keys)

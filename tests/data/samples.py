@@ -6,14 +6,23 @@ import gzip
 import itertools
 import json
 import struct
+from unittest import mock
 
+import jax.numpy as jnp
 import numpy as np
+import pytest
+from etils import epath
 
 from MaxText import pyconfig
+from MaxText.checkpoint.store import Contents, Store
 from MaxText.data.batch import Batch, HostShard
+from MaxText.parallel import hosts as host_group
 from MaxText.run.inputs.loader import implied_by_data, open_data
 
-LENGTH, ROWS, BOS, EOS = 8, 4, 256, 257
+LENGTH = 8
+ROWS = 4
+BOS = 256
+EOS = 257
 TEXT_FORMATS = ["text", "jsonl", "jsonl.gz", "jsonl.zst", "csv", "parquet", "tfrecord", "arrayrecord", "tfds"]
 ID_FORMATS = [
     "ids.jsonl",
@@ -25,6 +34,10 @@ ID_FORMATS = [
     "litdata",
     "litdata.zstd",
 ]
+READERS = [*TEXT_FORMATS, *ID_FORMATS, pytest.param("hf", marks=pytest.mark.peer)]
+CACHED = {"token_cache": True}
+STREAMED = {"token_cache": False, "data_streams": 4, "shuffle_buffer_size": 12}
+MODES = pytest.mark.parametrize("mode", [CACHED, STREAMED], ids=["cached", "streamed"])
 SIZES = [5 * LENGTH, 1, 2, 9, 3, 8, 17, 4, 7, 6, 2, 5, 3, 11]
 
 
@@ -125,10 +138,8 @@ def example(cell):
 def write_megatron(path, docs):
     """Each document as two sequences, and an empty document first."""
     lengths = np.array([[len(ids) // 2, len(ids) - len(ids) // 2] for ids in docs], "<i4").ravel()
-    offsets, firsts = (
-        (2 * (np.cumsum(lengths) - lengths)).astype("<i8"),
-        np.array([0, *range(0, len(lengths) + 1, 2)], "<i8"),
-    )
+    offsets = (2 * (np.cumsum(lengths) - lengths)).astype("<i8")
+    firsts = np.array([0, *range(0, len(lengths) + 1, 2)], "<i8")
     header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, len(lengths), len(firsts))
     path.with_suffix(".idx").write_bytes(header + lengths.tobytes() + offsets.tobytes() + firsts.tobytes())
     path.with_suffix(".bin").write_bytes(np.concatenate(docs).astype("<u2").tobytes())
@@ -141,7 +152,7 @@ def write_litdata(folder, shares, compressed=False):
     for index, docs in enumerate(shares):
         offsets = 4 * (len(docs) + 2) + 4 * np.cumsum([0, *map(len, docs)])
         content = np.concatenate([[len(docs)], offsets, *docs]).astype("<i4").tobytes()
-        name = f"chunk-0-{index}{'.zstd' * compressed}.bin"
+        name = f"chunk-0-{index}{'.zstd' if compressed else ''}.bin"
         (folder / name).write_bytes(zstandard.compress(content) if compressed else content)
         chunks.append(
             {"filename": name, "chunk_size": len(docs), "chunk_bytes": len(content), "dim": sum(map(len, docs))}
@@ -158,8 +169,8 @@ def config(folder, **keys):
     return pyconfig.load(request, implied_by_data(pyconfig.load(request)))
 
 
-def data(folder, **keys):
-    return open_data(config(folder, **keys))
+def data(folder, dataset=None, **keys):
+    return open_data(config(folder, **keys), dataset)
 
 
 def host_parts(source, hosts=1, states=(), rows=ROWS):
@@ -207,8 +218,8 @@ def pairs(batches):
     )
 
 
-def pairs_of(docs, passes=1):
-    return collections.Counter(pair for ids in docs * passes for pair in itertools.pairwise(ids))
+def pairs_of(docs, epochs=1):
+    return collections.Counter(pair for ids in docs * epochs for pair in itertools.pairwise(ids))
 
 
 def segments(batches):
@@ -232,3 +243,47 @@ def texts(folder, **keys):
         for token in batch.targets[batch.loss_weights > 0].tolist()
     ]
     return [bytes(ids).decode() for ends, ids in itertools.groupby(targets, lambda token: token == EOS) if not ends]
+
+
+def mixture(folder, weights=(3, 1), kinds=("ids.jsonl", "megatron")):
+    """Short documents with ids below 100, and long ones with ids from 100 on."""
+    corpora = documents([3] * 20), documents([9] * 10, first=100)
+    entries = [
+        {"name": name, "files": write(folder / name, kind, 2, docs)[0]["grain_train_files"], "weight": weight}
+        for name, kind, docs, weight in zip(("short", "long"), kinds, corpora, weights, strict=True)
+    ]
+    return {"data_mixture": entries, "tokenize_train_data": False}, corpora
+
+
+def through_a_checkpoint(folder, states):
+    """Saved as by the hosts that `states` come from."""
+    store = Store(epath.Path(folder / "checkpoints"), config(folder).checkpoint)
+    gather = host_group.gather
+    step = len(store.steps())
+    with mock.patch.object(
+        host_group, "gather", lambda value, *rest: states if value is states[0] else gather(value, *rest)
+    ):
+        store.write(store.folder / str(step), Contents({"step": jnp.int32(step)}, states[0], {}), lambda: None)
+    return store.open(step).data_states
+
+
+def check_resumes(folder, keys, seed, count=14):
+    """Resumes after every step, on other numbers of hosts and workers."""
+    rng = np.random.default_rng(seed)
+    straight = take(data(folder, **keys).train, count, hosts=int(rng.choice([1, 2, 4])))
+    sources = [data(folder, **keys | {"grain_worker_count": workers}).train for workers in (0, 3)]
+    checkpointed = rng.integers(count - 4)
+    for step, (_, states, _) in enumerate(straight[:-4]):
+        states = through_a_checkpoint(folder, states) if step == checkpointed else states
+        for later in (step + 1, step + 3):  # The second resume starts from a state that a resumed run made.
+            resumed = take(sources[rng.integers(2)], 2, states=states, hosts=int(rng.choice([1, 2, 4])))
+            np.testing.assert_array_equal(
+                [got[0] for got in resumed], [wanted[0] for wanted in straight[later : later + 2]]
+            )
+            states = resumed[-1][1]
+    assert len(json.dumps(straight[-1][1])) < 2500
+
+
+def evaluated(folder, **keys):
+    """How often each (input, target) is evaluated."""
+    return pairs(until_the_end(data(folder, eval_interval=1, **keys).evaluation))

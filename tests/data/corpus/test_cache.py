@@ -7,7 +7,7 @@ import pytest
 
 from MaxText.data.corpus.tokenize import Encoder
 from MaxText.errors import Refusal
-from tests.data import ledger
+from tests.data import samples
 
 
 def caches(folder):
@@ -16,7 +16,8 @@ def caches(folder):
 
 def counting(stop_after=None):
     """Records the texts that are tokenized, and stops as Ctrl-C would."""
-    seen, encode = [], Encoder.encode
+    seen = []
+    encode = Encoder.encode
 
     def counted(self, corpus, entries):
         if stop_after and len(seen) >= stop_after:
@@ -28,19 +29,20 @@ def counting(stop_after=None):
 
 
 def test_the_cache_has_the_documented_format_and_is_built_once(tmp_path):
-    keys, documents = ledger.write(tmp_path / "data", "jsonl")
+    keys, documents = samples.write(tmp_path / "data", "jsonl")
     seen, patch = counting()
     with patch:
-        for options, passes in [
+        for options, builds in [
             ({}, 1),
             ({"max_target_length": 5, "packing": False}, 1),
             ({"rebuild_token_cache": True}, 2),
         ]:
-            ledger.data(tmp_path, **keys, **options)
-            assert len(seen) == passes * len(documents)
+            samples.data(tmp_path, **keys, **options)
+            assert len(seen) == builds * len(documents)
     (folder,) = caches(tmp_path)
     stated = json.loads((folder / "ledger.json").read_text())
-    tokens, bounds = np.fromfile(folder / "tokens.bin", stated["dtype"]), np.fromfile(folder / "bounds.bin", "<i8")
+    tokens = np.fromfile(folder / "tokens.bin", stated["dtype"])
+    bounds = np.fromfile(folder / "bounds.bin", "<i8")
     assert [ids.tolist() for ids in np.split(tokens, bounds[1:-1])] == documents
     assert (stated["format"], stated["tokens"], stated["complete"]) == (1, bounds[-1], True)
 
@@ -55,36 +57,36 @@ def test_a_change_of_data_tokenizer_or_option_gets_its_own_cache(tmp_path):
         {"tokenizer_type": "auto", "tokenizer_path": "assets/tokenizer.demo"},
     ]
     batches = [
-        ledger.take(ledger.data(tmp_path, vocab_size=4096, **keys | change).train, 1)[0][0] for change in changes
+        samples.take(samples.data(tmp_path, vocab_size=4096, **keys | change).train, 1)[0][0] for change in changes
     ]
     assert len({batch.targets.tobytes() for batch in batches}) == len(caches(tmp_path)) == len(changes)
     times = file.stat().st_atime_ns, file.stat().st_mtime_ns
     file.write_text(file.read_text().replace("Old", "New"))
     os.utime(file, ns=times)
-    assert ledger.texts(tmp_path, **keys) == ["New <m>"]
+    assert samples.texts(tmp_path, **keys) == ["New <m>"]
 
 
 @pytest.mark.parametrize("kind", ["jsonl.gz", "parquet"])
 def test_an_interrupted_build_goes_on_where_it_stopped(tmp_path, monkeypatch, kind):
     monkeypatch.setattr("MaxText.data.corpus.cache._COMMIT_TOKENS", 20)
     monkeypatch.setattr("MaxText.data.corpus.tokenize._CHUNK_ENTRIES", 2)
-    keys, documents = ledger.write(tmp_path / "data", kind, 3)
+    keys, documents = samples.write(tmp_path / "data", kind, 3)
     with counting(stop_after=8)[1], pytest.raises(KeyboardInterrupt):
-        ledger.data(tmp_path, grain_worker_count=0, **keys)
+        samples.data(tmp_path, grain_worker_count=0, **keys)
     with open(caches(tmp_path)[0] / "tokens.bin", "ab") as file:
         file.write(b"torn write")
     seen, patch = counting()
     with patch:
-        source = ledger.data(tmp_path, grain_worker_count=3, num_epoch=1, **keys).train
-    assert ledger.pairs(ledger.until_the_end(source)) == ledger.pairs_of(documents)
+        source = samples.data(tmp_path, grain_worker_count=3, num_epoch=1, **keys).train
+    assert samples.pairs(samples.until_the_end(source)) == samples.pairs_of(documents)
     assert 0 < len(seen) < len(documents) - 4
 
 
 def test_a_cache_that_was_cut_short_is_built_again(tmp_path, capsys):
-    keys, documents = ledger.write(tmp_path / "data", "jsonl")
-    ledger.data(tmp_path, **keys)
+    keys, documents = samples.write(tmp_path / "data", "jsonl")
+    samples.data(tmp_path, **keys)
     os.truncate(caches(tmp_path)[0] / "tokens.bin", 10)
-    assert ledger.pairs(ledger.until_the_end(ledger.data(tmp_path, num_epoch=1, **keys).train)) == ledger.pairs_of(
+    assert samples.pairs(samples.until_the_end(samples.data(tmp_path, num_epoch=1, **keys).train)) == samples.pairs_of(
         documents
     )
     assert "was cut short" in capsys.readouterr().err
@@ -92,9 +94,9 @@ def test_a_cache_that_was_cut_short_is_built_again(tmp_path, capsys):
 
 def test_a_large_corpus_streams_until_it_has_a_cache(tmp_path, monkeypatch):
     monkeypatch.setattr("MaxText.run.inputs.split._SMALL_BYTES", 10)
-    keys = ledger.write(tmp_path / "data", "jsonl")[0] | {"token_cache_dir": str(tmp_path / "elsewhere")}
+    keys = samples.write(tmp_path / "data", "jsonl")[0] | {"token_cache_dir": str(tmp_path / "elsewhere")}
     states = [
-        ledger.take(ledger.data(tmp_path, token_cache=mode, **keys).train, 1)[0][1][0]
+        samples.take(samples.data(tmp_path, token_cache=mode, **keys).train, 1)[0][1][0]
         for mode in ("auto", True, "auto")
     ]
     assert ["streams" in state for state in states] == [True, False, False]
@@ -111,6 +113,6 @@ def test_a_large_corpus_streams_until_it_has_a_cache(tmp_path, monkeypatch):
 )
 def test_a_cache_that_cannot_work_is_refused(tmp_path, keys, message):
     with pytest.raises(Refusal, match=message):
-        ledger.data(
+        samples.data(
             tmp_path, grain_train_files=__file__, tokenizer_path="assets/tokenizer.demo", vocab_size=4096, **keys
         )
