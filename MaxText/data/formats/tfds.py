@@ -96,9 +96,10 @@ def _shards_by_metadata(folder: str, suffix: str, split: str, key: str) -> list[
         ) from None
     shards = []
     for shard in instructions:
-        records = None if shard.takes_all else range(shard.skip, shard.skip + shard.take)
-        if shard.take > 0:
-            shards.append((f"{folder}/{os.path.basename(shard.filename)}", records))
+        records = range(shard.skip, shard.skip + shard.take)
+        if records:
+            is_whole = len(records) == shard.examples_in_shard
+            shards.append((f"{folder}/{os.path.basename(shard.filename)}", None if is_whole else records))
     return shards
 
 
