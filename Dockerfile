@@ -1,4 +1,4 @@
-# docker build --build-arg DEVICE=tpu -t IMAGE .      (or DEVICE=gpu; JAX's wheels bring CUDA with them)
+# docker build --build-arg DEVICE=tpu -t IMAGE .      (or gpu, or gpu-cuda12 for drivers before 580)
 FROM python:3.12-slim
 ARG DEVICE=tpu
 WORKDIR /maxloom

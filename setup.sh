@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# ./setup.sh [DEVICE=cpu|gpu|tpu] [COMMAND...]
+# ./setup.sh [DEVICE=cpu|gpu|gpu-cuda12|tpu] [COMMAND...]
 # Creates or updates .venv (or $VENV) with $PYTHON, else python3, then runs COMMAND inside it.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
@@ -13,12 +13,15 @@ elif [[ -z ${DEVICE:-} && -f $venv/.device ]]; then
   DEVICE=$(<"$venv/.device")
 elif [[ -z ${DEVICE:-} ]]; then
   DEVICE=cpu
-  if nvidia-smi -L &>/dev/null; then DEVICE=gpu; fi
+  if driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null); then
+    DEVICE=gpu
+    if [[ $driver =~ ^[0-9]+ ]] && ((BASH_REMATCH[0] < 580)); then DEVICE=gpu-cuda12; fi # Too old for CUDA 13.
+  fi
   if compgen -G '/dev/accel[0-9]*' >/dev/null || grep -qsx 0x1ae0 /sys/bus/pci/drivers/vfio-pci/*/vendor; then
     DEVICE=tpu
   fi
 fi
-[[ $DEVICE =~ ^(cpu|gpu|tpu)$ ]] || fail "DEVICE=$DEVICE should be cpu, gpu or tpu."
+[[ $DEVICE =~ ^(cpu|gpu|gpu-cuda12|tpu)$ ]] || fail "DEVICE=$DEVICE should be cpu, gpu, gpu-cuda12 or tpu."
 
 if [[ -n ${PYTHON:-} || ! -x $venv/bin/python ]]; then
   python=${PYTHON:-python3}
@@ -33,7 +36,7 @@ stamp="$DEVICE $root $(cat "$root/requirements.txt" "$root/pyproject.toml" | cks
 if [[ $(cat "$venv/.stamp" 2>/dev/null) != "$stamp" ]]; then
   echo "Installing maxloom for $DEVICE into $venv" >&2
   extras=()
-  [[ $DEVICE == gpu ]] && extras+=(gpu)
+  [[ $DEVICE == gpu* ]] && extras+=("$DEVICE")
   # The TPU compiler also serves train_compile and plan on machines without a TPU.
   [[ $DEVICE == tpu || $(uname -sm) == "Linux x86_64" ]] && extras+=(tpu)
   "$venv/bin/python" -m pip install --quiet --disable-pip-version-check uv >&2

@@ -5,6 +5,7 @@ import contextlib
 import difflib
 import importlib
 import io
+import os
 import signal
 import sys
 import threading
@@ -12,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from MaxText import __version__
-from MaxText.errors import Interrupted, MaxloomError, Refusal
+from MaxText.errors import COMPILER_THREAD, Interrupted, MaxloomError, Refusal
 from MaxText.pyconfig import Request, requested_plugins
 from MaxText.pyconfig.files import BASE
 
@@ -30,10 +31,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return error.exit_code
     except Interrupted as interruption:
-        return interruption.exit_code
+        return _without_waiting(interruption.exit_code)
     except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+        return _without_waiting(128 + signal.SIGINT)
     return 0
+
+
+def _without_waiting(exit_code: int) -> int:
+    """Ends the process at once if a compile is under way. It cannot be stopped, and JAX would wait for it at exit."""
+    if any(thread.name == COMPILER_THREAD for thread in threading.enumerate()):
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(exit_code)
+    return exit_code
 
 
 def _dispatch(arguments: Sequence[str]) -> None:

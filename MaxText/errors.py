@@ -1,5 +1,7 @@
 """Failures that reach the user as a short message and an exit code."""
 
+COMPILER_THREAD = "compiler"  # The name of the thread that a signal cannot stop, and so must not wait for.
+
 
 class MaxloomError(Exception):
     """An error whose text names the cause and the fix, so that a command shows no traceback."""

@@ -91,8 +91,9 @@ mscale: 1.0  # YaRN: strength of the attention temperature correction.
 num_experts: 1  # Routed experts per layer. 1: a dense feed-forward layer.
 num_experts_per_tok: 1  # Experts that each token visits.
 megablox: true  # Use the megablox grouped matmul on TPU.
-sparse_matmul: true  # Compute only the chosen experts. false: the dense reference.
+sparse_matmul: true  # Multiply the tokens in runs by expert. false: in buffers of the capacity, or without one by every expert.
 capacity_factor: -1.0  # When positive, an expert takes this multiple of its even share of a row and drops the rest.
+use_random_routing: false  # For benchmarks: send each token to random experts, which loads them evenly.
 load_balance_loss_weight: 0.01  # Weight of the loss that spreads tokens over experts.
 base_moe_mlp_dim: 7168  # DeepSeek: hidden width of one expert. Other blocks use base_mlp_dim.
 first_num_dense_layers: 0  # Leading layers that stay dense.
@@ -116,8 +117,11 @@ float32_qk_product: false  # dot_product and blockwise attention: float32 operan
 float32_logits: false  # dot_product attention: keep scores in float32 instead of rounding them to dtype.
 
 ## Quantization
-quantization: ""  # int8 or fp8: matmuls of the layers in training, their weights at inference. intmp: mixed widths at inference.
+quantization: ""  # int8, fp8 or fp8_full (one scale a tensor, experts too): the layers' matmuls in training, their weights at inference. intmp: mixed widths at inference.
 quantization_local_shard_count: -1  # Separate scales along the token axis of a weight gradient. -1: one per slice.
+weight_quantization_calibration_method: absmax  # fp8_full: scale weights by their largest magnitude, or by a range such as fixed,-224,224.
+act_quantization_calibration_method: absmax  # fp8_full: the same for activations.
+bwd_quantization_calibration_method: absmax  # fp8_full: the same for gradients.
 replicate_quant_scale: false  # Replicate quantization scales over the mesh.
 quant_cfg_path: ""  # intmp: JSON file with the bit widths by weight name.
 checkpoint_is_quantized: false  # The loaded parameters were written by save_quantized_params_path.
@@ -125,8 +129,8 @@ save_quantized_params_path: ""  # Where decode writes the quantized parameters.
 model_call_mode: ""  # inference makes train refuse this config.
 
 ## Attention kernel
-attention: autoselected  # autoselected or flash (the hardware's fast kernel), dot_product, blockwise, splash, sage, cudnn_flash_te.
-sa_block_q: 512  # Splash: query block, forward.
+attention: autoselected  # autoselected or flash (the hardware's fast kernel), dot_product, blockwise, splash, sage, cudnn_flash_te, tokamax.
+sa_block_q: 512  # Splash: query block, forward. Unless you set an sa_* key, blocks and the fused kernel are chosen for the TPU and the length.
 sa_block_kv: 512  # Splash: key block loaded, forward.
 sa_block_kv_compute: 512  # Splash: key block computed, forward.
 sa_block_q_dkv: 512  # Splash: query block for the key and value gradients.
@@ -139,9 +143,13 @@ sa_q_layout: HEAD_DIM_MINOR  # Splash: query memory order, or SEQ_MINOR.
 sa_k_layout: HEAD_DIM_MINOR  # Splash: key memory order, or SEQ_MINOR.
 sa_v_layout: HEAD_DIM_MINOR  # Splash: value memory order, or SEQ_MINOR.
 
+## Expert kernel
+grouped_matmul: auto  # loop, batched or tokamax. auto: megablox on a TPU, batched on a GPU, loop on a CPU.
+shard_exp_on_fsdp: false  # FSDP splits the experts' weights by expert, instead of along the width.
+
 ## Memory
-scan_layers: auto  # Compile one layer and loop over it. auto: true, except for shallow models on CPU.
-remat_policy: auto  # What the backward pass keeps instead of recomputing. auto: full, or none on a CPU with room.
+scan_layers: auto  # Compile one layer and loop over it. auto: true, except for shallow models that need no remat, on a GPU or a CPU.
+remat_policy: auto  # What the backward pass keeps instead of recomputing. auto: the most that fits.
 decoder_layer_input: device  # remat_policy=custom: keep each layer's input on the device, or offload it to the host.
 context: remat  # custom: remat, device or offload, for the attention kernel's output.
 mlpwi: remat  # custom: the same for all feed-forward input projections.
@@ -300,7 +308,7 @@ jax_debug_log_modules: ""  # Modules whose debug log JAX prints, such as jax.
 skip_jax_distributed_system: false  # Never join other processes, even under a launcher.
 jax_distributed_initialization_timeout: 300  # Seconds to wait for the other processes.
 enable_single_controller: false  # Drive all hosts from one process through Pathways.
-compiler_flags: []  # XLA flags for the accelerator: added to LIBTPU_INIT_ARGS on TPU and XLA_FLAGS on GPU.
+compiler_flags: []  # XLA flags, added to LIBTPU_INIT_ARGS on a TPU and XLA_FLAGS elsewhere. Without any, a TPU gets those of its generation.
 dump_hlo: false  # Save the compiler's view of the step.
 dump_hlo_local_dir: /tmp/xla_dump/  # Where the compiler writes it.
 dump_hlo_delete_local_after: true  # Remove those files once they are copied.
@@ -395,8 +403,8 @@ set_remat_policy_on_pipeline_iterations: true  # Apply remat_policy to each turn
 set_remat_policy_on_layers_per_stage: false  # Apply remat_policy to each layer within a turn.
 
 ## Compiling and planning
-compile_topology: ""  # Hardware to compile, plan or launch for, such as v5e-256.
-compile_topology_num_slices: -1  # Slices of that hardware. -1: one.
+compile_topology: ""  # Hardware to compile, plan or launch for, such as v5e-256, tpu7x-128 or h100-8.
+compile_topology_num_slices: -1  # Slices of that hardware; for GPUs, hosts or NVLink domains. -1: one.
 compiled_trainstep_file: ""  # train_compile saves the compiled step here, and train loads it.
 auto_config: false  # Choose mesh, remat policy, micro batch, rate, warmup, workers and precision for this machine.
 auto_config_memory_fraction: 0.82  # Share of device memory that a plan may fill.
@@ -409,6 +417,7 @@ launch_project: ""  # Google Cloud project of the cluster. Empty: gcloud's.
 launch_zone: ""  # Its zone. Empty: gcloud's.
 launch_max_restarts: 50  # Restarts of a failed or preempted job; each resumes the run.
 launch_dry_run: false  # Have XPK print the workload without submitting it.
+launch_compile: true  # Compile the job first, and refuse one that does not compile or fit.
 
 ## Decoding
 prompt: I love to  # Text to continue.

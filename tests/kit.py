@@ -132,10 +132,10 @@ def start_hosts(count, *command, devices=1, env=()):
     return [start(*command, devices=devices, env=shared | {"JOB_COMPLETION_INDEX": str(rank)}) for rank in range(count)]
 
 
-def finish(process, exit_code=0):
+def finish(process, exit_code=0, seconds=540):
     """Waits, checks the exit code and returns the output."""
     try:
-        output = process.communicate(timeout=540)[0]
+        output = process.communicate(timeout=seconds)[0]
     finally:
         process.kill()
     assert process.returncode == exit_code, output
@@ -174,4 +174,4 @@ def cached_logits(model, params, tokens, prompt, **form):
         hidden, caches = runner.advance(tokens[:, index, None], np.array([[index]]), caches)
         pieces.append(hidden)
     finish = jax.jit(lambda params, hidden: model.head.logits(model.finish(params, hidden), model.head_kernel(params)))
-    return finish(params, np.concatenate(pieces, axis=1))
+    return finish(params, jax.numpy.concatenate(pieces, axis=1))

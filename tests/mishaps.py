@@ -15,12 +15,13 @@ from MaxText.data.batch import Source
 from MaxText.model.transformer import Transformer
 from MaxText.plugins import extensions_of
 from MaxText.run import train as training
+from MaxText.run.planning import fit
 from MaxText.telemetry.recorder import Recorder
 from tests import kit
 
 _compiled = {}
 _drawn = {}
-_compile = training.compiled_step
+_compile = fit.compile_step
 _draw = Transformer.init
 
 
@@ -76,7 +77,7 @@ class Run:
 @contextlib.contextmanager
 def _sharing_programs():
     with (
-        mock.patch.object(training, "compiled_step", _compiled_once),
+        mock.patch.object(fit, "compile_step", _compiled_once),
         mock.patch.object(Transformer, "init", _drawn_once),
     ):
         yield
@@ -90,7 +91,7 @@ def _compiled_once(job):
     outside = {"run_name", "base_output_directory", "eval_interval", "eval_steps", "target_eval_loss", "plugins"}
     outside |= set(config.flat("checkpoint", "telemetry", "data", "tokenizer")) - {"record_internal_nn_metrics"}
     keys = {key: value for key, value in config.flat().items() if key not in outside}
-    name = json.dumps([keys, job.model.execution.packed, job.model.execution.layout.mesh.size])
+    name = json.dumps([keys, str(job.tuning), job.model.execution.packed, job.model.execution.layout.mesh.size])
     if name not in _compiled:
         _compiled[name] = _compile(job)
     return _compiled[name]

@@ -1,30 +1,37 @@
-"""A rough model of memory and step time. It only orders layouts; the compiler decides what fits."""
+"""A rough model of memory and step time. It only orders the choices; the compiler decides what fits."""
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
-from typing import Any
+import math
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
 
+import jax
+
+from MaxText.cluster import remat_costs
+from MaxText.kernels.cross_entropy import CHUNK_LOGITS
 from MaxText.model import cost
-from MaxText.model.spec import ModelSpec
+from MaxText.model.remat import kept_on_device, kept_tensors
+from MaxText.model.spec import AttentionSpec, ModelSpec
+from MaxText.model.transformer import Transformer
+from MaxText.pyconfig.sections.execution import MemoryKeys
 
-# For each policy: values kept for one token of one layer, in units of (width, query channels, key and value channels,
-# hidden width); and the share of a layer's forward pass that runs again.
-_POLICIES = {
-    "none": ((8, 4, 2, 5), 0.0),
-    "minimal": ((2, 2, 1, 2), 0.08),
-    "save_dot_with_context_except_mlp": ((2, 2, 1, 0), 0.48),
-    "save_qkv_proj": ((1, 1, 1, 0), 0.62),
-    "full": ((1, 0, 0, 0), 0.8),
-}
-_BEST_UTILISATION, _TOKENS_FOR_HALF_OF_IT = 0.75, 300
-_ACROSS_SLICES_BYTES_PER_S, _SCRATCH_BYTES = 6e9, 0.4e9
+# Those that `plan` chooses from.
+_POLICIES = ("none", "minimal", "save_dot_with_context_except_mlp", "save_qkv_proj", "full")
+_LARGEST_TENSOR_AXIS = 16
+_BEST_UTILISATION = 0.75
+_TOKENS_FOR_HALF_OF_IT = 300
+_ELEMENTWISE_SHARE = 0.03  # Of a step, spent on norms and activations that every policy but `none` computes again.
+_ACROSS_SLICES_BYTES_PER_S = 6e9
 
 
 @dataclasses.dataclass(frozen=True)
 class Hardware:
+    """What a plan is made for."""
+
     name: str
-    chips: int  # In one slice.
+    platform: str
+    devices: int  # In one slice.
     slices: int
     memory: float  # Bytes that one device may use.
     flops: float
@@ -33,99 +40,137 @@ class Hardware:
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
+    """One step of one model."""
+
     spec: ModelSpec
     parameters: int
-    experts: int
-    rows: int
+    expert_parameters: int  # Those of them that are in routed experts.
+    sequences: int  # In the global batch.
     length: int
-    value_bytes: int
+    value_bytes: int  # Of the compute type.
+    memory_keys: MemoryKeys
+
+    @classmethod
+    def of(cls, model: Transformer, sequences: int, length: int) -> "Workload":
+        spec = model.spec
+        in_experts = sum(3 * block.moe.experts * block.moe.hidden * spec.embed for block in spec.blocks if block.moe)
+        execution = model.execution
+        return cls(
+            spec, model.parameter_count, in_experts, sequences, length, execution.dtype.itemsize, execution.memory
+        )
 
 
-@dataclasses.dataclass(frozen=True)
-class Candidate:
+class MeshSizes(NamedTuple):
+    """The axes that `plan` chooses, within a slice."""
+
     data: int
     fsdp: int
     tensor: int
     expert: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    """A layout, with its estimated step time and bytes on each device."""
+
+    mesh: MeshSizes
     remat_policy: str
-    micro: int  # Rows, over all devices.
+    micro_batch: int  # Sequences, over all devices.
     seconds: float
     memory: float
 
     def overrides(self, work: Workload, hardware: Hardware) -> dict[str, Any]:
-        sizes = {f"ici_{axis}_parallelism": getattr(self, axis) for axis in ("data", "fsdp", "tensor", "expert")}
+        sizes = {f"ici_{axis}_parallelism": size for axis, size in self.mesh._asdict().items()}
         return sizes | {
             "remat_policy": self.remat_policy,
-            "per_device_batch_size": self.micro / (hardware.chips * hardware.slices),
-            "gradient_accumulation_steps": work.rows // self.micro,
+            "per_device_batch_size": self.micro_batch / (hardware.devices * hardware.slices),
+            "gradient_accumulation_steps": work.sequences // self.micro_batch,
         }
 
 
-def candidates(work: Workload, hardware: Hardware, policies: tuple[str, ...] = ()) -> list[Candidate]:
-    """Every layout that divides the model and the batch, fastest first."""
-    found = [
-        _estimate(work, hardware, mesh, policy, micro)
-        for mesh in _meshes(work, hardware.chips)
-        for micro in _divisors(work.rows)
-        if micro % (hardware.slices * hardware.chips // mesh[2]) == 0
-        for policy in policies or _POLICIES
-    ]
+def candidates(work: Workload, hardware: Hardware, policies: Collection[str] = ()) -> list[Candidate]:
+    """Returns every layout that divides the model and the batch, fastest first."""
+    found = []
+    for mesh in _meshes(work, hardware.devices):
+        batch_shards = hardware.slices * hardware.devices // mesh.tensor
+        micro_batches = [size for size in _divisors(work.sequences) if size % batch_shards == 0]
+        for micro_batch, policy in itertools.product(micro_batches, policies or _POLICIES):
+            found.append(_estimate(work, hardware, mesh, policy, micro_batch))
     return sorted(found, key=lambda candidate: (round(candidate.seconds, 6), candidate.memory))
 
 
+def shard_bytes(tree: Any) -> int:
+    """Returns what one device holds of a tree of abstract arrays. Those in the host's memory do not count."""
+    on_device = [leaf for leaf in jax.tree.leaves(tree) if leaf.sharding.memory_kind != "pinned_host"]
+    return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in on_device)
+
+
+def temporary_bytes(work: Workload, keys: MemoryKeys, platform: str, tokens: float, mesh: MeshSizes) -> float:
+    """Estimates what one device needs besides the state and the gradients, if it has this many tokens."""
+    spec = work.spec
+    size = work.value_bytes
+    layers = len(spec.blocks)
+    kept = kept_on_device(keys)
+    activations = size * tokens * remat_costs.kept_values(spec, work.length, kept) / mesh.tensor
+
+    experts = size * work.expert_parameters / (mesh.tensor * mesh.expert)
+    weights = size * (work.parameters - work.expert_parameters) / mesh.tensor + experts
+    if kept is None:  # Copies of the weights in the compute type are kept too. Under FSDP, a loop keeps only shards.
+        is_sharded = keys.scan_layers is True and mesh.fsdp > 1
+        activations += experts if is_sharded else weights
+
+    one_layer = 0.7 * size * tokens * cost.activation_values(spec) / (layers * mesh.tensor) + 3 * weights / layers
+    logits = min(tokens * spec.vocab_size / mesh.tensor, CHUNK_LOGITS[platform])
+    head_grad_size = size if platform == "tpu" else 4
+    head = (size + head_grad_size) * spec.embed * spec.vocab_size / mesh.tensor + 8 * logits
+    return activations + max(one_layer, head)
+
+
 def _divisors(number: int) -> list[int]:
-    return [size for size in range(1, number + 1) if number % size == 0]
+    small = [size for size in range(1, math.isqrt(number) + 1) if number % size == 0]
+    return sorted({*small, *(number // size for size in small)})
 
 
-def _meshes(work: Workload, chips: int) -> Iterator[tuple[int, int, int, int]]:
-    block = work.spec.blocks[-1]
-    splittable = (
-        block.attention.kv_heads,
-        work.spec.padded_vocab_size,
-        *(part.hidden for part in (block.mlp, block.moe) if part),
-    )
-    for fsdp, tensor, expert in itertools.product(_divisors(chips), _divisors(chips), _divisors(work.experts)):
-        fits = work.spec.embed % (fsdp * expert) == 0 and not any(size % tensor for size in splittable)
-        if fits and tensor <= 16 and chips % (fsdp * tensor * expert) == 0:
-            yield chips // (fsdp * tensor * expert), fsdp, tensor, expert
+def _meshes(work: Workload, devices: int) -> Iterator[MeshSizes]:
+    spec = work.spec
+    split_by_tensor = {spec.padded_vocab_size}
+    for block in set(spec.blocks):
+        split_by_tensor.update(part.hidden for part in (block.mlp, block.moe) if part)
+        if isinstance(block.mixer, AttentionSpec):
+            split_by_tensor.add(block.mixer.kv_heads)
+    tensor_sizes = [size for size in _divisors(math.gcd(devices, *split_by_tensor)) if size <= _LARGEST_TENSOR_AXIS]
+    expert_sizes = _divisors(spec.moe.experts if spec.moe else 1)
+    for fsdp, tensor, expert in itertools.product(_divisors(devices), tensor_sizes, expert_sizes):
+        data, left_over = divmod(devices, fsdp * tensor * expert)
+        if not left_over and spec.embed % (fsdp * expert) == 0:
+            yield MeshSizes(data, fsdp, tensor, expert)
 
 
-def _estimate(
-    work: Workload, hardware: Hardware, mesh: tuple[int, int, int, int], policy: str, micro: int
-) -> Candidate:
-    spec, (data, fsdp, tensor, expert), size = work.spec, mesh, work.value_bytes
-    (kept, again), layers, attention = (
-        _POLICIES.get(policy, _POLICIES["full"]),
-        len(spec.blocks),
-        spec.blocks[-1].attention,
-    )
-    tokens, accumulation = micro * work.length / (hardware.slices * data * fsdp * expert), work.rows // micro
-    channels = (attention.heads * attention.head_dim, 2 * attention.kv_heads * attention.head_dim)
-    hidden = (
-        max((cost.weight_flops(spec) / 6 / spec.embed - spec.vocab_size) / layers - channels[0] * 2 - channels[1], 0)
-        / 3
-    )
-    widths = (spec.embed, *channels, hidden)
+def _estimate(work: Workload, hardware: Hardware, mesh: MeshSizes, policy: str, micro_batch: int) -> Candidate:
+    keys = work.memory_keys.model_copy(update={"remat_policy": policy, "scan_layers": hardware.platform == "tpu"})
+    tokens = micro_batch * work.length / (hardware.slices * mesh.data * mesh.fsdp * mesh.expert)
+    accumulation = work.sequences // micro_batch
+    shard = work.parameters / (mesh.fsdp * mesh.tensor * mesh.expert)
+    float32_copies = 5 if accumulation > 1 else 4  # The weight, two moments, the gradient, and its running sum.
+    memory = 4 * float32_copies * shard + temporary_bytes(work, keys, hardware.platform, tokens, mesh)
+    seconds = accumulation * _micro_batch_seconds(work, hardware, mesh, keys, tokens)
+    return Candidate(mesh, policy, micro_batch, seconds, memory)
 
-    def per_layer(units: tuple[int, ...]) -> float:
-        return size * tokens * sum(count * width for count, width in zip(units, widths, strict=True)) / tensor
 
-    shard, gathered = work.parameters / (fsdp * tensor * expert), work.parameters * size / (tensor * expert)
-    memory = (
-        shard * (16 + 4 * (accumulation > 1))
-        + layers * per_layer(kept)
-        + 0.7 * per_layer(_POLICIES["none"][0])
-        + 3 * gathered / layers
-        + 2 * size * spec.embed * spec.vocab_size / tensor
-        + min(_SCRATCH_BYTES, 8 * tokens * spec.vocab_size)
-    )
+def _micro_batch_seconds(work: Workload, hardware: Hardware, mesh: MeshSizes, keys: MemoryKeys, tokens: float) -> float:
+    spec = work.spec
+    size = work.value_bytes
+    flops = cost.weight_flops(spec) + cost.attention_flops(spec, work.length)
+    if keys.remat_policy != "none":
+        flops += _ELEMENTWISE_SHARE * flops + remat_costs.recomputed_flops(spec, work.length, kept_tensors(keys))
+    utilisation = _BEST_UTILISATION * tokens / (tokens + _TOKENS_FOR_HALF_OF_IT)
+    compute = flops * tokens / mesh.tensor / (hardware.flops * utilisation)
 
-    flops = (cost.weight_flops(spec) + cost.attention_flops(spec, work.length)) * (1 + again / 3) * tokens / tensor
-    compute = flops / (hardware.flops * _BEST_UTILISATION * tokens / (tokens + _TOKENS_FOR_HALF_OF_IT))
-    weights = 3 * gathered * (1 - 1 / fsdp) / hardware.link  # Hidden behind the compute, as far as that lasts.
-    activations = 10 * layers * size * tokens * spec.embed * (2 - 1 / tensor - 1 / expert) / hardware.link
-    replicas = (
-        2 * size * shard * ((1 - 1 / data) / hardware.link + (1 - 1 / hardware.slices) / _ACROSS_SLICES_BYTES_PER_S)
-    )
-    seconds = accumulation * (max(compute, weights) + 0.1 * min(compute, weights) + activations + replicas)
-    return Candidate(data, fsdp, tensor, expert, policy, micro, seconds, memory)
+    gathered = size * work.parameters / (mesh.tensor * mesh.expert)
+    weights = 3 * gathered * (1 - 1 / mesh.fsdp) / hardware.link
+    exchanged_share = (1 - 1 / mesh.tensor) + (1 - 1 / mesh.expert)
+    activations = 10 * len(spec.blocks) * size * tokens * spec.embed * exchanged_share / hardware.link
+    seconds_per_byte = (1 - 1 / mesh.data) / hardware.link + (1 - 1 / hardware.slices) / _ACROSS_SLICES_BYTES_PER_S
+    replicas = 2 * gathered / mesh.fsdp * seconds_per_byte
+    # The weights' gathers hide behind the compute, as far as that lasts.
+    return max(compute, weights) + 0.1 * min(compute, weights) + activations + replicas

@@ -5,6 +5,7 @@ import re
 import zlib
 from typing import Any
 
+from MaxText.errors import Refusal
 from MaxText.parallel.topology import Topology
 from MaxText.pyconfig.sections.cluster import LaunchKeys
 
@@ -14,28 +15,39 @@ _GPU_PORT = "6002"
 
 @dataclasses.dataclass(frozen=True)
 class Submission:
+    """A command, and the hardware that it is to run on."""
+
     run_name: str
     command: list[str]
     topology: Topology
     keys: LaunchKeys
 
+    def __post_init__(self) -> None:
+        accelerator = self.topology.accelerator
+        if not accelerator.gke_name:
+            raise Refusal(f"GKE has no {self.topology.kind} machines. Choose another compile_topology.")
+        if self.keys.launch_cluster and not accelerator.xpk_name:
+            raise Refusal(f"XPK has no {self.topology.kind} machines. Leave launch_cluster out to print a JobSet.")
+
     @property
     def name(self) -> str:
-        """Kubernetes takes few characters. A name that had to change gets a digest, so that two stay distinct."""
+        """The run's name in the few characters that Kubernetes takes. One that had to change gets a digest."""
         if re.fullmatch(r"[a-z]([-a-z0-9]{0,37}[a-z0-9])?", self.run_name):
             return self.run_name
         readable = re.sub(r"[^a-z0-9]+", "-", f"run-{self.run_name.lower()}")[:30].rstrip("-")
         return f"{readable}-{zlib.crc32(self.run_name.encode()):08x}"
 
     def xpk_arguments(self) -> list[str]:
-        keys, topology = self.keys, self.topology
+        keys = self.keys
+        topology = self.topology
+        xpk_name = topology.accelerator.xpk_name
+        hardware: dict[str, Any] = {"tpu-type": f"{xpk_name}-{topology.size}", "num-slices": topology.slices}
+        if not topology.is_tpu:
+            hardware = {"device-type": f"{xpk_name}-{topology.chips_per_host}", "num-nodes": self._hosts_per_job}
         options = {
             "cluster": keys.launch_cluster,
             "workload": self.name,
-            "tpu-type" if topology.is_tpu else "device-type": topology.name.replace(
-                topology.kind, topology.family.xpk_name
-            ),
-            "num-slices" if topology.is_tpu else "num-nodes": topology.slices,
+            **hardware,
             "docker-image": keys.launch_image,
             "max-restarts": keys.launch_max_restarts,
             "termination-grace-period-seconds": _SECONDS_TO_SAVE,
@@ -44,11 +56,13 @@ class Submission:
             "command": " ".join(map(_bash_word, self.command)),
         }
         given = [f"--{option}={value}" for option, value in options.items() if value != ""]
-        return ["workload", "create", *given, *["--dry-run"] * keys.launch_dry_run]
+        if keys.launch_dry_run:
+            given.append("--dry-run")
+        return ["workload", "create", *given]
 
     def jobset(self) -> dict[str, Any]:
         topology = self.topology
-        hosts = topology.chips // topology.chips_per_host if topology.is_tpu else topology.slices
+        hosts = self._hosts_per_job
         # Exit code 2 is a refusal, which no restart would change.
         refused = {"action": "FailJob", "onExitCodes": {"containerName": "maxloom", "operator": "In", "values": [2]}}
         job = {
@@ -75,6 +89,12 @@ class Submission:
             },
         }
 
+    @property
+    def _hosts_per_job(self) -> int:
+        """Each TPU slice is a job of its own. All GPU hosts are one."""
+        hosts = self.topology.hosts_per_slice
+        return hosts if self.topology.is_tpu else hosts * self.topology.slices
+
     def _pod(self) -> dict[str, Any]:
         topology = self.topology
         container: dict[str, Any] = {
@@ -86,14 +106,14 @@ class Submission:
             },
         }
         if topology.is_tpu:
-            nodes = {"gke-tpu-accelerator": topology.family.gke_name, "gke-tpu-topology": topology.shape}
+            nodes = {"gke-tpu-accelerator": topology.accelerator.gke_name, "gke-tpu-topology": topology.shape}
         else:
-            nodes = {"gke-accelerator": topology.family.gke_name}
+            nodes = {"gke-accelerator": topology.accelerator.gke_name}
             index = {"fieldRef": {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}}
             container["env"] = [
                 {"name": "JAX_COORDINATOR_ADDRESS", "value": f"{self.name}-job-0-0.{self.name}"},
                 {"name": "JAX_COORDINATOR_PORT", "value": _GPU_PORT},
-                {"name": "NNODES", "value": str(topology.slices)},
+                {"name": "NNODES", "value": str(self._hosts_per_job)},
                 {"name": "NODE_RANK", "valueFrom": index},
             ]
         return {
@@ -107,6 +127,6 @@ class Submission:
 
 
 def _bash_word(word: str) -> str:
-    """XPK pastes the command into YAML, which Kubernetes expands and bash runs. Escapes survive all three."""
+    """Quotes a word for XPK, which pastes it into YAML that Kubernetes expands and bash runs."""
     escaped = re.sub(rb"[^\w=.,/:@+-]", lambda match: rb"\x%02x" % match[0][0], word.encode()).decode()
     return word if escaped == word else f"$'{escaped}'"

@@ -1,9 +1,9 @@
-"""Check a job, then submit it through XPK, or print it as a JobSet for kubectl.
+"""Check and compile a job, then submit it through XPK, or print it as a JobSet for kubectl.
 
   maxloom launch recipes/llama2-7b-v5e-256 run_name=x base_output_directory=gs://BUCKET launch_image=IMAGE \\
     grain_train_files='gs://BUCKET/*.jsonl' tokenizer_path=gs://BUCKET/tokenizer.model launch_cluster=CLUSTER
 
-Without launch_cluster, the JobSet is printed.
+Without launch_cluster, the JobSet is printed. launch_compile=false skips the compile.
 """
 
 import contextlib
@@ -16,13 +16,18 @@ from typing import Any
 import yaml
 
 from MaxText import console
+from MaxText.cluster import program
 from MaxText.cluster.submission import Submission
 from MaxText.errors import Refusal, RunFailure
+from MaxText.parallel.hardware import GIB
 from MaxText.parallel.topology import Topology
 from MaxText.pyconfig import Config, Request, Trait, keys_with, load
 from MaxText.pyconfig.files import ROOT
 from MaxText.run.folder import RunFolder
-from MaxText.run.planning.search import find_target, for_planning, job_without_data
+from MaxText.run.planning import preview
+from MaxText.run.planning.target import config_for_planning, find_target, job_without_data
+
+_XPK_KEYS = {"launch_project", "launch_zone", "launch_dry_run"}
 
 
 def run(request: Request) -> None:
@@ -30,22 +35,21 @@ def run(request: Request) -> None:
         config = load(request)
         _check(config)
         topology = Topology.from_keys(config.planning)
-        devices = find_target(config).devices if topology.can_compile else topology.stand_ins()
-        if not config.planning.auto_config:
-            job_without_data(for_planning(request), devices).describe()
-    submission = Submission(config.run.run_name, _command(config), topology, config.launch)
-    if not config.launch.launch_cluster:
+        submission = Submission(config.run.run_name, _command(config), topology, config.launch)
+        xpk = shutil.which("xpk")
+        if config.launch.launch_cluster and not xpk:
+            raise Refusal("launch_cluster is set, but xpk is not on the PATH. Install it apart: pipx install xpk")
+        _try_out(config_for_planning(request), topology)
+    if not (xpk and config.launch.launch_cluster):
         print(yaml.safe_dump(submission.jobset(), sort_keys=False, width=sys.maxsize), end="")
-        return
-    if not (xpk := shutil.which("xpk")):
-        raise Refusal("launch_cluster is set, but xpk is not on the PATH. Install it apart: pipx install xpk")
-    if code := subprocess.run([xpk, *submission.xpk_arguments()], check=False).returncode:
+    elif code := subprocess.run([xpk, *submission.xpk_arguments()], check=False).returncode:
         raise RunFailure(f"xpk ended with exit code {code}; its own message is above.")
 
 
 def _check(config: Config) -> None:
     RunFolder.named(config.run)
-    changed, output = config.changed(), config.run.base_output_directory
+    changed = config.changed()
+    output = config.run.base_output_directory
     for key, example in (("compile_topology", "v5e-256"), ("launch_image", "the image built from the Dockerfile")):
         if key not in changed:
             raise Refusal(f"launch needs {key}, such as {example}.")
@@ -59,26 +63,45 @@ def _check(config: Config) -> None:
         raise Refusal(
             "hf_access_token would be readable in the manifest. Give the pods HF_TOKEN from a Secret instead."
         )
-    if not config.launch.launch_cluster:
-        for key in changed.keys() & {"launch_project", "launch_zone", "launch_dry_run"}:
-            raise Refusal(f"{key} is for XPK. Set launch_cluster too, or leave it out to print the JobSet.")
+    for_xpk = sorted(changed.keys() & _XPK_KEYS)
+    if for_xpk and not config.launch.launch_cluster:
+        raise Refusal(f"{for_xpk[0]} is for XPK. Set launch_cluster too, or leave it out to print the JobSet.")
+
+
+def _try_out(config: Config, topology: Topology) -> None:
+    """Builds the job for the topology, and compiles it where that is wanted and possible."""
+    wanted = config.launch.launch_compile
+    if config.planning.auto_config:
+        if wanted:
+            console.warn("the job is not compiled first, since auto_config=true chooses its layout when it starts.")
+        return
+    devices = topology.stand_ins() if topology.missing_compiler else find_target(config).devices
+    job = job_without_data(config, devices)
+    if wanted and not topology.missing_compiler:
+        _, compiled = preview.compile_ahead(job)
+        console.say(f"The job compiles for {topology}. Peak memory: {program.peak_bytes(compiled) / GIB:.2f} GiB")
+        return
+    job.describe()
+    if wanted:
+        console.warn(f"the job is not compiled first. That needs {topology.missing_compiler}")
 
 
 def _command(config: Config) -> list[str]:
-    """Every setting as an argument, since the image has none of the user's YAML files."""
-    here = keys_with(Trait.LAUNCH_ONLY)
-    keys = config.flat()
-    preset = load(Request(overrides={"model_name": config.run.model_name})).flat() if _packaged(config) else None
-    usual = preset or load(Request()).flat()
-    sent = {key: value for key, value in keys.items() if value != usual[key] and key not in here}
-    sent |= {"model_name": keys["model_name"] if preset else "default"}
+    """Returns every setting as an argument, since the image has none of the user's YAML files."""
+    name = config.run.model_name
+    model_name = name if (ROOT / "configs" / "models" / f"{name}.yml").exists() else "default"
+    usual = load(Request(overrides={"model_name": model_name}))
+    usual_keys = usual.flat()
+    # A key that is set to its default is sent too: it wins over `auto`, and over what loaded weights imply.
+    sent = {
+        key: value
+        for key, value in config.flat().items()
+        if (value != usual_keys[key] or key in config.given - usual.given) and key not in keys_with(Trait.LAUNCH_ONLY)
+    }
+    sent["model_name"] = model_name
     if path := sent.get("tokenizer_path"):
         sent["tokenizer_path"] = path.removeprefix(f"{ROOT}/")
     return ["maxloom", "train", *(f"{key}={_as_argument(value)}" for key, value in sent.items())]
-
-
-def _packaged(config: Config) -> bool:
-    return (ROOT / "configs" / "models" / f"{config.run.model_name}.yml").exists()
 
 
 def _as_argument(value: Any) -> str:

@@ -7,10 +7,11 @@ Without compile_topology, it plans for this machine.
 
 from MaxText import console
 from MaxText.pyconfig import Request
-from MaxText.run.planning.search import choose_layout, find_target, for_planning
+from MaxText.run.planning.search import choose_layout
+from MaxText.run.planning.target import config_for_planning, find_target
 
 
 def run(request: Request) -> None:
-    config = for_planning(request)
+    config = config_for_planning(request)
     overrides = choose_layout(config, find_target(config))
     console.say("Overrides:\n" + " ".join(f"{key}={value}" for key, value in overrides.items()))

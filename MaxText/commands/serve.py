@@ -13,6 +13,7 @@ import jax
 
 from MaxText import console
 from MaxText.errors import Refusal
+from MaxText.parallel import heap
 from MaxText.pyconfig import Request
 from MaxText.pyconfig.sections.inference import ServeKeys
 from MaxText.run.config import config_for_trained
@@ -21,6 +22,7 @@ from MaxText.serving.completions import ServedModel
 from MaxText.serving.scheduler import Scheduler
 
 
+@heap.left_alone()  # A server lives long, and should hand back what a burst of requests took.
 def run(request: Request) -> None:
     if not all(map(importlib.util.find_spec, ("starlette", "uvicorn"))):
         raise Refusal("serve needs a web server: pip install 'maxloom[serve]'")

@@ -54,7 +54,10 @@ def dequantize_tree(tree: Any, dtype: jnp.dtype) -> Any:
 
 def weight_quantizer(keys: QuantizationKeys, weights: Tree) -> Callable[[Tree], Tree]:
     """Returns a function that quantizes the layers' matrices, with a scale for each output of each."""
-    kinds = _read_kinds(keys.quant_cfg_path) if keys.quantization == "intmp" else {_DEFAULT: keys.quantization}
+    if keys.quantization == "intmp":
+        kinds = _read_kinds(keys.quant_cfg_path)
+    else:
+        kinds = {_DEFAULT: keys.quantization.removesuffix("_full")}
     default_kind = kinds.pop(_DEFAULT, None)
     names = [_name(path) for path, _ in jax.tree.leaves_with_path(weights)]
     for pattern in kinds:

@@ -1,26 +1,10 @@
-"""Facts and defaults that depend on the device."""
+"""What kernels need to know of a device, and the compiler's options for it."""
 
-import os
 from typing import Any
 
-import psutil
+from MaxText.errors import Refusal
+from MaxText.parallel import compiler_flags, described_gpu, hardware
 
-from MaxText.pyconfig.sections.execution import MemoryKeys
-
-# Dense bfloat16 TFLOP/s of one JAX device, from the makers' data sheets. The first match in `device_kind` counts.
-_PEAK_TFLOPS = {
-    "TPU v4": 275.0,
-    "TPU v5 lite": 197.0,
-    "TPU v5": 459.0,
-    "TPU v6 lite": 918.0,
-    "A100": 312.0,
-    "H100 PCIe": 756.0,
-    "H100 NVL": 835.0,
-    "H100": 989.0,
-    "H200 NVL": 835.0,
-    "H200": 989.0,
-}
-_DEEPEST_UNROLLED_ON_CPU = 12
 _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     "cpu": {
         "xla_cpu_prefer_vector_width": 512,  # Where the processor has it.
@@ -33,23 +17,24 @@ _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 
-def compiler_options(platform: str) -> dict[str, Any]:
-    """For the training step. A flag in XLA_FLAGS, or in `compiler_flags`, wins."""
-    flags = os.environ.get("XLA_FLAGS", "")
-    return {name: value for name, value in _COMPILER_OPTIONS.get(platform, {}).items() if name not in flags}
+def compiler_options(device: Any) -> dict[str, Any]:
+    """Returns the options that every training step gets. A flag in XLA_FLAGS, or in `compiler_flags`, wins."""
+    given = compiler_flags.in_environment(device.platform)
+    options = {name: value for name, value in _COMPILER_OPTIONS.get(device.platform, {}).items() if name not in given}
+    if device.platform == "gpu" and hardware.is_described(device):
+        options |= described_gpu.COMPILER_OPTIONS
+    return options
 
 
-def peak_tflops(device_kind: str) -> float | None:
-    return next((running_max for name, running_max in _PEAK_TFLOPS.items() if name in device_kind), None)
+def compute_capability(gpu: Any) -> float:
+    """Returns 8.0 for an A100, 9.0 for Hopper and 10.0 for Blackwell."""
+    return float(getattr(gpu, "compute_capability", 9))
 
 
-def settle_memory_keys(keys: MemoryKeys, device: Any, layers: int, bytes_without_remat: float) -> MemoryKeys:
-    """Replaces `auto`. A CPU is fastest unrolled and without recomputing, as far as compile time and memory allow."""
-    on_cpu = device.platform == "cpu"
-    # Total rather than free memory, so that a restart compiles the same program.
-    roomy = on_cpu and bytes_without_remat < psutil.virtual_memory().total / 3
-    chosen = {
-        "scan_layers": not (roomy and layers <= _DEEPEST_UNROLLED_ON_CPU),
-        "remat_policy": "none" if roomy else "full",
-    }
-    return keys.model_copy(update={key: value for key, value in chosen.items() if getattr(keys, key) == "auto"})
+def import_tokamax(key: str) -> Any:
+    """Imports tokamax, which `key` has asked for."""
+    try:
+        import tokamax
+    except ImportError:
+        raise Refusal(f"{key}=tokamax needs Python 3.12 or newer, and: pip install 'maxloom[tokamax]'") from None
+    return tokamax

@@ -14,54 +14,81 @@ _HEADROOM = 1.5  # One round of an exchange carries this multiple of an even sha
 
 
 def take(rows: jax.Array, index: jax.Array, missing: int = 0) -> jax.Array:
-    """`rows[index]`, with `missing` past the end. The gather itself stays in bounds, as `max_checkify` demands."""
+    """Returns `rows[index]`, with `missing` past the end. The gather stays in bounds, as `max_checkify` demands."""
     present = jnp.expand_dims(index < len(rows), range(index.ndim, index.ndim + rows.ndim - 1))
     return jnp.where(present, rows.at[jnp.minimum(index, len(rows) - 1)].get(mode="promise_in_bounds"), missing)
 
 
 def rank_in_groups(groups: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    """How many earlier entries are in each entry's group, and the sizes of the first `count` groups."""
+    """Returns how many earlier entries are in each entry's group, and the sizes of the first `count` groups."""
     flat = groups.ravel()
     sizes = jnp.sum(flat[:, None] == jnp.arange(count), axis=0, dtype=jnp.int32)
     places = jnp.argsort(jnp.argsort(flat, stable=True))
     return (places - take(jnp.cumsum(sizes) - sizes, flat)).reshape(groups.shape), sizes
 
 
-def weighted_sum(outputs: jax.Array, weights: jax.Array) -> jax.Array:
-    """[rows, choices, embed] to [rows, embed]."""
-    return jnp.sum(outputs * weights[..., None], axis=1).astype(outputs.dtype)
+def all_to_all(x: jax.Array, mesh_axes: tuple[str, ...]) -> jax.Array:
+    """Cuts the first axis into one part for each peer, and returns the parts that the peers have for this device."""
+    return lax.all_to_all(x, mesh_axes, split_axis=0, concat_axis=0, tiled=True)
 
 
 class Slots(NamedTuple):
-    """Gives choices their own rows of a buffer. In both directions, an index past the end stands for none."""
+    """Gives each of a token's choices a row of a buffer. In both directions, an index past the end stands for none."""
 
-    of_choice: jax.Array  # [rows, choices]
+    of_choice: jax.Array  # [tokens, top_k]
     choice_in: jax.Array  # [slots], into the flattened choices.
 
     @classmethod
     def of(cls, wanted: jax.Array, placed: jax.Array, count: int) -> "Slots":
+        """Puts the choices that are `placed` into the slots that they have `wanted`, out of `count`."""
         of_choice = jnp.where(placed, wanted, count)
         empty = jnp.full(count + 1, wanted.size, jnp.int32)
         return cls(of_choice, empty.at[of_choice.ravel()].set(jnp.arange(wanted.size))[:count])
 
     def fill(self, rows: jax.Array) -> jax.Array:
-        return _gather(rows, self.choice_in // self.of_choice.shape[1], self.of_choice)
+        """Takes [tokens, embed] to [slots, embed], with zeros in the empty slots."""
+        return _gather_sum(rows, self._token_in[:, None], self.of_choice)
 
-    def read(self, buffer: jax.Array) -> jax.Array:
-        return _gather(buffer, self.of_choice, self.choice_in[:, None])
+    def fill_weights(self, weights: jax.Array) -> jax.Array:
+        """Takes the routing weights [tokens, top_k] to [slots, 1]."""
+        return _gather_sum(weights.reshape(-1, 1), self.choice_in[:, None], self.of_choice.reshape(-1, 1))
+
+    def combine(self, buffer: jax.Array) -> jax.Array:
+        """Takes [slots, embed] to [tokens, embed], by adding up each token's slots."""
+        return _gather_sum(buffer, self.of_choice, self._token_in[:, None])
+
+    @property
+    def _token_in(self) -> jax.Array:
+        return self.choice_in // self.of_choice.shape[1]
 
 
 @jax.custom_vjp
-def _gather(rows: jax.Array, index: jax.Array, readers: jax.Array) -> jax.Array:
-    """`readers` lists who reads each row, so that the gradient is a gather too, not a slow scatter."""
-    return take(rows, index)
+def _gather_sum(rows: jax.Array, sources: jax.Array, readers: jax.Array) -> jax.Array:
+    """Row i of the result is the sum of `rows[sources[i]]`.
+
+    `readers[j]` lists the results that read row j, so that the gradient is a gather too, not a slow scatter.
+    """
+    # With the choices first, no array has a short axis beside the last, which a TPU would pad.
+    return take(rows, sources.T).sum(0)
 
 
-def _gather_backward(readers: jax.Array, grad: jax.Array) -> tuple[jax.Array, None, None]:
-    return take(grad.reshape(-1, grad.shape[-1]), readers).sum(1), None, None
+def _gather_sum_forward(rows: jax.Array, sources: jax.Array, readers: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return _gather_sum(rows, sources, readers), readers
 
 
-_gather.defvjp(lambda rows, index, readers: (_gather(rows, index, readers), readers), _gather_backward)
+def _gather_sum_backward(readers: jax.Array, grad: jax.Array) -> tuple[jax.Array, None, None]:
+    return take(grad, readers.T).sum(0), None, None
+
+
+_gather_sum.defvjp(_gather_sum_forward, _gather_sum_backward)
+
+
+class Operands(NamedTuple):
+    """What the result of the experts is differentiated by."""
+
+    rows: jax.Array  # [tokens, embed]
+    weights: jax.Array  # [tokens, top_k], from the router.
+    kernels: Any  # The matrices of this device's experts.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,56 +99,75 @@ class Exchange:
     fit goes in further rounds, so that no token is dropped.
     """
 
-    local: Callable[[jax.Array, jax.Array, Any], jax.Array]  # Runs this device's experts.
-    axes: tuple[str, ...]
+    run_local: Callable[[jax.Array, Operands], jax.Array]  # As `__call__`, for this device's experts alone.
+    mesh_axes: tuple[str, ...]
     peers: int
     experts: int
 
-    def __call__(self, rows: jax.Array, experts: jax.Array, weights: jax.Array, kernels: Any) -> jax.Array:
-        ranks, sizes = rank_in_groups(experts // self._each, self.peers)
-        operands, room = (rows, weights, kernels), self._room(experts)
-        y = self._round(0, experts, ranks, operands)
-        if room >= self._most(experts):
+    def __call__(self, experts: jax.Array, operands: Operands) -> jax.Array:
+        """Returns the weighted sum [tokens, embed] of the outputs of `experts` [tokens, top_k]."""
+        ranks, sizes = rank_in_groups(experts // self._experts_per_peer, self.peers)
+        room = self._room(experts)
+        y = self.round(0, experts, ranks, operands)
+        if room >= self._most_for_one_peer(experts):
             return y
-        rounds = lax.pmax(-(-sizes.max() // room), self.axes)
+        rounds = lax.pmax(-(-sizes.max() // room), self.mesh_axes)
         return y + _further_rounds(self, rounds, experts, ranks, operands)
 
-    @property
-    def _each(self) -> int:
-        return self.experts // self.peers
-
-    def _most(self, experts: jax.Array) -> int:
-        return len(experts) * min(experts.shape[1], self._each)
-
-    def _room(self, experts: jax.Array) -> int:
-        return min(8 * math.ceil(_HEADROOM * experts.size / self.peers / 8), self._most(experts))
-
-    def _round(self, index: Any, experts: jax.Array, ranks: jax.Array, operands: Any) -> jax.Array:
-        (rows, weights, kernels), room = operands, self._room(experts)
-        peer, expert = jnp.divmod(experts, self._each)
+    def round(self, index: Any, experts: jax.Array, ranks: jax.Array, operands: Operands) -> jax.Array:
+        """Sends out, runs and brings back the choices whose rank among those for their peer falls in this round."""
+        room = self._room(experts)
+        peer, local_expert = jnp.divmod(experts, self._experts_per_peer)
         due = (peer < self.peers) & (ranks // room == index)
         slots = Slots.of(peer * room + ranks % room, due, self.peers * room)
-        swap = functools.partial(lax.all_to_all, axis_name=self.axes, split_axis=0, concat_axis=0, tiled=True)
-        wanted = take(expert.ravel(), slots.choice_in, self._each)
-        outputs = self.local(swap(slots.fill(rows)), swap(wanted)[:, None], kernels)
-        return weighted_sum(slots.read(swap(outputs[:, 0])), weights)
+        wanted = take(local_expert.ravel(), slots.choice_in, missing=self._experts_per_peer)
+        received = Operands(
+            all_to_all(slots.fill(operands.rows), self.mesh_axes),
+            all_to_all(slots.fill_weights(operands.weights), self.mesh_axes),
+            operands.kernels,
+        )
+        outputs = self.run_local(all_to_all(wanted, self.mesh_axes)[:, None], received)
+        return slots.combine(all_to_all(outputs, self.mesh_axes))
+
+    @property
+    def _experts_per_peer(self) -> int:
+        return self.experts // self.peers
+
+    def _most_for_one_peer(self, experts: jax.Array) -> int:
+        return len(experts) * min(experts.shape[1], self._experts_per_peer)
+
+    def _room(self, experts: jax.Array) -> int:
+        """Returns the rows that one round carries to one peer."""
+        with_headroom = 8 * math.ceil(_HEADROOM * experts.size / self.peers / 8)
+        return min(with_headroom, self._most_for_one_peer(experts))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _further_rounds(exchange: Exchange, rounds: jax.Array, experts: jax.Array, ranks: jax.Array, operands: Any) -> Any:
-    """Autodiff cannot reverse a loop of unknown length, so the backward pass runs each round again."""
-    zeros = jnp.zeros_like(operands[0])
-    return lax.fori_loop(1, rounds, lambda index, y: y + exchange._round(index, experts, ranks, operands), zeros)
+def _further_rounds(
+    exchange: Exchange, rounds: jax.Array, experts: jax.Array, ranks: jax.Array, operands: Operands
+) -> jax.Array:
+    """Adds up rounds 1 and on. Autodiff cannot reverse a loop of unknown length, so the backward pass repeats each."""
+
+    def add(index: jax.Array, y: jax.Array) -> jax.Array:
+        return y + exchange.round(index, experts, ranks, operands)
+
+    with jax.named_scope("exchange_rounds"):
+        return lax.fori_loop(1, rounds, add, jnp.zeros_like(operands.rows))
 
 
-def _further_backward(exchange: Exchange, saved: Any, grad: jax.Array) -> tuple[Any, ...]:
+def _further_forward(exchange: Exchange, *inputs: Any) -> tuple[jax.Array, Any]:
+    return _further_rounds(exchange, *inputs), inputs
+
+
+def _further_backward(exchange: Exchange, saved: Any, grad: jax.Array) -> tuple[None, None, None, Operands]:
     rounds, experts, ranks, operands = saved
 
-    def add(index: jax.Array, totals: Any) -> Any:
-        pull_back = jax.vjp(functools.partial(exchange._round, index, experts, ranks), operands)[1]
+    def add(index: jax.Array, totals: Operands) -> Operands:
+        _, pull_back = jax.vjp(functools.partial(exchange.round, index, experts, ranks), operands)
         return jax.tree.map(jnp.add, totals, pull_back(grad)[0])
 
-    return None, None, None, lax.fori_loop(1, rounds, add, jax.tree.map(jnp.zeros_like, operands))
+    with jax.named_scope("exchange_rounds"):
+        return None, None, None, lax.fori_loop(1, rounds, add, jax.tree.map(jnp.zeros_like, operands))
 
 
-_further_rounds.defvjp(lambda exchange, *inputs: (_further_rounds(exchange, *inputs), inputs), _further_backward)
+_further_rounds.defvjp(_further_forward, _further_backward)

@@ -1,4 +1,4 @@
-"""Rows of a table that is split over the mesh."""
+"""Looks up embeddings in a table that is split over the mesh."""
 
 import functools
 
@@ -13,7 +13,7 @@ _GATHERS_THE_TABLE = {"tpu"}
 
 
 def look_up(layout: Layout, table: jax.Array, ids: jax.Array, dtype: jnp.dtype) -> jax.Array:
-    """`ids` [batch, length] must be in range.
+    """Returns the rows [batch, length, embed] for `ids` [batch, length], which must be in range.
 
     Left to the compiler, each device reads its few columns for the tokens of all devices, and sorts those tokens for
     the gradient. A TPU does that row by row, so where the tokens outnumber the table's rows it gathers the table.
@@ -44,7 +44,7 @@ def _rows(count: int, table: jax.Array, ids: jax.Array) -> jax.Array:
 
 
 def _rows_backward(count: int, ids: jax.Array, grad: jax.Array) -> tuple[jax.Array, None]:
-    """Summed in float32: in bfloat16, a frequent token's sum would stop growing."""
+    """Sums in float32: in bfloat16, a frequent token's sum would stop growing."""
     sums = jnp.zeros((count, grad.shape[-1]), jnp.float32).at[ids].add(grad, mode="promise_in_bounds")
     return sums.astype(grad.dtype), None
 

@@ -21,7 +21,8 @@ class Matmul:
 
     def __call__(self, x: jax.Array, weight: jax.Array, contracted: int = 1) -> jax.Array:
         x = x.astype(self.dtype)
-        inner, shape = math.prod(weight.shape[:contracted]), (*x.shape[:-contracted], *weight.shape[contracted:])
+        inner = math.prod(weight.shape[:contracted])
+        shape = (*x.shape[:-contracted], *weight.shape[contracted:])
         if self.quantized:
             return self.quantized(x.reshape(-1, inner), weight.astype(self.dtype).reshape(inner, -1)).reshape(shape)
         if self.platform == "cpu" and self.dtype == jnp.bfloat16:
@@ -29,7 +30,7 @@ class Matmul:
         return jnp.tensordot(x, weight.astype(self.dtype), contracted, precision=self.precision)
 
     def wide(self, equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
-        """An einsum with a float32 result, the form in which CPUs use their bfloat16 instructions."""
+        """Returns an einsum with a float32 result, the form in which CPUs use their bfloat16 instructions."""
         return jnp.einsum(
             equation,
             a.astype(self.dtype),
@@ -43,7 +44,7 @@ class Matmul:
         return self.row_major(self.row_major(x.astype(self.dtype)).mT)
 
     def row_major(self, x: jax.Array) -> jax.Array:
-        """Only for bfloat16 on a CPU; elsewhere the compiler chooses better."""
+        """Fixes the memory order of bfloat16 on a CPU. Elsewhere the compiler chooses better."""
         if self.platform != "cpu" or self.dtype != jnp.bfloat16:
             return x
         return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
@@ -53,7 +54,7 @@ _CPU = Matmul(jnp.dtype(jnp.bfloat16), "default", "cpu")
 
 
 def _cpu_narrow(equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    """Rounded to bfloat16. JAX 0.12 does that inside the product; 0.10 would then multiply at float32 speed."""
+    """Returns a product in bfloat16. JAX 0.12 rounds inside the product; 0.10 would then run at float32 speed."""
     if jax.__version_info__ >= (0, 12):
         return jnp.einsum(equation, a, b, precision="default")
     return _CPU.wide(equation, a, b).astype(a.dtype)

@@ -8,7 +8,7 @@ import numpy as np
 
 
 def turn_pairs(x: jax.Array, cos: jax.Array, sin: jax.Array, interleaved: bool) -> jax.Array:
-    """`cos` and `sin` end in one entry for each pair. Channels past the pairs stay."""
+    """Rotates `x` [..., channels] by `cos` and `sin` [..., pairs]. Channels past the pairs stay as they are."""
     forms = {"tpu": _by_product, "default": _by_halves}
     return jax.lax.platform_dependent(
         x, cos, sin, **{name: functools.partial(form, interleaved=interleaved) for name, form in forms.items()}
@@ -25,10 +25,12 @@ def _by_halves(x: jax.Array, cos: jax.Array, sin: jax.Array, interleaved: bool) 
 
 def _by_product(x: jax.Array, cos: jax.Array, sin: jax.Array, interleaved: bool) -> jax.Array:
     """A TPU would store each half of a head, padded to a whole one. Swapping them by a product stores nothing."""
-    pairs, channels = cos.shape[-1], x.shape[-1]
+    pairs = cos.shape[-1]
+    channels = x.shape[-1]
     first, second = np.arange(2 * pairs).reshape(-1, 2).T if interleaved else np.arange(2 * pairs).reshape(2, -1)
     swap = np.zeros((channels, channels), x.dtype)
-    swap[second, first], swap[first, second] = -1, 1
+    swap[second, first] = -1
+    swap[first, second] = 1
 
     def by_channel(values: jax.Array, rest: float) -> jax.Array:
         both = jnp.repeat(values, 2, axis=-1) if interleaved else jnp.tile(values, 2)

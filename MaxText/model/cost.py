@@ -2,7 +2,7 @@
 
 from MaxText.model.mixers import MIXERS
 from MaxText.model.mixers.base import MixerCost
-from MaxText.model.spec import BlockSpec, ModelSpec
+from MaxText.model.spec import BlockSpec, ModelSpec, MoeSpec
 
 _FLOPS_PER_WEIGHT = 6  # A multiply and an add, in one forward and two backward products.
 
@@ -28,9 +28,15 @@ def activation_values(spec: ModelSpec) -> int:
         if block.mlp:
             total += 5 * block.mlp.hidden
         if block.moe:
-            experts_run = block.moe.experts if block.moe.kernel == "dense" else block.moe.top_k
-            total += experts_run * (5 * block.moe.hidden + 2 * spec.embed)
+            total += int(experts_run(block.moe) * (5 * block.moe.hidden + 2 * spec.embed))
     return total
+
+
+def experts_run(moe: MoeSpec) -> float:
+    """Returns how many experts' worth of work a token costs, with padding and the reference's waste."""
+    if moe.kernel != "dense":
+        return moe.top_k
+    return moe.top_k * moe.capacity_factor if moe.capacity_factor else moe.experts
 
 
 def _trained_blocks(spec: ModelSpec) -> list[BlockSpec]:

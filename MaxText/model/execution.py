@@ -12,7 +12,7 @@ from MaxText.kernels.dropout import subkey
 from MaxText.kernels.matmul import Matmul
 from MaxText.parallel.layout import Layout
 from MaxText.pyconfig.sections.cluster import PipelineKeys
-from MaxText.pyconfig.sections.execution import MemoryKeys
+from MaxText.pyconfig.sections.execution import ExpertKernelKeys, MemoryKeys
 from MaxText.pyconfig.sections.precision import PrecisionKeys
 
 # The logical axes of the residual stream [batch, length, embed].
@@ -28,6 +28,7 @@ class Execution:
     memory: MemoryKeys  # With `auto` settled.
     matmul: Matmul
     attention: AttentionKernel
+    experts: ExpertKernelKeys
     pipeline: PipelineKeys
     layer_axis: int = 1  # Where a stored weight has its layers.
     packed: bool = True  # False promises one document per sequence, with any padding at its end.

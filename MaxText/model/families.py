@@ -253,6 +253,7 @@ def _moe(keys: ExpertKeys, hidden: int, activation: str) -> MoeSpec:
         biased=keys.routed_bias,
         bias_rate=keys.routed_bias_update_rate,
         capacity_factor=max(keys.capacity_factor, 0),
+        random_routing=keys.use_random_routing,
         balance_weight=keys.load_balance_loss_weight,
         kernel="dense" if not keys.sparse_matmul else "megablox" if keys.megablox else "tiled",
     )

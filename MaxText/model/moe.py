@@ -1,7 +1,7 @@
 """The mixture-of-experts layer."""
 
-import functools
-from typing import Any
+import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,93 +9,193 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from MaxText import console
+from MaxText.errors import Refusal
 from MaxText.kernels import dispatch
 from MaxText.kernels.collectives import all_gather_weight
-from MaxText.kernels.grouped_matmul import GroupedMatmul
+from MaxText.kernels.dispatch import Operands, Slots
+from MaxText.kernels.fp8 import Fp8
+from MaxText.kernels.grouped_matmul import GroupedMatmul, choose_kernel
 from MaxText.model.execution import Aux, Execution
 from MaxText.model.mlp import activate, mlp_inits
-from MaxText.model.router import Router, Routes
+from MaxText.model.router import Router, Routes, expert_capacity
 from MaxText.model.spec import ModelSpec, MoeSpec
 from MaxText.model.weights import declare
 from MaxText.parallel.layout import partition
 
-_INPUT_AXES = ("exp", "embed_no_exp", "mlp")
+
+class Kernels(NamedTuple):
+    """The experts' matrices."""
+
+    gate: jax.Array  # [experts, embed, hidden]
+    up: jax.Array  # [experts, embed, hidden]
+    down: jax.Array  # [experts, hidden, embed]
 
 
 class Moe(nnx.Module):
+    """Sends each token through the gated feed-forward layers that the router chooses, and adds up their outputs."""
+
     def __init__(self, spec: MoeSpec, model: ModelSpec, execution: Execution) -> None:
-        self.spec, self.execution = spec, execution
-        if execution.matmul.quantized and spec.kernel != "dense":
-            console.warn_once(f"quantization does not reach the routed experts, which multiply in {execution.dtype}.")
+        self.spec = spec
+        self.execution = execution
+        quantized = execution.matmul.quantized
+        if quantized and not isinstance(quantized, Fp8) and spec.kernel != "dense":
+            console.warn_once(
+                f"this quantization does not reach the routed experts, which multiply in {execution.dtype}. "
+                "quantization=fp8_full does."
+            )
         self.gate = Router(spec, model, execution)
-        matrices = functools.partial(declare, role="matrix", input_axes=(1,), batch_axes=(0,))
+        expert_axis, embed_axis, hidden_axis = _weight_axes(execution)
         first, last = mlp_inits(spec.hidden, model)
-        self.wi_0, self.wi_1 = (
-            matrices((spec.experts, model.embed, spec.hidden), _INPUT_AXES, first) for _ in range(2)
-        )
-        self.wo = matrices((spec.experts, spec.hidden, model.embed), ("exp", "mlp", "embed_no_exp"), last)
+        inward = (spec.experts, model.embed, spec.hidden), (expert_axis, embed_axis, hidden_axis)
+        outward = (spec.experts, spec.hidden, model.embed), (expert_axis, hidden_axis, embed_axis)
+        self.wi_0 = declare(*inward, first, "matrix", input_axes=(1,), batch_axes=(0,))
+        self.wi_1 = declare(*inward, first, "matrix", input_axes=(1,), batch_axes=(0,))
+        self.wo = declare(*outward, last, "matrix", input_axes=(1,), batch_axes=(0,))
 
     def __call__(self, x: jax.Array, segment_ids: jax.Array | None, decoding: bool) -> tuple[jax.Array, Aux]:
+        """Takes and returns [batch, length, embed]."""
+        spec = self.spec
         routes, aux = self.gate(x, segment_ids, decoding)
-        apply = _every_expert if self.spec.kernel == "dense" else _chosen_experts
-        y = apply(self.spec, self.execution, x, routes, (self.wi_0[...], self.wi_1[...], self.wo[...]))
+        kernels = Kernels(self.wi_0[...], self.wi_1[...], self.wo[...])
+        has_capacity = spec.capacity_factor and not decoding
+        if spec.kernel != "dense":
+            y = _Experts(spec, self.execution).on_the_mesh(x, routes, kernels)
+        elif has_capacity:
+            y = _Experts(spec, self.execution, expert_capacity(spec, x.shape[1])).on_the_mesh(x, routes, kernels)
+        else:
+            y = _every_expert(spec, self.execution, x, routes, kernels)
         return checkpoint_name(y, "mlpwo"), aux
 
 
-def _every_expert(spec: MoeSpec, execution: Execution, x: jax.Array, routes: Routes, kernels: Any) -> jax.Array:
+def _weight_axes(execution: Execution) -> tuple[str, str | None, str]:
+    """Returns the logical axes of a kernel's experts, its model width and its hidden width."""
+    if not execution.experts.shard_exp_on_fsdp:
+        return "exp", "embed_no_exp", "mlp"
+    if execution.layout.offered("exp"):
+        raise Refusal("shard_exp_on_fsdp and expert parallelism would both split the experts. Keep one.")
+    return "embed_no_exp", None, "mlp"
+
+
+def _every_expert(spec: MoeSpec, execution: Execution, x: jax.Array, routes: Routes, kernels: Kernels) -> jax.Array:
     """The reference: every expert sees every token, and most results get weight 0."""
-    *inputs, output = kernels
     weights = jnp.sum(jax.nn.one_hot(routes.experts, spec.experts) * routes.weights[..., None], axis=2)
-    projections = [execution.matmul(x, kernel.swapaxes(0, 1)) for kernel in inputs]
+    projections = [execution.matmul(x, kernel.swapaxes(0, 1)) for kernel in (kernels.gate, kernels.up)]
     hidden = activate(projections, (spec.activation, "linear"), execution) * weights[..., None].astype(x.dtype)
     axes = ("activation_batch_no_exp", "activation_length", "activation_exp", "activation_mlp")
-    return execution.matmul(execution.layout.constrain(hidden, axes), output, 2)
+    return execution.matmul(execution.layout.constrain(hidden, axes), kernels.down, 2)
 
 
-def _chosen_experts(spec: MoeSpec, execution: Execution, x: jax.Array, routes: Routes, kernels: Any) -> jax.Array:
-    """A device keeps its own experts and, under tensor parallelism, its own part of their hidden width."""
-    layout = execution.layout
-    peers, embed, hidden = layout.assign(_INPUT_AXES, kernels[0].shape)
-    batch, length = layout.assign(("activation_batch", "activation_length"), x.shape[:2])
-    # Axes that would otherwise repeat the same work split the length further.
-    length = layout.dividing([*length, *(axis for axis in peers + embed if axis not in batch + length)], x.shape[1])
-    gathered = tuple(axis for axis in hidden if axis in batch + length)
-    partial = tuple(axis for axis in hidden if axis not in gathered)
+@dataclasses.dataclass(frozen=True)
+class _Experts:
+    """Runs each token through its own experts alone."""
 
-    def whole(kernel: jax.Array, *axes_by_dimension: tuple[str, ...]) -> jax.Array:
-        for dimension, axes in enumerate(axes_by_dimension, 1):
-            if axes:
-                kernel = all_gather_weight(kernel.astype(execution.dtype), axes, dimension)
+    spec: MoeSpec
+    execution: Execution
+    capacity: int = 0  # When positive, each expert has a buffer for this many tokens of every sequence.
+
+    def on_the_mesh(self, x: jax.Array, routes: Routes, kernels: Kernels) -> jax.Array:
+        """A device keeps its own experts and, under tensor parallelism, its own part of their hidden width."""
+        layout = self.execution.layout
+        by_expert, by_embed, by_hidden = layout.assign(_weight_axes(self.execution), kernels.gate.shape)
+        peers = () if self.execution.experts.shard_exp_on_fsdp else by_expert
+        batch, length = layout.assign(("activation_batch", "activation_length"), x.shape[:2])
+        # Axes that would otherwise repeat the same work split the length further.
+        idle = [axis for axis in by_expert + by_embed if axis not in batch + length]
+        length = layout.dividing([*length, *idle], x.shape[1])
+        # Devices with the same tokens each keep their part of the hidden width, and their results are added up.
+        kept_hidden = tuple(axis for axis in by_hidden if axis not in batch + length)
+        gathered_hidden = tuple(axis for axis in by_hidden if axis not in kept_hidden)
+        gathered_experts = () if peers else by_expert
+
+        def shard(x: jax.Array, routes: Routes, gate: jax.Array, up: jax.Array, down: jax.Array) -> jax.Array:
+            whole = Kernels(
+                self._gathered(gate, gathered_experts, by_embed, gathered_hidden),
+                self._gathered(up, gathered_experts, by_embed, gathered_hidden),
+                self._gathered(down, gathered_experts, gathered_hidden, by_embed),
+            )
+            return self._on_a_device(x, routes, whole, peers)[None]
+
+        by_token = partition(batch, length)
+        inward = partition(by_expert, by_embed, by_hidden)
+        outward = partition(by_expert, by_hidden, by_embed)
+        inputs = by_token, by_token, inward, inward, outward
+        parts = layout.per_device(shard, inputs, partition(kept_hidden, batch, length))(x, routes, *kernels)
+        return parts.sum(0)
+
+    def _gathered(self, kernel: jax.Array, *axes_by_dimension: tuple[str, ...]) -> jax.Array:
+        for dimension, mesh_axes in enumerate(axes_by_dimension):
+            if mesh_axes:
+                kernel = all_gather_weight(kernel.astype(self.execution.dtype), mesh_axes, dimension)
         return kernel
 
-    def shard(x: jax.Array, routes: Routes, kernels: Any) -> jax.Array:
-        kernels = (
-            whole(kernels[0], embed, gathered),
-            whole(kernels[1], embed, gathered),
-            whole(kernels[2], gathered, embed),
+    def _on_a_device(self, x: jax.Array, routes: Routes, kernels: Kernels, peers: tuple[str, ...]) -> jax.Array:
+        sequences, length, embed = x.shape
+        experts = routes.experts.reshape(-1, self.spec.top_k)
+        operands = Operands(x.reshape(-1, embed), routes.weights.reshape(experts.shape), kernels)
+        if self.capacity:
+            y = self._in_buffers(experts, operands, sequences * min(self.capacity, length), peers)
+        elif peers:
+            exchange = dispatch.Exchange(self._in_runs, peers, self.execution.layout.size(peers), self.spec.experts)
+            y = exchange(experts, operands)
+        else:
+            y = self._in_runs(experts, operands)
+        return y.reshape(x.shape)
+
+    def _in_runs(self, experts: jax.Array, operands: Operands) -> jax.Array:
+        """Sorts the tokens by expert, and multiplies them in runs. A choice that names no expert here adds nothing."""
+        rows, weights, kernels = operands
+        count = len(kernels.gate)
+        execution = self.execution
+        name = execution.experts.grouped_matmul
+        kernel = choose_kernel(
+            self.spec.kernel if name == "auto" else name,
+            dataclasses.replace(execution.matmul, quantized=None),
+            execution.layout.device,
+            experts.size,
+            kernels.gate,
         )
-        rows, experts, weights = (part.reshape(-1, part.shape[-1]) for part in (x, *routes))
-        local = functools.partial(_local_experts, spec, execution)
-        if peers:
-            exchange = dispatch.Exchange(local, peers, layout.size(peers), spec.experts)
-            return exchange(rows, experts, weights, kernels).reshape(1, *x.shape)
-        return dispatch.weighted_sum(local(rows, experts, kernels), weights).reshape(1, *x.shape)
+        recipe = execution.matmul.quantized
+        matmul = GroupedMatmul(kernel, recipe if isinstance(recipe, Fp8) else None)
+        ranks, sizes = dispatch.rank_in_groups(experts, count)
+        sizes += -sizes % kernel.alignment
+        starts = jnp.cumsum(sizes) - sizes
+        slots = Slots.of(
+            dispatch.take(starts, experts) + ranks, experts < count, kernel.padded_rows(experts.size, count)
+        )
+        ordered = slots.fill(rows)
+        gate = matmul(ordered, kernels.gate, sizes)
+        up = matmul(ordered, kernels.up, sizes)
+        hidden = self._hidden(gate, up, slots.fill_weights(weights))
+        return slots.combine(matmul(hidden, kernels.down, sizes))
 
-    by_token, by_input = partition(batch, length), partition(peers, embed, hidden)
-    inputs = by_token, by_token, (by_input, by_input, partition(peers, hidden, embed))
-    return layout.per_device(shard, inputs, partition(partial, batch, length))(x, routes, kernels).sum(0)
+    def _in_buffers(self, experts: jax.Array, operands: Operands, room: int, peers: tuple[str, ...]) -> jax.Array:
+        """Gives every expert `room` rows, which the router has kept it within, and multiplies all in one batch."""
+        rows, weights, kernels = operands
+        count = self.spec.experts
+        room += -room % 8
+        ranks, _ = dispatch.rank_in_groups(experts, count)
+        slots = Slots.of(experts * room + ranks, experts < count, count * room)
+        local = len(kernels.gate)
 
+        def to_experts(buffer: jax.Array) -> jax.Array:
+            """Takes [experts * room, width] to [this device's experts, peers * room, width]."""
+            arrived = dispatch.all_to_all(buffer, peers) if peers else buffer
+            width = buffer.shape[-1]
+            return arrived.reshape(-1, local, room, width).swapaxes(0, 1).reshape(local, -1, width)
 
-def _local_experts(spec: MoeSpec, execution: Execution, rows: jax.Array, experts: jax.Array, kernels: Any) -> jax.Array:
-    """The output [rows, choices, embed] of each chosen expert; zeros where `experts` names none of these."""
-    *inputs, output = kernels
-    matmul = GroupedMatmul(execution.matmul, spec.kernel == "megablox" and execution.layout.platform == "tpu")
-    ranks, sizes = dispatch.rank_in_groups(experts, len(output))
-    slots = dispatch.Slots.of(
-        dispatch.take(jnp.cumsum(sizes) - sizes, experts) + ranks,
-        experts < len(output),
-        matmul.padded_rows(experts.size, len(output)),
-    )
-    ordered = slots.fill(rows)
-    hidden = activate([matmul(ordered, kernel, sizes) for kernel in inputs], (spec.activation, "linear"), execution)
-    return slots.read(matmul(hidden, output, sizes))
+        def from_experts(outputs: jax.Array) -> jax.Array:
+            width = outputs.shape[-1]
+            buffer = outputs.reshape(local, -1, room, width).swapaxes(0, 1).reshape(-1, width)
+            return dispatch.all_to_all(buffer, peers) if peers else buffer
+
+        matmul = jax.vmap(self.execution.matmul)
+        buffers = to_experts(slots.fill(rows))
+        gate = matmul(buffers, kernels.gate)
+        up = matmul(buffers, kernels.up)
+        hidden = self._hidden(gate, up, to_experts(slots.fill_weights(weights)))
+        return slots.combine(from_experts(matmul(hidden, kernels.down)))
+
+    def _hidden(self, gate: jax.Array, up: jax.Array, weights: jax.Array) -> jax.Array:
+        """Applies the routing weights before the last matrix, so that the backward pass never needs its result."""
+        hidden = activate([gate, up], (self.spec.activation, "linear"), self.execution)
+        return (hidden * weights).astype(hidden.dtype)

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from MaxText.kernels.attention.options import with_cudnn_as_context
+from MaxText.kernels.attention.options import with_gpu_kernels_as_context
 from MaxText.pyconfig.sections.execution import MemoryKeys
 
 _QKV = ("query_proj", "key_proj", "value_proj")
@@ -24,7 +24,7 @@ _OFFLOADED = {"qkv_proj_offloaded": _QKV, "minimal_offloaded": _KEPT["minimal"]}
 
 
 def kept_tensors(keys: MemoryKeys) -> dict[str, str]:
-    """Maps each kept tensor to device or offload."""
+    """Maps the name of each kept tensor to `device` or `offload`. Not for `remat_policy=none`, which keeps all."""
     if keys.remat_policy == "custom":
         # Groups go first, so that a tensor's own key wins.
         placements = sorted(keys.placements().items(), key=lambda item: item[0] not in _GROUPS)
@@ -34,7 +34,16 @@ def kept_tensors(keys: MemoryKeys) -> dict[str, str]:
     return dict.fromkeys(_KEPT[keys.remat_policy], "device")
 
 
+def kept_on_device(keys: MemoryKeys) -> set[str] | None:
+    """Returns the names of the tensors that stay in the device's memory, or None where all do."""
+    if keys.remat_policy == "none":
+        return None
+    places = {"decoder_layer_input": "device"} | kept_tensors(keys)
+    return {name for name, place in places.items() if place == "device"}
+
+
 def rematerialized(function: Callable[..., Any], keys: MemoryKeys, in_loop: bool) -> Callable[..., Any]:
+    """Returns the function such that its backward pass keeps what the policy names, and computes the rest again."""
     if keys.remat_policy == "none":
         return function
     kept = kept_tensors(keys)
@@ -45,4 +54,4 @@ def rematerialized(function: Callable[..., Any], keys: MemoryKeys, in_loop: bool
         offload_dst="pinned_host",
     )
     # A loop already keeps XLA from merging the recomputation with the forward pass.
-    return jax.checkpoint(function, policy=with_cudnn_as_context(policy), prevent_cse=not in_loop)
+    return jax.checkpoint(function, policy=with_gpu_kernels_as_context(policy), prevent_cse=not in_loop)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from MaxText import console
 from MaxText.errors import Refusal
 from MaxText.model.execution import Aux, Execution
 from MaxText.model.spec import ModelSpec, MoeSpec
@@ -14,79 +15,95 @@ from MaxText.model.weights import ZEROS, Init, declare
 
 
 class Routes(NamedTuple):
-    """Both are [batch, length, chosen]."""
+    """Each token's choices. Both are [batch, length, top_k]."""
 
     experts: jax.Array  # The number of experts stands for none: the token is padding, or was dropped.
     weights: jax.Array
 
 
 class Router(nnx.Module):
+    """A linear map from a token to a score for each expert."""
+
     def __init__(self, spec: MoeSpec, model: ModelSpec, execution: Execution) -> None:
-        self.spec, self.execution = spec, execution
+        self.spec = spec
+        self.execution = execution
         init = model.init(Init("truncated", model.embed**-0.5))
         self.kernel = declare((model.embed, spec.experts), ("embed", None), init, "router", input_axes=(0,))
         if spec.biased:
             self.bias = declare((spec.experts,), (None,), ZEROS, "vector")
+        if spec.random_routing:
+            console.warn_once("use_random_routing sends tokens to random experts. That is for benchmarks alone.")
 
     def __call__(self, x: jax.Array, segment_ids: jax.Array | None, decoding: bool) -> tuple[Routes, Aux]:
-        spec, execution = self.spec, self.execution
+        spec = self.spec
         # In float32, since rounding would tie the scores.
-        logits = jnp.dot(x.astype(jnp.float32), self.kernel[...], precision=execution.matmul.precision)
-        logits = execution.layout.constrain(logits, ("activation_batch", "activation_length", None))
+        logits = jnp.dot(x.astype(jnp.float32), self.kernel[...], precision=self.execution.matmul.precision)
+        logits = self.execution.layout.constrain(logits, ("activation_batch", "activation_length", None))
         scores = jax.nn.sigmoid(logits) if spec.score == "sigmoid" else jax.nn.softmax(logits)
-        experts = self._choose(jax.lax.stop_gradient(scores + self.bias[...] if spec.biased else scores))
-        picked = jax.nn.one_hot(experts, spec.experts)  # [batch, length, chosen, experts]
-        weights = jnp.sum(picked * scores[:, :, None], axis=-1)
-        weights = spec.scale * (_shares(weights) if spec.normalized else weights)
+        experts = self._choose(jax.lax.stop_gradient(scores))
+        one_hot = jax.nn.one_hot(experts, spec.experts)  # [batch, length, top_k, experts]
+        weights = jnp.sum(one_hot * scores[:, :, None], axis=-1)
+        weights = spec.scale * (_normalized(weights) if spec.normalized else weights)
 
-        real = jnp.ones(x.shape[:2], bool) if segment_ids is None else segment_ids != 0
-        expert_counts = picked.sum(2) * real[..., None]
-        kept = jnp.broadcast_to(real[..., None], experts.shape)
+        is_token = jnp.ones(x.shape[:2], bool) if segment_ids is None else segment_ids != 0
+        assignments = one_hot.sum(2) * is_token[..., None]  # [batch, length, experts]
         aux = {
-            "moe_balance": _balance(expert_counts, _shares(scores), real).sum(),
-            "moe_visits": expert_counts.sum((0, 1)),
+            "moe_balance": _balance_loss(assignments, _normalized(scores), is_token).sum(),
+            "expert_counts": assignments.sum((0, 1)),
         }
+        kept = jnp.broadcast_to(is_token[..., None], experts.shape)
         if spec.capacity_factor and not decoding:
-            in_time = jnp.cumsum(expert_counts, axis=1) <= self._capacity(x.shape[1])
-            kept &= jnp.any((picked > 0) & in_time[:, :, None], axis=-1)
-            aux["moe_dropped"] = expert_counts.sum() - kept.sum()
+            has_room = jnp.cumsum(assignments, axis=1) <= expert_capacity(spec, x.shape[1])
+            kept &= jnp.any((one_hot > 0) & has_room[:, :, None], axis=-1)
+            aux["moe_dropped"] = assignments.sum() - kept.sum()
         return Routes(jnp.where(kept, experts, spec.experts), weights), aux
 
     def _choose(self, scores: jax.Array) -> jax.Array:
+        """Takes [batch, length, experts] to the best experts [batch, length, top_k]."""
         spec = self.spec
+        if spec.random_routing:
+            scores = jax.random.uniform(jax.random.key(0), scores.shape)
+        elif spec.biased:
+            scores += jax.lax.stop_gradient(self.bias[...])
         if spec.groups > 1:
             grouped = scores.reshape(*scores.shape[:-1], spec.groups, -1)
             # DeepSeek-V3 ranks a group by its two best experts, V2 by its best.
             leaders = min(2 if spec.score == "sigmoid" else 1, grouped.shape[-1])
-            best = _top(_top(grouped, leaders)[0].sum(-1), spec.top_groups)[1]
-            allowed = jnp.any(best[..., None] == jnp.arange(spec.groups), axis=-2)
+            leading_scores, _ = _top_k(grouped, leaders)
+            _, best_groups = _top_k(leading_scores.sum(-1), spec.top_groups)
+            allowed = jnp.any(best_groups[..., None] == jnp.arange(spec.groups), axis=-2)
             scores = jnp.where(allowed[..., None], grouped, -jnp.inf).reshape(scores.shape)
-        return _top(scores, spec.top_k)[1]
-
-    def _capacity(self, length: int) -> int:
-        spec = self.spec
-        capacity = math.floor(math.ceil(length * spec.top_k / spec.experts) * spec.capacity_factor)
-        if not capacity:
-            raise Refusal(f"capacity_factor={spec.capacity_factor} drops every token of a row of {length}. Raise it.")
-        return capacity
+        return _top_k(scores, spec.top_k)[1]
 
 
-def _top(values: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+def expert_capacity(spec: MoeSpec, length: int) -> int:
+    """Returns how many tokens of one sequence an expert takes. It drops the later ones."""
+    capacity = math.floor(math.ceil(length * spec.top_k / spec.experts) * spec.capacity_factor)
+    if not capacity:
+        raise Refusal(f"capacity_factor={spec.capacity_factor} drops every token of a sequence of {length}. Raise it.")
+    return capacity
+
+
+def _top_k(values: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     """As `lax.top_k`, without the sort, which is slow and which the partitioner does not always split."""
-    best, places = [], []
-    for _ in range(count):
+    best = []
+    indices = []
+    for _ in range(k):
         best.append(values.max(-1))
-        places.append(values.argmax(-1))
-        values = jnp.where(places[-1][..., None] == jnp.arange(values.shape[-1]), -jnp.inf, values)
-    return jnp.stack(best, -1), jnp.stack(places, -1)
+        indices.append(values.argmax(-1))
+        values = jnp.where(indices[-1][..., None] == jnp.arange(values.shape[-1]), -jnp.inf, values)
+    return jnp.stack(best, -1), jnp.stack(indices, -1)
 
 
-def _shares(values: jax.Array) -> jax.Array:
+def _normalized(values: jax.Array) -> jax.Array:
     return values / (values.sum(-1, keepdims=True) + 1e-20)
 
 
-def _balance(expert_counts: jax.Array, probs: jax.Array, real: jax.Array) -> jax.Array:
-    """For each row, experts * sum(share of tokens that visit an expert * its mean chance). Even use gives `chosen`."""
-    tokens = jnp.maximum(real.sum(1), 1).astype(jnp.float32)
-    products = expert_counts.sum(1) * jnp.where(real[..., None], probs, 0).sum(1)
-    return expert_counts.shape[-1] * products.sum(-1) / jnp.square(tokens)
+def _balance_loss(assignments: jax.Array, probs: jax.Array, is_token: jax.Array) -> jax.Array:
+    """Returns, for each sequence, experts * sum(share of tokens that chose an expert * its mean probability).
+
+    Even use gives `top_k`.
+    """
+    tokens = jnp.maximum(is_token.sum(1), 1).astype(jnp.float32)
+    products = assignments.sum(1) * jnp.where(is_token[..., None], probs, 0).sum(1)
+    return assignments.shape[-1] * products.sum(-1) / jnp.square(tokens)

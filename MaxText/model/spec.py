@@ -105,6 +105,8 @@ class MlpSpec:
 
 @dataclasses.dataclass(frozen=True)
 class MoeSpec:
+    """Routed experts, each a gated feed-forward layer, of which a token visits `top_k`."""
+
     experts: int
     top_k: int
     hidden: int
@@ -118,7 +120,9 @@ class MoeSpec:
     bias_rate: float = 0.0
     capacity_factor: float = 0.0  # 0: no token is dropped.
     balance_weight: float = 0.0
-    kernel: Literal["megablox", "tiled", "dense"] = "tiled"  # megablox stands for tiled where there is no TPU.
+    random_routing: bool = False
+    # Both of the first two multiply the tokens in runs, but only the first may use that TPU kernel.
+    kernel: Literal["megablox", "tiled", "dense"] = "tiled"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,14 +14,16 @@ _REPLICATING = ("data", "stage", "autoregressive")
 
 
 def check_weight_split(layout: Layout, weights: Any, tolerance: float) -> None:
-    """Takes a tree of `WeightSpec`. Norms and biases are too small to count."""
+    """Refuses a mesh that leaves a tree of `WeightSpec` unevenly split. Norms and biases are too small to count."""
     splitting = [axis for axis in layout.mesh.axis_names if axis not in _REPLICATING]
-    even_total, surplus = 0.0, {}
+    even_total = 0.0
+    surplus = {}
     for path, weight in jax.tree.leaves_with_path(weights):
         if len(weight.shape) > 1 and weight.init.kind != "constant":
             used = [axis for axes in layout.assign(weight.stored_axes, weight.stored_shape) for axis in axes]
             size = math.prod(weight.stored_shape)
-            even, name = size / layout.size(splitting), jax.tree_util.keystr(path, simple=True, separator="/")
+            even = size / layout.size(splitting)
+            name = jax.tree_util.keystr(path, simple=True, separator="/")
             even_total += even
             surplus[name, weight.stored_shape] = size / layout.size(set(used) & set(splitting)) - even
     if (excess := sum(surplus.values()) / even_total) > tolerance:
@@ -37,6 +39,7 @@ def check_batch_split(layout: Layout, rows: int) -> None:
     axes = layout.offered("activation_batch")
     if rows % layout.size(axes):
         console.warn_once(
-            f"a micro batch of {rows} rows does not divide over the {layout.size(axes)} devices of {', '.join(axes)}, "
-            "so some repeat the work of others. Raise per_device_batch_size, or move devices to the tensor axis."
+            f"a micro batch of {rows} sequences does not divide over the {layout.size(axes)} devices of "
+            f"{', '.join(axes)}, so some repeat the work of others. Raise per_device_batch_size, or move devices to "
+            "the tensor axis."
         )

@@ -13,25 +13,35 @@ Axes = Sequence[str | None]
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
+    """The mesh, with the ordered rules that map a logical axis, such as `embed`, to mesh axes."""
+
     mesh: Mesh
     rules: tuple[tuple[str, tuple[str, ...]], ...]
 
     @property
+    def device(self) -> Any:
+        """One of the devices, which are all of one kind."""
+        return self.mesh.devices.flat[0]
+
+    @property
     def platform(self) -> str:
-        return self.mesh.devices.flat[0].platform
+        return self.device.platform
 
     def size(self, mesh_axes: Iterable[str]) -> int:
         return math.prod(self.mesh.shape.get(axis, 1) for axis in mesh_axes)
 
     def assign(self, axes: Axes, shape: Sequence[int], without: Iterable[str] = ()) -> list[tuple[str, ...]]:
-        """The mesh axes of each dimension, by first fit. One that does not divide its dimension is left out."""
+        """Returns the mesh axes of each dimension, by first fit. One that does not divide its dimension is left out."""
         assigned: dict[int, tuple[str, ...]] = {}
         taken: set[str] = set()
         # The rules offer the sequence axis to the heads first; a length keeps it, so that attention can balance it.
         reserved = self.offered("activation_length") if "activation_length" in axes else ()
         for name, offered in self.rules:
             wanted = [axis for axis in offered if name == "activation_length" or axis not in reserved]
-            if name in axes and (dimension := axes.index(name)) not in assigned and taken.isdisjoint(wanted):
+            if name not in axes:
+                continue
+            dimension = axes.index(name)
+            if dimension not in assigned and taken.isdisjoint(wanted):
                 assigned[dimension] = self.dividing((axis for axis in wanted if axis not in without), shape[dimension])
                 taken.update(wanted)
         split = [assigned.get(dimension, ()) for dimension in range(len(axes))]
@@ -44,7 +54,7 @@ class Layout:
         return split
 
     def dividing(self, mesh_axes: Iterable[str], length: int) -> tuple[str, ...]:
-        """As many of the mesh axes as divide the length together, without those of size 1."""
+        """Returns as many of the mesh axes as divide the length together, without those of size 1."""
         kept: tuple[str, ...] = ()
         for axis in mesh_axes:
             if self.size([axis]) > 1 and length % self.size([*kept, axis]) == 0:
@@ -52,7 +62,7 @@ class Layout:
         return kept
 
     def offered(self, name: str) -> tuple[str, ...]:
-        """The mesh axes, larger than 1, of the first rule for a logical axis."""
+        """Returns the mesh axes, larger than 1, of the first rule for a logical axis."""
         return next((self.dividing(axes, 0) for rule, axes in self.rules if rule == name), ())
 
     def sharding(self, axes: Axes = (), shape: Sequence[int] = ()) -> NamedSharding:

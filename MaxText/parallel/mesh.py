@@ -9,6 +9,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
 from MaxText.errors import Refusal
+from MaxText.parallel import hardware
 from MaxText.parallel.layout import Layout
 from MaxText.parallel.mesh_rings import ring_mesh
 from MaxText.pyconfig.sections.cluster import MeshKeys, axis_key
@@ -37,7 +38,7 @@ def count_slices(keys: MeshKeys, devices: Sequence[Any]) -> int:
 
 
 def axis_sizes(keys: MeshKeys, network: str, count: int) -> dict[str, int]:
-    """Sizes of the ici or dcn axes, with the -1 filled in so that they multiply to `count`."""
+    """Returns the sizes of the ici or dcn axes, with the -1 filled in so that they multiply to `count`."""
     sizes = {axis: getattr(keys, axis_key(network, axis)) for axis in keys.mesh_axes}
     open_axes = [axis for axis, size in sizes.items() if size == -1]
     fixed = math.prod(size for size in sizes.values() if size != -1)
@@ -59,7 +60,11 @@ def describe_mesh(mesh: Mesh) -> str:
 
 
 def _slice_of(device: Any) -> int:
-    return (getattr(device, "slice_index", 0) or 0) if device.platform != "cpu" else 0
+    if device.platform == "cpu":
+        return 0
+    if device.platform == "gpu" and hasattr(device, "coords") and hardware.is_described(device):
+        return device.coords[0]  # Its slice_index is always 0.
+    return getattr(device, "slice_index", 0) or 0
 
 
 def _arrange(keys: MeshKeys, devices: Sequence[Any], within: list[int], across: list[int]) -> np.ndarray:

@@ -15,7 +15,7 @@ from MaxText.pyconfig.section import Section
 from MaxText.pyconfig.sections.checkpoint import CheckpointKeys, GuardKeys
 from MaxText.pyconfig.sections.cluster import LaunchKeys, MeshKeys, PipelineKeys, PlanningKeys, RuntimeKeys
 from MaxText.pyconfig.sections.data import DataKeys, InspectKeys, TokenizerKeys
-from MaxText.pyconfig.sections.execution import AttentionKeys, MemoryKeys
+from MaxText.pyconfig.sections.execution import AttentionKeys, ExpertKernelKeys, MemoryKeys
 from MaxText.pyconfig.sections.inference import DecodeKeys, ServeKeys
 from MaxText.pyconfig.sections.model import ExpertKeys, ExportKeys, ModelKeys, PositionKeys
 from MaxText.pyconfig.sections.optimizer import OptimizerKeys
@@ -39,6 +39,7 @@ class Config:
     precision: PrecisionKeys
     quantization: QuantizationKeys
     attention: AttentionKeys
+    expert_kernel: ExpertKernelKeys
     memory: MemoryKeys
     optimizer: OptimizerKeys
     preference: PreferenceKeys

@@ -281,7 +281,7 @@ groups:
       gate_matmul_precision: "", float32_gate_logits: false, ragged_buffer_factor: -1.0,
       eval_ragged_buffer_factor: -1.0, moe_exclude_padding_from_routing: false, moe_dropless_fallback: null,
       retry_dropless_first_steps: 0, first_phase_ragged_buffer_factor: 0.0, moe_use_megatron_seq_aux_loss: false,
-      use_random_routing: false, moe_dropless_buffer_factor: -1.0, return_routed_experts: false,
+      moe_dropless_buffer_factor: -1.0, return_routed_experts: false,
     }
   - verdict: refused
     reason: quantization has no such option here, and it would change the numbers
@@ -289,8 +289,7 @@ groups:
       jax_mx_gradient_mode: "", constant_bound_config: "", quantize_mtp: false, quantize_router_proj: true,
       quantize_logits_proj: false, logits_proj_quant_calibration_method: "",
       logits_proj_bwd_quant_calibration_method: "", sa_qproj_bwd_bf16: false, qwix_disable_channelwise_axes: false,
-      use_manual_quantization: false, weight_quantization_calibration_method: absmax,
-      act_quantization_calibration_method: absmax, bwd_quantization_calibration_method: absmax,
+      use_manual_quantization: false,
       drhs_grad_quantization_calibration_method: null, qwix_bwd_weight_grad_tile_count: 1, qwix_multipass_mode: "",
       qwix_dlhs_multipass_mode: "", qwix_drhs_multipass_mode: "", qwix_multipass_tile_size: null,
       unquantized_modules: [], weight_block_size: null, ce_bf16_logits_residual: false, fp8_moe: false,
@@ -354,7 +353,7 @@ groups:
   - verdict: refused
     reason: the mesh has no such axis or rule set; use the ici_* and dcn_* keys and logical_axis_rules
     defaults: {
-      shard_exp_on_fsdp: false, pipeline_parallel_layers: -1, custom_mesh_and_rule: "",
+      pipeline_parallel_layers: -1, custom_mesh_and_rule: "",
       input_data_sharding_logical_axes: ["activation_embed_and_logits_batch", "activation_norm_length"],
       context_sharding: context, ulysses_context_sharding: context_usp_ulysses, custom_mesh_and_rule_for_eval: "",
       logical_axis_rules_for_eval: [], dcn_context_usp_ulysses_parallelism: 1,

@@ -1,111 +1,136 @@
-"""From keys to devices, and from a job to its compiled step, which may come from a file."""
+"""Runs the compiler on a job's programs, and turns what goes wrong there into messages."""
 
-import json
+import contextlib
 import os
+import re
 import shutil
 import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 import jax
 from etils import epath
-from jax.experimental import serialize_executable
 
-from MaxText import __version__, console
-from MaxText.errors import Refusal
+from MaxText import console, private
+from MaxText.errors import COMPILER_THREAD, MaxloomError, Refusal
 from MaxText.kernels.devices import compiler_options
-from MaxText.parallel import heap, hosts, runtime
-from MaxText.pyconfig import Config, Trait, keys_with
+from MaxText.parallel import described_gpu, hosts
+from MaxText.parallel.hardware import GIB
 from MaxText.run.folder import RunFolder
-from MaxText.run.inputs import lingua
 from MaxText.run.job import Job
 
-_FORMAT = 1
+_UNITS = {"K": 2**10, "M": 2**20, "G": GIB, "T": 2**40}
 
 
-def start_for_training(config: Config) -> tuple[Config, list[Any]]:
-    """Joins the other processes. Returns the keys as settled for this hardware, and the devices of all hosts."""
-    devices = runtime.start(config.runtime)
-    config = lingua.fit_batch(config, len(devices))
-    if config.planning.auto_config:
-        from MaxText.run.planning.auto_config import auto_configure
+class OutOfMemory(Refusal):
+    """A program needs more than the memory of a device."""
 
-        config = auto_configure(config, devices)
-    return config, devices
+    def __init__(self, needed: float, limit: float | None = None, at_least: bool = False) -> None:
+        self.needed = needed  # Bytes on each device.
+        amount = f"{'at least ' if at_least else ''}{needed / GIB:,.2f} GiB"
+        super().__init__(
+            f"The step does not fit: each device needs {amount}{f', and has {limit / GIB:,.2f}' if limit else ''}.\n"
+            "Lower per_device_batch_size or max_target_length, use more devices, or let `maxloom plan` find a layout."
+        )
 
 
-def compiled_step(job: Job) -> Any:
-    path = job.config.planning.compiled_trainstep_file
-    step = _load_step(job, epath.Path(path)) if path else compile_step(job)
-    if (layout := job.model.execution.layout).platform == "cpu":
-        heap.make_room_for(step.memory_analysis().temp_size_in_bytes * len(layout.mesh.local_devices))
-    return step
+class CompilerError(Refusal):
+    """The compiler has rejected a program for another reason than its size."""
 
 
 def compile_step(job: Job) -> Any:
-    keys, options = job.config.runtime, compiler_options(job.model.execution.layout.platform)
+    """Returns the job's training step, compiled with its own tuning."""
+    device = job.model.execution.layout.device
+    with _dumping(job) as dump_options:
+        options = job.tuning.compiler_options | dump_options
+        return compile_program(job.trace, device, options, use_cache=not dump_options)
+
+
+def compile_evaluation(job: Job) -> Any:
+    """Returns the job's evaluation step. Its kernels are tuned as the training step's, so it takes the same options."""
+    return compile_program(job.trace_evaluation, job.model.execution.layout.device, job.tuning.compiler_options)
+
+
+def compile_program(
+    trace: Callable[[], Any], device: Any, options: dict[str, Any] | None = None, use_cache: bool = True
+) -> Any:
+    """Compiles what `trace` returns for devices like this one, which may be only described."""
+    with described_gpu.lowering_for(device):
+        # Other errors in tracing come from Python code, which may be a user's, and keep their tracebacks.
+        with _explained(device, NotImplementedError):
+            traced = trace()
+        with _explained(device, Exception):
+            lowered = traced.lower()
+
+    def run() -> Any:
+        with contextlib.nullcontext() if use_cache else private.without_compilation_cache():
+            return lowered.compile(compiler_options(device) | (options or {}))
+
+    with _explained(device, jax.errors.JaxRuntimeError):
+        return _interruptibly(run)
+
+
+@contextlib.contextmanager
+def _explained(device: Any, kind: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except MaxloomError:
+        raise
+    except kind as error:
+        text = str(error).strip()
+        used = re.search(r"RESOURCE_EXHAUSTED.*?([\d.]+) ?([KMGT])", text, re.DOTALL)
+        if used and not re.search(r"\b[vs]mem\b", text.splitlines()[0]):  # Those are a kernel's own fast memories.
+            raise OutOfMemory(float(used[1]) * _UNITS[used[2]]) from None
+        reason = " ".join(text.split())[:400] or type(error).__name__
+        advice = "Try attention=blockwise, another mesh, or fewer compiler_flags. dump_hlo=true keeps the program."
+        if "vmem" in reason:
+            advice = "Lower the sa_block_* keys, or add --xla_tpu_scoped_vmem_limit_kib=N to compiler_flags."
+        raise CompilerError(f"The compiler for {device.device_kind} rejects this job: {reason}\n{advice}") from None
+
+
+def _interruptibly(work: Callable[[], Any]) -> Any:
+    """Runs native code in another thread, since Python handles no signal in a thread that is inside such code."""
+    result: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except BaseException as error:
+            result.set_exception(error)
+
+    thread = threading.Thread(target=run, name=COMPILER_THREAD, daemon=True)
+    thread.start()
+    while thread.is_alive():
+        thread.join(0.1)  # A signal that another thread has received wakes no wait.
+    return result.result()
+
+
+@contextlib.contextmanager
+def _dumping(job: Job) -> Iterator[dict[str, Any]]:
+    """Yields the options that `dump_hlo` asks for, and afterwards copies the dump to its place, also after an error."""
+    keys = job.config.runtime
     if not (keys.dump_hlo and (hosts.is_first() or keys.dump_hlo_upload_all)):
-        return job.lower().compile(options)
+        yield {}
+        return
     target = epath.Path(keys.dump_hlo_gcs_dir or RunFolder.named(job.config.run).path / "xla_dump")
-    target /= str(jax.process_index()) if keys.dump_hlo_upload_all else ""
+    if keys.dump_hlo_upload_all:
+        target /= str(jax.process_index())
     os.makedirs(keys.dump_hlo_local_dir, exist_ok=True)
     local = tempfile.mkdtemp(dir=keys.dump_hlo_local_dir)  # Its own, so that nothing else is copied or deleted.
-    dump = {"xla_dump_to": local, "xla_dump_hlo_module_re": keys.dump_hlo_module_name}
-    if keys.dump_hlo_xla_flags:
-        flags = (flag.removeprefix("--").partition("=") for flag in keys.dump_hlo_xla_flags.split())
-        dump = {name: {"": True, "true": True, "false": False}.get(value, value) for name, _, value in flags}  # type: ignore[misc]
-    with jax._src.config.enable_compilation_cache(False):  # A program from the cache would leave no dump.
-        compiled = job.lower().compile(options | {"xla_dump_to": local} | dump)
-    target.mkdir(parents=True, exist_ok=True)
-    for file in filter(Path.is_file, Path(local).rglob("*")):
-        (target / file.name).write_bytes(file.read_bytes())
-    if keys.dump_hlo_delete_local_after:
-        shutil.rmtree(local)
-    console.say(
-        f"compiler dump: {dump.get('xla_dump_to', local) if dump.get('xla_dump_to', local) != local else target}"
-    )
-    return compiled
-
-
-def save_step(job: Job, compiled: Any, path: epath.Path) -> None:
-    """A line of JSON that says what the program is for, then the program."""
-    header = {"format": _FORMAT, "packed": job.model.execution.packed, "for": _signature(job)}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(json.dumps(header).encode() + b"\n" + serialize_executable.serialize(compiled)[0])
-
-
-def _load_step(job: Job, path: epath.Path) -> Any:
-    again = "Run train_compile again with the same keys, or leave compiled_trainstep_file out."
+    options: dict[str, Any] = {"xla_dump_to": local}
+    for flag in keys.dump_hlo_xla_flags.split() or [f"xla_dump_hlo_module_re={keys.dump_hlo_module_name}"]:
+        name, _, value = flag.removeprefix("--").partition("=")
+        is_switch = value in ("true", "false") or "=" not in flag
+        options[name] = value != "false" if is_switch else value
     try:
-        line, _, program = path.read_bytes().partition(b"\n")
-        header = json.loads(line)
-    except (OSError, ValueError):
-        raise Refusal(
-            f"compiled_trainstep_file={path} is missing, or train_compile did not write it.\n{again}"
-        ) from None
-    saved, wanted = header["for"], json.loads(json.dumps(_signature(job)))
-    differences = [
-        f"  {key}: {saved.get(key)} there, {value} here" for key, value in wanted.items() if saved.get(key) != value
-    ]
-    if job.model.execution.packed and not header["packed"]:
-        differences.append("  data: synthetic there, packed documents here")
-    if differences:
-        raise Refusal("\n".join([f"{path} was compiled for another job:", *differences[:6], again]))
-    lowered, devices = job.lower(), list(job.model.execution.layout.mesh.devices.flat)
-    console.say(f"step: loaded from {path}")
-    return serialize_executable.deserialize_and_load(
-        program, lowered.in_tree, lowered.out_tree, devices[0].client, execution_devices=devices
-    )
-
-
-def _signature(job: Job) -> dict[str, Any]:
-    mesh = job.model.execution.layout.mesh
-    compiled_keys = keys_with(Trait.COMPILED)
-    return {
-        "versions": f"maxloom {__version__}, jax {jax.__version__}",
-        "devices": f"{mesh.size} x {mesh.devices.flat[0].device_kind}",
-        "batch": f"{job.plan.accumulation} x {job.plan.micro} rows of {job.plan.length}",
-        "steps": job.steps,
-        **job.model.execution.memory.model_dump(),
-        **{key: value for key, value in job.config.flat().items() if key in compiled_keys},
-    }
+        yield options
+    finally:
+        target.mkdir(parents=True, exist_ok=True)
+        for file in filter(Path.is_file, Path(local).rglob("*")):
+            (target / file.name).write_bytes(file.read_bytes())
+        if keys.dump_hlo_delete_local_after:
+            shutil.rmtree(local)
+        console.say(f"compiler dump: {target if options['xla_dump_to'] == local else options['xla_dump_to']}")

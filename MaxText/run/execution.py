@@ -1,6 +1,7 @@
 """Builds the model for a set of devices: its mesh, its kernels, and what it keeps in memory."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -8,42 +9,76 @@ import jax.numpy as jnp
 
 from MaxText.errors import Refusal
 from MaxText.kernels.attention import AttentionKernel
-from MaxText.kernels.devices import settle_memory_keys
+from MaxText.kernels.fp8 import Fp8
 from MaxText.kernels.matmul import Matmul
 from MaxText.kernels.quantized_dot import QuantizedDot
 from MaxText.model import cost
 from MaxText.model.execution import Execution
 from MaxText.model.families import model_spec
+from MaxText.model.spec import ModelSpec
 from MaxText.model.transformer import Transformer
+from MaxText.parallel import host_memory
 from MaxText.parallel.mesh import build_layout, count_slices
 from MaxText.pyconfig import Config
+from MaxText.pyconfig.sections.execution import MemoryKeys
 from MaxText.run.extensions import mixers
+
+_DEEPEST_UNROLLED_ON_CPU = 12
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    """What `auto` has chosen for a job. It changes the speed and the memory, and the results only by rounding."""
+
+    keys: dict[str, Any] = dataclasses.field(default_factory=dict)
+    compiler_options: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __str__(self) -> str:
+        keys = [f"{key}={value}" for key, value in self.keys.items()]
+        flags = [f"--{name}={str(value).lower()}" for name, value in self.compiler_options.items()]
+        return " ".join(keys + flags)
 
 
 def build_model(config: Config, devices: Sequence[Any], tokens: int = 0, packed: bool = True) -> Transformer:
     """`tokens` is the size of a training micro batch; without it, the model is for inference."""
-    spec, precision = model_spec(config.model, config.positions, config.experts, mixers(config)), config.precision
+    spec = model_spec(config.model, config.positions, config.experts, mixers(config))
+    precision = config.precision
     layout = build_layout(config.mesh, devices)
     quantized = _quantized_dot(config, count_slices(config.mesh, devices)) if tokens else None
-    matmul = Matmul(jnp.dtype(precision.dtype), precision.matmul_precision, layout.platform, quantized)
-    host_bytes = (4 * tokens * cost.activation_values(spec) + 3 * cost.weight_flops(spec)) / jax.process_count()
     execution = Execution(
         layout=layout,
         precision=precision,
-        memory=settle_memory_keys(config.memory, devices[0], len(spec.blocks), host_bytes),
-        matmul=matmul,
+        memory=_with_plain_defaults(config.memory, spec, layout.platform, tokens),
+        matmul=Matmul(jnp.dtype(precision.dtype), precision.matmul_precision, layout.platform, quantized),
         attention=AttentionKernel(config.attention, layout),
+        experts=config.expert_kernel,
         pipeline=config.pipeline,
         layer_axis=config.model.param_scan_axis,
         packed=packed,
         iota_embed=config.model.use_iota_embed,
-        record_activations=bool(tokens) and config.telemetry.record_internal_nn_metrics,
+        record_activations=tokens > 0 and config.telemetry.record_internal_nn_metrics,
     )
     return Transformer(spec, execution)
 
 
-def _quantized_dot(config: Config, slices: int) -> QuantizedDot | None:
-    kind, shards = config.quantization.quantization, config.quantization.quantization_local_shard_count
-    if kind == "intmp":
-        raise Refusal("quantization=intmp is for inference. Train with quantization=int8 or fp8.")
-    return QuantizedDot(kind, slices if shards == -1 else shards) if kind else None
+def _with_plain_defaults(keys: MemoryKeys, spec: ModelSpec, platform: str, tokens: int) -> MemoryKeys:
+    """Replaces an `auto` that no `Tuning` has: the leanest setting, or on a CPU with room the fastest."""
+    bytes_without_remat = 4 * tokens * cost.activation_values(spec) + 3 * cost.weight_flops(spec)
+    has_room = platform == "cpu" and bytes_without_remat / jax.process_count() < host_memory.total() / 3
+    plain = {
+        "scan_layers": not has_room or len(spec.blocks) > _DEEPEST_UNROLLED_ON_CPU,
+        "remat_policy": "none" if has_room else "full",
+    }
+    return keys.model_copy(update={key: value for key, value in plain.items() if getattr(keys, key) == "auto"})
+
+
+def _quantized_dot(config: Config, slices: int) -> Callable[[jax.Array, jax.Array], jax.Array] | None:
+    keys = config.quantization
+    if not keys.quantization:
+        return None
+    if keys.quantization == "intmp":
+        raise Refusal("quantization=intmp is for inference. Train with quantization=int8, fp8 or fp8_full.")
+    if keys.quantization == "fp8_full":
+        return Fp8(keys.fixed_bound("act"), keys.fixed_bound("weight"), keys.fixed_bound("bwd"))
+    shards = keys.quantization_local_shard_count
+    return QuantizedDot(keys.quantization, slices if shards == -1 else shards)

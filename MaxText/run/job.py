@@ -10,15 +10,15 @@ from jax.sharding import NamedSharding
 from MaxText import console
 from MaxText.data.batch import Batch, BatchPlan, plan_batches
 from MaxText.errors import Refusal
-from MaxText.kernels.devices import peak_tflops
 from MaxText.model import cost
 from MaxText.model.pipeline import count_microbatches
 from MaxText.model.transformer import Transformer
 from MaxText.parallel.balance import check_batch_split, check_weight_split
+from MaxText.parallel.hardware import peak_tflops
 from MaxText.parallel.layout import partition
 from MaxText.parallel.mesh import describe_mesh
 from MaxText.pyconfig import Config, Trait, keys_with
-from MaxText.run.execution import build_model
+from MaxText.run.execution import Tuning, build_model
 from MaxText.run.step import build_train_step
 from MaxText.telemetry.recorder import StepCost
 from MaxText.training.step import TrainStep
@@ -29,9 +29,11 @@ class Job:
     """A training run, resolved against its devices."""
 
     config: Config
+    devices: Sequence[Any]
     plan: BatchPlan
     steps: int
     train_step: TrainStep
+    tuning: Tuning  # What `auto` has chosen. `config` stays as the user gave it.
 
     @property
     def model(self) -> Transformer:
@@ -41,20 +43,26 @@ class Job:
         layout = self.model.execution.layout
         return NamedSharding(layout.mesh, partition(layout.dividing(self.config.mesh.data_sharding[0], rows)))
 
-    def lower(self) -> Any:
-        """Returns the train step, lowered for these devices and ready to compile."""
-        return self.train_step.jitted().lower(self.train_step.abstract_state, self._abstract_batch(self.plan.rows))
+    def tuned(self, tuning: Tuning) -> "Job":
+        """Returns the same job with other choices for the keys that are `auto`. Its state has the same layout."""
+        return build_job(self.config, self.devices, self.model.execution.packed, tuning)
 
-    def lower_evaluation(self) -> Any:
-        """Returns the evaluation step in the same way."""
+    def trace(self) -> Any:
+        """Traces the training step."""
+        return self.train_step.jitted().trace(self.train_step.abstract_state, self._abstract_batch(self.plan.rows))
+
+    def trace_evaluation(self) -> Any:
         state = self.train_step.abstract_state
-        eval_step = jax.jit(self.train_step.eval_step, out_shardings=self.model.execution.layout.sharding())
-        return eval_step.lower(state.params, state.buffers, self._abstract_batch(self.plan.evaluation))
+        batch = self._abstract_batch(self.plan.evaluation)
+        return jax.jit(self.train_step.eval_step).trace(state.params, state.buffers, batch)
+
+    def lower(self) -> Any:
+        return self.trace().lower()
 
     def _abstract_batch(self, rows: int) -> Batch:
         shape = (rows, self.plan.length)
         sharding = self.batch_sharding(rows)
-        return Batch(*(jax.ShapeDtypeStruct(shape, array.dtype, sharding=sharding) for array in Batch.padding(1, 1)))
+        return Batch(*(jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding) for x in Batch.padding(1, 1)))
 
     def step_cost(self) -> StepCost:
         """Returns one device's work in a step. Frozen weights count as if they trained."""
@@ -72,7 +80,7 @@ class Job:
 
     def describe(self) -> None:
         execution, plan = self.model.execution, self.plan
-        mesh, memory, count = execution.layout.mesh, execution.memory, self.model.parameter_count
+        mesh, memory, count = execution.layout.mesh, self.config.memory, self.model.parameter_count
         if self.config.run.log_config:
             console.say("keys: " + " ".join(f"{key}={value}" for key, value in self.config.changed().items()))
         for hint in self.config.hints():
@@ -89,17 +97,18 @@ class Job:
         )
 
 
-def build_job(config: Config, devices: Sequence[Any], packed: bool = True) -> Job:
+def build_job(config: Config, devices: Sequence[Any], packed: bool = True, tuning: Tuning | None = None) -> Job:
     if inference_only := sorted(config.changed().keys() & keys_with(Trait.INFERENCE_ONLY)):
         raise Refusal(f"{inference_only[0]} is for inference, and this is training. Leave it out.")
     plan = plan_batches(config.batch, len(devices))
     if config.preference.use_dpo:  # A row holds both sequences of a pair.
         plan = dataclasses.replace(plan, length=2 * plan.length)
-    model = build_model(config, devices, plan.micro * plan.length, packed)
+    tuning = tuning or Tuning()
+    model = build_model(config.replace(**tuning.keys), devices, plan.micro * plan.length, packed)
     check_weight_split(model.execution.layout, model.weights, config.mesh.sharding_tolerance)
     check_batch_split(model.execution.layout, plan.micro // _microbatches(config, model, plan))
     steps = count_steps(config, plan)
-    return Job(config, plan, steps, build_train_step(config, model, plan, steps))
+    return Job(config, devices, plan, steps, build_train_step(config, model, plan, steps), tuning)
 
 
 def _microbatches(config: Config, model: Transformer, plan: BatchPlan) -> int:

@@ -18,11 +18,13 @@ from MaxText.evaluation.losses import LossEvaluator
 from MaxText.parallel import hosts
 from MaxText.pyconfig import Config
 from MaxText.run import extensions, resume_check
-from MaxText.run.compile import compiled_step, start_for_training
+from MaxText.run.compile import compile_evaluation
 from MaxText.run.folder import RunFolder
 from MaxText.run.inputs.loader import Data, open_data
 from MaxText.run.job import Job, build_job
+from MaxText.run.planning import fit, tuning
 from MaxText.run.resume import Start, find_start
+from MaxText.run.startup import start_for_training
 from MaxText.telemetry.events import EventLog
 from MaxText.telemetry.profiler import Profiler
 from MaxText.telemetry.recorder import Recorder
@@ -46,6 +48,7 @@ def train_run(config: Config) -> Progress:
         watchdog = stack.enter_context(contextlib.closing(Watchdog(config.telemetry)))
         config, devices = start_for_training(config)
         job = build_job(config, devices)  # Refuses a bad shape or mesh before any data is read.
+        fit.check_size(job)
         if jax.process_count() > 1:  # One host cannot leave alone. A lone process may, until it has work to save.
             stack.enter_context(stop.on_signals())
 
@@ -69,12 +72,12 @@ def train_run(config: Config) -> Progress:
 
         # Compile while the first batches load. Only then is anything written.
         with hosts.together():
-            callbacks = _callbacks(job, data, start, profiler, checkpoints)
             prefetcher = Prefetcher(data.train, job.plan.rows, job.batch_sharding(job.plan.rows), start.data_states)
             stack.callback(prefetcher.close)
-            train_step = _checkified_step(job) if config.guards.max_checkify else compiled_step(job)
+            job, train_step = _checkified_step(job) if config.guards.max_checkify else fit.step_for_run(job, folder)
+            callbacks = _callbacks(job, data, start, profiler, checkpoints)
             batches = _started(prefetcher, config.run.reuse_example_batch)
-            hosts.from_first(_write_settings, folder, config, data)
+            hosts.from_first(_write_settings, folder, job, data)
             attempt = Attempt(folder.path, start.run_id, steps, eval_pending, config.flat())
             recorder = Recorder(
                 config.telemetry, attempt, job.step_cost(), events, watchdog.feed, stop.fail, lambda: stop.evicted
@@ -134,9 +137,10 @@ def _started(prefetcher: Prefetcher, reuse_first: bool) -> Iterator[BatchWithSta
     return itertools.repeat(first) if reuse_first else itertools.chain([first], prefetcher)
 
 
-def _write_settings(folder: RunFolder, config: Config, data: Data) -> None:
+def _write_settings(folder: RunFolder, job: Job, data: Data) -> None:
     with _refusing_bad_storage(folder):
-        folder.write_config(config)
+        folder.write_config(job.config)
+        tuning.keep(job, folder)
         if data.tokenizer:
             tokenizer.save(data.tokenizer, folder.tokenizer)
 
@@ -152,16 +156,18 @@ def _refusing_bad_storage(folder: RunFolder) -> Iterator[None]:
         raise Refusal(f"{folder.path} cannot be written: {reason}. Check base_output_directory.") from None
 
 
-def _checkified_step(job: Job) -> Any:
+def _checkified_step(job: Job) -> tuple[Job, Any]:
+    """The checks change what a step needs, so `auto` takes the plainest settings."""
+    job = job.tuned(tuning.plainest(job))
     replicated = job.model.execution.layout.sharding()
-    return guards.checkified(job.train_step, shardings(job.train_step.abstract_state), replicated)
+    return job, guards.checkified(job.train_step, shardings(job.train_step.abstract_state), replicated)
 
 
 def _loss_evaluator(job: Job, source: Source) -> LossEvaluator:
     rows = job.plan.evaluation
     eval_steps = job.config.run.eval_steps
     return LossEvaluator(
-        compile_step=lambda: job.lower_evaluation().compile(),
+        compile_step=functools.partial(compile_evaluation, job),
         open_batches=functools.partial(Prefetcher, source, rows, job.batch_sharding(rows)),
         max_batches=eval_steps if eval_steps > 0 else None,
     )

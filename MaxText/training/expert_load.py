@@ -11,7 +11,7 @@ from MaxText.model.weights import Tree
 
 def describe(aux: Aux) -> dict[str, jax.Array]:
     """Returns the metrics. A load of 1 is an even share. Layers are numbered among those that have experts."""
-    expert_counts = aux["moe_visits"]  # [layers, experts]
+    expert_counts = aux["expert_counts"]  # [layers, experts]
     load = expert_counts * expert_counts.shape[1] / jnp.maximum(expert_counts.sum(1, keepdims=True), 1)
     metrics = {f"learning/moe_load/expert_{index:03d}": mean for index, mean in enumerate(jnp.unstack(load.mean(0)))}
     if "moe_dropped" in aux:

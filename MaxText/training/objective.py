@@ -83,7 +83,7 @@ class NextToken:
         balance = spec.moe.balance_weight * rescaling["sequences"] * aux["moe_balance"].mean()
         metrics |= {name: value * weight for name, value in expert_load.describe(aux).items()}
         metrics["learning/moe_lb_loss"] = balance
-        return Sums(objective + balance, loss, metrics, {"expert_counts": aux["moe_visits"]})
+        return Sums(objective + balance, loss, metrics, {"expert_counts": aux["expert_counts"]})
 
     def main_loss(self, params: Tree, buffers: Tree, batch: Batch, hidden: jax.Array, kernel: jax.Array) -> Sums:
         """Returns the loss of the head's input [batch, length, embed] under its matrix [embed, vocabulary]."""

@@ -62,7 +62,7 @@ class Preference(NextToken):
             return Sums(objective, loss, metrics)
         balance = model.spec.moe.balance_weight * aux["moe_balance"].mean() / 2  # A pair has two sequences.
         metrics["learning/moe_lb_loss"] = balance
-        return Sums(objective + balance, loss, metrics, {"expert_counts": aux["moe_visits"]})
+        return Sums(objective + balance, loss, metrics, {"expert_counts": aux["expert_counts"]})
 
     def _forward(
         self, params: Tree, sequences: Batch, dropout_key: jax.Array | None

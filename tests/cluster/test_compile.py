@@ -1,4 +1,3 @@
-import importlib.util
 import os
 import re
 
@@ -16,16 +15,7 @@ from MaxText.parallel.topology import Topology
 from MaxText.run.compile import compile_step
 from MaxText.run.job import build_job
 from tests import kit
-
-needs_tpu_compiler = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the tpu extra")
-SMALL = {
-    "base_emb_dim": 256,
-    "head_dim": 128,
-    "base_mlp_dim": 256,
-    "vocab_size": 512,
-    "max_target_length": 256,
-    "dtype": "bfloat16",
-}
+from tests.cluster.compilers import SMALL, marked, needs_tpu_compiler
 
 
 @pytest.mark.parametrize(
@@ -37,6 +27,7 @@ SMALL = {
         ("v5p-64", "2x4x4", 32),
         ("v5p-384", "4x4x12", 192),
         ("v6e-256", "16x16", 256),
+        ("tpu7x-256", "4x4x8", 128),
     ],
 )
 def test_topologies_have_the_published_shapes(name, shape, chips):
@@ -118,8 +109,7 @@ def test_the_compilation_cache_and_the_debug_log(tmp_path):
     assert list((tmp_path / "cache").glob("jit_train_step*"))
 
 
-@pytest.mark.slow
-@needs_tpu_compiler
+@marked(needs_tpu_compiler)
 @pytest.mark.parametrize(
     ("keys", "expected"),
     [
@@ -153,8 +143,7 @@ def test_the_tpu_compiler_accepts(keys, expected):
     assert output.splitlines()[-1].startswith("Peak memory: ")
 
 
-@pytest.mark.slow
-@needs_tpu_compiler
+@marked(needs_tpu_compiler)
 def test_the_tpu_step_is_lean():
     # The loss takes two chunks, so a collective among them would show as more bytes.
     shape = {"vocab_size": 65536, "max_target_length": 1024, "base_emb_dim": 512, "per_device_batch_size": 1}
@@ -186,8 +175,7 @@ def test_every_splash_key_reaches_the_kernel():
     assert len({traced(), *(traced(**{key: value}) for key, value in changes.items())}) == 1 + len(changes) == 13
 
 
-@pytest.mark.slow
-@needs_tpu_compiler
+@marked(needs_tpu_compiler)
 @pytest.mark.parametrize(
     ("chips", "ring", "keys"),
     [
@@ -204,8 +192,7 @@ def test_ring_meshes_put_each_tensor_group_on_a_physical_ring(chips, ring, keys)
     assert len(set(grid.flat)) == chips
 
 
-@pytest.mark.slow
-@needs_tpu_compiler
+@marked(needs_tpu_compiler)
 def test_a_physical_axis_is_split_only_when_allowed():
     devices = Topology("v5p", 64).compiler_devices()
     with pytest.raises(Refusal, match="allow_split_physical_axes=true"):

@@ -10,6 +10,7 @@ from MaxText.cluster.submission import Submission
 from MaxText.parallel.topology import Topology
 from MaxText.pyconfig import Request, load
 from tests import kit
+from tests.cluster.compilers import SMALL, marked, needs_tpu_compiler
 
 AWKWARD = 'it\'s "$(HOME)" $$ `id`; {x}\n- y: ü #'
 JOB = {
@@ -18,6 +19,7 @@ JOB = {
     "launch_image": "registry.example/maxloom",
     "dataset_type": "synthetic",
     "prompt": AWKWARD,
+    "launch_compile": False,
 }
 RECIPES = sorted(path.stem for path in (kit.ROOT / "configs" / "recipes").glob("*.yml"))
 
@@ -38,7 +40,7 @@ def test_the_manifests_command_gives_the_config_back(recipe, capsys):
     container = jobset["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]["spec"]["containers"][0]
     sent = load(Request.parse([word.replace("$$", "$") for word in container["command"][2:]])).flat()
     wanted = load(Request(f"recipes/{recipe}", JOB)).flat()
-    assert {key for key in wanted if sent[key] != wanted[key]} == {"compile_topology", "launch_image"}
+    assert {key for key in wanted if sent[key] != wanted[key]} == {"compile_topology", "launch_image", "launch_compile"}
     assert (jobset["spec"]["failurePolicy"]["maxRestarts"], container["image"]) == (7, JOB["launch_image"])
 
 
@@ -67,11 +69,29 @@ def test_a_bad_job_is_not_submitted(keys, message, capsys):
     assert not captured.out and "hf_secret" not in captured.err
 
 
+@marked(needs_tpu_compiler)
+def test_a_job_is_compiled_before_it_is_submitted(capsys):
+    def exit_code(**keys):
+        small = kit.TINY | SMALL | {"compile_topology": "v5e-4", "opt_type": "sgd", "launch_compile": True}
+        return cli.main(["launch", *kit.arguments(JOB | small | keys)])
+
+    assert exit_code(per_device_batch_size=1) == 0
+    captured = capsys.readouterr()
+    assert "The job compiles for v5e-4" in captured.err
+    assert yaml.safe_load(captured.out)["kind"] == "JobSet"
+
+    too_large = {"max_target_length": 8192, "per_device_batch_size": 1, "sa_block_q": 8192, "sa_block_kv": 8192}
+    assert exit_code(**too_large, sa_block_kv_compute=8192) == 2
+    captured = capsys.readouterr()
+    assert "Lower the sa_block_* keys" in captured.err
+    assert not captured.out
+
+
 @pytest.mark.peer
 @pytest.mark.skipif(
     not (shutil.which("xpk") and shutil.which("kubernetes-validate")), reason="needs xpk and kubernetes-validate"
 )
-@pytest.mark.parametrize("recipe", ["llama2-7b-v5e-256", "llama2-7b-h100-8"])
+@pytest.mark.parametrize("recipe", ["llama2-7b-v5e-256", "llama3.1-70b-tpu7x-128", "llama3.1-70b-h100-64"])
 def test_xpk_and_the_kubernetes_schema_accept(recipe, tmp_path, capfd):
     launch(recipe, launch_cluster="c", launch_project="p", launch_zone="us-central1-a", launch_dry_run=True)
     assert "kind: JobSet" in (output := capfd.readouterr().out)

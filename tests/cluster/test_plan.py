@@ -9,7 +9,7 @@ from MaxText import cli
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Request, load
 from tests import kit
-from tests.cluster.test_compile import SMALL, needs_tpu_compiler
+from tests.cluster.compilers import SMALL, marked, needs_tpu_compiler
 
 
 def plan(capsys, exit_code=0, **keys):
@@ -29,6 +29,12 @@ def test_less_memory_gives_a_leaner_plan_that_the_compiler_confirms(capsys):
     tight = plan(capsys, auto_config_memory_fraction=limit * 8 / psutil.virtual_memory().total, **keys)
     assert float(re.search(r"\*.* ([\d.]+) GiB compiled", tight)[1]) <= 0.03
     assert tight.splitlines()[-1] != roomy.splitlines()[-1]
+
+
+def test_a_plan_keeps_a_mesh_size_that_is_set_to_its_default(capsys):
+    keys = kit.TINY | {"global_batch_size": 1}  # Two devices can share one sequence only by tensor parallelism.
+    assert "No layout" in plan(capsys, 2, ici_tensor_parallelism=1, **keys)
+    assert "ici_tensor_parallelism=2" in plan(capsys, **keys).splitlines()[-1]
 
 
 def test_a_model_that_cannot_fit_gets_the_shortfall_and_a_topology(capsys):
@@ -86,8 +92,7 @@ def test_lunas_file_trains(reference_data, tmp_path):
         assert output.count(line) == 1
 
 
-@pytest.mark.slow
-@needs_tpu_compiler
+@marked(needs_tpu_compiler)
 def test_a_plan_splits_a_physical_axis_of_the_slice_where_it_must():
     keys = kit.TINY | SMALL | {"compile_topology": "v5e-16", "global_batch_size": 8}
     overrides = kit.finish(kit.start("plan", *kit.arguments(keys))).splitlines()[-1]

@@ -34,6 +34,18 @@ def test_cudnn_equals_the_reference(length, channels, packed, window):
     kit.assert_close(ours(*rounded), exact(*widened), 0.03)
 
 
+@pytest.mark.parametrize("keys", [{"attention": "tokamax"}, {"grouped_matmul": "tokamax"}, {}], ids=str)
+def test_a_step_with_experts_is_near_the_float32_one(keys, capsys):
+    if keys:
+        pytest.importorskip("tokamax")
+    # Every token takes both experts, since rounding could tip a choice.
+    model = SHAPE | {"head_dim": 64, "decoder_block": "mistral", "num_experts": 2, "num_experts_per_tok": 2}
+    exact = kit.job(attention="dot_product", matmul_precision="highest", sparse_matmul=False, **model)
+    ours = kit.loss_and_gradients(kit.job(dtype="bfloat16", **model | keys))
+    kit.assert_close(ours, kit.loss_and_gradients(exact), 0.06)
+    assert "runs instead" not in capsys.readouterr().err
+
+
 def test_what_cudnn_cannot_do_falls_back_loudly(capsys):
     inputs = *operands(256), AttentionOptions(EXACT, soft_cap=2.0)
     kit.assert_close(output_and_gradients(kernel("flash"), *inputs), output_and_gradients(dot_product.attend, *inputs))
@@ -47,6 +59,7 @@ def test_what_cudnn_cannot_do_falls_back_loudly(capsys):
         ({"attention": "sage"}, 0.06),
         ({"quantization": "int8"}, 0.15),
         ({"quantization": "fp8"}, 0.4),
+        ({"quantization": "fp8_full"}, 0.4),
         ({"dtype": "float16"}, 0.02),
     ],
     ids=str,

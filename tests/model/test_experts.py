@@ -10,8 +10,6 @@ from jax.experimental import checkify
 
 from MaxText.checkpoint.trees import flat
 from MaxText.errors import Refusal
-from MaxText.kernels.grouped_matmul import GroupedMatmul
-from MaxText.kernels.matmul import Matmul
 from MaxText.model.execution import Context
 from MaxText.model.moe import Moe
 from MaxText.model.weights import Blueprint
@@ -82,6 +80,7 @@ def by_formula(params, x, real, keys):
     "keys",
     [
         {},
+        {"grouped_matmul": "batched"},
         {"capacity_factor": 1.0},
         {"capacity_factor": 0.5, "sparse_matmul": False},
         {"routed_score_func": "softmax", "routed_scaling_factor": 4, "n_routing_groups": 4, "topk_routing_group": 1},
@@ -113,19 +112,44 @@ def test_a_capacity_of_nothing_is_refused():
         jax.eval_shape(apply, params, x)
 
 
-@pytest.mark.parametrize("megablox", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_grouped_matmul_with_empty_and_uneven_groups(megablox):
-    matmul = GroupedMatmul(Matmul(jnp.dtype(jnp.float32), "default", "cpu"), megablox)
-    sizes, rng = np.array([0, 331, 1, 0, 68], np.int32), np.random.default_rng(0)
-    x, weights = rng.normal(size=(matmul.padded_rows(400, 5), 24)), rng.normal(size=(5, 24, 40))
-    x[400:] = np.nan
+def test_random_routing_loads_the_experts_evenly_whatever_the_router_wants(capsys):
+    def visits(**keys):
+        apply, params, x = layer(routed_bias=True, **keys)
+        params["gate"]["bias"][2:4] += 10
+        return jax.jit(apply)(params, x)[1]["expert_counts"]
 
-    def results(product):
-        value, grads = jax.jit(jax.value_and_grad(lambda x, w: jnp.sin(product(x, w)).sum(), (0, 1)))(x, weights)
-        return value, grads[0][:400], grads[1]
+    assert visits().tolist() == [0, 0, 128, 128, 0, 0, 0, 0]
+    np.testing.assert_allclose(visits(use_random_routing=True), 32, atol=15)
+    assert "for benchmarks alone" in capsys.readouterr().err
 
-    expected = results(lambda x, w: jnp.einsum("mk,mkn->mn", x[:400], w[np.repeat(np.arange(5), sizes)]))
-    kit.assert_close(results(lambda x, w: matmul(x, w, sizes)[:400]), expected, 1e-4)
+
+def test_the_cost_of_the_capacity_path_follows_the_capacity():
+    def flops(**keys):
+        apply, params, x = layer(sparse_matmul=False, **keys)
+        return jax.jit(apply).lower(params, x).cost_analysis()["flops"]
+
+    for_one_choice = 2 * 3 * 32 * 48 * kit.ROWS * 16
+    assert flops(capacity_factor=1.0) == pytest.approx(2 * for_one_choice, rel=0.15)
+    assert flops(capacity_factor=2.0) == pytest.approx(4 * for_one_choice, rel=0.15)
+    assert flops() == pytest.approx(8 * for_one_choice, rel=0.15)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "mesh", [{"ici_expert_parallelism": 4, "ici_tensor_parallelism": 2}, {"shard_exp_on_fsdp": True}]
+)
+def test_the_capacity_path_on_a_mesh_drops_the_tokens_that_one_device_does(mesh):
+    keys = MIXTRAL | {"capacity_factor": 1.0}
+    on_the_mesh = kit.job(8, sparse_matmul=False, sharding_tolerance=1, **keys | mesh)
+    kit.assert_close(kit.loss_and_gradients(on_the_mesh), kit.loss_and_gradients(kit.job(**keys)))
+
+
+def test_shard_exp_on_fsdp_gives_each_device_whole_experts():
+    def shard_shape(**keys):
+        kernel = flat(kit.job(8, **MIXTRAL, **keys).model.abstract_params())["decoder/layers/MoeBlock_0/wi_0"]
+        return kernel.sharding.shard_shape(kernel.shape)
+
+    assert (shard_shape(), shard_shape(shard_exp_on_fsdp=True)) == ((8, 2, 4, 48), (1, 2, 32, 48))
 
 
 def test_the_sparse_path_does_not_multiply_by_every_expert():
@@ -148,7 +172,8 @@ def on_one_device(family):
         (1, {"scan_layers": False, "remat_policy": "full"}),
         (1, {"gradient_accumulation_steps": 4}),
         pytest.param(8, {"ici_expert_parallelism": 2, "ici_tensor_parallelism": 2}, marks=pytest.mark.smoke),
-        pytest.param(8, {"ici_expert_parallelism": 8}, marks=pytest.mark.slow),
+        pytest.param(8, {"ici_expert_parallelism": 8, "grouped_matmul": "batched"}, marks=pytest.mark.slow),
+        pytest.param(8, {"shard_exp_on_fsdp": True}, marks=pytest.mark.slow),
         *(
             pytest.param(8, keys, marks=pytest.mark.exhaustive)
             for keys in (
@@ -222,7 +247,7 @@ def test_the_routing_bias_steps_towards_even_load_and_the_load_is_reported():
     objective, batch, rng = job.train_step.objective, kit.packed_batch(), np.random.default_rng(0)
     params = jax.tree.map(lambda leaf: rng.normal(0, 0.3, leaf.shape).astype(np.float32), job.model.abstract_params())
     sums = jax.device_get(jax.jit(objective)(params, {}, batch, None))
-    visits, tokens = sums.counts["moe_visits"], batch.loss_weights.sum()
+    visits, tokens = sums.counts["expert_counts"], batch.loss_weights.sum()
     assert visits[0].sum() == 3 * tokens
     load = visits / visits.mean(1, keepdims=True)
     np.testing.assert_allclose(sums.metrics["learning/moe_max_load"] / tokens, load.max(1), rtol=1e-5)

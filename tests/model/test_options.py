@@ -111,6 +111,7 @@ CHANGES = [
     (MOE, {"num_experts_per_tok": 1, "megablox": False, "sparse_matmul": False, "capacity_factor": 1}),
     (MOE, {"load_balance_loss_weight": 0, "first_num_dense_layers": 1, "routed_scaling_factor": 2}),
     (MOE, {"routed_score_func": "sigmoid", "routed_bias": True, "norm_topk_prob": False}),
+    (MOE, {"use_random_routing": True}),
     (MOE | {"decoder_block": "deepseek"}, {"base_moe_mlp_dim": 8, "shared_experts": 2}),
     (MOE | {"routed_bias": True}, {"routed_bias_update_rate": 0.1}),
     (MOE | {"n_routing_groups": 4, "topk_routing_group": 2}, {"n_routing_groups": 2, "topk_routing_group": 1}),

@@ -2,10 +2,12 @@ import os
 import platform
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
-from MaxText.parallel import host_memory
+from MaxText import cli
+from MaxText.parallel import heap, host_memory
 from tests import kit
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is tuned")
@@ -39,8 +41,23 @@ def test_freed_memory_is_kept_unless_it_is_scarce_or_the_user_decides(share_of_m
 
 
 def test_a_run_says_when_memory_is_tight(tmp_path, monkeypatch, capsys):
-    kit.train(tmp_path, steps=1)
-    assert "memory is tight" not in capsys.readouterr().out
+    def output(name):
+        with kit.on_devices(1):
+            assert cli.main(["train", *kit.arguments(kit.run_keys(tmp_path, run_name=name, steps=1))]) == 0
+        return capsys.readouterr().out
+
+    assert "memory is tight" not in output("roomy")
     monkeypatch.setattr(host_memory, "available", lambda: 1000)
-    kit.train(tmp_path, run_name="tight", steps=1)
-    assert "memory is tight" in capsys.readouterr().out
+    assert "memory is tight" in output("tight")
+
+
+def test_the_api_and_the_server_leave_the_allocator_alone(tmp_path, monkeypatch):
+    ctypes = mock.Mock()
+    monkeypatch.setattr(heap, "ctypes", ctypes)
+    kit.train(tmp_path, steps=1)
+    run = ["run_name=run", f"base_output_directory={tmp_path}"]
+    with kit.on_devices(1), mock.patch("uvicorn.Server"):
+        assert cli.main(["serve", *run, "serve_port=0"]) == 0
+        assert not ctypes.CDLL.called
+        assert cli.main(["inspect_data", *kit.arguments(kit.run_keys(tmp_path))]) == 0
+    assert ctypes.CDLL.called

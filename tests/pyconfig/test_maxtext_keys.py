@@ -119,6 +119,11 @@ def test_every_newer_key_of_maxtext_loads_at_its_default(reference_data):
     [
         ("llama3.1-70b-tpu7x", "use_tokamax_splash"),
         ("llama3.1-70b-128k-tpu7x", "num_vocab_tiling dq_reduction_steps use_tokamax_splash use_max_logit_estimate"),
+        ("llama3.1-70b-fp8-tpu7x", "use_tokamax_splash use_qwix_quantization"),
+        (
+            "deepseek3-671b-tpu7x",
+            "use_tokamax_splash cost_estimate_flops_fwd cost_estimate_flops_bwd float32_weight_sum use_tokamax_gmm",
+        ),
         ("llama3.1-8b-v6e", ""),
         ("llama3.1-70b-v6e", ""),
         ("mixtral-8x7b-dropless-v6e", ""),

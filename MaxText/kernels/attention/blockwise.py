@@ -1,17 +1,19 @@
-"""Attention one tile of scores at a time, in plain JAX. Tiles that the mask hides whole are never visited."""
+"""Attention one tile of scores at a time, in plain JAX, with a softmax that is rescaled as it goes."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from MaxText.kernels.attention.options import MASKED, AttentionOptions, name_context
+from MaxText.kernels.attention.options import MASKED, AttentionOptions, first_visible_key, name_context
 from MaxText.kernels.attention.sequence import SequenceSplit
 from MaxText.kernels.dropout import dropout, subkey
 
-BLOCK = 128
+_BLOCK = 128
+_GPU_BLOCK = 512  # Each tile costs a GPU several launches.
 _VECTOR = 16
 
 
@@ -24,9 +26,20 @@ class _Blocks(NamedTuple):
 
 
 class _Mask(NamedTuple):
+    """A query sees the keys from its `first_key` to its own index."""
+
     query_index: jax.Array  # [blocks, rows]
-    earliest: jax.Array  # [blocks, batch, rows]: the first key that a query sees.
+    first_key: jax.Array  # [blocks, batch, rows]
     dropout_key: jax.Array | None
+
+
+class _Saved(NamedTuple):
+    """What the backward pass needs."""
+
+    blocks: _Blocks
+    mask: _Mask
+    output: jax.Array  # Shaped like the query blocks.
+    logsumexp: jax.Array  # [blocks, batch, kv_heads, rows, 1]
 
 
 def attend(
@@ -37,32 +50,31 @@ def attend(
     options: AttentionOptions,
     dropout_key: jax.Array | None = None,
     split: SequenceSplit | None = None,
-    block: int = BLOCK,
+    block: int | None = None,
 ) -> jax.Array:
     batch, length, heads, _ = query.shape
     keys, kv_heads = key.shape[1:3]
-    # Dropout's masks are drawn tile by tile, so there the block is part of the result.
-    block = min(_even_block(length, block) if dropout_key is None else block, length)
-    index = jnp.arange(keys)
-    earliest = jnp.zeros((batch, keys), jnp.int32)
-    if segments is not None:
-        earliest = lax.cummax(jnp.where(segments != jnp.roll(segments, 1, axis=1), index, 0), axis=1)
-    if options.window:
-        earliest = jnp.maximum(earliest, index - options.window + 1)
+    if dropout_key is None:
+        size = _even_block(length, block or (_GPU_BLOCK if options.matmul.platform == "gpu" else _BLOCK))
+    else:  # Dropout's masks are drawn tile by tile, so there the block is part of the result.
+        size = block or _BLOCK
+    size = min(size, length)
 
-    def rows(x: jax.Array) -> jax.Array:
+    def by_tile_row(x: jax.Array) -> jax.Array:
+        """Takes a value for each position, [batch, keys], to [blocks, batch, rows]."""
         own = x[:, jnp.asarray(split.query_order(keys))[split.rank]] if split else x
-        return jnp.tile(_cut(own, block, "edge"), heads // kv_heads)
+        return jnp.tile(_cut(own, size, "edge"), heads // kv_heads)
 
     def tiles(x: jax.Array) -> jax.Array:
         # Fused with the padding and the transpose, what made `x` would run one element at a time.
-        cut = _cut(options.matmul.row_major(x), block, "constant").swapaxes(2, 3)
+        cut = _cut(options.matmul.row_major(x), size, "constant").swapaxes(2, 3)
         return cut.reshape(len(cut), batch, kv_heads, -1, x.shape[-1])
 
-    mask = _Mask(rows(index[None])[:, 0], rows(earliest), dropout_key)
-    mixed = _attend(options, _Blocks(tiles(query), tiles(key), tiles(value)), mask)
-    mixed = mixed.reshape(len(mixed), batch, heads, block, -1).transpose(1, 0, 3, 2, 4)
-    return mixed.reshape(batch, -1, heads, value.shape[-1])[:, :length]
+    first_key = first_visible_key(segments, (batch, keys), options.window)
+    mask = _Mask(by_tile_row(jnp.arange(keys)[None])[:, 0], by_tile_row(first_key), dropout_key)
+    output = _attend(options, _Blocks(tiles(query), tiles(key), tiles(value)), mask)
+    output = output.reshape(len(output), batch, heads, size, -1).transpose(1, 0, 3, 2, 4)
+    return output.reshape(batch, -1, heads, value.shape[-1])[:, :length]
 
 
 def _even_block(length: int, largest: int) -> int:
@@ -72,21 +84,30 @@ def _even_block(length: int, largest: int) -> int:
 
 
 def _cut(x: jax.Array, block: int, padding: str) -> jax.Array:
-    """[batch, length, ...] to [blocks, batch, block, ...]."""
+    """Takes [batch, length, ...] to [blocks, batch, block, ...]."""
     if spare := -x.shape[1] % block:
         x = jnp.pad(x, [(0, 0), (0, spare)] + [(0, 0)] * (x.ndim - 2), mode=padding)
     return x.reshape(x.shape[0], -1, block, *x.shape[2:]).swapaxes(0, 1)
 
 
-def _key_blocks(blocks: _Blocks, mask: _Mask, i: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The range of key blocks that query block `i` sees."""
-    block = blocks.key.shape[3]
-    return mask.earliest[i].min() // block, mask.query_index[i].max() // block + 1
+def _over_key_blocks(
+    options: AttentionOptions, blocks: _Blocks, mask: _Mask, i: jax.Array, visit: Callable[..., Any], carry: Any
+) -> Any:
+    """Folds `visit(j, carry)` over the key blocks j that query block i sees."""
+    count, _, _, block, _ = blocks.key.shape
+    first = mask.first_key[i].min() // block
+    if options.matmul.platform != "gpu":
+        return lax.fori_loop(first, mask.query_index[i].max() // block + 1, visit, carry)
+    # A GPU would wait for the host to read such bounds, so it also visits tiles that the mask hides whole.
+    is_whole_sequence = len(blocks.query) == count  # Only then are a block's queries consecutive.
+    trips = min(-(-options.window // block) + 1, count) if options.window and is_whole_sequence else count
+    first = jnp.minimum(first, count - trips)
+    return lax.fori_loop(0, trips, lambda trip, carry: visit(first + trip, carry), carry)
 
 
 def _masked(scores: jax.Array, mask: _Mask, i: jax.Array, j: jax.Array) -> jax.Array:
     index = j * scores.shape[-1] + jnp.arange(scores.shape[-1])
-    visible = (index <= mask.query_index[i][:, None]) & (index >= mask.earliest[i][:, None, :, None])
+    visible = (index <= mask.query_index[i][:, None]) & (index >= mask.first_key[i][:, None, :, None])
     return jnp.where(visible, scores, MASKED)
 
 
@@ -99,64 +120,79 @@ def _attend(options: AttentionOptions, blocks: _Blocks, mask: _Mask) -> jax.Arra
     return _forward(options, blocks, mask)[0]
 
 
-_Saved = tuple[_Blocks, _Mask, jax.Array, jax.Array]
-_Three = tuple[jax.Array, jax.Array, jax.Array]
-
-
 def _forward(options: AttentionOptions, blocks: _Blocks, mask: _Mask) -> tuple[jax.Array, _Saved]:
-    def query_block(i: jax.Array) -> tuple[jax.Array, jax.Array]:
-        query = blocks.query[i]
+    one_block = functools.partial(_forward_block, options, blocks, mask)
+    output, logsumexp = name_context(lax.map(one_block, jnp.arange(len(blocks.query))))
+    return output, _Saved(blocks, mask, output, logsumexp)
 
-        def visit(j: jax.Array, carry: _Three) -> _Three:
-            running_max, total, mixed = carry
-            scores = _masked(options.scores("bkqd,bksd->bkqs", query, blocks.key[j]), mask, i, j)
-            new_max = jnp.maximum(running_max, scores.max(-1, keepdims=True))
-            weights, rescale = jnp.exp(scores - new_max), jnp.exp(running_max - new_max)
-            added = options.matmul.wide("bkqs,bksd->bkqd", _dropped(weights, options, mask, i, j), blocks.value[j])
-            return new_max, total * rescale + weights.sum(-1, keepdims=True), mixed * rescale + added
 
-        zero = jnp.zeros((*query.shape[:-1], 1), jnp.float32)
-        start = zero + MASKED, zero, jnp.zeros((*query.shape[:-1], blocks.value.shape[-1]), jnp.float32)
-        running_max, total, mixed = lax.fori_loop(*_key_blocks(blocks, mask, i), visit, start)
-        return (mixed / total).astype(query.dtype), running_max + jnp.log(total)
+def _forward_block(
+    options: AttentionOptions, blocks: _Blocks, mask: _Mask, i: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Returns query block i's output, and the logsumexp of its scores."""
+    query = blocks.query[i]
 
-    mixed, logsumexp = name_context(lax.map(query_block, jnp.arange(len(blocks.query))))
-    return mixed, (blocks, mask, mixed, logsumexp)
+    def visit(j: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        running_max, total, output = carry
+        scores = _masked(options.scores("bkqd,bksd->bkqs", query, blocks.key[j]), mask, i, j)
+        new_max = jnp.maximum(running_max, scores.max(-1, keepdims=True))
+        weights = jnp.exp(scores - new_max)
+        rescale = jnp.exp(running_max - new_max)
+        added = options.matmul.wide("bkqs,bksd->bkqd", _dropped(weights, options, mask, i, j), blocks.value[j])
+        return new_max, total * rescale + weights.sum(-1, keepdims=True), output * rescale + added
+
+    zero = jnp.zeros((*query.shape[:-1], 1), jnp.float32)
+    start = zero + MASKED, zero, jnp.zeros((*query.shape[:-1], blocks.value.shape[-1]), jnp.float32)
+    running_max, total, output = _over_key_blocks(options, blocks, mask, i, visit, start)
+    return (output / total).astype(query.dtype), running_max + jnp.log(total)
 
 
 def _backward(options: AttentionOptions, saved: _Saved, grad: jax.Array) -> tuple[_Blocks, None]:
-    blocks, mask, mixed, logsumexp = saved
-    matmul = options.matmul
-
+    blocks = saved.blocks
     # Key and value gradients are summed as [channels, block], so that no tile of scores is transposed.
-    def query_block(sums: tuple[jax.Array, jax.Array], i: jax.Array) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
-        query, upstream, log_sum = blocks.query[i], grad[i], logsumexp[i]
-        query_t, upstream_t = matmul.transposed(query), matmul.transposed(upstream)
-        mean = (upstream.astype(jnp.float32) * mixed[i]).sum(-1, keepdims=True)
-
-        def visit(j: jax.Array, carry: _Three) -> _Three:
-            query_grad, key_grad, value_grad = carry
-            key = blocks.key[j]
-            scores = options.scores("bkqd,bksd->bkqs", query, key)
-            weights = jnp.exp(_masked(scores, mask, i, j) - log_sum)
-            weight_grad = _dropped(matmul.wide("bkqd,bksd->bkqs", upstream, blocks.value[j]), options, mask, i, j)
-            score_grad = weights * (weight_grad - mean)
-            if options.soft_cap:
-                score_grad *= 1 - jnp.square(scores / options.soft_cap)
-            kept = _dropped(weights, options, mask, i, j)
-            return (
-                query_grad + matmul.wide("bkqs,bksd->bkqd", score_grad, key),
-                _add_at(key_grad, j, matmul.wide("bkdq,bkqs->bkds", query_t, score_grad)),
-                _add_at(value_grad, j, matmul.wide("bkdq,bkqs->bkds", upstream_t, kept)),
-            )
-
-        start = jnp.zeros(query.shape, jnp.float32), *sums
-        query_grad, key_grad, value_grad = lax.fori_loop(*_key_blocks(blocks, mask, i), visit, start)
-        return (key_grad, value_grad), query_grad.astype(query.dtype)
-
-    key_zero, value_zero = (jnp.zeros_like(x.mT, jnp.float32) for x in (blocks.key, blocks.value))
-    (key_grad, value_grad), query_grad = lax.scan(query_block, (key_zero, value_zero), jnp.arange(len(blocks.query)))
+    zeros = jnp.zeros_like(blocks.key.mT, jnp.float32), jnp.zeros_like(blocks.value.mT, jnp.float32)
+    one_block = functools.partial(_backward_block, options, saved, grad)
+    (key_grad, value_grad), query_grad = lax.scan(one_block, zeros, jnp.arange(len(blocks.query)))
     return _Blocks(query_grad, key_grad.mT.astype(blocks.key.dtype), value_grad.mT.astype(blocks.value.dtype)), None
+
+
+def _backward_block(
+    options: AttentionOptions, saved: _Saved, grad: jax.Array, sums: tuple[jax.Array, jax.Array], i: jax.Array
+) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
+    """Adds query block i's share to the key and value gradients in `sums`, and returns its own gradient.
+
+    With scores S = Q K', probabilities P = softmax(S), output O = P V and its gradient dO:
+
+        dV = P' dO,   dP = dO V',   dS = P * (dP - sum(dO * O)),   dQ = dS K,   dK = dS' Q.
+    """
+    blocks, mask, output, logsumexp = saved
+    matmul = options.matmul
+    query = blocks.query[i]
+    output_grad = grad[i]
+    own_logsumexp = logsumexp[i]
+    query_t = matmul.transposed(query)
+    output_grad_t = matmul.transposed(output_grad)
+    mean_prob_grad = (output_grad.astype(jnp.float32) * output[i]).sum(-1, keepdims=True)
+
+    def visit(j: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        query_grad, key_grad, value_grad = carry
+        key = blocks.key[j]
+        scores = options.scores("bkqd,bksd->bkqs", query, key)
+        probs = jnp.exp(_masked(scores, mask, i, j) - own_logsumexp)
+        prob_grad = _dropped(matmul.wide("bkqd,bksd->bkqs", output_grad, blocks.value[j]), options, mask, i, j)
+        score_grad = probs * (prob_grad - mean_prob_grad)
+        if options.soft_cap:
+            score_grad *= 1 - jnp.square(scores / options.soft_cap)
+        kept_probs = _dropped(probs, options, mask, i, j)
+        return (
+            query_grad + matmul.wide("bkqs,bksd->bkqd", score_grad, key),
+            _add_at(key_grad, j, matmul.wide("bkdq,bkqs->bkds", query_t, score_grad)),
+            _add_at(value_grad, j, matmul.wide("bkdq,bkqs->bkds", output_grad_t, kept_probs)),
+        )
+
+    start = jnp.zeros(query.shape, jnp.float32), *sums
+    query_grad, key_grad, value_grad = _over_key_blocks(options, blocks, mask, i, visit, start)
+    return (key_grad, value_grad), query_grad.astype(query.dtype)
 
 
 def _add_at(total: jax.Array, index: jax.Array, addend: jax.Array) -> jax.Array:

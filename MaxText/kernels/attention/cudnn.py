@@ -1,35 +1,39 @@
-"""cuDNN's fused attention for NVIDIA GPUs."""
+"""cuDNN's fused attention for NVIDIA GPUs. It gets packed documents as a mask of length x length."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-# The public wrapper has no packed documents.
-from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
-
+from MaxText import private
 from MaxText.kernels.attention.options import AttentionOptions
+from MaxText.kernels.devices import compute_capability
+
+_LATENT_HEAD = (192, 128)  # DeepSeek's sizes of a key and of a value, which Blackwell has a kernel for.
 
 
 def obstacle(query: jax.Array, value: jax.Array, options: AttentionOptions, device: Any) -> str:
-    """What cuDNN cannot do here, or nothing."""
-    generation, sizes = float(getattr(device, "compute_capability", 9)), {query.shape[-1], value.shape[-1]}
-    largest = 256 if generation >= 9 else 128
+    """Returns what cuDNN cannot do here, or nothing."""
+    generation = int(compute_capability(device))
+    sizes = query.shape[-1], value.shape[-1]
+    largest = 256 if generation == 9 else 128
     if generation < 8:
         return "needs an Ampere GPU or a newer one"
     if options.soft_cap:
         return "has no soft cap"
     if query.dtype == jnp.float32 or options.float32_operands:
         return "has no float32 form"
+    if generation == 10 and sizes == _LATENT_HEAD:
+        return ""
     if any(size % 8 or size > largest for size in sizes):
-        return f"needs a head size that is a multiple of 8, up to {largest}"
-    return "needs Hopper for values of another size than the keys" if len(sizes) > 1 and generation < 9 else ""
+        return f"needs a head size that is a multiple of 8, up to {largest} on this GPU"
+    if sizes[0] != sizes[1] and generation < 9:
+        return "needs Hopper for values of another size than the keys"
+    return ""
 
 
 def attend(
     query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array | None, options: AttentionOptions
 ) -> jax.Array:
     mask = None if segments is None else segments[:, None, :, None] == segments[:, None, None, :]
-    return dot_product_attention(
-        query, key, value, mask=mask, mask_type=MaskType.CAUSAL, sliding_window_length=options.window or None
-    )
+    return private.cudnn_attention(query, key, value, mask, options.window or None)

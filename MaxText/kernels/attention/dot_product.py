@@ -37,5 +37,5 @@ def attend_where(
         scores = scores.astype(query.dtype).astype(jnp.float32)
     weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, MASKED), axis=-1)
     weights = dropout(weights, options.dropout_rate, dropout_key)
-    mixed = options.matmul.wide("bkgqs,bskd->bkgqd", weights, value).transpose(0, 3, 1, 2, 4)
-    return name_context(mixed.astype(query.dtype).reshape(batch, length, heads, -1))
+    output = options.matmul.wide("bkgqs,bskd->bkgqd", weights, value).transpose(0, 3, 1, 2, 4)
+    return name_context(output.astype(query.dtype).reshape(batch, length, heads, -1))

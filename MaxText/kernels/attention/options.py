@@ -1,8 +1,8 @@
 """What all attention back ends agree on.
 
 A back end takes `query` [batch, queries, heads, channels], already scaled, and `key` and `value`
-[batch, keys, kv_heads, channels]. `segments` [batch, keys] numbers the
-documents of each row, in runs; None means one document per row.
+[batch, keys, kv_heads, channels]. `segments` [batch, keys] numbers the documents of each sequence, in runs; None means
+one document per sequence. It returns [batch, queries, heads, value channels].
 """
 
 import dataclasses
@@ -17,10 +17,13 @@ from jax.extend.core.primitives import name_p
 from MaxText.kernels.matmul import Matmul
 
 MASKED = -0.7 * float(jnp.finfo(jnp.float32).max)  # Finite, so that a fully masked block gives no NaN.
+_GPU_FORWARD_PASSES = ("dot_product_attention_fwd_wrapper", "remat_opt")  # The primitives of cuDNN and of tokamax.
 
 
 @dataclasses.dataclass(frozen=True)
 class AttentionOptions:
+    """What one layer asks of its attention, whichever back end runs it."""
+
     matmul: Matmul
     window: int = 0  # Keys that a query sees, itself included. 0: all earlier ones.
     soft_cap: float = 0.0
@@ -31,7 +34,8 @@ class AttentionOptions:
 
     def scores(self, equation: str, query: jax.Array, key: jax.Array) -> jax.Array:
         if self.int8_scores:
-            (query, query_scale), (key, key_scale) = _as_int8(query), _as_int8(key)
+            query, query_scale = _as_int8(query)
+            key, key_scale = _as_int8(key)
             products = jnp.einsum(equation, query, key, preferred_element_type=jnp.int32)
             return soft_cap(products * query_scale * key_scale.mT, self.soft_cap)
         matmul = self.matmul
@@ -45,10 +49,20 @@ class AttentionOptions:
 
 
 def _as_int8(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """With one scale for each token and head."""
+    """Returns the values, and a scale for each token and head."""
     x = x.astype(jnp.float32)
     scale = jnp.maximum(jnp.abs(x).max(-1, keepdims=True), 1e-30) / 127
     return jax.lax.round(x / scale).astype(jnp.int8), scale
+
+
+def first_visible_key(segments: jax.Array | None, shape: tuple[int, ...], window: int) -> jax.Array:
+    """Returns, for each position of [batch, length], where its document or its window starts, whichever is later."""
+    index = jnp.arange(shape[1])
+    first = jnp.zeros(shape, jnp.int32)
+    if segments is not None:
+        starts_document = segments != jnp.roll(segments, 1, axis=1)
+        first = jax.lax.cummax(jnp.where(starts_document, index, 0), axis=1)
+    return jnp.maximum(first, index - window + 1) if window else first
 
 
 def soft_cap(x: jax.Array, cap: float) -> jax.Array:
@@ -60,11 +74,11 @@ def name_context(outputs: Any) -> Any:
     return jax.tree.map(lambda x: checkpoint_name(x, "context"), outputs)
 
 
-def with_cudnn_as_context(policy: Callable[..., Any]) -> Callable[..., Any]:
-    """Extends a remat policy by name. cuDNN's backward pass reads outputs that no name can reach."""
+def with_gpu_kernels_as_context(policy: Callable[..., Any]) -> Callable[..., Any]:
+    """Extends a remat policy by name. The GPU kernels' backward passes read outputs that no name can reach."""
 
     def decide(primitive: Any, *operands: Any, **parameters: Any) -> Any:
-        if primitive.name == "dot_product_attention_fwd_wrapper":
+        if primitive.name in _GPU_FORWARD_PASSES:
             return policy(name_p, name="context")
         return policy(primitive, *operands, **parameters)
 

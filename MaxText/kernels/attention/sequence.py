@@ -1,7 +1,7 @@
-"""Rows that are split along their length over several devices.
+"""Context parallelism: sequences that are split along their length over several devices.
 
-Under a causal mask, later queries have more keys. So a row is cut into twice as many pieces as devices, and device r
-answers for pieces r and 2n - 1 - r, which together cost the same everywhere. Keys and values are gathered whole.
+Under a causal mask, later queries have more keys. So a sequence is cut into twice as many pieces as devices, and
+device r answers for pieces r and 2n - 1 - r, which together cost the same everywhere. Keys and values are gathered.
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ from jax import lax
 
 @dataclasses.dataclass(frozen=True)
 class SequenceSplit:
-    """For use on each device's own shard."""
+    """How the queries are dealt to the devices. Its methods are for use inside `shard_map`."""
 
     axes: tuple[str, ...]
     devices: int
@@ -24,7 +24,7 @@ class SequenceSplit:
         return lax.axis_index(self.axes)
 
     def query_order(self, length: int) -> np.ndarray:
-        """[devices, queries]: where in the row each of a device's queries stands."""
+        """Returns [devices, queries]: where in the sequence each of a device's queries stands."""
         pieces = np.arange(length, dtype=np.int32).reshape(2 * self.devices, -1)
         held = sorted(range(len(pieces)), key=lambda piece: (self._holder(piece), piece % 2))
         return pieces[held].reshape(self.devices, -1)
@@ -33,7 +33,7 @@ class SequenceSplit:
         return lax.all_gather(x, self.axes, axis=1, tiled=True)
 
     def deal(self, x: jax.Array, back: bool = False) -> jax.Array:
-        """From consecutive shards to `query_order`, or back."""
+        """Moves consecutive shards into `query_order`, or back."""
         moved = []
         for parity, half in enumerate(jnp.split(x, 2, axis=1)):
             routes = [(rank, self._holder(2 * rank + parity)) for rank in range(self.devices)]

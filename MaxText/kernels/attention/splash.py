@@ -24,7 +24,8 @@ def attend(
     split: SequenceSplit | None = None,
 ) -> jax.Array:
     """Each device's number of queries must be a multiple of 128."""
-    length, shape = query.shape[1], (key.shape[1], key.shape[1])
+    length = query.shape[1]
+    shape = (key.shape[1], key.shape[1])
     mask = splash.LocalMask(shape, (options.window - 1, 0), 0) if options.window else splash.CausalMask(shape)
     if split:
         mask.q_sequence = split.query_order(shape[0]).ravel()
@@ -46,7 +47,7 @@ def attend(
 
 
 def _own_part(kernel: Any, split: SequenceSplit) -> Any:
-    """The kernel with only this device's rows of its tables of blocks."""
+    """Returns the kernel with only this device's rows of its tables of blocks."""
     mesh = AbstractMesh((split.devices,), ("queries",))
     specs = kernel.manual_sharding_spec(NamedSharding(mesh, PartitionSpec(None, "queries")))
     return jax.tree.map(lambda table, spec: _own(table, len(spec) - 1, split) if len(spec) else table, kernel, specs)
@@ -59,13 +60,15 @@ def _own(table: Any, axis: int, split: SequenceSplit) -> jax.Array:
 
 def _block_sizes(keys: AttentionKeys, queries: int, total: int) -> splash.BlockSizes:
     def fit(name: str, length: int) -> int:
-        """The largest block, up to the one asked for, that divides the length."""
+        """Returns the largest block, up to the one asked for, that divides the length."""
         asked = getattr(keys, f"sa_block_{name}")
         if asked % _LANES:
             raise Refusal(f"sa_block_{name}={asked} is not a multiple of {_LANES}, which the TPU needs.")
         return next(size for size in range(asked, 0, -_LANES) if length % size == 0)
 
-    kv, kv_dkv, fused = fit("kv", total), fit("kv_dkv", total), keys.sa_use_fused_bwd_kernel
+    kv = fit("kv", total)
+    kv_dkv = fit("kv_dkv", total)
+    fused = keys.sa_use_fused_bwd_kernel
     return splash.BlockSizes(
         block_q=fit("q", queries),
         block_kv=kv,

@@ -139,3 +139,4 @@ class LaunchKeys(Section):
     launch_zone: str
     launch_max_restarts: Count
     launch_dry_run: bool
+    launch_compile: bool

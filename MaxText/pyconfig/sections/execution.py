@@ -29,7 +29,9 @@ class AttentionKeys(Section):
 
     traits = {Trait.COMPILED}
 
-    attention: Literal["autoselected", "flash", "dot_product", "blockwise", "splash", "sage", "cudnn_flash_te"]
+    attention: Literal[
+        "autoselected", "flash", "dot_product", "blockwise", "splash", "sage", "cudnn_flash_te", "tokamax"
+    ]
     sa_block_q: Positive
     sa_block_kv: Positive
     sa_block_kv_compute: Positive
@@ -42,6 +44,15 @@ class AttentionKeys(Section):
     sa_q_layout: SplashLayout
     sa_k_layout: SplashLayout
     sa_v_layout: SplashLayout
+
+
+class ExpertKernelKeys(Section):
+    """How the routed experts are stored on the mesh and multiplied."""
+
+    traits = {Trait.COMPILED}
+
+    grouped_matmul: Literal["auto", "loop", "batched", "tokamax"]
+    shard_exp_on_fsdp: bool
 
 
 class MemoryKeys(Section):

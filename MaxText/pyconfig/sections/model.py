@@ -125,6 +125,7 @@ class ExpertKeys(Section):
     megablox: Annotated[bool, FREE_ON_RESUME]
     sparse_matmul: Annotated[bool, FREE_ON_RESUME]
     capacity_factor: Float
+    use_random_routing: bool
     load_balance_loss_weight: NonNegative
     base_moe_mlp_dim: Positive
     first_num_dense_layers: Count

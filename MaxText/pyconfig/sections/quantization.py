@@ -1,6 +1,9 @@
 """Quantized training and inference."""
 
+import math
 from typing import Annotated, Literal
+
+from pydantic import AfterValidator
 
 from MaxText.errors import Refusal
 from MaxText.pyconfig.section import (
@@ -10,13 +13,39 @@ from MaxText.pyconfig.section import (
 from MaxText.pyconfig.traits import Trait
 
 
+def _bound_of(method: str) -> float | None:
+    """Returns the magnitude that `fixed,BOUND` or `fixed,LOW,HIGH` names, or None for `absmax`."""
+    if method == "absmax":
+        return None
+    name, *ends = method.split(",")
+    try:
+        bound = max(abs(float(end)) for end in ends)
+    except ValueError:
+        bound = 0.0
+    if name != "fixed" or len(ends) > 2 or not 0 < bound < math.inf:
+        raise ValueError("should be absmax, or a range such as fixed,-224,224")
+    return bound
+
+
+def _calibration(text: str) -> str:
+    method = text.strip("'")  # Scripts quote it for the shell once more than they need to.
+    _bound_of(method)
+    return method
+
+
+Calibration = Annotated[str, AfterValidator(_calibration)]
+
+
 class QuantizationKeys(Section):
     """Quantized matmuls in training, and quantized weights at inference."""
 
     traits = {Trait.COMPILED}
 
-    quantization: Literal["", "int8", "fp8", "intmp"]
+    quantization: Literal["", "int8", "fp8", "fp8_full", "intmp"]
     quantization_local_shard_count: PositiveOrUnset
+    weight_quantization_calibration_method: Calibration
+    act_quantization_calibration_method: Calibration
+    bwd_quantization_calibration_method: Calibration
     replicate_quant_scale: bool
     quant_cfg_path: str
     checkpoint_is_quantized: Annotated[bool, Trait.INFERENCE_ONLY]
@@ -25,7 +54,16 @@ class QuantizationKeys(Section):
 
     hints = {"replicate_quant_scale": "the compiler places the scales"}
 
+    def fixed_bound(self, tensor: Literal["weight", "act", "bwd"]) -> float | None:
+        return _bound_of(getattr(self, f"{tensor}_quantization_calibration_method"))
+
     def check(self) -> None:
+        is_per_tensor = self.quantization == "fp8_full"
+        for tensor in ("weight", "act", "bwd"):
+            if self.fixed_bound(tensor) and not is_per_tensor:
+                raise Refusal(f"{tensor}_quantization_calibration_method has no effect without quantization=fp8_full.")
+        if is_per_tensor and self.quantization_local_shard_count != -1:
+            raise Refusal("quantization=fp8_full has one scale for a tensor. Leave quantization_local_shard_count out.")
         self.need("quantization", "quantization_local_shard_count", "save_quantized_params_path")
         if (self.quantization == "intmp") != bool(self.quant_cfg_path):
             raise Refusal("quantization=intmp and quant_cfg_path go together. Set both, or neither.")

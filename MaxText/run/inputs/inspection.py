@@ -17,9 +17,9 @@ from MaxText.errors import Refusal
 from MaxText.parallel import hosts
 from MaxText.pyconfig import Config
 from MaxText.run import extensions
-from MaxText.run.compile import start_for_training
 from MaxText.run.inputs.loader import Data, open_data
 from MaxText.run.job import count_steps
+from MaxText.run.startup import start_for_training
 from MaxText.tokenizer import Tokenizer
 
 # Without batches_file, reading stops at either.

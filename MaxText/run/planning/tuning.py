@@ -1,0 +1,202 @@
+"""What `auto` means: the fastest settings that fit, chosen once and kept with the run."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from MaxText import console, storage
+from MaxText.checkpoint import trees
+from MaxText.cluster import estimates, remat_costs, tpu_tuning
+from MaxText.errors import Refusal
+from MaxText.model.remat import kept_tensors
+from MaxText.parallel import compiler_flags, hardware, hosts
+from MaxText.parallel.mesh import describe_mesh
+from MaxText.run.execution import Tuning
+from MaxText.run.folder import RunFolder
+from MaxText.run.job import Job
+
+_FORMAT = 1
+_FILE = "tuning.json"
+_SHARE_BY_ESTIMATE = 0.9  # Of a device's memory. Nearer the limit, the compiler starts to recompute by itself.
+_DEEPEST_UNROLLED_ON_GPU = 48  # The time to compile grows with the depth.
+_ATTENTION = dict.fromkeys(("context", "qkv_proj", "out_proj"), "device")
+# From the least recomputation to the least memory. The attention kernel's result spares most for its size.
+_REMAT_LADDER: list[dict[str, Any]] = [
+    {"remat_policy": "none"},
+    {"remat_policy": "minimal"},
+    {"remat_policy": "custom", **_ATTENTION, "mlpwi_0": "device"},
+    {"remat_policy": "save_dot_with_context_except_mlp"},
+    {"remat_policy": "custom", "context": "device", "out_proj": "device"},
+    {"remat_policy": "custom", "context": "device"},
+    {"remat_policy": "full"},
+]
+
+
+def candidates(job: Job) -> list[Tuning]:
+    """Returns the tunings that should fit, fastest first. The last is the leanest, whatever the estimate."""
+    kernels = _tpu_kernels(job)
+    return [Tuning(memory | kernels.keys, kernels.compiler_options) for memory in _memory_settings(job)]
+
+
+def plainest(job: Job) -> Tuning:
+    """Returns the settings of `run/execution.py` for the keys that are `auto`, with no kernel tuned."""
+    settled = job.tuned(Tuning()).model.execution.memory
+    return Tuning({key: getattr(settled, key) for key in _open_memory_keys(job)})
+
+
+def for_run(job: Job, folder: RunFolder) -> list[Tuning]:
+    """As `candidates`, but a run that resumes starts from the tuning that it had."""
+    record = hosts.from_first(_read, folder)
+    fresh = candidates(job)
+    if record is None:
+        return fresh
+    if "format" not in record:  # It was started before tunings were kept, when these were what `auto` meant.
+        kept = plainest(job)
+        if job.model.execution.layout.platform == "gpu" and job.model.spec.moe:
+            kept = Tuning(kept.keys | {"grouped_matmul": "loop"})
+    elif record["for"] == _circumstances(job):
+        kept = Tuning(record["keys"], record["compiler_options"])
+    else:
+        console.say("note: the devices, the batch or the keys that were auto have changed, so auto chooses anew.")
+        return fresh
+    if job.config.expert_kernel.grouped_matmul != "auto":
+        kept.keys.pop("grouped_matmul", None)
+    later = fresh[fresh.index(kept) + 1 :] if kept in fresh else fresh[-1:]
+    return [kept, *later]
+
+
+def keep(job: Job, folder: RunFolder) -> None:
+    """Writes the job's tuning into the run's folder."""
+    tuning = job.tuning
+    record = {"format": _FORMAT, "for": _circumstances(job), "keys": tuning.keys}
+    record["compiler_options"] = tuning.compiler_options
+    storage.write(folder.path / _FILE, json.dumps(record, indent=1).encode())
+
+
+def announce(job: Job) -> None:
+    if not str(job.tuning):
+        return
+    console.say(f"auto: {job.tuning}")
+    keys = job.model.execution.memory
+    if "remat_policy" in job.tuning.keys and keys.remat_policy not in ("none", "full"):
+        spec = job.model.spec
+        length = job.config.batch.max_target_length
+        own = remat_costs.recomputed_flops(spec, length, kept_tensors(keys))
+        full = remat_costs.recomputed_flops(spec, length, ())
+        console.say(f"auto: that recomputes {own / full:.0%} of the FLOPs that remat_policy=full would")
+
+
+def _read(folder: RunFolder) -> dict[str, Any] | None:
+    """Returns None for a run that has no checkpoint, and an empty record for one that has kept no tuning."""
+    if not trees.saved_steps(folder.checkpoints):
+        return None
+    file = folder.path / _FILE
+    if not file.exists():
+        return {}
+    try:
+        record = json.loads(file.read_text())
+        newer = record["format"] > _FORMAT
+    except (ValueError, KeyError, TypeError):
+        raise Refusal(f"{file} is damaged. Remove it, and the run goes on with the plainest settings.") from None
+    if newer:
+        raise Refusal(f"{file} was written by a newer maxloom. Upgrade maxloom.")
+    return record
+
+
+def _circumstances(job: Job) -> dict[str, Any]:
+    """Returns what a tuning was chosen for."""
+    layout = job.model.execution.layout
+    return {
+        "devices": f"{layout.device.device_kind}: {describe_mesh(layout.mesh)}",
+        "micro_batch": [job.plan.micro, job.plan.length],
+        "attention": job.model.execution.attention.name,
+        "auto": [*_open_memory_keys(job), *_open_tpu_settings(job)],
+    }
+
+
+def _open_memory_keys(job: Job) -> list[str]:
+    return [key for key in ("scan_layers", "remat_policy") if getattr(job.config.memory, key) == "auto"]
+
+
+def _open_tpu_settings(job: Job) -> list[str]:
+    """Blocks work as a set, and so do flags. So one that the user gives leaves all the others of its set alone."""
+    execution = job.model.execution
+    if execution.layout.platform != "tpu":
+        return []
+    settings = []
+    set_by_user = job.config.given | job.config.changed().keys()
+    if execution.attention.name == "splash" and not any(key.startswith("sa_") for key in set_by_user):
+        settings.append("splash")
+    if not any(name.startswith("xla_") for name in compiler_flags.in_environment("tpu")):
+        settings.append("compiler_flags")
+    return settings
+
+
+def _memory_settings(job: Job) -> list[dict[str, Any]]:
+    open_keys = _open_memory_keys(job)
+    if job.model.execution.layout.platform == "cpu":
+        ladder = [plainest(job).keys]
+    else:
+        limit = _SHARE_BY_ESTIMATE * hardware.device_memory(job.model.execution.layout.device)
+        ladder = [keys for keys in _accelerator_ladder(job) if _estimated_bytes(job, keys) <= limit]
+    leanest = {"scan_layers": True, "remat_policy": "full"}
+    ladder.append({key: leanest[key] for key in open_keys})
+    return [keys for index, keys in enumerate(ladder) if keys not in ladder[:index]]
+
+
+def _accelerator_ladder(job: Job) -> Iterator[dict[str, Any]]:
+    open_keys = _open_memory_keys(job)
+    asked = job.config.memory
+    layout = job.model.execution.layout
+    is_shallow = len(job.model.spec.blocks) <= _DEEPEST_UNROLLED_ON_GPU
+    may_unroll = layout.platform == "gpu" and is_shallow and layout.size(["stage"]) == 1
+    for remat in _REMAT_LADDER if "remat_policy" in open_keys else [{}]:
+        keeps_all = remat.get("remat_policy", asked.remat_policy) == "none"
+        # A loop copies every kept tensor into a stack and out again. Keeping all pays only without one.
+        scanned = not (keeps_all and may_unroll) if "scan_layers" in open_keys else asked.scan_layers
+        if remat and keeps_all and (scanned or layout.platform == "tpu"):
+            continue
+        yield ({"scan_layers": scanned} if "scan_layers" in open_keys else {}) | remat
+
+
+def _estimated_bytes(job: Job, keys: dict[str, Any]) -> float:
+    model = job.model
+    layout = model.execution.layout
+    plan = job.plan
+    mesh = estimates.MeshSizes(
+        data=layout.size(["data"]),
+        fsdp=layout.size(["fsdp", "fsdp_transpose", "sequence"]),
+        tensor=layout.size(layout.offered("activation_mlp")),
+        expert=layout.size(["expert"]),
+    )
+    sequences = plan.micro / layout.size(layout.dividing(layout.offered("activation_batch"), plan.micro))
+    tokens = sequences * plan.length / layout.size(layout.offered("activation_length"))
+    if (stages := layout.size(["stage"])) > 1:
+        tokens *= 2 / stages  # A stage has its share of the layers, but also keeps what it computes in the bubble.
+    work = estimates.Workload.of(model, plan.rows, job.config.batch.max_target_length)
+    memory = job.config.memory.model_copy(update=keys)
+    gradients = estimates.shard_bytes(model.abstract_params()) * min(plan.accumulation, 2)
+    state = estimates.shard_bytes(job.train_step.abstract_state)
+    return state + gradients + estimates.temporary_bytes(work, memory, layout.platform, tokens, mesh)
+
+
+def _tpu_kernels(job: Job) -> Tuning:
+    layout = job.model.execution.layout
+    tpu = hardware.identify(layout.device.device_kind)
+    if not isinstance(tpu, hardware.Tpu):
+        return Tuning()
+    open_settings = _open_tpu_settings(job)
+    options = {}
+    given_vmem = compiler_flags.in_environment("tpu").get(tpu_tuning.VMEM_OPTION, "0")
+    vmem_kib = int(given_vmem)
+    if "compiler_flags" in open_settings:
+        options = tpu_tuning.compiler_options(tpu, layout.mesh.size)
+        vmem_kib = tpu_tuning.vmem_limit_kib(tpu)
+    keys = {}
+    if "splash" in open_settings and job.model.execution.dtype.itemsize == 2:
+        length = job.config.batch.max_target_length
+        queries = length // layout.size(layout.offered("activation_length"))
+        keys = tpu_tuning.splash_keys(job.model.spec, length, queries, vmem_kib)
+    if keys and "compiler_flags" in open_settings:
+        options[tpu_tuning.VMEM_OPTION] = vmem_kib
+    return Tuning(keys, options)

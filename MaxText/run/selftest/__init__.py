@@ -1,0 +1,1 @@
+"""Checks the kernels and the mesh axes on the devices at hand, and times the candidates."""

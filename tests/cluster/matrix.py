@@ -1,0 +1,157 @@
+"""Seeded cases that together hold every pair of features, for each compiler.
+
+A new feature adds itself to `FEATURES`, and what it cannot be combined with to `EXCLUSIONS`.
+`python -m tests.cluster.matrix` prints the cases.
+"""
+
+import itertools
+import random
+
+SHAPE = {
+    "base_emb_dim": 256,
+    "base_num_query_heads": 4,
+    "base_num_kv_heads": 4,
+    "base_mlp_dim": 512,
+    "base_num_decoder_layers": 2,
+    "vocab_size": 512,
+    "max_target_length": 256,
+    "per_device_batch_size": 2,
+    "ici_data_parallelism": -1,
+    "ici_fsdp_parallelism": 1,
+    "allow_split_physical_axes": True,
+    "sharding_tolerance": 10,
+}
+AXES = [
+    "fsdp",
+    "fsdp_transpose",
+    "sequence",
+    "tensor",
+    "tensor_transpose",
+    "tensor_sequence",
+    "expert",
+    "autoregressive",
+    "pipeline",
+]
+MOST_AXES = 3  # Each takes two of a slice's eight devices. `data` takes the rest.
+TARGETS = {"tpu": ["v5e-8", "v5p-16", "v6e-8", "tpu7x-8"], "gpu": ["h100-8", "b200-8"]}
+_MOE = {"decoder_block": "mixtral", "num_experts": 4, "num_experts_per_tok": 2}
+_MLA = {"attention_type": "mla", "q_lora_rank": 128, "kv_lora_rank": 128}
+
+
+def switch(**keys):
+    return {"off": {}, "on": keys}
+
+
+# For each feature, the keys of each of its values. The first value is the plain one.
+FEATURES = {
+    "slices": {"one": {}, "two": {"compile_topology_num_slices": 2}},
+    "accumulation": switch(gradient_accumulation_steps=2),
+    **{axis: switch(**{f"ici_{axis}_parallelism": 2}) for axis in AXES},
+    "experts": {
+        "dense": {},
+        "grouped": _MOE,
+        "loop": _MOE | {"grouped_matmul": "loop"},
+        "batched": _MOE | {"grouped_matmul": "batched"},
+        "tokamax": _MOE | {"grouped_matmul": "tokamax"},
+        "capacity": _MOE | {"sparse_matmul": False, "capacity_factor": 1.25},
+        "reference": _MOE | {"sparse_matmul": False},
+    },
+    "experts_on_fsdp": switch(shard_exp_on_fsdp=True),
+    "mixer": {"global": {}, "window": {"attention_type": "local_sliding", "sliding_window_size": 64}, "mla": _MLA},
+    "kernel": {"flash": {}, "blockwise": {"attention": "blockwise"}, "tokamax": {"attention": "tokamax"}},
+    "tied": switch(logits_via_embedding=True),
+    "iota": switch(use_iota_embed=True),
+    "mtp": switch(mtp_num_layers=1),
+    "optimizer": {name: {"opt_type": name} for name in ("adamw", "adam_pax", "sgd", "muon")},
+    "dpo": switch(use_dpo=True),
+    "quantization": {"none": {}, **{kind: {"quantization": kind} for kind in ("int8", "fp8", "fp8_full")}},
+    "bfloat16_grads": switch(grad_dtype="bfloat16"),
+    "remat": {"auto": {}, "full": {"remat_policy": "full"}, "offload": {"remat_policy": "minimal_offloaded"}},
+    "optimizer_offload": switch(optimizer_memory_host_offload=True),
+    "packing": {"off": {"dataset_type": "synthetic"}, "on": {}},
+    "evaluation": switch(eval_interval=1),
+    "decoding": switch(),  # The test compiles the programs of `decode` as well.
+}
+# Pairs that are refused, or that mean nothing.
+EXCLUSIONS = [
+    {("dpo", "on"), ("mtp", "on")},
+    {("dpo", "on"), ("packing", "off")},
+    {("experts_on_fsdp", "on"), ("expert", "on")},
+    {("experts_on_fsdp", "on"), ("experts", "dense")},
+    # Without a GPU, Mosaic compiles for Hopper alone.
+    {("target", "b200-8"), ("kernel", "tokamax")},
+    {("target", "b200-8"), ("experts", "tokamax")},
+]
+_ELSEWHERE = {"tpu": {("experts", "tokamax"), ("kernel", "tokamax")}, "gpu": {("experts", "batched")}}
+_TRIES = 12
+
+
+def values(compiler):
+    """Each feature's values on this compiler. On a GPU, `grouped` is the batched kernel."""
+    named = {"target": TARGETS[compiler]} | FEATURES
+    return {name: [one for one in own if (name, one) not in _ELSEWHERE[compiler]] for name, own in named.items()}
+
+
+def is_allowed(choices):
+    axes = sum((axis, "on") in choices for axis in AXES)
+    return axes <= MOST_AXES and not any(pair <= choices for pair in EXCLUSIONS)
+
+
+def pairs_in(choices):
+    return {frozenset(pair) for pair in itertools.combinations(choices, 2) if pair[0][0] != pair[1][0]}
+
+
+def all_pairs(compiler):
+    choices = [(name, one) for name, own in values(compiler).items() for one in own]
+    return {pair for pair in pairs_in(choices) if is_allowed(pair)}
+
+
+def cases(compiler, seed=0):
+    """Greedy: each case is the best of a few tries at covering what the earlier ones have not."""
+    rng = random.Random(seed)
+    missing = all_pairs(compiler)
+    found = []
+    while missing:
+        ordered = sorted(sorted(pair) for pair in missing)
+        tries = [_completed(set(rng.choice(ordered)), compiler, missing, rng) for _ in range(_TRIES)]
+        best = max(filter(None, tries), key=lambda choices: len(pairs_in(choices) & missing))
+        missing -= pairs_in(best)
+        found.append({name: dict(best)[name] for name in values(compiler)})
+    return found
+
+
+def _completed(choices, compiler, missing, rng):
+    """Gives each other feature the value that covers most. None if a feature is left without any."""
+    features = list(values(compiler).items())
+    rng.shuffle(features)
+    for name, own in features:
+        if name in dict(choices):
+            continue
+        options = [(name, one) for one in rng.sample(own, len(own)) if is_allowed(choices | {(name, one)})]
+        if not options:
+            return None
+        choices.add(max(options, key=lambda new: sum(frozenset((new, old)) in missing for old in choices)))
+    return choices
+
+
+def keys_of(case):
+    keys = SHAPE | {"compile_topology": case["target"]}
+    for name, own in FEATURES.items():
+        keys |= own[case[name]]
+    if case["pipeline"] == "on" and case["slices"] == "two":  # That is what stages are for.
+        keys["dcn_pipeline_parallelism"] = keys.pop("ici_pipeline_parallelism")
+    return keys
+
+
+def name_of(case):
+    """The target, and the features that are not plain."""
+    unusual = {name: value for name, value in case.items() if name in FEATURES and value != next(iter(FEATURES[name]))}
+    return "-".join(
+        [case["target"], *(name if value == "on" else f"{name}:{value}" for name, value in unusual.items())]
+    )
+
+
+if __name__ == "__main__":
+    for compiler in TARGETS:
+        for number, case in enumerate(cases(compiler)):
+            print(compiler, number, name_of(case))

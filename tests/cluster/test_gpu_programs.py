@@ -1,0 +1,107 @@
+"""What the real GPU compiler makes of a step, on a machine without a GPU."""
+
+import importlib.util
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from MaxText import cli
+from MaxText.cluster import program
+from MaxText.kernels.attention import AttentionKernel
+from MaxText.kernels.attention.options import AttentionOptions
+from MaxText.kernels.matmul import Matmul
+from MaxText.parallel import described_gpu
+from MaxText.parallel.mesh import build_layout
+from MaxText.parallel.topology import Topology
+from MaxText.run.compile import compile_program, compile_step
+from MaxText.run.job import build_job
+from tests import kit
+from tests.cluster.compilers import SMALL, needs_gpu_compiler
+
+pytestmark = [*needs_gpu_compiler, pytest.mark.slow]
+needs_tokamax = pytest.mark.skipif(not importlib.util.find_spec("tokamax"), reason="needs the tokamax extra")
+
+MIXTRAL = {"decoder_block": "mixtral", "num_experts": 8, "num_experts_per_tok": 2}
+
+
+def job_on_h100(**keys):
+    config = kit.config(**SMALL | {"per_device_batch_size": 2, "opt_type": "sgd"} | keys)
+    return build_job(config, Topology("h100", 8).compiler_devices())
+
+
+def waiting_loops(**keys):
+    return program.data_dependent_loops(compile_step(job_on_h100(**keys)).as_text())
+
+
+@pytest.mark.parametrize("keys", [{}, MIXTRAL | {"gradient_accumulation_steps": 2}], ids=["dense", "experts"])
+def test_no_loop_waits_for_the_host(keys):
+    assert waiting_loops(**keys) == []
+
+
+def test_the_expert_exchange_alone_counts_its_rounds_from_the_data():
+    loops = waiting_loops(**MIXTRAL, ici_expert_parallelism=4)
+    assert loops
+    assert all(loop.endswith("exchange_rounds/while") for loop in loops)
+
+
+def attention_scratch_gib(name, packed):
+    device = Topology("h100", 1).compiler_devices()[0]
+    config = kit.config(attention=name)
+    layout = build_layout(config.mesh, [device])
+    kernel = AttentionKernel(config.attention, layout)
+    options = AttentionOptions(Matmul(jnp.dtype(jnp.bfloat16), "default", "gpu"))
+    x = jax.ShapeDtypeStruct((1, 32768, 8, 128), jnp.bfloat16, sharding=layout.sharding())
+    segments = jax.ShapeDtypeStruct((1, 32768), jnp.int32, sharding=layout.sharding()) if packed else None
+    step = jax.jit(jax.grad(lambda *operands: kernel(*operands, options).astype(float).sum(), (0, 1, 2)))
+    compiled = compile_program(lambda: step.trace(x, x, x, segments), device)
+    return compiled.memory_analysis().temp_size_in_bytes / 2**30
+
+
+@needs_tokamax
+def test_packing_32k_tokens_costs_tokamax_no_mask():
+    assert attention_scratch_gib("tokamax", True) - attention_scratch_gib("tokamax", False) < 0.1
+    assert attention_scratch_gib("flash", True) - attention_scratch_gib("flash", False) > 1
+
+
+@needs_tokamax
+def test_a_kept_context_spares_tokamax_its_second_forward_pass():
+    def kernel_calls(policy):
+        job = job_on_h100(attention="tokamax", remat_policy=policy)
+        with described_gpu.lowering_for(job.devices[0]):
+            return len(re.findall(r"custom_call @mosaic_gpu", job.lower().as_text()))
+
+    assert kernel_calls("minimal") == kernel_calls("full") - 1
+
+
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("h100-16", "16 x NVIDIA H100 80GB HBM3; mesh: data=2 x fsdp=8"),
+        ("gb200-16", "16 x NVIDIA GB200; mesh: fsdp=16"),
+        *(
+            pytest.param(name, "8 x NVIDIA", marks=pytest.mark.exhaustive)
+            for name in ("a100-8", "h200-8", "h100-mega-8", "b200-8")
+        ),
+    ],
+)
+def test_train_compile_takes_gpus_and_says_what_it_leaves_out(name, line, capsys):
+    keys = kit.TINY | SMALL | {"compile_topology": name, "per_device_batch_size": 1, "opt_type": "sgd"}
+    assert cli.main(["train_compile", *kit.arguments(keys), "sharding_tolerance=10"]) == 0
+    output = capsys.readouterr().out
+    assert line in output
+    assert "kernels: cuDNN attention" in output
+    assert "lacks cuDNN's workspace" in output
+
+
+def test_a_plan_for_gpus_is_confirmed_by_their_compiler(capsys):
+    keys = kit.TINY | SMALL | {"compile_topology": "h200-8", "global_batch_size": 8, "opt_type": "sgd"}
+    assert cli.main(["plan", *kit.arguments(keys)]) == 0
+    assert "GiB compiled" in capsys.readouterr().out
+
+
+def test_a_step_with_a_stand_in_for_cudnn_is_not_saved(tmp_path, capsys):
+    keys = kit.TINY | SMALL | {"compile_topology": "h100-8", "compiled_trainstep_file": tmp_path / "step"}
+    assert cli.main(["train_compile", *kit.arguments(keys)]) == 2
+    assert "cannot run" in capsys.readouterr().err
