@@ -1,4 +1,4 @@
-# Checked and dry-run, not run on eight GPUs. compile_topology_num_slices counts the hosts.
+# Compiled for this hardware, not timed on it. compile_topology_num_slices counts the hosts.
 model_name: llama2-7b
 hardware: gpu
 compile_topology: h100-8

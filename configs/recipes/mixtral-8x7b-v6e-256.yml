@@ -8,6 +8,4 @@ max_target_length: 4096
 remat_policy: full
 compiler_flags:  # More fast memory for the grouped matmuls, and gathers that overlap with compute.
   - --xla_tpu_scoped_vmem_limit_kib=81920
-  - --xla_tpu_enable_async_collective_fusion=true
-  - --xla_tpu_enable_async_collective_fusion_fuse_all_gather=true
   - --xla_tpu_overlap_compute_collective_tc=true

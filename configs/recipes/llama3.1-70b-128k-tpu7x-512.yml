@@ -1,0 +1,42 @@
+# The settings of Google's published MaxText job. Compiled for this hardware, not timed on it.
+model_name: llama3.1-70b
+compile_topology: tpu7x-512
+per_device_batch_size: 0.125
+max_target_length: 131072
+use_iota_embed: true
+remat_policy: custom
+decoder_layer_input: device
+context: device
+query_proj: device
+key_proj: device
+value_proj: device
+mlpwo: device
+ici_sequence_parallelism: 8
+opt_type: adam_pax
+sa_block_q: 2048
+sa_block_kv: 2048
+sa_block_kv_compute: 512
+sa_block_q_dkv: 1024
+sa_block_kv_dkv: 4096
+sa_block_kv_dkv_compute: 256
+sa_q_layout: SEQ_MINOR
+sa_k_layout: HEAD_DIM_MINOR
+sa_v_layout: SEQ_MINOR
+sa_use_fused_bwd_kernel: true
+attention: flash
+compiler_flags:
+  - --xla_tpu_scoped_vmem_limit_kib=65536
+  - --xla_tpu_bf16_emission_mode=NATIVE_EMISSION
+  - --xla_tpu_enable_sparse_core_reduce_scatter_v2=true
+  - --xla_tpu_enable_sparse_core_collective_offload_all_gather=true
+  - --xla_tpu_enable_sparse_core_collective_offload_2d_all_gather=true
+  - --xla_tpu_enable_all_gather_offload_tracing=true
+  - --xla_tpu_use_tc_device_shape_on_sc=True
+  - --xla_sc_disable_megacore_partitioning=True
+  - --xla_tpu_enable_async_collective_fusion_fuse_all_gather=false
+  - --xla_enable_async_all_gather=true
+  - --xla_tpu_prefer_async_allgather_to_allreduce=true
+  - --xla_tpu_enable_sparse_core_collective_offload_all_reduce=true
+  - --xla_tpu_enable_sparse_core_collective_offload_reduce_scatter=true
+  - --xla_tpu_enable_sparse_core_collective_offload_3d_all_gather=true
+  - --xla_tpu_use_single_sparse_core_for_all_gather_offload=true

@@ -1,0 +1,30 @@
+# The settings of Google's published MaxText job. Compiled for this hardware, not timed on it.
+model_name: llama3.1-70b
+compile_topology: tpu7x-128
+per_device_batch_size: 2
+max_target_length: 8192
+use_iota_embed: true
+remat_policy: custom
+decoder_layer_input: device
+context: device
+query_proj: device
+key_proj: device
+value_proj: device
+qkv_proj: device
+mu_dtype: bfloat16
+sa_block_q: 2048
+sa_block_kv: 2048
+sa_block_kv_compute: 2048
+sa_block_q_dkv: 2048
+sa_block_kv_dkv: 2048
+sa_block_kv_dkv_compute: 2048
+sa_q_layout: SEQ_MINOR
+sa_k_layout: SEQ_MINOR
+sa_v_layout: HEAD_DIM_MINOR
+sa_use_fused_bwd_kernel: true
+attention: flash
+compiler_flags:
+  - --xla_tpu_scoped_vmem_limit_kib=61440
+  - --xla_tpu_bf16_emission_mode=NATIVE_EMISSION
+  - --xla_tpu_enable_sparse_core_collective_offload_all_reduce=true
+  - --xla_tpu_use_single_sparse_core_for_all_gather_offload=true
