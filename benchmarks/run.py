@@ -57,8 +57,6 @@ def speed(options: argparse.Namespace, name: str) -> None:
     keys, unrolled = shape.keys() | {"steps": steps}, {"scan_layers": False, "remat_policy": "none"}
     tuned = keys | unrolled | {"attention": "dot_product", "num_vocab_tiling": 8 if shape.vocabulary > 10000 else 4}
     contenders = ours(options, keys)
-    if on_gpu:
-        contenders["maxloom, unrolled, no remat"] = maxloom(keys | unrolled)
     if shape.experts > 1:
         contenders["maxloom, dense"] = maxloom(SHAPES["moe-dense"].keys() | {"steps": steps})
         contenders["MaxText, best"] = maxtext(tuned | {"megablox": False})

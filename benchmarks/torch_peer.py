@@ -1,45 +1,74 @@
-"""The PyTorch peer: `transformers` Llama under `torch.compile`, bfloat16 autocast and fused AdamW.
+"""The PyTorch peer: `transformers` Llama or Mixtral under `torch.compile`, bfloat16 autocast and fused AdamW."""
 
-python torch_peer.py SHAPE STEPS [TRAIN_TEXT EVAL_TEXT]
-"""
-
+import argparse
+import json
 import math
-import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
-from workloads import RECIPE, SHAPES
+from transformers import AutoModelForCausalLM, LlamaConfig, MixtralConfig
+from workloads import RECIPE, SHAPES, Shape
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+Batch = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]  # Inputs, targets, and positions if it is packed.
 
 
-def main(name: str, steps: int, texts: list[str]) -> None:
-    shape, device = SHAPES[name], "cuda" if torch.cuda.is_available() else "cpu"
-    config = LlamaConfig(
-        num_hidden_layers=shape.layers,
-        hidden_size=shape.width,
-        num_attention_heads=shape.heads,
-        num_key_value_heads=shape.kv_heads,
-        intermediate_size=shape.mlp,
-        vocab_size=shape.vocabulary,
-        use_cache=False,
+def build_model(shape: Shape) -> torch.nn.Module:
+    sizes = {
+        "num_hidden_layers": shape.layers,
+        "hidden_size": shape.width,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "intermediate_size": shape.mlp,
+        "vocab_size": shape.vocabulary,
+        "use_cache": False,
+    }
+    config = LlamaConfig(**sizes)
+    if shape.experts > 1:
+        config = MixtralConfig(**sizes, num_local_experts=shape.experts, num_experts_per_tok=2)
+    with torch.device(DEVICE):
+        return AutoModelForCausalLM.from_config(config)
+
+
+def read_bytes(path: Path) -> torch.Tensor:
+    return torch.tensor(list(path.read_bytes()), device=DEVICE)
+
+
+def random_windows(tokens: torch.Tensor, shape: Shape) -> Iterator[Batch]:
+    windows = tokens.unfold(0, shape.length + 1, 1)
+    while True:
+        rows = windows[torch.randint(len(windows), (shape.rows,), device=DEVICE)]
+        yield rows[:, :-1], rows[:, 1:], None
+
+
+def packed_batches(path: Path, shape: Shape) -> Iterator[Batch]:
+    """Reads what `maxloom inspect_data` wrote. `transformers` keeps documents apart where positions start again."""
+    records = [json.loads(line) for line in path.read_text().splitlines()]
+    inputs, targets, segments = (
+        torch.tensor([record[name] for record in records], device=DEVICE)
+        for name in ("inputs", "targets", "segment_ids")
     )
-    with torch.device(device):
-        model = LlamaForCausalLM(config)
+    index = torch.arange(shape.length, device=DEVICE)
+    starts = torch.where(segments != segments.roll(1, dims=1), index, 0).cummax(dim=1).values
+    return zip(*(array.split(shape.rows) for array in (inputs, targets, index - starts)), strict=True)
+
+
+def train(shape: Shape, steps: int, batches: Iterator[Batch], held_out: Path | None) -> None:
+    model = build_model(shape)
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, RECIPE["adam_b2"]), weight_decay=0.1, fused=True)
-    corpora = [torch.tensor(list(Path(path).read_bytes())) for path in texts]
-    train = corpora[0] if corpora else torch.randint(shape.vocabulary, (10 * shape.tokens,))
-    windows = train.to(device).unfold(0, shape.length + 1, 1)
 
-    def loss_of(rows: torch.Tensor) -> torch.Tensor:
-        with torch.autocast(device, torch.bfloat16):
-            logits = model(rows[:, :-1]).logits
-        return torch.nn.functional.cross_entropy(logits.float().flatten(0, 1), rows[:, 1:].flatten())
+    def loss_of(inputs: torch.Tensor, targets: torch.Tensor, positions: torch.Tensor | None) -> torch.Tensor:
+        with torch.autocast(DEVICE, torch.bfloat16):
+            logits = model(inputs, position_ids=positions).logits
+        return torch.nn.functional.cross_entropy(logits.float().flatten(0, 1), targets.flatten())
 
-    compiled, earlier = torch.compile(loss_of), None
+    compiled = torch.compile(loss_of)
+    earlier = None
     for step in range(steps + 1):
         if step < steps:
-            optimizer.param_groups[0]["lr"] = _rate(step, steps)
-            loss = compiled(windows[torch.randint(len(windows), (shape.rows,), device=device)])
+            optimizer.param_groups[0]["lr"] = learning_rate(step, steps)
+            loss = compiled(*next(batches))
             loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
@@ -47,19 +76,37 @@ def main(name: str, steps: int, texts: list[str]) -> None:
         if earlier is not None:  # Read one step late, so that a GPU's queue stays full.
             print(f"completed step: {step - 1}, loss: {earlier.item():.3f}", flush=True)
         earlier = loss.detach()
-    if corpora:
+    if held_out:
         with torch.no_grad():
-            rows = corpora[1].to(device).unfold(0, shape.length + 1, shape.length)
-            total = sum(loss_of(batch).item() * len(batch) for batch in rows.split(64))
+            rows = read_bytes(held_out).unfold(0, shape.length + 1, shape.length)
+            total = sum(loss_of(part[:, :-1], part[:, 1:], None).item() * len(part) for part in rows.split(64))
         print(f"eval after step {steps - 1}: loss: {total / len(rows):.3f}")
 
 
-def _rate(step: int, steps: int) -> float:
-    peak, warmup = RECIPE["learning_rate"], RECIPE["warmup_steps"]
+def learning_rate(step: int, steps: int) -> float:
+    peak = RECIPE["learning_rate"]
+    warmup = RECIPE["warmup_steps"]
     if step < warmup:
         return peak * step / warmup
     return peak * (0.1 + 0.45 * (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))))
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("steps", type=int)
+    parser.add_argument("texts", type=Path, nargs="*", help="a text to train on, as bytes, and one to evaluate")
+    parser.add_argument("--batches", type=Path, help="a batches_file to train on instead")
+    options = parser.parse_args()
+    shape = SHAPES[options.shape]
+    if options.batches:
+        batches = packed_batches(options.batches, shape)
+    elif options.texts:
+        batches = random_windows(read_bytes(options.texts[0]), shape)
+    else:
+        batches = random_windows(torch.randint(shape.vocabulary, (10 * shape.tokens,), device=DEVICE), shape)
+    train(shape, options.steps, batches, options.texts[1] if options.texts else None)
+
+
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), sys.argv[3:])
+    main()

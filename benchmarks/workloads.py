@@ -50,6 +50,9 @@ SHAPES = {
     "tiny": Shape(2, 64, 4, 4, 128, 512, 2, 128),
     "shakespeare": Shape(4, 128, 4, 4, 344, 258, 12, 64),
     "gpu-small": Shape(12, 768, 12, 12, 2048, 32000, 32, 1024),
+    "gpu-moe": Shape(6, 1024, 8, 8, 1024, 32000, 16, 1024, experts=8),
+    "rehearsal": Shape(1, 64, 2, 2, 128, 4096, 2, 128),
+    "rehearsal-moe": Shape(1, 64, 2, 2, 64, 4096, 2, 128, experts=4),
     "gpu-1b": Shape(16, 2048, 16, 8, 7168, 32000, 8, 2048),
 }
 # nanoGPT's CPU budget.

@@ -1,9 +1,10 @@
 import sys
+import time
 
 import psutil
 import pytest
 
-from benchmarks.timing import Command, side_by_side
+from benchmarks.timing import Command, side_by_side, started_together
 
 # Each step notes who ran, and then waits for its next turn.
 STEPS = """
@@ -35,3 +36,15 @@ def test_a_failure_is_shown_and_leaves_no_suspended_process(tmp_path):
     with pytest.raises(SystemExit, match="out of thread"):
         side_by_side({"a": train_step(tmp_path / "order", "a", 2), "b": failing}, steps_per_turn=1)
     assert set(psutil.Process().children()) <= before
+
+
+def test_a_command_that_fails_or_hangs_does_not_cost_the_others_their_results():
+    programs = {
+        "hangs": "import time; time.sleep(600)",
+        "fails": "raise SystemExit(3)",
+        "trains": "for step in range(12): print('completed step:', step, flush=True)",
+    }
+    commands = {name: Command([sys.executable, "-S", "-c", text], {}) for name, text in programs.items()}
+    runs = dict(started_together(commands, time.monotonic() + 6))
+    assert {name: run.exit_code for name, run in runs.items()} == {"hangs": -9, "fails": 3, "trains": 0}
+    assert len(runs["trains"].step_ends) == 12
