@@ -204,7 +204,11 @@ max_corpus_chars: 10_000_000  # Characters that a new tokenizer is trained on.
 dataset_type: auto  # synthetic, grain (files), tfds or hf. auto: whichever source is named.
 grain_train_files: ""  # Training files: globs or folders, separated by commas. {stdlib} is Python's own library.
 grain_eval_files: ""  # Evaluation files, in the same form.
-grain_file_type: auto  # auto (from the extension), text, jsonl, csv, parquet, arrayrecord, tfrecord, megatron, litdata, or a plug-in's.
+grain_file_type: auto  # auto (from name and content), text, jsonl, csv, parquet, arrow, arrayrecord, tfrecord, mds, webdataset, tokens, megatron, litdata, or a plug-in's.
+token_file_dtype: auto  # Type of the ids where no header or side file tells it: uint8, uint16, uint32, int32 or int64. auto: judged from the first ids.
+token_file_separator: auto  # The id between documents where no side file tells their bounds. -1: none. auto: a well-known end-of-text id, if the data has one.
+csv_header_line: 0  # The line of a CSV or TSV file that names the columns, from 1. 0: found by the column's name.
+csv_quoting: auto  # Whether " encloses cells. false: it is text. auto: true, but a TSV file that reads well both ways is refused.
 text_encoding: ""  # Of text, JSON and CSV files, such as cp1251. Empty: UTF-8, UTF-16, UTF-32 or Windows-1252, as detected.
 grain_worker_count: 1  # Threads that prepare data. 0 or 1: none besides the loader's own.
 train_data_columns: [text]  # Column or field with the training text.
@@ -213,9 +217,9 @@ tokenize_train_data: true  # false: the training column holds token ids.
 tokenize_eval_data: true  # false: the evaluation column holds token ids.
 dataset_path: ""  # tfds: folder of the prepared data sets.
 dataset_name: c4/en:3.0.1  # tfds: training set.
-train_split: train  # tfds and hf: the split to train on. tfds also takes a slice, such as train[:90%].
+train_split: train  # The split to train on. Files take several, as train+test, or all; tfds also a slice, such as train[:90%].
 eval_dataset_name: c4/en:3.0.1  # tfds: evaluation set.
-eval_split: validation  # tfds: its split, or a slice.
+eval_split: validation  # tfds and grain_eval_files: the split to evaluate on, in the same form.
 hf_path: ""  # hf: data set name, or a loader such as parquet.
 hf_data_dir: ""  # hf: folder within the data set.
 hf_train_files: ""  # hf: training files.

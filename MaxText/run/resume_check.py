@@ -14,7 +14,12 @@ _BATCH_KEYS = {"global_batch_size", "per_device_batch_size", "gradient_accumulat
 # Changing these is a usual part of resuming, and gets no note.
 _UNREMARKABLE = {"run_name", "base_output_directory", "allow_resume_changes", "steps"}
 # Where the content behind a key is the same as before, these further keys may differ too.
-_COVERED_BY_CONTENT = {"tokenizer_path": ("tokenizer_type",), "hf_path": ("hf_data_dir",)}
+_COVERED_BY_CONTENT = {
+    "tokenizer_path": ("tokenizer_type",),
+    "hf_path": ("hf_data_dir",),
+    "grain_train_files": ("train_split", "token_file_dtype", "token_file_separator"),
+    "data_mixture": ("train_split", "token_file_dtype", "token_file_separator"),
+}
 _MOST_CHANGES_SHOWN = 8
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -19,6 +19,24 @@ def encode_in_parts(encode: Encode, texts: Sequence[str]) -> list[np.ndarray]:
     if max(map(len, texts), default=0) <= 2 * _PART:
         return encode(texts)
     return [np.concatenate([encode([part])[0] for part in _parts(encode, text)]) for text in texts]
+
+
+def encode_blocks(encode: Encode, blocks: Iterable[str]) -> Iterator[np.ndarray]:
+    """Yields the ids that `encode` gives the joined blocks, in parts. Only a few blocks are in memory at a time."""
+    text = ""
+    near = _PART
+    for block in blocks:
+        text += block
+        start = 0
+        while near < len(text) - _PART:
+            if cut := _harmless_cut(encode, text, near):
+                stop, next_start = cut
+                yield encode([text[start:stop]])[0]
+                start = next_start
+            near += _PART
+        text = text[start:]
+        near -= start
+    yield encode([text])[0]
 
 
 def _parts(encode: Encode, text: str) -> Iterator[str]:

@@ -104,7 +104,7 @@ def test_a_bad_line_in_mid_run_saves_and_names_its_place(tmp_path, texts):
 
 
 def test_synthetic_batches_reach_the_devices_without_any_reader_library():
-    absent = "pyarrow xopen ijson datasets array_record google_crc32c tiktoken tokenizers grain tensorflow_datasets"
+    absent = "pyarrow xopen datasets array_record google_crc32c tiktoken tokenizers grain tensorflow_datasets"
     program = f"""
 import sys
 sys.modules.update(dict.fromkeys({absent.split()}))

@@ -18,12 +18,16 @@ from MaxText.checkpoint.store import Contents, Store
 from MaxText.data.batch import Batch, HostShard
 from MaxText.parallel import hosts as host_group
 from MaxText.run.inputs.loader import implied_by_data, open_data
+from tests.data import writers
 
 LENGTH = 8
 ROWS = 4
 BOS = 256
 EOS = 257
+SEPARATOR = 260
 TEXT_FORMATS = ["text", "jsonl", "jsonl.gz", "jsonl.zst", "csv", "parquet", "tfrecord", "arrayrecord", "tfds"]
+TEXT_FORMATS += ["json", "arrow", "feather", "mds", "mds.zstd", "tar", "tar.gz"]
+FLAT_FORMATS = ["nanogpt", "llmc", "npy", "dolma", "datatrove"]
 ID_FORMATS = [
     "ids.jsonl",
     "ids.csv",
@@ -33,6 +37,8 @@ ID_FORMATS = [
     "megatron",
     "litdata",
     "litdata.zstd",
+    "ids.mds",
+    *FLAT_FORMATS,
 ]
 READERS = [*TEXT_FORMATS, *ID_FORMATS, pytest.param("hf", marks=pytest.mark.peer)]
 CACHED = {"token_cache": True}
@@ -66,18 +72,44 @@ def write(folder, kind, files=1, docs=None):
         keys = {"hf_path": "json", "hf_train_files": f"{folder}/*.jsonl", "tokenizer_type": "bytes"}
     if kind.startswith(("ids.", "packed.")):
         keys["tokenize_train_data"] = False
+    if kind in ("nanogpt", "llmc", "npy"):
+        docs = [[SEPARATOR, *ids] if kind == "llmc" else [*ids, SEPARATOR] for ids in docs]
+        keys["token_file_separator"] = SEPARATOR
     shares = [docs[index::files] for index in range(files)]
     if kind.startswith("litdata"):
         write_litdata(folder, shares, kind.endswith("zstd"))
         return keys, docs
+    if kind in FLAT_FORMATS:
+        for index, share in enumerate(shares):
+            _write_flat(folder / f"part{index}", kind, share)
+        return keys, docs
+    if kind == "ids.mds":
+        writers.mds(folder, [list(map(writers.mds_array, share)) for share in shares], "ndarray:int32")
+        return keys, docs
+    if kind.startswith("mds"):
+        writers.mds(folder, [list(map(bytes, share)) for share in shares], compression=kind[4:] or None)
+        shares = []
     for index, share in enumerate(shares):
         name = f"web-train.tfrecord-{index:05d}-of-{files:05d}" if kind == "tfds" else f"part{index}.{kind}"
         cells = list(map(as_text, share)) if is_text else share
-        _write_file(folder / name.replace(".hf", ".jsonl"), kind.removeprefix("ids."), cells)
+        write_file(folder / name.replace(".hf", ".jsonl"), kind.removeprefix("ids."), cells)
     return keys, [[BOS, *ids, EOS] for ids in docs] if is_text else docs
 
 
-def _write_file(path, kind, cells):
+def _write_flat(stem, kind, docs):
+    if kind == "nanogpt":
+        stem.with_suffix(".bin").write_bytes(writers.flat(docs))
+    elif kind == "llmc":
+        writers.llmc(stem.with_suffix(".bin"), sum(docs, []))
+    elif kind == "npy":
+        np.save(stem, np.concatenate(docs))
+    elif kind == "dolma":
+        writers.dolma(stem.with_suffix(".npy"), docs)
+    else:
+        writers.datatrove(stem.with_suffix(".ds"), docs)
+
+
+def write_file(path, kind, cells):
     lines = "".join(json.dumps({"id": number, "text": cell}) + "\n" for number, cell in enumerate(cells)).encode()
     if kind in ("jsonl", "hf", "text"):
         path.write_bytes(cells[0].encode() if kind == "text" else lines)
@@ -109,6 +141,12 @@ def _write_file(path, kind, cells):
         for cell in cells:
             writer.write(example(cell))
         writer.close()
+    elif kind == "json":
+        path.write_text(json.dumps([{"text": cell} for cell in cells]))
+    elif kind in ("arrow", "feather"):
+        writers.arrow(path, {"text": cells}, footer=kind == "feather")
+    elif kind.startswith("tar"):
+        writers.tar(path, [(f"{number}.txt", cell.encode()) for number, cell in enumerate(cells)])
     elif kind == "megatron":
         write_megatron(path, cells)
     else:

@@ -4,7 +4,7 @@ import contextlib
 import fcntl
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ _PLAIN_FORMAT = 1
 _MASKED_FORMAT = 2  # Has a loss mask as well.
 _BOUND = np.dtype("<i8")
 _COMMIT_TOKENS = 2**22  # An interrupted build loses no more than this.
+_PART_TOKENS = 2**20
 
 Ledger = dict[str, Any]  # The content of ledger.json, which says how much of the other files is valid.
 
@@ -135,13 +136,13 @@ class TokenCache:
             ledger = ledger | {"format": _MASKED_FORMAT}
             self._start_mask(ledger["tokens"])
         ids = [document.tokens for document in documents]
-        tokens = np.concatenate([*ids, []], dtype=self._dtype, casting="unsafe")
-        _append(self._tokens_file, tokens)
-        _append(self._bounds_file, ledger["tokens"] + np.cumsum([len(each) for each in ids], dtype=_BOUND))
+        sizes = [len(each) for each in ids]
+        _append(self._tokens_file, (part.astype(self._dtype) for each in ids for part in _in_parts(each)))
+        _append(self._bounds_file, [ledger["tokens"] + np.cumsum(sizes, dtype=_BOUND)])
         if ledger["format"] == _MASKED_FORMAT:
-            _append(self._mask_file, joined_loss_mask(documents))
+            _append(self._mask_file, [joined_loss_mask(documents)])
 
-        ledger = ledger | {"tokens": ledger["tokens"] + len(tokens), "documents": ledger["documents"] + len(documents)}
+        ledger = ledger | {"tokens": ledger["tokens"] + sum(sizes), "documents": ledger["documents"] + len(documents)}
         draft = self.folder / "ledger.tmp"
         draft.write_text(json.dumps(ledger))
         draft.replace(self._ledger_file)
@@ -188,9 +189,15 @@ def _mapped(path: Path, dtype: np.dtype, count: int) -> np.ndarray:
     return np.asarray(np.memmap(path, dtype, "r", shape=(count,)))
 
 
-def _append(path: Path, values: np.ndarray) -> None:
-    with open(path, "ab") as file:
-        file.write(values.tobytes())
+def _in_parts(ids: Any) -> Iterator[np.ndarray]:
+    """Yields a document's ids, which need not be in memory."""
+    for start in range(0, len(ids), _PART_TOKENS):
+        yield ids[start : start + _PART_TOKENS]
+
+
+def _append(path: Path, arrays: Iterable[np.ndarray]) -> None:
+    with open(path, "ab", buffering=2**20) as file:
+        file.writelines(values.tobytes() for values in arrays)
         file.flush()
         os.fsync(file.fileno())
 

@@ -15,13 +15,14 @@ from MaxText.data.corpus.files import File, content_digest
 from MaxText.data.corpus.holdout import Holdout
 from MaxText.data.formats import table
 from MaxText.data.formats.records import Columns, Cursor, Part, Record
-from MaxText.data.order.packing import check_ids
+from MaxText.data.formats.text import LongText
+from MaxText.data.order.packing import TokenShard, check_ids
 from MaxText.data.order.permutation import hash_seed, shuffled
 from MaxText.errors import Refusal
 
 _MIN_BLOCK = 2**18  # Bytes of a file that are read in order, where the file allows jumps.
 _BLOCKS = 4096  # Of one stream's share, at most.
-_LARGE_TEXT = 1 / 20  # A text file with more of its corpus than this is split by a holdout.
+_LARGE_DOCUMENT = 1 / 20  # A file of one document with more of its corpus than this is split by a holdout.
 
 
 class Position(NamedTuple):
@@ -36,7 +37,7 @@ class Position(NamedTuple):
 class Entry(NamedTuple):
     """The content of one record, as read."""
 
-    content: str | list[Document]  # A text, or the documents of a record of ids.
+    content: str | LongText | list[Document]  # A text, or the documents of a record of ids.
     after: Position
     progress: float  # In epochs.
 
@@ -73,8 +74,7 @@ class Corpus:
         """A hash of the content, wherever it lies."""
         if self.known_digest:
             return self.known_digest
-        indexes = [file.detail for file in self.files if file.format == "megatron"]
-        digest = content_digest([*self.files, *indexes])
+        digest = content_digest([*self.files, *(side for file in self.files for side in file.side_files)])
         # A slice, or another version of a plug-in's reader, gives other records from the same bytes.
         readings = [(file.records, table.reader_version(file)) for file in self.files]
         if all(reading == (None, None) for reading in readings):
@@ -117,6 +117,16 @@ class Corpus:
                 yield entry
             if empty_epochs > streams:  # Every share has been tried.
                 raise self.empty()
+
+    def token_shard(self, file: File) -> TokenShard:
+        """Returns the documents of a token file that are on this side of the holdout."""
+        shard = table.open_tokens(file)
+        if not self.holdout:
+            return shard
+        if self._is_cut(file):
+            kept = self.holdout.cut(len(shard.tokens))
+            return shard._replace(bounds=np.array([kept.start, kept.stop]))
+        return shard._replace(keeps=functools.partial(self.holdout.keeps_stored, file.size))
 
     def empty(self) -> Refusal:
         """Returns the refusal for a corpus that has nothing to learn from."""
@@ -168,20 +178,25 @@ class Corpus:
     def _file_orders(self) -> dict[int | None, tuple[list[File], list[int]]]:
         return {}
 
-    def _content(self, file: File, record: Record) -> str | list[Document]:
+    def _is_cut(self, file: File) -> bool:
+        """Returns whether a holdout takes the end of the file, which is one document."""
+        return table.is_one_document(file) and file.size > _LARGE_DOCUMENT * self.size
+
+    def _content(self, file: File, record: Record) -> str | LongText | list[Document]:
         """Returns a record's content. It is empty if it has no tokens, or is on the other side of the holdout."""
         try:
             return self._text(file, record) if self.is_text else self._documents(file, record)
         except Refusal as refusal:
             raise Refusal(f"{table.place(file, record.after)}{refusal}") from None
 
-    def _text(self, file: File, record: Record) -> str:
-        text = as_text(record.cells[0])
+    def _text(self, file: File, record: Record) -> str | LongText:
+        cell = record.cells[0]
+        text = cell if isinstance(cell, LongText) else as_text(cell)
         if not self.holdout:
             return text
-        if file.format == "text" and file.size > _LARGE_TEXT * self.size:
-            return self.holdout.cut(text)
-        return text if self.holdout.keeps(text.encode()) else ""
+        if self._is_cut(file):
+            return text[self.holdout.cut(len(text))]
+        return text if self.holdout.keeps_text(text) else ""
 
     def _documents(self, file: File, record: Record) -> list[Document]:
         documents = as_documents(record.cells)
@@ -189,6 +204,8 @@ class Corpus:
             check_ids(document.tokens, self.vocab_size, "")
         if not self.holdout:
             return documents
+        if table.is_token_file(file) and self._is_cut(file):
+            return [document.part(self.holdout.cut(len(document.tokens))) for document in documents]
         if table.is_token_file(file):
             return documents if self.holdout.keeps_stored(file.size, np.array([record.after.offset]))[0] else []
         return [document for document in documents if self.holdout.keeps(document.tokens.tobytes())]

@@ -22,8 +22,11 @@ _NO_LABEL = -100  # In `labels`, a token that has no loss.
 class Document(NamedTuple):
     """The tokens of one document."""
 
-    tokens: np.ndarray  # Integers, [size].
+    tokens: Any  # Integers, [size]: an array, or for a long text anything with a length and slices.
     loss_mask: np.ndarray | None = None  # bool [size], true where a token has a loss as a target. None: all have.
+
+    def part(self, span: slice) -> "Document":
+        return Document(self.tokens[span], None if self.loss_mask is None else self.loss_mask[span])
 
 
 def joined_loss_mask(documents: Sequence[Document]) -> np.ndarray:
@@ -32,19 +35,17 @@ def joined_loss_mask(documents: Sequence[Document]) -> np.ndarray:
     return np.concatenate([np.empty(0, bool), *masks])
 
 
-def as_text(cell: Any) -> str:
+def as_text(cell: Any, is_in_list: bool = False) -> str:
     """Returns a cell's text. A list of texts is joined by line breaks."""
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):  # Data frames write an empty cell as NaN.
         return ""
     try:
         if isinstance(cell, list):
-            cell = "\n".join(as_text(item) for item in cell if item is not None)
+            cell = "\n".join(as_text(item, is_in_list=True) for item in cell if item is not None)
         elif isinstance(cell, bytes):
             cell = cell.decode()
         elif not isinstance(cell, str):
-            raise Refusal(
-                f" holds {cell!r:.40}, not text. For token ids, set tokenize_train_data (or _eval_) to false."
-            )
+            raise _not_text(cell, is_in_list)
         elif not cell.isascii():
             cell.encode()
     except UnicodeDecodeError:
@@ -56,12 +57,24 @@ def as_text(cell: Any) -> str:
     return cell
 
 
+def _not_text(cell: Any, is_in_list: bool) -> Refusal:
+    if isinstance(cell, np.ndarray) or (is_in_list and isinstance(cell, int)):
+        fix = "For token ids, set tokenize_train_data (or _eval_) to false."
+    elif isinstance(cell, dict):
+        fix = "Nested objects are not read: give each document a record, with its text in a column."
+    else:
+        fix = "Write it as a string, or set train_data_columns (or eval_) to another column."
+    return Refusal(f" holds {cell!r:.40}, not text. {fix}")
+
+
 def as_documents(cells: Sequence[Any]) -> list[Document]:
     """Returns the documents of a record of token ids. Its cells are the ids, and then the `ID_COLUMNS`."""
     ids_cell, cu_seqlens, attention_mask, labels, loss_mask = cells
     ids = _integers(ids_cell)
     if ids is None:
-        raise Refusal(f" holds {ids_cell!r:.40}, not token ids. For text, set tokenize_train_data (or _eval_) to true.")
+        is_text = isinstance(ids_cell, str | bytes) or (isinstance(ids_cell, list) and isinstance(ids_cell[0], str))
+        fix = "For text, set tokenize_train_data (or _eval_) to true." if is_text else "Write a flat list of integers."
+        raise Refusal(f" holds {ids_cell!r:.40}, not token ids. {fix}")
     is_real = _flags(attention_mask, "attention_mask", len(ids))
     has_loss = _both(_labelled(labels, ids), _flags(loss_mask, "loss_mask", len(ids)))
 

@@ -1,16 +1,21 @@
 """A data file, and the digest by which a set of them is recognised."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+import mmap
+import os
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from MaxText import storage
+from MaxText.errors import Refusal
 
 _HASHED_WHOLE = 2**29  # Bytes of a corpus. Hashing this many on a local disk takes a fraction of a second.
+_NAMED_FILES = 8
 _SAMPLED_FILES = 16
 _SAMPLE_BYTES = 2**16
 _FETCHED_ITEMS = 2**14  # The fewest that are asked of a bucket at a time.
@@ -27,6 +32,9 @@ class File:
     detail: Any = None  # What the format's reader needs besides the path.
     encoding: str = dataclasses.field(default="", repr=False)  # Of a file of text. Empty if it is to be detected.
     records: range | None = dataclasses.field(default=None, repr=False)  # The records that count, if not all do.
+    side_files: tuple["File", ...] = dataclasses.field(default=(), repr=False)  # Such as its index.
+    # What else decides its records, where its name and bytes do not. It is part of the corpus's digest.
+    reading: str = dataclasses.field(default="", repr=False)
 
     @classmethod
     def at(cls, path: str, info: storage.FileInfo | None = None) -> "File":
@@ -35,8 +43,36 @@ class File:
         return cls(path, size, version=str(version))
 
     @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
+    @property
     def remote(self) -> bool:
         return storage.is_remote(self.path)
+
+    def head(self, size: int) -> bytes:
+        """Returns the first `size` bytes as they are stored, or all if there are fewer."""
+        return storage.read_range(self.path, 0, min(size, self.size)) if self.size else b""
+
+
+class Listing:
+    """The files that a glob or folder matched, and the way to those beside them, which it may not have matched."""
+
+    def __init__(self, files: Sequence[File]) -> None:
+        self.files = list(files)
+        self._matched = {file.path: file for file in files}
+        self._others: dict[str, File | None] = {}
+
+    def __contains__(self, path: str) -> bool:
+        return path in self._matched
+
+    def find(self, path: str) -> File | None:
+        """Returns the file at a path, if there is one."""
+        if path in self._matched:
+            return self._matched[path]
+        if path not in self._others:
+            self._others[path] = File.at(path) if storage.is_file(path) else None
+        return self._others[path]
 
 
 class StoredArray:
@@ -73,7 +109,38 @@ class StoredArray:
 
 @functools.lru_cache(256)  # Each map holds a file descriptor, and a corpus may have thousands of files.
 def _mapped(path: str, version: str, dtype: np.dtype, offset: int, count: int) -> np.ndarray:
-    return np.asarray(np.memmap(path, dtype, "r", offset, (count,))) if count else np.empty(0, dtype)
+    if not count:
+        return np.empty(0, dtype)
+    with open(path, "rb", buffering=0) as file:  # np.memmap takes several times as long to open a file.
+        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype, count, offset)
+
+
+def write_once(path: str, blocks: Iterable[bytes]) -> File:
+    """Returns a file under `token_cache_dir`, after writing it if it is not there. Several hosts may do so at once."""
+    if os.path.exists(path):
+        return File.at(path)
+    folder = os.path.dirname(path)
+    draft = f"{path}.{os.urandom(8).hex()}"
+    try:
+        os.makedirs(folder, exist_ok=True)
+        with open(draft, "wb") as file:
+            file.writelines(blocks)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    except OSError as error:
+        raise Refusal(f"{folder} cannot be written: {error.strerror}. Set token_cache_dir to another.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            os.remove(draft)
+    return File.at(path)
+
+
+def named(files: Sequence[File], root: int | None = None) -> str:
+    """Returns the first few names of some files, for a message. With `root`, their paths from that character on."""
+    names = sorted({file.name if root is None else file.path[root:] for file in files})
+    more = f" and {len(names) - _NAMED_FILES:,} more" if len(names) > _NAMED_FILES else ""
+    return ", ".join(names[:_NAMED_FILES]) + more
 
 
 def content_digest(files: Sequence[File]) -> str:

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import xxhash
 
+from MaxText.data.formats.text import LongText
 from MaxText.data.order.permutation import hash_seed
 
 
@@ -18,8 +19,16 @@ class Holdout:
 
     def keeps(self, content: bytes) -> bool:
         """Returns whether a document is on this side. Its content decides, so all its copies land together."""
-        is_held_out = xxhash.xxh3_64_intdigest(content, hash_seed(self.seed)) < self.fraction * 2**64
-        return is_held_out == self.held
+        return self._keeps_hash(xxhash.xxh3_64_intdigest(content, hash_seed(self.seed)))
+
+    def keeps_text(self, text: str | LongText) -> bool:
+        """Returns what `keeps` does for the text's UTF-8."""
+        if isinstance(text, str):
+            return self.keeps(text.encode())
+        digest = xxhash.xxh3_64(seed=hash_seed(self.seed))
+        for block in text.blocks():
+            digest.update(block.encode())
+        return self._keeps_hash(digest.intdigest())
 
     def keeps_stored(self, salt: int, starts: np.ndarray) -> np.ndarray:
         """Returns which documents of a token file are on this side, as bool [documents].
@@ -31,7 +40,11 @@ class Holdout:
         is_held_out = hashed < np.uint64(self.fraction * 2**64)
         return is_held_out == self.held
 
-    def cut(self, text: str) -> str:
-        """Returns this side of a text that is too large a part of its corpus to be held out whole."""
-        split = len(text) - round(len(text) * self.fraction)
-        return text[split:] if self.held else text[:split]
+    def cut(self, size: int) -> slice:
+        """Returns this side of a document that is too large a part of its corpus to be held out whole."""
+        split = size - round(size * self.fraction)
+        return slice(split, size) if self.held else slice(0, split)
+
+    def _keeps_hash(self, hashed: int) -> bool:
+        is_held_out = hashed < self.fraction * 2**64
+        return is_held_out == self.held

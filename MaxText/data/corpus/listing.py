@@ -1,43 +1,44 @@
 """From globs and folders to files, each with its format."""
 
-import dataclasses
 import os
 import re
 import sysconfig
 
-from MaxText import console, storage
-from MaxText.data.corpus.files import File
-from MaxText.data.formats import litdata, megatron, table
+from MaxText import storage
+from MaxText.data.corpus import recognition, splits
+from MaxText.data.corpus.files import File, Listing
+from MaxText.data.corpus.recognition import Hints
+from MaxText.data.corpus.splits import WantedSplit
+from MaxText.data.formats import table, tfds
 from MaxText.errors import Refusal
 
-# Files that describe the data in a folder, and are no part of it.
-_METADATA = re.compile(
-    r"_.*|(readme|licen[cs]e)(\.(md|txt|rst))?|(dataset_infos?|features|state)\.json|.*\.(crc|md5|sha256)",
-    re.IGNORECASE,
-)
+_NO_HINTS = Hints()
+_EVERY_SPLIT = WantedSplit()
 
 
-def find_files(patterns: str, key: str, file_type: str = "auto") -> list[File]:
+def find_files(patterns: str, key: str, hints: Hints = _NO_HINTS, split: WantedSplit = _EVERY_SPLIT) -> list[File]:
     """Expands globs and folders, separated by commas, in a fixed order. A file that is named twice counts once.
 
-    `key` is the key that holds the patterns, for messages.
+    `key` is the key that holds the patterns, for messages. Each pattern is judged by itself, so a file that is listed
+    by its name is always read.
     """
-    table.check_file_type(file_type)
+    table.check_file_type(hints.file_type)
     listed = [patterns] if os.path.exists(patterns) else [pattern.strip() for pattern in patterns.split(",")]
     files: dict[str, File] = {}
     for pattern in filter(None, listed):
-        for file in _matches(pattern, key, file_type):
+        for file in _matches(pattern, key, hints, split):
             files[file.path if file.remote else os.path.abspath(file.path)] = file
     if not files:
         raise Refusal(f"{key} names no file. Give a glob or a folder.")
     return list(files.values())
 
 
-def _matches(pattern: str, key: str, file_type: str) -> list[File]:
+def _matches(pattern: str, key: str, hints: Hints, split: WantedSplit) -> list[File]:
     pattern = os.path.expanduser(pattern.replace("{stdlib}", sysconfig.get_path("stdlib")))
     try:
         found = storage.find(pattern) or storage.find(f"{pattern}.bin")  # Megatron's files are named by their prefix.
-        files = _with_formats([File.at(path, info) for path, info in found.items()], file_type)
+        listing = Listing([File.at(path, info) for path, info in found.items() if not _is_hidden(path, pattern)])
+        files = recognition.data_files(listing, hints) if listing.files else []
     except Refusal:
         raise
     except Exception as error:  # Storage clients share no base class.
@@ -47,26 +48,12 @@ def _matches(pattern: str, key: str, file_type: str) -> list[File]:
         is_relative = not storage.is_remote(pattern) and not os.path.isabs(pattern)
         where = f" (from {os.getcwd()})" if is_relative else ""
         raise Refusal(f"{key}: no file matches {pattern}{where}. Check the path.")
+    files = splits.choose(files, listing, split, pattern)
+    tfds.warn_of_copies(files, pattern)
     return files
 
 
-def _with_formats(files: list[File], file_type: str) -> list[File]:
-    if file_type == "litdata" or (file_type == "auto" and any(map(litdata.is_litdata, files))):
-        return litdata.chunks(files)
-    files = [
-        dataclasses.replace(file, format=table.format_of(file.path) if file_type == "auto" else file_type)
-        for file in files
-    ]
-    files = _without_metadata(files)
-    prefixes = sorted({os.path.splitext(file.path)[0] for file in files if file.format == "megatron"})
-    return [file for file in files if file.format != "megatron"] + [megatron.find(prefix) for prefix in prefixes]
-
-
-def _without_metadata(files: list[File]) -> list[File]:
-    data = [file for file in files if not _METADATA.fullmatch(os.path.basename(file.path))]
-    # Among plain texts, a README is as good a text as any.
-    if len(data) == len(files) or all(file.format == "text" for file in data):
-        return files
-    names = sorted({os.path.basename(file.path) for file in set(files) - set(data)})
-    console.say(f"data: not read, since they only describe the data: {', '.join(names[:8])}")
-    return data
+def _is_hidden(path: str, pattern: str) -> bool:
+    """A bucket's listing goes into hidden folders, such as .git and TFDS's .config. A disk's does not."""
+    fixed_start = re.split(r"[*?[]", pattern)[0].rstrip("/")
+    return storage.is_remote(path) and "/." in path[len(fixed_start) :] and "/." not in pattern[len(fixed_start) :]

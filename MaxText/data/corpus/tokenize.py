@@ -5,21 +5,23 @@ import dataclasses
 import functools
 import random
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import xxhash
 
-from MaxText import tokenizer
+from MaxText import console, tokenizer
 from MaxText.data import grain_ops
 from MaxText.data.corpus.corpus import Corpus, Entry, Position
 from MaxText.data.corpus.documents import Document
+from MaxText.data.formats.text import LongText
 from MaxText.data.order.permutation import hash_seed
+from MaxText.data.scratch import ScratchIds
 from MaxText.errors import Refusal
 from MaxText.pyconfig.sections.data import TokenizerKeys
 from MaxText.tokenizer import Tokenizer
 from MaxText.tokenizer.dropout import MergeDropout
-from MaxText.tokenizer.long_text import encode_in_parts
+from MaxText.tokenizer.long_text import encode_blocks, encode_in_parts
 from MaxText.tokenizer.prepared import PreparedTokenizer
 from MaxText.tokenizer.superset import SupersetTokenizer
 
@@ -27,6 +29,8 @@ from MaxText.tokenizer.superset import SupersetTokenizer
 _CHUNK_CHARS = 2**15
 _CHUNK_ENTRIES = 256
 _CHUNKS_PER_WORKER = 8  # That are read at a time, where threads share the tokenizing.
+_MARK_CHARS = 64  # Enough for the name of BOS or EOS.
+_NO_IDS = np.empty(0, np.int32)
 
 
 class TokenizedEntry(NamedTuple):
@@ -71,14 +75,13 @@ class Encoder:
             described["routing"] = [self._own_member(corpus), self.keys.suitable_tokenizer_probability, self.seed]
         return described | {"tokenizer": self.digest}
 
-    def encode(self, corpus: Corpus, entries: Sequence[Entry]) -> list[np.ndarray]:
+    def encode(self, corpus: Corpus, entries: Sequence[Entry]) -> list[np.ndarray | ScratchIds]:
         """Returns the ids of each entry's text, as int32 [size]."""
-        texts = [str(entry.content) for entry in entries]
         if not self.superset and not self.keys.tokenizer_dropout:
-            encode = functools.partial(encode_in_parts, self.tokenizer.inner.encode)
-            return [self._with_bos_and_eos(ids) for ids in self.tokenizer.encode_with(encode, texts)]
+            return self._encode_plainly([entry.content for entry in entries])
+        texts = [str(entry.content) for entry in entries]
         own_member = self._own_member(corpus)
-        encoded = []
+        encoded: list[np.ndarray | ScratchIds] = []
         for text, entry in zip(texts, entries, strict=True):
             # The draws depend on the text and its place alone, so a resumed run repeats them.
             draws = random.Random(xxhash.xxh3_64_intdigest(text.encode(), hash_seed(self.seed, *entry.after)))
@@ -86,10 +89,14 @@ class Encoder:
                 member = own_member
             else:
                 member = int(draws.random() * len(self._members))
-            encoded.append(self.encode_one(text, member, draws.getrandbits(64)))
+            encoded.append(self._with_bos_and_eos(self._ids(text, member, draws.getrandbits(64)), text))
         return encoded
 
     def encode_one(self, text: str, member: int, seed: int) -> np.ndarray:
+        """Returns a text's ids as lingua makes them: with BOS and EOS, even if the text has its own."""
+        return np.concatenate((self._bos, self._ids(text, member, seed), self._eos))
+
+    def _ids(self, text: str, member: int, seed: int) -> np.ndarray:
         """Returns a text's ids from one member of a superset, or else from member 0. `seed` decides the dropout."""
 
         def encode(texts: Sequence[str]) -> list[np.ndarray]:
@@ -98,10 +105,55 @@ class Encoder:
                 encoded = [self._dropouts[member](ids, seed + index) for index, ids in enumerate(encoded)]
             return [self.superset.mapped(member, ids) for ids in encoded] if self.superset else encoded
 
-        return self._with_bos_and_eos(self.tokenizer.encode_with(encode, [text])[0])
+        return self.tokenizer.encode_with(encode, [text])[0]
 
-    def _with_bos_and_eos(self, ids: np.ndarray) -> np.ndarray:
-        return np.concatenate((self._bos, ids, self._eos))
+    def _encode_plainly(self, contents: Sequence[Any]) -> list[np.ndarray | ScratchIds]:
+        encode = functools.partial(encode_in_parts, self.tokenizer.inner.encode)
+        encoded = iter(self.tokenizer.encode_with(encode, [text for text in contents if isinstance(text, str)]))
+        return [
+            self._with_bos_and_eos(next(encoded), text) if isinstance(text, str) else ScratchIds(self._long_ids(text))
+            for text in contents
+        ]
+
+    def _long_ids(self, text: LongText) -> Iterator[np.ndarray]:
+        parts = encode_blocks(self.tokenizer.encode, text.blocks())
+        ids = next(parts)
+        yield self._bos_before(ids, str(text[:_MARK_CHARS]))
+        yield ids
+        for ids in parts:
+            yield ids
+        yield self._eos_after(ids, str(text[-_MARK_CHARS:]))
+
+    def _with_bos_and_eos(self, ids: np.ndarray, text: str) -> np.ndarray:
+        return np.concatenate((self._bos_before(ids, text), ids, self._eos_after(ids, text)))
+
+    def _bos_before(self, ids: np.ndarray, text: str) -> np.ndarray:
+        """Returns BOS, unless it is not wanted or the text has brought it."""
+        if self.keys.add_bos and len(ids):
+            if ids[0] == self.tokenizer.bos_id:
+                console.warn_once("Texts that begin with BOS already get no second one.")
+                return _NO_IDS
+            if text.startswith(self._bos_names):
+                _warn_of_literal("begin", "BOS", self._bos_names[0])
+        return self._bos
+
+    def _eos_after(self, ids: np.ndarray, text: str) -> np.ndarray:
+        """Returns EOS, unless it is not wanted or the text has brought it."""
+        if self.keys.add_eos and len(ids):
+            if ids[-1] == self.tokenizer.eos_id:
+                console.warn_once("Texts that end with EOS already get no second one.")
+                return _NO_IDS
+            if text.endswith(self._eos_names):
+                _warn_of_literal("end", "EOS", self._eos_names[0])
+        return self._eos
+
+    @functools.cached_property
+    def _bos_names(self) -> tuple[str, ...]:
+        return tuple(name for name, token in self.tokenizer.specials().items() if token == self.tokenizer.bos_id)
+
+    @functools.cached_property
+    def _eos_names(self) -> tuple[str, ...]:
+        return tuple(name for name, token in self.tokenizer.specials().items() if token == self.tokenizer.eos_id)
 
     def _own_member(self, corpus: Corpus) -> int | None:
         return self.superset.names.index(corpus.member) if self.superset and corpus.member else None
@@ -121,6 +173,13 @@ class Encoder:
     @functools.cached_property
     def _dropouts(self) -> list[MergeDropout]:
         return [MergeDropout(member, self.keys.tokenizer_dropout) for member in self._members]
+
+
+def _warn_of_literal(verb: str, role: str, name: str) -> None:
+    console.warn_once(
+        f"Some texts {verb} with {name}, which this tokenizer reads as plain text, and get {role} as well. "
+        f"List '{name}={name}' in special_markers to make it that token."
+    )
 
 
 def tokenize_entries(

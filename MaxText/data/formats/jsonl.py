@@ -1,6 +1,5 @@
 """JSON, where an object is a document: one on each line, or those of an array."""
 
-import codecs
 import functools
 import itertools
 import json
@@ -8,33 +7,69 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from MaxText.data.corpus.files import File
 from MaxText.data.formats import decoding
 from MaxText.data.formats.decoding import TextFile
-from MaxText.data.formats.records import Columns, Cursor, Part, Record, too_large
+from MaxText.data.formats.records import MAX_RECORD_BYTES, Columns, Cursor, Part, Record, too_large
 from MaxText.errors import Refusal
 
-_ARRAY = re.compile(rb"\s*\[\s*[{\]]")
+_ARRAY = re.compile(rb'\s*\[\s*[{"\]]')
 _INDENTED_OBJECT = re.compile(rb"\s*\{[ \t]*[\r\n]")
-_SEPARATORS = re.compile(r"[\s,]*")
+_SEPARATORS = re.compile(r"[\s,\x1a]*")
 _DECODER = json.JSONDecoder(strict=False)  # It takes a raw tab in a string, and NaN, as people and pandas write them.
+_LONGEST_WORD = 16  # Of JSON, such as -Infinity or the escapes of one character.
 
 
 def read(part: Part, columns: Columns, cursor: Cursor) -> Iterator[Record]:
     file = part.file
+    if file.reading:  # Its content made it JSON, and not its name.
+        columns = columns._replace(other_fix="; grain_file_type=text would train on the file as it stands")
     with decoding.open_text(file.path, file.encoding) as text:
-        has_lines = not _ARRAY.match(text.head) and not _INDENTED_OBJECT.match(text.head)
         by_range = False
-        if not decoding.COMPRESSED_NAME.search(file.path):
-            by_range = has_lines and text.has_random_access
+        if file.format == "jsonl" and not decoding.COMPRESSED_NAME.search(file.path):
+            by_range = has_lines(text) and text.has_random_access
             if not by_range:  # Its name promised random access, so it has many parts. The first one takes it all.
                 if part.start:
                     return
-                part = Part(file, 0, file.size)
-        if has_lines:
+                yield from _all_in_first_part(text, part, columns, cursor)
+                return
+        if has_lines(text):
             yield from _read_lines(text, part, columns, cursor, by_range)
         else:
             yield from _read_values(text, part, columns, cursor)
+
+
+def has_lines(text: TextFile) -> bool:
+    """Returns whether each record is a line, and not a part of an array or spread over several."""
+    return not _ARRAY.match(text.head) and not _INDENTED_OBJECT.match(text.head)
+
+
+def values(text: TextFile) -> Iterator[tuple[Any, int]]:
+    """Yields the values of an array, or those that follow each other, each with about the offset after it.
+
+    ijson would refuse files that Python's own writer makes, with NaN or half a surrogate pair in some other column.
+    """
+    window = _Window(text)
+    is_array = window.next_character() == "["
+    if is_array:
+        window.start += 1
+    while (character := window.next_character()) and not (is_array and character == "]"):
+        yield window.next_value(), window.offset
+    if is_array:
+        if not character:
+            raise Refusal(f"{text.path} opens a JSON array that is never closed. It may have been cut short.")
+        window.start += 1
+        if window.next_character():
+            raise Refusal(f"{window.place(window.start)} goes on after the JSON array. Put an object on each line.")
+
+
+def _all_in_first_part(text: TextFile, part: Part, columns: Columns, cursor: Cursor) -> Iterator[Record]:
+    whole = Part(part.file, 0, part.file.size)
+    if has_lines(text):
+        records = _read_lines(text, whole, columns, cursor, by_range=False)
+    else:
+        records = _read_values(text, whole, columns, cursor)
+    for record in records:
+        yield record._replace(progress=record.progress * part.size / whole.size)
 
 
 def _read_lines(text: TextFile, part: Part, columns: Columns, cursor: Cursor, by_range: bool) -> Iterator[Record]:
@@ -44,6 +79,7 @@ def _read_lines(text: TextFile, part: Part, columns: Columns, cursor: Cursor, by
         next(lines, None)  # The rest of the line before.
     else:
         lines = text.lines(cursor.offset)
+    total = 0 if by_range else text.size(part.file)
 
     def place() -> str:
         return text.place(text.offset)
@@ -59,57 +95,77 @@ def _read_lines(text: TextFile, part: Part, columns: Columns, cursor: Cursor, by
         try:
             row = _DECODER.decode(content)
         except json.JSONDecodeError as error:
-            raise Refusal(f"{place()} is not JSON: {error.msg}, column {error.colno}. Mend or remove it.") from None
+            cause = f"{error.msg}, column {error.colno}"
+            raise Refusal(f"{place()} is not JSON: {cause}. Mend or remove it{columns.other_fix}.") from None
         except (ValueError, RecursionError):
             raise Refusal(f"{place()} has a value too large or too deep. Mend or remove it.") from None
-        progress = text.offset / part.file.size if by_range else 0.0
+        progress = text.offset / part.file.size if by_range else part.progress_at(text.offset, total)
         yield Record(columns.cells_of(row, place), Cursor(text.offset, number + 1), progress)
 
 
 def _read_values(text: TextFile, part: Part, columns: Columns, cursor: Cursor) -> Iterator[Record]:
-    """Yields the objects of an array, or indented ones that follow each other. A position is a count of them."""
-    content = text.whole_if_small()
-    if content is not None:
-        rows = _values(content, text.path)
-    elif _ARRAY.match(text.head):
-        rows = _values_of_large_array(part.file)
-    else:
-        raise too_large(text.path)
-    for number, row in enumerate(itertools.islice(rows, cursor.number, None), cursor.number):
+    """Yields the records that are no lines. A position is a count of them."""
+    total = text.size(part.file)
+    for number, (row, offset) in enumerate(itertools.islice(values(text), cursor.number, None), cursor.number):
         if part.takes(number):
             place = functools.partial("{}, record {}".format, text.path, number + 1)
-            yield Record(columns.cells_of(row, place), Cursor(0, number + 1))
+            cells = columns.cells_of_item(row, place) if isinstance(row, str) else columns.cells_of(row, place)
+            yield Record(cells, Cursor(0, number + 1), part.progress_at(offset, total))
 
 
-def _values(content: str, path: str) -> Iterator[Any]:
-    """Yields the values of a text in memory. Unlike ijson, this takes NaN and a trailing comma, and names lines."""
-    content = content.rstrip()
-    if content.lstrip().startswith("["):
-        if not content.endswith("]"):
-            raise Refusal(f"{path} opens a JSON array that is never closed. It may have been cut short.")
-        content = content[:-1].replace("[", " ", 1)
-    end = 0
-    while (start := _SEPARATORS.match(content, end).end()) < len(content):  # type: ignore[union-attr]
-        try:
-            value, end = _DECODER.raw_decode(content, start)
-        except json.JSONDecodeError as error:
-            raise Refusal(f"{path}, line {error.lineno} is not JSON: {error.msg}. Mend it.") from None
-        yield value
+class _Window:
+    """The part of a JSON text that is in memory."""
 
+    def __init__(self, text: TextFile) -> None:
+        self.start = 0  # Of what has not been parsed.
+        self._text = text
+        self._blocks = text.blocks()
+        self._content = ""
+        self._characters_before = 0
+        self._lines_before = 0
 
-def _values_of_large_array(file: File) -> Iterator[Any]:
-    """Yields the values of an array of any size, which must be strict JSON in a form of Unicode."""
-    import ijson
+    @property
+    def offset(self) -> int:
+        """About the offset of `start` in the file's bytes."""
+        read = self._characters_before + len(self._content)
+        return self._text.offset * (self._characters_before + self.start) // read
 
-    count = 0
-    with decoding.open_text(file.path, file.encoding) as text:
-        blocks = iter(functools.partial(text.stream.read, 2**16), b"")
-        encoding = "utf-8-sig" if text.encoding == "utf-8" else text.encoding
-        utf8 = (block.encode() for block in codecs.iterdecode(blocks, encoding))
-        try:
-            for value in ijson.items(ijson.from_iter(utf8), "item", use_float=True):
-                count += 1
-                yield value
-        except ijson.JSONError as error:
-            cause = str(error).partition("\n")[0]
-            raise Refusal(f"{file.path} is not JSON after record {count}: {cause} Mend it, or use JSONL.") from None
+    def next_character(self) -> str:
+        """Moves past white space and commas. Returns the character there, or nothing at the end of the file."""
+        while True:
+            self.start = _SEPARATORS.match(self._content, self.start).end()  # type: ignore[union-attr]
+            if self.start < len(self._content) or not self._read_more():
+                return self._content[self.start : self.start + 1]
+
+    def next_value(self) -> Any:
+        while True:
+            try:
+                value, self.start = _DECODER.raw_decode(self._content, self.start)
+                return value
+            except json.JSONDecodeError as error:
+                may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self._content) - _LONGEST_WORD
+                place = self.place(error.pos)
+                if may_go_on and len(self._content) - self.start > MAX_RECORD_BYTES:
+                    raise too_large(self.place(self.start)) from None
+                if not may_go_on or not self._read_more():
+                    raise Refusal(f"{place} is not JSON: {error.msg.removesuffix(' starting at')}. Mend it.") from None
+
+    def place(self, index: int) -> str:
+        line = self._lines_before + self._content.count("\n", 0, index) + 1
+        return f"{self._text.path}, line {line}"
+
+    def _read_more(self) -> bool:
+        """At least doubles what is left to parse, up to the limit, so that a long record is parsed only a few times."""
+        left = self._content[self.start :]
+        added = []
+        size = len(left)
+        for block in self._blocks:
+            added.append(block)
+            size += len(block)
+            if size > min(2 * len(left), MAX_RECORD_BYTES):
+                break
+        self._characters_before += self.start
+        self._lines_before += self._content.count("\n", 0, self.start)
+        self._content = left + "".join(added)
+        self.start = 0
+        return size > len(left)

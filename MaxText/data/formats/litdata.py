@@ -4,19 +4,18 @@ A chunk is the number of its items, each item's offset in bytes and the end of t
 """
 
 import dataclasses
+import functools
 import json
 import os
 import re
-import shutil
-import tempfile
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
 from MaxText import storage
-from MaxText.data.corpus.files import File, StoredArray, content_digest
+from MaxText.data.corpus.files import File, Listing, StoredArray, content_digest, write_once
 from MaxText.data.formats import decoding
+from MaxText.data.formats.records import naming_faults
 from MaxText.data.order.packing import TokenShard
 from MaxText.errors import Refusal
 
@@ -30,27 +29,24 @@ _DTYPES = {  # By the index's data_format.
 
 
 def is_litdata(file: File) -> bool:
-    name = os.path.basename(file.path)
-    if name == _INDEX:
-        return b'"chunk' in storage.read_range(file.path, 0, min(file.size, 4096))
-    return bool(re.fullmatch(r"chunk-\d+-\d+(\.zstd)?\.bin", name))
+    if file.name == _INDEX:
+        return bool(re.search(rb'"chunk(s|_bytes|_size)"\s*:', file.head(2**12)))
+    return bool(re.fullmatch(r"chunk-\d+-\d+(\.zstd)?\.bin", file.name))
 
 
-def chunks(files: Sequence[File]) -> list[File]:
-    """Returns the chunks in the order of their index: all if the index is among `files`, else those that are."""
-    named = {file.path: file for file in files}
+def chunks(listing: Listing) -> list[File]:
+    """Returns the chunks in the order of their index: all if the index is listed, else those that are."""
     found = []
-    for folder in dict.fromkeys(os.path.dirname(file.path) for file in files if is_litdata(file)):
+    for folder in dict.fromkeys(os.path.dirname(file.path) for file in listing.files if is_litdata(file)):
         index = os.path.join(folder, _INDEX)
-        dtype, entries = _read_index(index)
-        for entry in entries:
-            path = os.path.join(folder, entry["filename"])
-            if path not in named and index not in named:
+        dtype, items_by_name = _read_index(index)
+        for name, items in items_by_name.items():
+            path = os.path.join(folder, name)
+            if path not in listing and index not in listing:
                 continue
-            if path not in named and not storage.is_file(path):
+            if not (file := listing.find(path)):
                 raise Refusal(f"{path} is in {index}, but is missing. Copy the whole folder.")
-            file = named.get(path) or File.at(path)
-            found.append(dataclasses.replace(file, format="litdata", detail=(dtype, entry["chunk_size"])))
+            found.append(dataclasses.replace(file, format="litdata", detail=(dtype, items)))
     return found
 
 
@@ -58,43 +54,43 @@ def decompressed(file: File, folder: str) -> File:
     """Returns a chunk that has random access. A compressed one is written into `folder` for that, once."""
     if not file.path.endswith(".zstd.bin"):
         return file
-    path = os.path.join(folder, f"{content_digest([file])}.bin")
-    if not os.path.exists(path):
-        os.makedirs(folder, exist_ok=True)
-        with (
-            decoding.open_decompressed(file.path) as (stream, _),
-            tempfile.NamedTemporaryFile(dir=folder, delete=False) as draft,
-        ):
-            shutil.copyfileobj(stream, draft)
-        os.replace(draft.name, path)
-    return dataclasses.replace(file, path=path, size=os.path.getsize(path))
+
+    def blocks() -> Iterator[bytes]:
+        with naming_faults(file.path), decoding.open_decompressed(file.path) as (stream, _):
+            yield from iter(functools.partial(stream.read, 2**20), b"")
+
+    unpacked = write_once(os.path.join(folder, f"{content_digest([file])}.bin"), blocks())
+    return dataclasses.replace(file, path=unpacked.path, size=unpacked.size)
 
 
 def open_tokens(file: File) -> TokenShard:
     dtype_name, items = file.detail
     dtype = np.dtype(dtype_name)
     header_size = 4 * (items + 2)
-    header = np.frombuffer(storage.read_range(file.path, 0, header_size).ljust(header_size), "<u4").astype(np.int64)
+    mismatch = Refusal(f"{file.path} is cut short, or does not match {_INDEX}. Copy the folder again.")
+    if items < 0 or header_size > file.size:
+        raise mismatch
+    header = np.frombuffer(file.head(header_size), "<u4").astype(np.int64)
     offsets = header[1:]
     spans_the_file = offsets[0] == header_size and offsets[-1] == file.size
     if header[0] != items or not spans_the_file or (np.diff(offsets) < 0).any():
-        raise Refusal(f"{file.path} is cut short, or does not match {_INDEX}. Copy the folder again.")
+        raise mismatch
     bounds = (offsets - header_size) // dtype.itemsize
     return TokenShard(StoredArray(file, dtype, header_size, int(bounds[-1])), bounds, name=file.path)
 
 
-def _read_index(path: str) -> tuple[str, list[dict[str, Any]]]:
-    """Returns the type of the tokens, and an entry for each chunk."""
+def _read_index(path: str) -> tuple[str, dict[str, int]]:
+    """Returns the type of the tokens, and each chunk's number of items by its name."""
     try:
         index = json.loads(storage.read_range(path))
         config = index["config"]
-        entries = index["chunks"]
+        items_by_name = {str(entry["filename"]): int(entry["chunk_size"]) for entry in index["chunks"]}
         dtype = _DTYPES.get(config["data_format"][0])
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, LookupError, TypeError):
         raise Refusal(f"{path} is missing, or is not LitData's index. Copy the whole folder.") from None
     if config.get("item_loader") != "TokensLoader" or config.get("encryption") or not dtype:
         raise Refusal(
             f"{path} has item_loader={config.get('item_loader')} and data_format={config['data_format']}. "
             "Only integer tokens are read, unencrypted: write them with item_loader=TokensLoader()."
         )
-    return dtype, entries
+    return dtype, items_by_name

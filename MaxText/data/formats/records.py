@@ -1,10 +1,12 @@
 """What the readers of all formats take and give."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from MaxText import storage
 from MaxText.data.corpus.files import File
 from MaxText.errors import Refusal
 
@@ -35,6 +37,12 @@ class Columns(NamedTuple):
     names: tuple[str, ...]
     key: str  # The key that names them, for messages.
     optional: tuple[str, ...] = ()  # Their cells follow the others.
+    other_fix: str = ""  # What else may help where a column is absent, as the end of a sentence.
+
+    @property
+    def hold_ids(self) -> bool:
+        """Whether token ids are wanted. Only those have optional columns."""
+        return bool(self.optional)
 
     def match(self, present: Iterable[str], place: str) -> list[str | None]:
         """Returns the file's own spelling of each column. Letter case and surrounding space do not matter."""
@@ -52,7 +60,7 @@ class Columns(NamedTuple):
     def absent(self, name: str, present: Sequence[str], place: str) -> Refusal:
         """Returns the refusal for a column that the file lacks."""
         listed = ", ".join(own[:40] for own in present[:30]) or "none"
-        return Refusal(f"{place} has no column {name}. Its columns: {listed}.\nSet {self.key}.")
+        return Refusal(f"{place} has no column {name}. Its columns: {listed}.\nSet {self.key}{self.other_fix}.")
 
     def cells_of(self, row: Any, place: Callable[[], str]) -> list[Any]:
         """Returns the cells of a row that is a dict. `place` may have to count lines, so only a fault calls it."""
@@ -103,6 +111,15 @@ class Part(NamedTuple):
         records = self._records(count)
         return (number - records.start) / len(records)
 
+    def progress_at(self, offset: int, total: int) -> float:
+        """Returns the progress of a reader that goes through all of the file, and is at `offset` of its `total`.
+
+        This part's records lie all over the file, so it is as far through its own bytes. A `total` of 0 is unknown.
+        """
+        if not total:
+            return 0.0
+        return (self.start + self.size * min(offset, total) / total) / self.file.size
+
     def takes(self, number: int) -> bool:
         """Returns whether a record is this part's, in a file that can only be read from its start."""
         if self.file.records is not None and number not in self.file.records:
@@ -125,6 +142,18 @@ def fold(name: str) -> str:
 
 def too_large(place: str) -> Refusal:
     return Refusal(f"{place} is over the limit of {MAX_RECORD_BYTES >> 20} MiB for one record. Split it into several.")
+
+
+@contextlib.contextmanager
+def naming_faults(path: str) -> Iterator[None]:
+    """Turns any error in reading a file into a refusal that names it."""
+    try:
+        yield
+    except Refusal:
+        raise
+    except Exception as error:  # Decompressors, storage clients and users' readers share no base class.
+        cause = f"{type(error).__name__}: {storage.reason(error)}"
+        raise Refusal(f"{path} cannot be read: {cause}. Copy it again, mend it, or leave it out.") from error
 
 
 def damaged(place: str) -> Refusal:

@@ -7,26 +7,31 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 
-from MaxText import storage
 from MaxText.data.corpus.files import File
 from MaxText.data.formats import (
     arrayrecord,
+    arrow,
     csv,
     dataset,
     decoding,
     hf,
     jsonl,
     litdata,
+    mds,
     megatron,
     parquet,
     plugin,
     text,
     tfds,
     tfrecord,
+    tokens,
+    webdataset,
 )
-from MaxText.data.formats.records import Columns, Cursor, Part, Record
+from MaxText.data.formats.records import MAX_RECORD_BYTES, Columns, Cursor, Part, Record, naming_faults
 from MaxText.data.order.packing import TokenShard
 from MaxText.errors import Refusal
+
+_SHARD_NUMBER = re.compile(r"-\d+-of-\d+$")
 
 
 class Access(enum.Enum):
@@ -61,7 +66,15 @@ def _read_tokens(
     count = len(shard.bounds) - 1
     for number in part.numbers(count, cursor):
         start, stop = shard.bounds[number : number + 2].tolist()
-        yield Record(columns.only(shard.tokens[start:stop]), Cursor(start, number + 1), (number + 1) / count)
+        if stop - start > MAX_RECORD_BYTES // 4:
+            raise Refusal(
+                f"{part.file.path} has a document of {stop - start:,} ids, which is too long for a mixture that is "
+                "streamed. Set token_cache=true, or token_file_separator."
+            )
+        cells = columns.only(shard.tokens[start:stop])
+        if shard.loss_mask is not None:
+            cells[1 + columns.optional.index("loss_mask")] = shard.loss_mask[start:stop]
+        yield Record(cells, Cursor(start, number + 1), (number + 1) / count)
 
 
 # The values of `grain_file_type`.
@@ -70,14 +83,19 @@ _FILE_FORMATS = {
     "jsonl": Format(jsonl.read, Access.RANDOM, r"\.(jsonl?|ndjson|jsonlines)$", is_text=True),
     "csv": Format(csv.read, Access.SEQUENTIAL, r"\.(csv|tsv|tab)$", is_text=True),
     "parquet": Format(parquet.read, Access.RANGES, r"\.(parquet|pq)$"),
+    "arrow": Format(arrow.read, Access.RANGES, r"\.(arrows?|feather)$"),
     "arrayrecord": Format(arrayrecord.read, Access.RANGES, r"[._]array_?record[^.]*$"),
     "tfrecord": Format(tfrecord.read, Access.SEQUENTIAL, r"[._]tfrec[^.]*$"),
-    "megatron": _token_format(megatron.open_tokens, Access.RANDOM, r"\.(bin|idx)$"),
+    "mds": Format(mds.read, Access.RANDOM),
+    "webdataset": Format(webdataset.read, Access.SEQUENTIAL, r"\.(tar|tgz)$"),
+    "tokens": _token_format(tokens.open_tokens, Access.RANDOM, r"\.(bin|npy|ds)$"),
+    "megatron": _token_format(megatron.open_tokens, Access.RANDOM, r"\.idx$"),
     "litdata": _token_format(litdata.open_tokens, Access.RANGES),
 }
-# What other keys, and `api.train`, name.
+# What other keys, `api.train` or a file's content name.
 _OTHER_FORMATS = {
     "hf": Format(hf.read, Access.SEQUENTIAL),
+    "json_stream": Format(jsonl.read, Access.SEQUENTIAL, is_text=True),  # JSON that is known to allow no jumps.
     "tfds_parquet": Format(tfds.read_parquet, Access.RANGES),
     "dataset": Format(dataset.read, Access.RANDOM),
 }
@@ -117,31 +135,44 @@ def check_file_type(file_type: str) -> None:
 def format_of(path: str) -> str:
     """Returns the format that a file's name suggests. A plug-in's suffixes come first, and any other name is text."""
     name = os.path.basename(path).lower()
+    bare = _SHARD_NUMBER.sub("", decoding.COMPRESSED_NAME.sub("", name))
+    bare = decoding.COMPRESSED_NAME.sub("", bare)
+    return _format_named(name, of_plugin=True) or _format_named(bare, of_plugin=False) or "text"
+
+
+def is_named_as_json(path: str) -> bool:
+    """Returns whether a file's name ends as that of JSON does, but for a suffix of compression."""
+    return bool(re.search(_FILE_FORMATS["jsonl"].file_names, decoding.COMPRESSED_NAME.sub("", path.lower())))
+
+
+def is_of_plugin(path: str) -> bool:
+    """Returns whether a plug-in has registered the suffix of a file's name."""
+    return bool(_format_named(os.path.basename(path).lower(), of_plugin=True))
+
+
+def _format_named(name: str, of_plugin: bool) -> str | None:
     for format_name, entry in _FILE_FORMATS.items():
-        if entry.version is not None and entry.file_names and re.search(entry.file_names, name):
+        if (entry.version is not None) == of_plugin and entry.file_names and re.search(entry.file_names, name):
             return format_name
-    name = decoding.COMPRESSED_NAME.sub("", name)
-    for format_name, entry in _FILE_FORMATS.items():
-        if entry.version is None and entry.file_names and re.search(entry.file_names, name):
-            return format_name
-    return "text"
+    return None
 
 
 def read(part: Part, columns: Columns, cursor: Cursor) -> Iterator[Record]:
     """Yields the records of a part of a file, from the cursor on. Any fault is refused with the file's name."""
-    try:
+    with naming_faults(part.file.path):
         yield from _entry(part.file).read(part, columns, cursor)
-    except Refusal:
-        raise
-    except Exception as error:  # Decompressors, storage clients and users' readers share no base class.
-        cause = f"{type(error).__name__}: {storage.reason(error)}"
-        raise Refusal(f"{part.file.path} cannot be read: {cause}. Copy it again, mend it, or leave it out.") from error
 
 
 def access(file: File) -> Access:
     if file.format == "jsonl" and decoding.COMPRESSED_NAME.search(file.path):
         return Access.SEQUENTIAL
+    if file.format == "mds" and mds.is_compressed(file):
+        return Access.SEQUENTIAL
     return _entry(file).access
+
+
+def is_one_document(file: File) -> bool:
+    return file.format == "text" or tokens.is_undivided(file)
 
 
 def is_text_file(file: File) -> bool:
@@ -159,10 +190,10 @@ def open_tokens(file: File) -> TokenShard:
     return opener(file)
 
 
-def reader_version(file: File) -> tuple[str, int] | None:
-    """Returns the name and version of the file's reader, if that is a plug-in's."""
+def reader_version(file: File) -> tuple[str, int] | str | None:
+    """Returns what decides the file's records besides its bytes: a plug-in's name and version, or its `reading`."""
     version = _entry(file).version
-    return None if version is None else (file.format, version)
+    return (file.reading or None) if version is None else (file.format, version)
 
 
 def place(file: File, after: Cursor) -> str:

@@ -7,15 +7,16 @@ first use, and is given nothing but that folder: it needs no TensorFlow for this
 import dataclasses
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
-from MaxText import storage
-from MaxText.data.corpus.files import File
+from MaxText import console, storage
+from MaxText.data.corpus.files import File, Listing
 from MaxText.data.formats import parquet, tf_example
 from MaxText.data.formats.records import Columns, Cursor, Part, Record
 from MaxText.errors import Refusal
 
 _METADATA = "dataset_info.json"
+_FEATURES = "features.json"
 _FORMATS = {"array_record": "arrayrecord", "tfrecord": "tfrecord", "parquet": "tfds_parquet"}  # The first is preferred.
 _SHARD_NAME = re.compile(r"[^-]+-(?P<split>.+)\.(?P<suffix>tfrecord|array_record|parquet)-\d+-of-(?P<count>\d+)")
 
@@ -49,6 +50,28 @@ def find(root: str, name: str, split: str, name_key: str, split_key: str) -> lis
     if not files:
         raise Refusal(f"{split_key}={split} selects no record of {folder}. Widen it.")
     return files
+
+
+def split_of(file: File) -> str | None:
+    """Returns the split of a file that is named as TFDS names its shards."""
+    name = _SHARD_NAME.fullmatch(file.name)
+    return name["split"] if name else None
+
+
+def is_shard(file: File, listing: Listing) -> bool:
+    """Returns whether TFDS wrote a file that a glob or folder matched."""
+    return bool(split_of(file) and listing.find(os.path.join(os.path.dirname(file.path), _FEATURES)))
+
+
+def warn_of_copies(files: Sequence[File], pattern: str) -> None:
+    """A data set's folder may hold the same records in several versions."""
+    folders = {os.path.dirname(file.path) for file in files if split_of(file)}
+    versions = sorted(folder for folder in folders if re.fullmatch(r"\d+\.\d+\.\d+", os.path.basename(folder)))
+    if len({os.path.dirname(folder) for folder in versions}) < len(versions):
+        console.warn_once(
+            f"{pattern} holds several versions of a TFDS data set, and all are read. "
+            f"Name one, such as {versions[-1]}, or set dataset_path and dataset_name."
+        )
 
 
 def read_parquet(part: Part, columns: Columns, cursor: Cursor) -> Iterator[Record]:

@@ -20,6 +20,7 @@ def read(part: Part, columns: Columns, cursor: Cursor) -> Iterator[Record]:
     file = part.file
     offset = cursor.offset
     numbers = itertools.count(cursor.number) if file.records is None else range(cursor.number, file.records.stop)
+    total = decoding.unpacked_size(file)
     with decoding.open_decompressed(file.path) as (stream, _):
         stream.seek(offset)
         for number in numbers:
@@ -37,7 +38,11 @@ def read(part: Part, columns: Columns, cursor: Cursor) -> Iterator[Record]:
                 raise damaged(place)
             offset += _HEADER.size + size + _CRC_BYTES
             if part.takes(number):
-                yield Record(tf_example.cells(content, columns, place), Cursor(offset, number + 1))
+                if total and file.records:
+                    progress = part.progress_at(number + 1 - file.records.start, len(file.records))
+                else:
+                    progress = part.progress_at(offset, total)
+                yield Record(tf_example.cells(content, columns, place), Cursor(offset, number + 1), progress)
 
 
 def _masked(crc: int) -> int:

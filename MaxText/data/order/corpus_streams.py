@@ -10,11 +10,12 @@ The origin of a buffer, which is saved, has these fields:
     limit     The `num_epoch` with which the buffer was made.
 """
 
+import bisect
 import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,6 +32,7 @@ from MaxText.errors import Refusal
 _MAX_STREAMS = 64
 _MIN_ROWS_PER_STREAM = 8
 _MIN_BYTES_PER_STREAM = 2**20
+_LONG_DOCUMENT = 2**18  # Tokens.
 _MAX_ENTRIES_WITHOUT_TARGET = 100_000  # In a row. A corpus of single tokens would give such entries for ever.
 
 
@@ -41,6 +43,18 @@ class _Drawn(NamedTuple):
     entry: TokenizedEntry
     units: int  # As the packer counts them.
     amount: int  # As the mixture's weights count it: documents or targets.
+
+
+@dataclasses.dataclass(frozen=True)
+class _EndToEnd:
+    """Stands for the documents' arrays joined, without a copy. A slice must lie within one of them."""
+
+    arrays: Sequence[Any]
+    starts: Sequence[int]
+
+    def __getitem__(self, wanted: slice) -> np.ndarray:
+        index = bisect.bisect_right(self.starts, wanted.start) - 1
+        return self.arrays[index][wanted.start - self.starts[index] : wanted.stop - self.starts[index]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,11 +158,15 @@ class CorpusStreams:
         sources = [drawn.source for drawn in waiting for _ in drawn.entry.documents]
         ids = [document.tokens for document in documents]
         is_masked = any(document.loss_mask is not None for document in documents)
-        shard = TokenShard(
-            tokens=np.concatenate([*ids, []], dtype=np.int32, casting="unsafe"),
-            bounds=np.cumsum([0, *map(len, ids)]),
-            loss_mask=joined_loss_mask(documents) if is_masked else None,
-        )
+        bounds = np.cumsum([0, *map(len, ids)])
+        # A long document waits through many buffers, and copying it for each would take quadratic time.
+        if any(len(each) > _LONG_DOCUMENT or not isinstance(each, np.ndarray) for each in ids):
+            masks = [np.broadcast_to(True, len(tokens)) if mask is None else mask for tokens, mask in documents]
+            starts = bounds.tolist()
+            shard = TokenShard(_EndToEnd(ids, starts), bounds, _EndToEnd(masks, starts) if is_masked else None)
+        else:
+            tokens = np.concatenate([*ids, []], dtype=np.int32, casting="unsafe")
+            shard = TokenShard(tokens, bounds, joined_loss_mask(documents) if is_masked else None)
         return PackedSequences([shard], self.packing, skip), sources
 
     def _advance(self, origin: State, waiting: collections.deque[_Drawn], units: int, is_last: bool) -> State:
@@ -208,8 +226,8 @@ def _epochs(origin: State) -> list[float]:
 
 def _max_streams(corpus: Corpus) -> int:
     """Returns how many streams can each get a fair share of the corpus."""
-    largest_text = max((file.size for file in corpus.files if file.format == "text"), default=0)  # It is never split.
-    streams = corpus.size // max(_MIN_BYTES_PER_STREAM, 8 * largest_text)
+    largest = max((file.size for file in corpus.files if table.is_one_document(file)), default=0)  # It is never split.
+    streams = corpus.size // max(_MIN_BYTES_PER_STREAM, 8 * largest)
     if any(table.access(file) is table.Access.SEQUENTIAL for file in corpus.files):  # Those who share it read it all.
         return min(streams, 2 * len(corpus.files))
     return streams

@@ -25,6 +25,7 @@ from MaxText.errors import Refusal
 
 _GROUP = 64  # Documents for each entry of the index.
 _SCAN = _GROUP * 1024  # Documents that are read at a time to build the index.
+_LARGEST_VOCABULARY = 2**24
 
 
 class TokenShard(NamedTuple):
@@ -222,8 +223,10 @@ def check_ids(ids: np.ndarray, vocab_size: int, place: str) -> None:
     """Refuses an id that is out of range, which a gather in JAX would take without a word."""
     if not len(ids):
         return
-    if ids.min() < 0:
+    if ids.dtype.kind == "i" and ids.min() < 0:
         raise Refusal(f"{place} has the token id {ids.min()}, but vocab_size={vocab_size}. Ids cannot be negative.")
     if (largest := int(ids.max())) >= vocab_size:
         advice = f"Set vocab_size={largest + 1} or more."
+        if largest >= _LARGEST_VOCABULARY:
+            advice = "No vocabulary is that large: the file is damaged, or token_file_dtype must give the ids' type."
         raise Refusal(f"{place} has the token id {largest}, but vocab_size={vocab_size}. {advice}")

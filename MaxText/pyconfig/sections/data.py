@@ -9,6 +9,7 @@ from MaxText.errors import Refusal
 from MaxText.pyconfig.section import (
     AutoBool,
     Count,
+    CountOrUnset,
     NonNegative,
     Positive,
     PositiveOrUnset,
@@ -66,6 +67,10 @@ class DataKeys(Section):
     grain_train_files: Annotated[str, Trait.NAMES_DATA]
     grain_eval_files: Annotated[str, FREE_ON_RESUME]
     grain_file_type: str  # Plug-ins add formats, so the loader checks it.
+    token_file_dtype: Literal["auto", "uint8", "uint16", "uint32", "int32", "int64"]
+    token_file_separator: CountOrUnset | Literal["auto"]
+    csv_header_line: Count
+    csv_quoting: AutoBool
     text_encoding: str
     grain_worker_count: Annotated[Count, FREE_ON_RESUME]
     train_data_columns: tuple[str, ...]

@@ -11,8 +11,11 @@ from MaxText.data.corpus.documents import ID_COLUMNS
 from MaxText.data.corpus.files import File
 from MaxText.data.corpus.holdout import Holdout
 from MaxText.data.corpus.listing import find_files
+from MaxText.data.corpus.recognition import Hints
+from MaxText.data.corpus.splits import WantedSplit
 from MaxText.data.formats import dataset as user_dataset
-from MaxText.data.formats import hf, litdata, table, tfds
+from MaxText.data.formats import hf, litdata, table, tfds, token_layout
+from MaxText.data.formats.csv_header import Dialect
 from MaxText.data.formats.dataset import Dataset
 from MaxText.data.formats.records import Columns
 from MaxText.errors import Refusal
@@ -32,8 +35,16 @@ _SOURCE_TYPES = {
 _COMPANION_KEYS = {
     "dataset_path": ("dataset_name", "train_split", "eval_dataset_name", "eval_split"),
     "hf_path": ("hf_data_dir", "hf_train_files", "train_split", "hf_eval_split", "hf_eval_files"),
-    "data_mixture": ("data_mixture_unit",),
+    "grain_train_files": ("train_split",),
+    "data_mixture": ("data_mixture_unit", "train_split"),
     "load_lingua_state_path": ("lingua_data_root",),
+}
+# The keys that have a meaning only for some formats.
+_FORMAT_KEYS = {
+    "token_file_dtype": ("tokens", "mds"),
+    "token_file_separator": ("tokens",),
+    "csv_header_line": ("csv",),
+    "csv_quoting": ("csv",),
 }
 # The keys of evaluation that follow those of training, where their own defaults do not fit the data.
 _TRAINING_TWINS = {
@@ -65,7 +76,15 @@ def unused_keys(config: Config, source: str) -> list[str]:
     """Returns the changed keys that belong to other kinds of source than this one."""
     of_any_source = set(_SOURCE_TYPES).union(*_COMPANION_KEYS.values())
     of_others = of_any_source - {source, *_COMPANION_KEYS.get(source, ())}
+    if config.data.grain_eval_files:
+        of_others.discard("eval_split")
     return [key for key in config.changed() if key in of_others]
+
+
+def unused_format_keys(config: Config, corpora: Sequence[Corpus]) -> list[str]:
+    """Returns the changed keys that belong to formats which none of the files has."""
+    formats = {file.format for corpus in corpora for file in corpus.files}
+    return [key for key, own in _FORMAT_KEYS.items() if key in config.changed() and formats.isdisjoint(own)]
 
 
 def train_corpora(config: Config, dataset: Dataset | None = None) -> list[Corpus]:
@@ -131,7 +150,7 @@ def _train_corpora(config: Config, dataset: Dataset | None) -> list[Corpus]:
     if key == "dataset_path":
         files = tfds.find(keys.dataset_path, keys.dataset_name, keys.train_split, "dataset_name", "train_split")
     else:
-        files = find_files(keys.grain_train_files, key, keys.grain_file_type)
+        files = _find(config, "train", key, keys.grain_train_files)
     return [_corpus(config, "train", key, files)]
 
 
@@ -140,7 +159,7 @@ def _mixture_corpora(config: Config) -> list[Corpus]:
     for entry in config.data.data_mixture:
         if entry.weight:
             key = f"data_mixture's {entry.name}"
-            corpus = _corpus(config, "train", key, find_files(entry.files, key, config.data.grain_file_type))
+            corpus = _corpus(config, "train", key, _find(config, "train", key, entry.files))
             corpora.append(dataclasses.replace(corpus, name=entry.name, weight=entry.weight, member=entry.tokenizer))
     return corpora
 
@@ -154,7 +173,7 @@ def _dataset_corpus(config: Config, dataset: Dataset) -> Corpus:
 def _eval_corpus(config: Config, source: str) -> Corpus:
     keys = config.data
     if keys.grain_eval_files:
-        files = find_files(keys.grain_eval_files, "grain_eval_files", keys.grain_file_type)
+        files = _find(config, "eval", "grain_eval_files", keys.grain_eval_files)
         return _corpus(config, "eval", "grain_eval_files", files)
     if source == "dataset_path":
         files = tfds.find(keys.dataset_path, keys.eval_dataset_name, keys.eval_split, "eval_dataset_name", "eval_split")
@@ -180,6 +199,43 @@ def _like_training(config: Config) -> Config:
     return config.replace(**twins) if twins else config
 
 
+def _find(config: Config, split: str, key: str, patterns: str) -> list[File]:
+    """Returns the files that some globs or folders name. `split` is train or eval."""
+    keys = config.data
+    hints = Hints(keys.grain_file_type, keys.text_encoding, *getattr(keys, f"{split}_data_columns")[:1])
+    split_key = f"{split}_split"
+    wanted = WantedSplit(getattr(keys, split_key), split_key, is_default=split_key not in config.changed())
+    return find_files(patterns, key, hints, wanted)
+
+
+def _token_files(config: Config, key: str, files: Sequence[File]) -> list[File]:
+    """Returns token files that are ready to be read by their offsets."""
+    if other := next((file for file in files if not table.is_token_file(file)), None):
+        first = next(filter(table.is_token_file, files))
+        raise Refusal(
+            f"{key} has both token files, such as {first.name}, and {other.path}. "
+            "Narrow the glob, or list them apart in data_mixture."
+        )
+    root = cache_root(config)
+    settled = {}
+    if flat := [file for file in files if file.format == "tokens"]:
+        flat = token_layout.settle(flat, config.data, config.model.vocab_size, key, str(root / "bounds"))
+        settled = {file.path: file for file in flat}
+    return [settled.get(file.path) or litdata.decompressed(file, str(root / "unpacked")) for file in files]
+
+
+def _with_options(config: Config, file: File) -> File:
+    """Returns the file with what the keys say about its format."""
+    keys = config.data
+    dialect = Dialect(keys.csv_header_line, keys.csv_quoting)
+    if file.format == "csv" and dialect != Dialect():
+        return dataclasses.replace(file, detail=dialect, reading=repr(tuple(dialect)))
+    if file.format == "mds" and keys.token_file_dtype != "auto":
+        detail = file.detail._replace(id_dtype=keys.token_file_dtype)
+        return dataclasses.replace(file, detail=detail, reading=keys.token_file_dtype)
+    return file
+
+
 def _corpus(
     config: Config, split: str, key: str, files: Sequence[File], digest: str = "", has_ids: bool = False
 ) -> Corpus:
@@ -190,14 +246,11 @@ def _corpus(
             "vocab_size=-1 takes the size of a tokenizer, but none is named. Set vocab_size, or tokenizer_path."
         )
     if any(map(table.is_token_file, files)):
-        if other := next((file for file in files if not table.is_token_file(file)), None):
-            raise Refusal(
-                f"{key} has both token files and {other.path}. Narrow the glob, or list them apart in data_mixture."
-            )
-        files = [litdata.decompressed(file, str(cache_root(config) / "unpacked")) for file in files]
+        files = _token_files(config, key, files)
         has_ids = True
     has_ids = has_ids or not getattr(keys, f"tokenize_{split}_data")
 
+    files = [_with_options(config, file) for file in files]
     if keys.text_encoding:
         if any(map(table.is_text_file, files)):
             files = [dataclasses.replace(file, encoding=keys.text_encoding) for file in files]
@@ -220,6 +273,10 @@ def _checked(corpus: Corpus) -> Corpus:
     """Reads the first record, so that a wrong column or format is refused before any work."""
     if len(corpus.columns.names) != 1:
         raise Refusal(f"{corpus.columns.key}={list(corpus.columns.names)} should name one column.")
+    if corpus.files[0].format == "tokens":  # Its layout has been checked, and its first document may be all of it.
+        if not any(file.detail.count for file in corpus.files if file.format == "tokens"):
+            raise dataclasses.replace(corpus, holdout=None).empty()
+        return corpus
     whole = dataclasses.replace(corpus, holdout=None)
     if not next(whole.entries(Position(), epochs=1, seed=None), None):
         raise whole.empty()

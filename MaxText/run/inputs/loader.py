@@ -18,7 +18,7 @@ from MaxText.data.synthetic import SyntheticSource
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Config
 from MaxText.run.inputs import lingua
-from MaxText.run.inputs.corpora import eval_corpora, source_key, train_corpora, unused_keys
+from MaxText.run.inputs.corpora import eval_corpora, source_key, train_corpora, unused_format_keys, unused_keys
 from MaxText.run.inputs.preferences import open_pairs
 from MaxText.run.inputs.split import Split
 from MaxText.run.inputs.tokenizer import find_tokenizer, tokenizer_for
@@ -94,6 +94,8 @@ def open_splits(config: Config, evaluated: bool, dataset: Dataset | None = None)
     """Returns the corpora of training and of evaluation, each with their encoder. Nothing is tokenized yet."""
     training = train_corpora(config, dataset)
     evaluation = eval_corpora(config, source_key(config, dataset), training) if evaluated else []
+    if unused := unused_format_keys(config, [*training, *evaluation]):
+        console.warn(f"{', '.join(unused)} has no effect, since no file of the data has the format that it is for.")
     tokenizer = tokenizer_for(config, training)
     if not tokenizer and any(corpus.is_text for corpus in evaluation):
         tokenizer = find_tokenizer(config)

@@ -10,7 +10,6 @@ from MaxText.data.batch import Source
 from MaxText.data.corpus.cache import TokenCache
 from MaxText.data.corpus.corpus import Corpus
 from MaxText.data.corpus.tokenize import Encoder
-from MaxText.data.formats import table
 from MaxText.data.loader import EvaluationLoader, TrainingLoader
 from MaxText.data.order.corpus_streams import CorpusStreams
 from MaxText.data.order.indexed import IndexedSource
@@ -114,7 +113,10 @@ class Split:
             sequences = PackedSequences(_token_shards(corpus), self._packing, vocab_size=corpus.vocab_size)
         else:
             workers = keys.grain_worker_count if "grain_worker_count" in self.config.given else _cores()
-            sequences = PackedSequences([self._cache(corpus).open(workers, keys.rebuild_token_cache)], self._packing)
+            shard = self._cache(corpus).open(workers, keys.rebuild_token_cache)
+            if self.encoder and corpus.is_text:
+                _warn_of_doubled_marks(corpus, shard, self.encoder)
+            sequences = PackedSequences([shard], self._packing)
         if not len(sequences):
             raise corpus.empty()
         self._describe(corpus, sequences)
@@ -162,13 +164,23 @@ def _token_shards(corpus: Corpus) -> list[TokenShard]:
     checked_ids = _CHECKED_IDS // min(len(corpus.files), _CHECKED_FILES)
     shards = []
     for index, file in enumerate(corpus.files):
-        shard = table.open_tokens(file)
+        shard = corpus.token_shard(file)
         if index < _CHECKED_FILES:
             check_ids(shard.tokens[:checked_ids], corpus.vocab_size, file.path)
-        if corpus.holdout:
-            shard = shard._replace(keeps=functools.partial(corpus.holdout.keeps_stored, file.size))
         shards.append(shard)
     return shards
+
+
+def _warn_of_doubled_marks(corpus: Corpus, shard: TokenShard, encoder: Encoder) -> None:
+    """Version 0.1.0 added BOS and EOS to texts that had their own. Its caches stay, since positions depend on them."""
+    first = shard.tokens[: shard.bounds[1]]
+    has_two_bos = encoder.keys.add_bos and first[:2].tolist() == [encoder.tokenizer.bos_id] * 2
+    has_two_eos = encoder.keys.add_eos and first[-2:].tolist() == [encoder.tokenizer.eos_id] * 2
+    if has_two_bos or has_two_eos:
+        console.warn(
+            f"The token cache of {corpus.key} has BOS or EOS twice in a row. Unless the text has them so, "
+            "rebuild_token_cache=true mends that; do so for a new run, as it moves the sequences."
+        )
 
 
 def _cores() -> int:

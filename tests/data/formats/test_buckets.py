@@ -18,11 +18,11 @@ from tests.data import samples
 folder, server = pathlib.Path(sys.argv[1]), create_server("127.0.0.1", int(sys.argv[2]), True, "corpus")
 server.start()
 try:
-    for kind in [*samples.TEXT_FORMATS, "megatron", "litdata", "litdata.zstd"]:
+    for kind in [*samples.TEXT_FORMATS, "megatron", "litdata", "litdata.zstd", *samples.FLAT_FORMATS]:
         keys, documents = samples.write(folder / kind, kind, 3)
         for path in filter(pathlib.Path.is_file, (folder / kind).rglob("*")):
             fsspec.filesystem("gcs").pipe_file(f"corpus/{path.relative_to(folder)}", path.read_bytes())
-        remote = {key: value.replace(str(folder), "gs://corpus") for key, value in keys.items()}
+        remote = {key: str(value).replace(str(folder), "gs://corpus") for key, value in keys.items()}
         here, there = (samples.data(folder, num_epoch=1, token_cache=False, **each) for each in (keys, remote))
         assert samples.pairs(samples.until_the_end(there.train)) == samples.pairs_of(documents), kind
         straight = samples.take(here.train, 3)
@@ -47,4 +47,4 @@ def test_every_format_in_a_bucket(tmp_path):
     done = subprocess.run(
         command, cwd=kit.ROOT, env=os.environ | variables, text=True, capture_output=True, timeout=200
     )
-    assert (done.returncode, done.stdout.count("read ")) == (0, 12), done.stderr[-3000:]
+    assert (done.returncode, done.stdout.count("read ")) == (0, 24), done.stderr[-3000:]

@@ -32,7 +32,8 @@ def read(folder, name, content, **keys):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 def test_encodings_and_line_ends(tmp_path, encoding, newline):
-    for name, content, expected in [("a.jsonl", JSONL, TEXTS), ("a.csv", table(), TEXTS), ("a.txt", JSONL, [JSONL])]:
+    prose = "\n".join(TEXTS)
+    for name, content, expected in [("a.jsonl", JSONL, TEXTS), ("a.csv", table(), TEXTS), ("a.txt", prose, [prose])]:
         saved = content.replace("\n", newline).encode(encoding)
         assert read(tmp_path, name, saved) == expected
     assert read(tmp_path, "a.csv.gz", gzip.compress(table().replace("\n", newline).encode(encoding))) == TEXTS
@@ -46,6 +47,8 @@ def test_encodings_and_line_ends(tmp_path, encoding, newline):
         ("a.json", json.dumps([{"text": text} for text in TEXTS], indent=2)),
         ("a.json", "\n".join(json.dumps({"text": text}, indent=2) for text in TEXTS)),
         ("a.jsonl", JSONL.replace('"two\\nlines; one \\"cell\\""', '["two", "lines; one \\"cell\\""]')),
+        ("a.jsonl", JSONL.replace('"id": 1', '"id": "\\ud83d"')),
+        ("a.json", json.dumps(TEXTS, indent=2)),
         ("a.jsonl", gzip.compress(JSONL.encode())),
         ("a.jsonl.gz", JSONL),  # A browser has unpacked it.
         ("a.jsonl.bz2", bz2.compress(JSONL.encode())),
@@ -90,13 +93,13 @@ def test_windows_1252_may_show_late_in_a_file(tmp_path, capsys):
     assert "is read as Windows-1252" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_an_array_over_the_limit_for_one_record_is_streamed(tmp_path, monkeypatch, encoding):
-    monkeypatch.setattr("MaxText.data.formats.decoding.MAX_RECORD_BYTES", 100)
-    content = json.dumps([{"text": text} for text in TEXTS], ensure_ascii=False)
-    assert read(tmp_path, "a.json", content.encode(encoding)) == TEXTS
-    with pytest.raises(Refusal, match="a.json is not JSON after record 3"):
-        read(tmp_path, "a.json", content[:-5].encode(encoding))
+@pytest.mark.parametrize("texts", [["“CAFÉ”"], ["the “CAFÉ” is open"], ["déjà", "CAFÉ”"], ["«\xa0café\xa0»"]])
+def test_windows_1252_that_is_partly_utf8_by_chance(tmp_path, texts):
+    lines = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts)
+    assert read(tmp_path, "a.jsonl", lines.encode("cp1252")) == texts
+    assert read(tmp_path, "a.csv", table(rows=list(enumerate(texts))).encode("cp1252")) == texts
+    assert read(tmp_path, "a.txt", " ".join(texts).encode("cp1252")) == [" ".join(texts)]
+    assert read(tmp_path, "a.txt", "CAFɔ") == ["CAFɔ"]
 
 
 def test_the_type_and_the_columns_can_be_named(tmp_path):
@@ -143,7 +146,7 @@ def test_a_folders_metadata_is_named_and_left_out(tmp_path, capsys):
             '{"id": 1, "body": "x"}',
             r"line 1 has no column text. Its columns: id, body.\nSet train_data_columns",
         ),
-        ("a.jsonl", JSONL + '{"text": 5}', "line 5 holds 5, not text"),
+        ("a.jsonl", JSONL + '{"text": 5}', "line 5 holds 5, not text. Write it as a string"),
         ("a.jsonl", '{"text": [1, 2]}', "line 1 holds 1, not text.* tokenize_train_data"),
         ("a.jsonl", JSONL + '"bare"', "line 5 holds 'bare', not an object"),
         ("a.jsonl", '{"text": "\\ud83d"}', "line 1 has half of a surrogate pair"),
@@ -161,7 +164,10 @@ def test_a_folders_metadata_is_named_and_left_out(tmp_path, capsys):
         ("a.parquet", JSONL, "a.parquet is not a sound Parquet file"),
         ("a.tfrecord", JSONL, "a.tfrecord, record 1 is damaged"),
         ("a.array_record", JSONL, "a.array_record is damaged"),
-        ("a.bin", JSONL, "a.idx is missing"),
+        ("a_text_document.bin", b"\1\0\2\0", "a_text_document.idx is missing"),
+        ("a.json", '[{"text": "a"}', "opens a JSON array that is never closed"),
+        ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', "line 2 goes on after the JSON array"),
+        ("a.json", '{"text": [{"body": "a"}]}', "not text. Nested objects are not read"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "bytes",
 )

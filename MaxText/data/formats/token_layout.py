@@ -1,0 +1,180 @@
+"""Settles how the ids and documents lie in flat token files, and says what had to be assumed.
+
+A header or a side file comes first, then `token_file_dtype` and `token_file_separator`, and then the first ids.
+"""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from MaxText import console
+from MaxText.data.corpus.files import File, named
+from MaxText.data.formats import token_bounds, token_headers
+from MaxText.data.formats.tokens import Layout, SideFiles
+from MaxText.errors import Refusal
+from MaxText.pyconfig.sections.data import DataKeys
+
+_DTYPES = {dtype.itemsize: dtype for dtype in map(np.dtype, ["u1", "<u2", "<u4", "<i8"])}
+_PLAUSIBLE_IDS = 2**19  # No vocabulary in use is larger. Two narrow ids that are read as one nearly always are.
+_SAMPLE_BYTES = 2**16
+_SAMPLE_IDS = 2**18
+_SAMPLED_FILES = 16
+# Each is the largest id that ordinary text gets from its tokenizer, and is known by that.
+_END_OF_TEXT = {
+    50256: "GPT-2",
+    50279: "OLMo",
+    100257: "cl100k and OLMo 2",
+    128000: "Llama 3",
+    128001: "Llama 3",
+    151643: "Qwen",
+    199999: "o200k",
+}
+
+
+def settle(files: Sequence[File], keys: DataKeys, vocab_size: int, key: str, bounds_folder: str) -> list[File]:
+    """Returns the files, ready to be read. `key` names them, for messages."""
+    stated = [_stated_layout(file, bounds_folder) for file in files]
+    untyped = [file for file, layout in zip(files, stated, strict=True) if not layout]
+    dtype = _dtype(untyped, keys.token_file_dtype, vocab_size, key)
+    files = [
+        dataclasses.replace(file, detail=layout or _plain_layout(file, dtype))
+        for file, layout in zip(files, stated, strict=True)
+    ]
+    separator, leads = _separator([file for file in files if not file.detail.side_files.index], keys, key)
+    return [_finished(file, separator, leads, bounds_folder) for file in files]
+
+
+def _stated_layout(file: File, bounds_folder: str) -> Layout | None:
+    """Returns the layout, if a header or a side file tells the ids' type."""
+    sides: SideFiles = file.detail
+    bounds = token_bounds.from_index(sides.index, bounds_folder) if sides.index else None
+    indexed = token_bounds.last(bounds) if bounds else None
+    if header := token_headers.read(file):
+        if header.dtype == bool:
+            raise Refusal(f"{file.path} holds flags, not token ids. Leave it out.")
+        layout = Layout(header.dtype, header.offset, header.count, sides, header.row_length)
+        layout = dataclasses.replace(layout, separator_leads=header.separator_leads)
+    elif sides.index and indexed is not None:
+        layout = _layout_of_count(file, indexed, sides.index)
+    elif sides.metadata and (width := re.match(rb".*\|([24])\r?\n", sides.metadata.head(2**12))):
+        layout = _plain_layout(file, _DTYPES[int(width[1])])
+    elif sides.loss_mask:
+        layout = _layout_of_count(file, _mask_count(sides.loss_mask), sides.loss_mask)
+    else:
+        return None
+    if sides.index and indexed != layout.count:
+        raise _mismatch(file, sides.index)
+    if sides.loss_mask and _mask_count(sides.loss_mask) != layout.count:
+        raise _mismatch(file, sides.loss_mask)
+    return dataclasses.replace(layout, bounds=bounds)
+
+
+def _layout_of_count(file: File, count: int, side_file: File) -> Layout:
+    """Returns the layout of a file without a header, whose side file tells the number of its ids."""
+    if not count and not any(file.head(_SAMPLE_BYTES)):  # Dolma leaves a file that it never used full of zeros.
+        return Layout(_DTYPES[2], 0, 0, file.detail)
+    if not count or file.size % count or file.size // count not in _DTYPES:
+        raise _mismatch(file, side_file)
+    return _plain_layout(file, _DTYPES[file.size // count])
+
+
+def _plain_layout(file: File, dtype: np.dtype) -> Layout:
+    if file.size % dtype.itemsize:
+        raise Refusal(
+            f"{file.path} has {file.size:,} bytes, which is no whole number of {dtype.name} ids. "
+            "Copy it again if it was cut short, or set token_file_dtype."
+        )
+    return Layout(dtype, 0, file.size // dtype.itemsize, file.detail)
+
+
+def _mask_count(mask: File) -> int:
+    header = token_headers.read(mask)
+    if header and header.dtype.itemsize != 1:
+        raise Refusal(f"{mask.path} holds {header.dtype}, but a loss mask has a byte for each id. Save it as bool.")
+    return header.count if header else mask.size
+
+
+def _mismatch(file: File, side_file: File) -> Refusal:
+    return Refusal(f"{side_file.path} does not describe the {file.size:,} bytes of {file.name}. Copy both again.")
+
+
+def _dtype(files: Sequence[File], given: str, vocab_size: int, key: str) -> np.dtype:
+    """Returns the type of the ids in the files that do not tell it."""
+    looks = {_apparent_dtype(file, vocab_size): file for file in files if file.size}
+    if given != "auto":
+        dtype = np.dtype(given).newbyteorder("<")
+        if not files:
+            console.say(f"note: token_file_dtype has no effect on {key}, whose files tell their own type.")
+        for apparent, file in looks.items():
+            if apparent.itemsize > dtype.itemsize > 1:
+                console.warn(f"{file.path} looks like {apparent.name} ids, but is read as token_file_dtype={given}.")
+        return dtype
+    if not looks:
+        return _DTYPES[2]
+    if len(looks) > 1:
+        differing = " and ".join(f"{file.path} like {dtype.name}" for dtype, file in looks.items())
+        raise Refusal(f"The ids of {key} look unlike: {differing}. Set token_file_dtype, or list the files apart.")
+    ((dtype, file),) = looks.items()
+    if (largest := int(_sample(file, dtype).max(initial=0))) >= vocab_size:
+        raise Refusal(
+            f"{file.path} has no header. Read as {dtype.name}, it has the token id {largest}, but "
+            f"vocab_size={vocab_size}. Raise vocab_size, or set token_file_dtype if the ids are of another type."
+        )
+    console.say(f"data: {key}: assumed {dtype.name} ids, as no header tells their type. token_file_dtype sets it.")
+    return dtype
+
+
+def _apparent_dtype(file: File, vocab_size: int) -> np.dtype:
+    """Returns the widest type in which the first ids are plausible. Any narrower one would fit too, with zeros."""
+    for dtype in (_DTYPES[8], _DTYPES[4]):
+        if file.size % dtype.itemsize == 0:
+            ids = _sample(file, dtype)
+            if ids.min() >= 0 and ids.max() < max(vocab_size, _PLAUSIBLE_IDS):
+                return dtype
+    return _DTYPES[2]
+
+
+def _sample(file: File, dtype: np.dtype) -> np.ndarray:
+    head = file.head(_SAMPLE_BYTES)
+    return np.frombuffer(head, dtype, len(head) // dtype.itemsize)
+
+
+def _separator(files: Sequence[File], keys: DataKeys, key: str) -> tuple[int | None, bool]:
+    """Returns the id between the documents of files without an index, and whether it begins each."""
+    given = keys.token_file_separator
+    if given == "auto":  # The rows of a matrix are its documents.
+        files = [file for file in files if not file.detail.row_length]
+    elif not files:
+        console.say(f"note: token_file_separator has no effect on {key}, whose side files tell the documents.")
+    files = [file for file in files if file.detail.count]
+    if not files or given == -1:
+        return None, False
+
+    if given == "auto":
+        separator = max(int(file.detail.ids(file)[:_SAMPLE_IDS].max()) for file in files[:_SAMPLED_FILES])
+        if separator not in _END_OF_TEXT:
+            console.say(
+                f"data: {key}: assumed that each file is one document, as nothing marks any in {named(files)}. "
+                "token_file_separator names the id between them."
+            )
+            return None, False
+        reason = f", the end of text of {_END_OF_TEXT[separator]}. token_file_separator sets another, or -1 for none"
+    else:
+        separator = given
+        reason = ""
+    first = files[0]
+    leads = first.detail.separator_leads or int(first.detail.ids(first)[:1][0]) == separator
+    console.say(f"data: {key}: assumed that each document {'begins' if leads else 'ends'} with id {separator}{reason}.")
+    return separator, leads
+
+
+def _finished(file: File, separator: int | None, leads: bool, bounds_folder: str) -> File:
+    layout: Layout = file.detail
+    if not layout.side_files.index:
+        layout = dataclasses.replace(layout, separator=separator, separator_leads=leads)
+        if not layout.is_undivided:
+            layout = dataclasses.replace(layout, bounds=token_bounds.from_ids(file, layout, bounds_folder))
+    reading = repr((layout.dtype.str, layout.separator, layout.separator_leads))
+    return dataclasses.replace(file, detail=layout, reading=reading)
