@@ -1,4 +1,7 @@
-"""Moves tokens to their experts and back, within a device and between devices. Rows are only ever gathered."""
+"""Moves tokens to their experts and back, within a device and between devices. Rows are only ever gathered.
+
+Arrays of choices are [top_k, tokens]. A TPU would pad a short last axis, and would flatten it element by element.
+"""
 
 import dataclasses
 import functools
@@ -35,7 +38,7 @@ def all_to_all(x: jax.Array, mesh_axes: tuple[str, ...]) -> jax.Array:
 class Slots(NamedTuple):
     """Gives each of a token's choices a row of a buffer. In both directions, an index past the end stands for none."""
 
-    of_choice: jax.Array  # [tokens, top_k]
+    of_choice: jax.Array  # [top_k, tokens]
     choice_in: jax.Array  # [slots], into the flattened choices.
 
     @classmethod
@@ -47,29 +50,29 @@ class Slots(NamedTuple):
 
     def fill(self, rows: jax.Array) -> jax.Array:
         """Takes [tokens, embed] to [slots, embed], with zeros in the empty slots."""
-        return _gather_sum(rows, self._token_in[:, None], self.of_choice)
+        return _gather_sum(rows, self._token_in[None], self.of_choice)
 
     def fill_weights(self, weights: jax.Array) -> jax.Array:
-        """Takes the routing weights [tokens, top_k] to [slots, 1]."""
-        return _gather_sum(weights.reshape(-1, 1), self.choice_in[:, None], self.of_choice.reshape(-1, 1))
+        """Takes the routing weights [top_k, tokens] to [slots, 1]."""
+        return _gather_sum(weights.reshape(-1, 1), self.choice_in[None], self.of_choice.reshape(1, -1))
 
     def combine(self, buffer: jax.Array) -> jax.Array:
         """Takes [slots, embed] to [tokens, embed], by adding up each token's slots."""
-        return _gather_sum(buffer, self.of_choice, self._token_in[:, None])
+        return _gather_sum(buffer, self.of_choice, self._token_in[None])
 
     @property
     def _token_in(self) -> jax.Array:
-        return self.choice_in // self.of_choice.shape[1]
+        tokens = self.of_choice.shape[1]
+        return jnp.where(self.choice_in < self.of_choice.size, self.choice_in % tokens, tokens)
 
 
 @jax.custom_vjp
 def _gather_sum(rows: jax.Array, sources: jax.Array, readers: jax.Array) -> jax.Array:
-    """Row i of the result is the sum of `rows[sources[i]]`.
+    """Row i of the result is the sum of `rows[sources[:, i]]`.
 
-    `readers[j]` lists the results that read row j, so that the gradient is a gather too, not a slow scatter.
+    `readers[:, j]` lists the results that read row j, so that the gradient is a gather too, not a slow scatter.
     """
-    # With the choices first, no array has a short axis beside the last, which a TPU would pad.
-    return take(rows, sources.T).sum(0)
+    return take(rows, sources).sum(0)
 
 
 def _gather_sum_forward(rows: jax.Array, sources: jax.Array, readers: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -77,7 +80,7 @@ def _gather_sum_forward(rows: jax.Array, sources: jax.Array, readers: jax.Array)
 
 
 def _gather_sum_backward(readers: jax.Array, grad: jax.Array) -> tuple[jax.Array, None, None]:
-    return take(grad, readers.T).sum(0), None, None
+    return take(grad, readers).sum(0), None, None
 
 
 _gather_sum.defvjp(_gather_sum_forward, _gather_sum_backward)
@@ -87,7 +90,7 @@ class Operands(NamedTuple):
     """What the result of the experts is differentiated by."""
 
     rows: jax.Array  # [tokens, embed]
-    weights: jax.Array  # [tokens, top_k], from the router.
+    weights: jax.Array  # [top_k, tokens], from the router.
     kernels: Any  # The matrices of this device's experts.
 
 
@@ -105,7 +108,7 @@ class Exchange:
     experts: int
 
     def __call__(self, experts: jax.Array, operands: Operands) -> jax.Array:
-        """Returns the weighted sum [tokens, embed] of the outputs of `experts` [tokens, top_k]."""
+        """Returns the weighted sum [tokens, embed] of the outputs of `experts` [top_k, tokens]."""
         ranks, sizes = rank_in_groups(experts // self._experts_per_peer, self.peers)
         room = self._room(experts)
         y = self.round(0, experts, ranks, operands)
@@ -123,10 +126,10 @@ class Exchange:
         wanted = take(local_expert.ravel(), slots.choice_in, missing=self._experts_per_peer)
         received = Operands(
             all_to_all(slots.fill(operands.rows), self.mesh_axes),
-            all_to_all(slots.fill_weights(operands.weights), self.mesh_axes),
+            all_to_all(slots.fill_weights(operands.weights), self.mesh_axes).T,
             operands.kernels,
         )
-        outputs = self.run_local(all_to_all(wanted, self.mesh_axes)[:, None], received)
+        outputs = self.run_local(all_to_all(wanted, self.mesh_axes)[None], received)
         return slots.combine(all_to_all(outputs, self.mesh_axes))
 
     @property
@@ -134,7 +137,8 @@ class Exchange:
         return self.experts // self.peers
 
     def _most_for_one_peer(self, experts: jax.Array) -> int:
-        return len(experts) * min(experts.shape[1], self._experts_per_peer)
+        top_k, tokens = experts.shape
+        return tokens * min(top_k, self._experts_per_peer)
 
     def _room(self, experts: jax.Array) -> int:
         """Returns the rows that one round carries to one peer."""

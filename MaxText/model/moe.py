@@ -130,8 +130,8 @@ class _Experts:
 
     def _on_a_device(self, x: jax.Array, routes: Routes, kernels: Kernels, peers: tuple[str, ...]) -> jax.Array:
         sequences, length, embed = x.shape
-        experts = routes.experts.reshape(-1, self.spec.top_k)
-        operands = Operands(x.reshape(-1, embed), routes.weights.reshape(experts.shape), kernels)
+        experts, weights = (jnp.moveaxis(choices, -1, 0).reshape(self.spec.top_k, -1) for choices in routes)
+        operands = Operands(x.reshape(-1, embed), weights, kernels)
         if self.capacity:
             y = self._in_buffers(experts, operands, sequences * min(self.capacity, length), peers)
         elif peers:

@@ -106,7 +106,7 @@ def all_pairs(compiler):
     return {pair for pair in pairs_in(choices) if is_allowed(pair)}
 
 
-def cases(compiler, seed=0):
+def cases(compiler, seed=1):
     """Greedy: each case is the best of a few tries at covering what the earlier ones have not."""
     rng = random.Random(seed)
     missing = all_pairs(compiler)
@@ -121,13 +121,16 @@ def cases(compiler, seed=0):
 
 
 def _completed(choices, compiler, missing, rng):
-    """Gives each other feature the value that covers most. None if a feature is left without any."""
+    """Gives each other feature the value that covers most, and in a tie the plain one, which compiles fastest.
+
+    Returns None if a feature is left without any value.
+    """
     features = list(values(compiler).items())
     rng.shuffle(features)
     for name, own in features:
         if name in dict(choices):
             continue
-        options = [(name, one) for one in rng.sample(own, len(own)) if is_allowed(choices | {(name, one)})]
+        options = [(name, one) for one in own if is_allowed(choices | {(name, one)})]
         if not options:
             return None
         choices.add(max(options, key=lambda new: sum(frozenset((new, old)) in missing for old in choices)))

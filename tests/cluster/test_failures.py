@@ -11,7 +11,7 @@ from MaxText import cli
 from MaxText.run import compile as compiling
 from MaxText.run.planning import search
 from tests import kit
-from tests.cluster.compilers import SMALL, marked, needs_tpu_compiler
+from tests.cluster.compilers import marked, needs_tpu_compiler
 
 # Runs a command whose compiler never returns, and like the real one lets Python handle no signal in its thread.
 ENDLESS_COMPILE = """
@@ -51,7 +51,7 @@ def test_a_compilers_error_is_a_short_message(command, tmp_path, capsys, broken_
 
 def test_a_plan_goes_on_after_a_layout_that_the_compiler_rejects(capsys, monkeypatch):
     def compile_step(job):
-        if job.model.execution.layout.size(["data"]) == 2:
+        if job.model.execution.layout.size(["tensor"]) == 2:
             raise compiling.CompilerError("No.")
         return compiling.compile_step(job)
 
@@ -61,7 +61,7 @@ def test_a_plan_goes_on_after_a_layout_that_the_compiler_rejects(capsys, monkeyp
     captured = capsys.readouterr()
     assert "that layout is left out" in captured.err
     assert captured.out.count("\ncompiling ") == 2
-    assert "ici_data_parallelism=1" in captured.out.splitlines()[-1]
+    assert "ici_tensor_parallelism=1" in captured.out.splitlines()[-1]
 
 
 @pytest.mark.parametrize(
@@ -98,20 +98,6 @@ def test_sigterm_ends_a_compile(command, tmp_path):
 
 
 @marked(needs_tpu_compiler)
-@pytest.mark.parametrize(
-    ("keys", "message"),
-    [
-        ("compiler_flags=[--xla_tpu_no_such_flag=1]", "does not take these compiler_flags"),
-        (
-            "per_device_batch_size=512 base_mlp_dim=65536 remat_policy=minimal",
-            "The step does not fit",
-        ),
-    ],
-)
-def test_the_tpu_compilers_refusals_are_short(keys, message):
-    arguments = kit.arguments(
-        kit.TINY | SMALL | {"compile_topology": "v5e-1"} | dict(k.split("=", 1) for k in keys.split())
-    )
-    output = kit.finish(kit.start("train_compile", *arguments), exit_code=2)
-    assert message in output
-    assert "Traceback" not in output
+def test_a_flag_that_the_tpu_compiler_does_not_know_is_refused(capsys):
+    keys = kit.TINY | {"compile_topology": "v5e-4", "compiler_flags": ["--xla_tpu_no_such_flag=1"]}
+    assert "does not take these compiler_flags" in refusal(capsys, "train_compile", **keys)

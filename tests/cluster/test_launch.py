@@ -80,10 +80,10 @@ def test_a_job_is_compiled_before_it_is_submitted(capsys):
     assert "The job compiles for v5e-4" in captured.err
     assert yaml.safe_load(captured.out)["kind"] == "JobSet"
 
-    too_large = {"max_target_length": 8192, "per_device_batch_size": 1, "sa_block_q": 8192, "sa_block_kv": 8192}
-    assert exit_code(**too_large, sa_block_kv_compute=8192) == 2
+    assert exit_code(per_device_batch_size=512, base_mlp_dim=65536, remat_policy="minimal") == 2
     captured = capsys.readouterr()
-    assert "Lower the sa_block_* keys" in captured.err
+    assert "The step does not fit: each device needs" in captured.err
+    assert "at least" not in captured.err  # It is the compiler's figure.
     assert not captured.out
 
 

@@ -32,7 +32,7 @@ def test_the_cases_hold_every_pair_and_depend_on_the_seed_alone(compiler):
     covered = {pair for case in cases for pair in matrix.pairs_in(case.items())}
     assert covered == matrix.all_pairs(compiler)
     assert frozenset({("accumulation", "on"), ("experts", "capacity")}) in covered
-    assert cases == matrix.cases(compiler) != matrix.cases(compiler, seed=1)
+    assert cases == matrix.cases(compiler) != matrix.cases(compiler, seed=2)
 
 
 @pytest.mark.parametrize(("compiler", "case"), list(parameters()))
@@ -57,6 +57,8 @@ def test_the_compiler_accepts(compiler, case, capfd, monkeypatch):
     if compiler == "gpu" and case["experts"] != "loop":
         assert all("exchange_rounds" in loop for loop in program.data_dependent_loops(steps[0].as_text()))
     if case["decoding"] == "on":
+        if case["pipeline"] == "off":  # Every layer runs the same program.
+            keys["base_num_decoder_layers"] = 1
         compile_decoding(pyconfig.load(pyconfig.Request(overrides=keys)))
 
 

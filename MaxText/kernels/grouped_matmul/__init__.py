@@ -24,6 +24,10 @@ class Kernel(Protocol):
     """
 
     @property
+    def matmul(self) -> Matmul:
+        """The platform and the precision."""
+
+    @property
     def dtype(self) -> jnp.dtype:
         """The type that it multiplies in."""
 
@@ -97,6 +101,8 @@ def _forward(kernel: Kernel, weight_dtype: jnp.dtype, x: jax.Array, weights: jax
 def _backward(kernel: Kernel, weight_dtype: jnp.dtype, saved: Any, grad: jax.Array) -> tuple[Any, ...]:
     x, weights, sizes = saved
     weight_grad = kernel.weight_grad(x, grad, sizes).astype(weight_dtype)
+    if kernel.matmul.platform == "tpu":  # This order frees `x` before its gradient, which is as large, is made.
+        weight_grad, grad = jax.lax.optimization_barrier((weight_grad, grad))
     input_grad = kernel.input_grad(grad, weights, sizes).astype(x.dtype)
     return input_grad, weight_grad, None
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from MaxText.parallel import compiler_flags, runtime
+from MaxText.parallel import compiler_flags, heap, runtime
 from MaxText.parallel.topology import Topology
 from MaxText.pyconfig import Config, Request, load
 from MaxText.run.config import config_for_training
@@ -35,7 +35,8 @@ def find_target(config: Config) -> Target:
     if not topology.missing_compiler:
         compiler_flags.add_checked(config.runtime.compiler_flags, topology.platform)
     alone = {"hardware": "cpu", "skip_jax_distributed_system": True, "compiler_flags": (), "jax_cache_dir": ""}
-    runtime.start(config.runtime.model_copy(update=alone))
+    with heap.left_alone():  # No step will run here, and the compiler's threads would queue for one arena.
+        runtime.start(config.runtime.model_copy(update=alone))
     return Target(topology.compiler_devices(), topology)
 
 
