@@ -12,7 +12,7 @@ import numpy as np
 
 
 def flat(docs, dtype="<u2"):
-    return np.array(list(itertools.chain(*docs)), dtype).tobytes()
+    return b"".join(np.asarray(ids, dtype).tobytes() for ids in docs)
 
 
 def llmc(path, ids, dtype="<u2"):
@@ -34,12 +34,12 @@ def datatrove(path, docs, dtype="<u2"):
     path.with_suffix(".ds.metadata").write_text(f"gpt2|{np.dtype(dtype).itemsize}\n{ends[-1]}\n{ends[-1]} T")
 
 
-def arrow(path, columns, footer=False):
+def arrow(path, columns, footer=False, batch_rows=3):
     import pyarrow.ipc
 
     table = pyarrow.table(columns)
     with (pyarrow.ipc.new_file if footer else pyarrow.ipc.new_stream)(str(path), table.schema) as writer:
-        writer.write_table(table, max_chunksize=3)
+        writer.write_table(table, max_chunksize=batch_rows)
 
 
 def tar(path, members):
@@ -60,7 +60,7 @@ def mds(folder, shards, encoding="str", compression=None):
     for index, cells in enumerate(shards):
         rows = [struct.pack("<Iq", len(cell), number) + cell for number, cell in enumerate(cells)]
         head = json.dumps(config).encode()
-        offsets = itertools.accumulate(map(len, rows), initial=4 * (len(rows) + 2) + len(head))
+        offsets = list(itertools.accumulate(map(len, rows), initial=4 * (len(rows) + 2) + len(head)))
         content = flat([[len(rows)], offsets], "<u4") + head + b"".join(rows)
         raw = stored = {"basename": f"shard.{index:05d}.mds", "bytes": len(content)}
         if compression:

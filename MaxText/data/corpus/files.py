@@ -5,7 +5,8 @@ import dataclasses
 import functools
 import mmap
 import os
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -84,15 +85,16 @@ class StoredArray:
         self._dtype = np.dtype(dtype)
         self._offset = offset  # In bytes.
         self._count = count
+        self._last_map: Callable[[], np.ndarray | None] = lambda: None  # Weak, so that `_mapped` can close it.
         self._fetched = (0, np.empty(0, dtype))  # The first index and the values, as one so that threads see a pair.
 
     def __len__(self) -> int:
         return self._count
 
     def __getitem__(self, wanted: slice) -> np.ndarray:
-        start, stop, _ = wanted.indices(self._count)
         if not self._remote:
-            return _mapped(self._file.path, self._file.version, self._dtype, self._offset, self._count)[start:stop]
+            return self._map()[wanted]
+        start, stop, _ = wanted.indices(self._count)
         first, values = self._fetched
         if not first <= start <= stop <= first + len(values):
             # The documents of a sequence follow each other, so it pays to fetch more than one.
@@ -100,6 +102,13 @@ class StoredArray:
             values = self._fetch(start, min(max(stop, start + _FETCHED_ITEMS), self._count))
             self._fetched = (first, values)
         return values[start - first : stop - first]
+
+    def _map(self) -> np.ndarray:
+        values = self._last_map()
+        if values is None:
+            values = _mapped(self._file.path, self._file.version, self._dtype, self._offset, self._count)
+            self._last_map = weakref.ref(values)
+        return values
 
     def _fetch(self, start: int, stop: int) -> np.ndarray:
         size = self._dtype.itemsize

@@ -181,7 +181,8 @@ class PackedSequences:
         packing = self.packing
         unit = self._skip + number * packing.units_per_sequence
         end = min(unit + packing.units_per_sequence + packing.overlap, self._total_units)
-        pieces = []
+        pieces: list[Piece] = []
+        checked = 0
         while unit < end:
             shard, first_document, token_bounds, unit_bounds = self._group_with(unit)
             while unit < end and unit < unit_bounds[-1]:
@@ -191,13 +192,21 @@ class PackedSequences:
                 span = packing.token_span(
                     token_bounds[index], token_bounds[index + 1], unit - unit_bounds[index], units
                 )
-                tokens = shard.tokens[span]
-                if self._vocab_size:
-                    check_ids(tokens, self._vocab_size, f"{shard.name}, document {first_document + index + 1}")
                 loss_mask = None if shard.loss_mask is None else shard.loss_mask[span]
-                pieces.append(Piece(first_document + index, tokens, loss_mask))
+                pieces.append(Piece(first_document + index, shard.tokens[span], loss_mask))
                 unit += units
+            if self._vocab_size:
+                self._check(pieces[checked:], shard)
+                checked = len(pieces)
         return pieces
+
+    def _check(self, pieces: Sequence[Piece], shard: TokenShard) -> None:
+        """Checks the ids of all the pieces at once, as a call for each would take longer than reading them."""
+        try:
+            check_ids(np.concatenate([piece.tokens for piece in pieces]), self._vocab_size, shard.name)
+        except Refusal:
+            for piece in pieces:
+                check_ids(piece.tokens, self._vocab_size, f"{shard.name}, document {piece.document + 1}")
 
     def _group_with(self, unit: int) -> _Group:
         """Returns the group of documents that has a unit."""
