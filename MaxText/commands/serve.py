@@ -59,7 +59,7 @@ def _describe(model: LoadedModel) -> ServedModel:
     max_length = config.batch.max_target_length
     if spec.learned_positions:
         max_length = min(max_length, spec.learned_positions)
-    return ServedModel(name, model.tokenizer, model.encode, spec.vocab_size, max_length)
+    return ServedModel(name, model.tokenizer, model.encode, spec.vocab_size, max_length, model.stop_tokens)
 
 
 def _bound_socket(keys: ServeKeys) -> socket.socket:

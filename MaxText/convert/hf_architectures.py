@@ -1,6 +1,7 @@
 """How `transformers` spells each architecture: the fields of its config, and the names of its tensors."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any, Literal
 
 # For fields of a config.json: our key for each, and the value that `transformers` takes if the field is absent.
@@ -40,6 +41,7 @@ class Architecture:
     rope_theta: float | None = (
         10_000.0  # The value if the field is absent. None: the architecture has no rotary positions.
     )
+    context: int = 2048  # The longest sequence, if the config does not say.
     whole_heads: bool = False  # `transformers` wants the heads to divide the width.
     gemma_style: bool = False  # Norms scale by 1 + weight, and embeddings by the root of the width.
     inputs_first: bool = False  # A block's matrices are [inputs, outputs].
@@ -49,6 +51,15 @@ class Architecture:
     def is_latent(self) -> bool:
         """Whether its attention is multi-head latent attention (MLA)."""
         return self.keys.get("attention_type") == "mla"
+
+    def usual_names(self, stored_names: Iterable[str]) -> dict[str, str]:
+        """Returns the name in the files for each usual name. A model that was saved without its head has no prefix."""
+        prefix = self.parts["embedding"].partition(".")[0] + "."
+        head = self.parts["logits_dense"] + ".weight"
+        return {
+            head if name in (head, "lm_head.weight") else prefix + name.removeprefix(prefix): name
+            for name in stored_names
+        }
 
 
 def _sizes(vocab: int, width: int, mlp: int, layers: int, heads: int, tied: bool = False) -> Fields:
@@ -120,6 +131,7 @@ ARCHITECTURES = {
         | _gqa(kv_heads=8, head_dim=None)
         | {"sliding_window": ("sliding_window_size", 4096)},
         keys={"decoder_block": "mistral"},
+        context=131072,
     ),
     "mixtral": Architecture(
         name="MixtralForCausalLM",
@@ -131,6 +143,7 @@ ARCHITECTURES = {
             "num_experts_per_tok": ("num_experts_per_tok", 2),
         },
         keys={"decoder_block": "mistral"},
+        context=131072,
         parts=_LLAMA_PARTS
         | {
             "MoeBlock_0/gate": "block_sparse_moe.gate",
@@ -147,6 +160,7 @@ ARCHITECTURES = {
         | _gqa(kv_heads=32, head_dim=128)
         | _BIAS,
         keys={"decoder_block": "qwen3"},
+        context=32768,
         only={"use_sliding_window": False},
     ),
     "gemma": Architecture(
@@ -156,6 +170,7 @@ ARCHITECTURES = {
         | _BIAS,
         keys={"decoder_block": "gemma"},
         activation=("hidden_act", "gelu_pytorch_tanh"),
+        context=8192,
         gemma_style=True,
     ),
     "gemma2": Architecture(
@@ -177,6 +192,7 @@ ARCHITECTURES = {
         },
         activation=("hidden_activation", "gelu_pytorch_tanh"),
         whole_heads=True,
+        context=8192,
         gemma_style=True,
     ),
     "gpt2": Architecture(
@@ -212,6 +228,7 @@ ARCHITECTURES = {
         activation=("activation_function", "gelu_new"),
         gated=False,
         rope_theta=None,
+        context=1024,
         whole_heads=True,
         inputs_first=True,
         joined_qkv="by_kind",
@@ -279,5 +296,6 @@ ARCHITECTURES = {
         keys=_MLA | {"routed_score_func": "sigmoid", "routed_bias": True},
         parts=_DEEPSEEK_PARTS,
         only={"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1},
+        context=4096,
     ),
 }

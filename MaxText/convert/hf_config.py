@@ -27,7 +27,7 @@ _ACTIVATIONS = {
     "gelu_fast": "gelu",
     "gelu": "gelu_exact",
 }
-_NEVER_SUPPORTED = ("quantization_config", "add_cross_attention", "use_bidirectional_attention", "per_layer_config")
+_NEVER_SUPPORTED = ("add_cross_attention", "use_bidirectional_attention", "per_layer_config")
 # Keys that are switched off by 0, where a config has null.
 _ZERO_IS_NULL = ("sliding_window_size", "attn_logits_soft_cap", "final_logits_soft_cap", "q_lora_rank")
 
@@ -73,15 +73,17 @@ def read(fields: Fields) -> HfConfig:
     return HfConfig(architecture, keys, query_scalar**-0.5, rotary_gain, interleaved)
 
 
-def write(keys: Mapping[str, Any], spec: ModelSpec) -> dict[str, Any]:
+def write(keys: Mapping[str, Any], spec: ModelSpec, preferred: str = "") -> dict[str, Any]:
     """Returns the config.json of an architecture that computes the same as the model.
 
-    Each architecture is tried, the model's own family first: its config is written, read back, and compared.
+    Each architecture is tried: its config is written, read back, and compared. The `preferred` model_type comes
+    first, and then those of the model's own family.
     """
     check_mixers(spec)
     attention = spec.blocks[0].attention  # The comparison notes any block that differs from the first.
     settled = _settled_keys(keys, spec)
     own_first = sorted(ARCHITECTURES.items(), key=lambda item: item[1].keys["decoder_block"] != keys["decoder_block"])
+    own_first.sort(key=lambda item: item[0] != preferred)
     lost_by_name = {}
     for kind, architecture in own_first:
         if architecture.is_latent != bool(attention.latent):
@@ -126,6 +128,8 @@ def _supported_architecture(fields: Fields) -> Architecture:
     architecture = ARCHITECTURES[kind]
     for field in _NEVER_SUPPORTED:
         _require(not fields.get(field), fields, field)
+    quantization = fields.get("quantization_config") or {"quant_method": "fp8"}
+    _require(quantization.get("quant_method") == "fp8", fields, "quantization_config")
     for field, value in architecture.only.items():
         _require(fields.get(field, value) == value, fields, field)
     return architecture

@@ -1,6 +1,7 @@
 """The files of a Hugging Face model, in a folder or on the hub."""
 
 import dataclasses
+import functools
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -8,16 +9,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
 import safetensors.numpy
 
-from MaxText import hub
+from MaxText import console, hub
+from MaxText.convert import hf_config
+from MaxText.convert.hf_architectures import Architecture
+from MaxText.convert.hf_tensors import Tensors
 from MaxText.errors import Refusal
 
 CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+_ADAPTER = "adapter_config.json"
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SHARD_BYTES = 4 * 2**30
+_FP8_BLOCK = (128, 128)  # If the config does not say.
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*")
 
 
@@ -28,8 +34,28 @@ class Source:
     location: str  # A folder, or hf://owner/name.
     token: str = dataclasses.field(default="", repr=False)
 
+    @functools.cached_property
     def config(self) -> dict[str, Any]:
-        """Returns the fields of config.json."""
+        """The fields of config.json. As in `transformers`, a stored head that differs from the embedding is untied."""
+        fields = self._stated_config
+        theirs = hf_config.read(fields)
+        if theirs.keys["logits_via_embedding"] and self._has_own_head(theirs.architecture):
+            console.warn_once(f"{self.location} says tie_word_embeddings=true, but its head differs. It stays untied.")
+            return fields | {"tie_word_embeddings": False}
+        return fields
+
+    def generation_config(self) -> dict[str, Any] | None:
+        """Returns the fields of generation_config.json, if there is one."""
+        return self._json(GENERATION_CONFIG)
+
+    def tensors(self) -> Tensors:
+        """Returns the model's tensors. None is read until it is asked for."""
+        if self._file(_ADAPTER):
+            console.warn_once(f"{self.location} also holds a PEFT adapter, which is not applied. Merge it first.")
+        return self._open(self._weight_map().values())
+
+    @functools.cached_property
+    def _stated_config(self) -> dict[str, Any]:
         fields = self._json(CONFIG)
         if fields is None:
             raise Refusal(
@@ -38,33 +64,52 @@ class Source:
             )
         return fields
 
-    def tokenizer_keys(self) -> dict[str, Any]:
-        """Returns the keys that name the model's tokenizer, if it has one, with BOS as `transformers` adds it."""
-        tokenizer = self._json("tokenizer.json")
-        if tokenizer is None:
-            return {"tokenizer_path": self.location} if self._file("tokenizer.model") else {}
-        by_template = '"single": [{"SpecialToken"' in json.dumps(tokenizer.get("post_processor"))
-        by_setting = (self._json("tokenizer_config.json") or {}).get("add_bos_token")
-        return {"tokenizer_path": self.location, "add_bos": bool(by_template or by_setting)}
+    def _weight_map(self) -> dict[str, str]:
+        """Returns the file of each tensor, by the index. A single file is under the name "".
 
-    def tensors(self) -> dict[str, Any]:
-        """Returns the open file of each tensor, by the tensor's name. Nothing is read until it is asked for."""
-        index = self._json(_INDEX)
-        names = sorted(set(index["weight_map"].values())) if index else [_WEIGHTS]
-        opened: dict[str, Any] = {}
-        for name in names:
+        As in `transformers`, a single file beats an index, which an earlier save in shards may have left.
+        """
+        name = self._stated_config.get("transformers_weights")
+        if not name:
+            name = _INDEX if not self._file(_WEIGHTS) and self._file(_INDEX) else _WEIGHTS
+        if not name.endswith(".json"):
+            return {"": name}
+        weight_map = (self._json(name) or {}).get("weight_map")
+        if not weight_map or not isinstance(weight_map, dict):
+            raise Refusal(f"{self.location} has no {name} with a weight_map. Fetch it again.")
+        return weight_map
+
+    def _open(self, file_names: Iterable[str]) -> Tensors:
+        paths = []
+        for name in sorted(set(file_names)):
             path = self._file(name)
             if path is None:
                 raise Refusal(
                     f"{self.location} has no {name}. Only safetensors files are read: "
                     "fetch it again, or save the model with save_pretrained."
                 )
-            try:
-                file = safetensors.safe_open(path, "numpy")
-            except safetensors.SafetensorError as error:
-                raise Refusal(f"{path} is damaged: {error}. Fetch it again.") from None
-            opened |= dict.fromkeys(file.keys(), file)
-        return opened
+            paths.append(path)
+        quantization = self._stated_config.get("quantization_config") or {}
+        return Tensors(paths, quantization.get("weight_block_size", _FP8_BLOCK))
+
+    def _has_own_head(self, architecture: Architecture) -> bool:
+        """Returns whether the files hold both a head and an embedding, and those differ. Only their shards are read."""
+        both = [architecture.parts[part] + ".weight" for part in ("embedding", "logits_dense")]
+        weight_map = self._weight_map()
+        file_names = list(weight_map.values())
+        if "" not in weight_map:
+            listed = architecture.usual_names(weight_map)
+            if not listed.keys() >= set(both):
+                return False
+            file_names = [weight_map[listed[name]] for name in both]
+        if not all(map(self._file, file_names)):  # The shape alone may be wanted. Loading refuses this.
+            return False
+        tensors = self._open(file_names)
+        stored = architecture.usual_names(tensors.names)
+        if any(name not in stored or tensors.fault(stored[name]) for name in both):
+            return False
+        embedding, head = (tensors.read(stored[name]) for name in both)
+        return not np.array_equal(embedding, head)
 
     def _json(self, name: str) -> Any:
         """Returns the object in a JSON file, or None if the model has no such file."""
@@ -106,7 +151,11 @@ def write_tensors(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> No
     shards: list[list[str]] = []  # The names of the tensors in each file.
     total_bytes = 0
     for shard in _shards(tensors):
-        safetensors.numpy.save_file(shard, folder / str(len(shards)), {"format": "pt"})
+        path = folder / str(len(shards))
+        path.touch()
+        mode = path.stat().st_mode  # What the umask allows. The library makes its files private.
+        safetensors.numpy.save_file(shard, path, {"format": "pt"})
+        path.chmod(mode)
         shards.append(list(shard))
         total_bytes += sum(tensor.nbytes for tensor in shard.values())
         shard.clear()

@@ -8,7 +8,17 @@ from MaxText.convert.hf_architectures import Architecture
 from MaxText.errors import Refusal
 from MaxText.model.rope import yarn_amplitude
 
-_ORIGINAL = "original_max_position_embeddings"
+ORIGINAL = "original_max_position_embeddings"
+# Every field of a config.json that has a say in the rotary positions.
+FIELDS = {
+    "rope_parameters",
+    "rope_scaling",
+    "rope_theta",
+    "rotary_emb_base",
+    "rotary_pct",
+    "partial_rotary_factor",
+    ORIGINAL,
+}
 # For each rope_type of theirs: its fields, and our key for each.
 _SCALINGS = {
     "default": {},
@@ -17,11 +27,11 @@ _SCALINGS = {
         "factor": "llama3_rope_factor",
         "low_freq_factor": "llama3_rope_low_freq_factor",
         "high_freq_factor": "llama3_rope_high_freq_factor",
-        _ORIGINAL: "llama3_rope_original_seq_len",
+        ORIGINAL: "llama3_rope_original_seq_len",
     },
     "yarn": {
         "factor": "rope_factor",
-        _ORIGINAL: "original_seq_len",
+        ORIGINAL: "original_seq_len",
         "beta_fast": "beta_fast",
         "beta_slow": "beta_slow",
     },
@@ -36,7 +46,7 @@ _COMMON_FIELDS = {
     "mscale_all_dim",
     "attention_factor",
     "finetuned",
-    _ORIGINAL,
+    ORIGINAL,
 }
 
 
@@ -56,6 +66,16 @@ def read(fields: Mapping[str, Any], architecture: Architecture) -> tuple[dict[st
     return keys | {"mscale": _mscale_for(amplitude, rope["factor"])}, 1.0
 
 
+def stated_scaling(fields: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Returns the config's own `rope_scaling`, in the older spelling and independent of the config's context."""
+    kind, rope = _rope_fields(fields)
+    if kind == "default":
+        return None
+    stated = fields.get("rope_scaling") or fields["rope_parameters"]
+    scaling = {name: value for name, value in stated.items() if name not in ("rope_theta", "partial_rotary_factor")}
+    return scaling | {ORIGINAL: rope[ORIGINAL]} if ORIGINAL in _SCALINGS[kind] else scaling
+
+
 def _rope_fields(fields: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     """Returns the config's rope_type, and its settings with the defaults of `transformers` filled in."""
     stated = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
@@ -67,8 +87,8 @@ def _rope_fields(fields: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
         is_supported = name in _SCALINGS[kind] or name in _COMMON_FIELDS or (name == "truncate" and value)
         if not is_supported:
             raise Refusal(f"config.json has {name}={value} in its rope_scaling, which is not supported.")
-    rope = {_ORIGINAL: fields.get("max_position_embeddings"), "beta_fast": 32, "beta_slow": 1} | rope
-    rope[_ORIGINAL] = fields.get(_ORIGINAL, rope[_ORIGINAL])
+    rope = {ORIGINAL: fields.get("max_position_embeddings"), "beta_fast": 32, "beta_slow": 1} | rope
+    rope[ORIGINAL] = fields.get(ORIGINAL, rope[ORIGINAL])
     if missing := [name for name in _SCALINGS[kind] if rope.get(name) is None]:
         raise Refusal(f"config.json has rope_type={kind} without {', '.join(missing)}. Add that.")
     return kind, rope
@@ -121,7 +141,7 @@ def write(keys: Mapping[str, Any], architecture: Architecture) -> dict[str, Any]
         scaling |= {"mscale": keys["mscale"], "mscale_all_dim": keys["mscale"]}
     elif kind == "yarn":
         scaling["attention_factor"] = yarn_amplitude(keys["rope_factor"], keys["mscale"])
-    longest = int(scaling[_ORIGINAL] * scaling["factor"]) if _ORIGINAL in scaling else keys["max_target_length"]
+    longest = int(scaling[ORIGINAL] * scaling["factor"]) if ORIGINAL in scaling else keys["max_target_length"]
     fields = {"rope_scaling": None if kind == "default" else scaling, "max_position_embeddings": longest}
 
     theta = keys["rope_theta"] if kind == "yarn" else keys["rope_max_timescale"] / min_timescale

@@ -1,150 +1,154 @@
-"""Converts any of our tokenizers to the two files that `transformers` loads."""
+"""Converts any of our tokenizers to the files that `transformers` loads, so that they give the ids of training."""
 
-import base64
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
 
 from MaxText import console
-from MaxText.tokenizer import Tokenizer, hugging_face, sentence_piece
+from MaxText.tokenizer import Tokenizer, hf_classes, hf_folder, hf_json, hugging_face, sentence_piece
+from MaxText.tokenizer.hf_json import Json
+from MaxText.tokenizer.prepared import PreparedTokenizer
+from MaxText.tokenizer.tik_token import TiktokenTokenizer
 
 # Both tokenizers encode this, as a check on the exported one.
 _PROBE = "The loom's 12 shuttles cost 3.50 € — naïve?\n\n  def weave(warp):\treturn 織"
-_SPACE = "▁"  # SentencePiece's sign for a space.
+_CONFIG = hugging_face.SETTINGS[0]
+# Settings that tokenizer.json has taken over, that point to other files, or that one version of `transformers` adds.
+_DROPPED_SETTINGS = (
+    "add_bos_token",
+    "add_eos_token",
+    "add_prefix_space",
+    "auto_map",
+    "backend",
+    "fast_tokenizer_files",
+    "from_slow",
+    "is_local",
+    "local_files_only",
+    "model_specific_special_tokens",
+)
+# Python lowers a sigma that ends a word to ς; the library lowers each letter by itself.
+_LOWERCASE = [hf_json.replace(r"(?<=\p{Cased})Σ(?!\p{Cased})", "ς"), {"type": "Lowercase"}]
 
-Json = dict[str, Any]
 
-
-def files(tokenizer: Tokenizer, add_bos: bool) -> dict[str, bytes]:
-    """Returns tokenizer.json and tokenizer_config.json by name; or nothing, with a warning, if none can match."""
-    spec = _tokenizer_json(tokenizer)
+def files(tokenizer: PreparedTokenizer, add_bos: bool) -> dict[str, bytes]:
+    """Returns the files by name, chat templates included; or nothing, with a warning, if none can match."""
+    spec = _tokenizer_json(tokenizer.inner)
     if spec is None:
         console.warn(f"transformers has no tokenizer of tokenizer_type={tokenizer.kind}, so none is written.")
         return {}
-    settings = _settings(tokenizer, spec)
-    bos = settings["bos_token"]
-    spec["post_processor"] = _bos_template(bos, tokenizer.bos_id) if add_bos and bos else None
-    made = {
-        hugging_face.FILE: json.dumps(spec).encode(),
-        hugging_face.SETTINGS[0]: json.dumps(settings, indent=2).encode(),
-    }
-    exported = hugging_face.HuggingFaceTokenizer(made)
-    if exported.encode([_PROBE])[0].tolist() != tokenizer.encode([_PROBE])[0].tolist():
-        console.warn("The exported tokenizer.json splits some text otherwise than the model's own tokenizer does.")
+    own_files = tokenizer.files()
+    specials_are_text = tokenizer.kind != "huggingface" or hugging_face.SPECIALS_ARE_TEXT in own_files
+    _apply_text_rules(spec, tokenizer, specials_are_text)
+    if {tokenizer.bos_id, tokenizer.eos_id} & set(tokenizer.marker_ids.values()):
+        specials_are_text = False  # `transformers` can match BOS or EOS in text only if it matches both.
+
+    names = {token_id: name for name, token_id in hf_json.vocabulary(spec).items()}
+    names |= {token["id"]: token["content"] for token in spec["added_tokens"]}
+    before = [tokenizer.bos_id] if add_bos and tokenizer.bos_id is not None else []
+    if hf_json.ids_around_text(spec.get("post_processor"))[0] != before:
+        spec["post_processor"] = hf_json.template({names[i]: i for i in before}, {})
+    settings = _settings(tokenizer, spec, names, specials_are_text)
+    if specials_are_text:  # So that a program that reads tokenizer.json alone does not match them either.
+        own = hf_json.vocabulary(spec)
+        spec["added_tokens"] = [
+            token for token in spec["added_tokens"] if not (token["special"] and token["content"] in own)
+        ]
+
+    made = _kept_for_export(own_files)
+    made[hugging_face.FILE] = json.dumps(spec).encode()
+    made[_CONFIG] = json.dumps(settings, indent=2).encode()
+    _compare(hf_folder.Folder(made).tokenizer(), tokenizer)
     return made
 
 
 def _tokenizer_json(tokenizer: Tokenizer) -> Json | None:
     if tokenizer.kind == "huggingface":
-        return json.loads(tokenizer.files()[hugging_face.FILE]) | {"truncation": None, "padding": None}
-    convert = {"bytes": _bytes, "sentencepiece": _sentencepiece, "tiktoken": _tiktoken}.get(tokenizer.kind)
-    if convert is None:
+        spec = json.loads(tokenizer.files()[hugging_face.FILE])
+        if spec["model"].get("dropout"):
+            spec["model"]["dropout"] = None
+        return spec | {"truncation": None, "padding": None, "added_tokens": spec.get("added_tokens") or []}
+    if tokenizer.kind == "sentencepiece":
+        spec = hf_json.from_sentencepiece(hf_json.read_sentencepiece(tokenizer.files()[sentence_piece.FILE]))
+    elif tokenizer.kind in ("bytes", "tiktoken"):
+        spec = hf_json.from_ranks(tokenizer, tokenizer.pattern if isinstance(tokenizer, TiktokenTokenizer) else "")
+        spec["model"]["vocab"] |= tokenizer.specials()
+    else:
         return None
-    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
     specials = sorted(tokenizer.specials().items(), key=lambda special: special[1])
-    added_tokens = [{"id": token_id, "content": name} | flags for name, token_id in specials]
-    return {"version": "1.0", "added_tokens": added_tokens} | convert(tokenizer)
+    added_tokens = [{"id": token_id} | hf_json.added_token(name, special=True) for name, token_id in specials]
+    return {"version": "1.0", "added_tokens": added_tokens} | spec
 
 
-def _settings(tokenizer: Tokenizer, spec: Json) -> Json:
-    """Returns tokenizer_config.json: the tokenizer's own, if it has one, with what the export decides."""
-    settings = json.loads(tokenizer.files().get(hugging_face.SETTINGS[0], b"{}"))
-    # The generic class follows tokenizer.json; a model's own class would rebuild parts of it.
-    settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
-    settings.pop("add_bos_token", None)
-    settings.pop("add_eos_token", None)
-    vocabulary = spec["model"]["vocab"]
-    if isinstance(vocabulary, list):  # A Unigram model lists its pieces with their scores.
-        vocabulary = {piece: token_id for token_id, (piece, _) in enumerate(vocabulary)}
-    names = {token_id: name for name, token_id in (vocabulary | tokenizer.specials()).items()}
-    return settings | {"bos_token": names.get(tokenizer.bos_id), "eos_token": names.get(tokenizer.eos_id)}
+def _apply_text_rules(spec: Json, tokenizer: PreparedTokenizer, specials_are_text: bool) -> None:
+    """Builds `special_markers` and `lowercase` into the spec."""
+    added = {token["id"]: token for token in spec["added_tokens"]}
+    own_ids = set(hf_json.vocabulary(spec).values())
+    steps = []
+    for marker, token_id in sorted(tokenizer.marker_ids.items(), key=lambda entry: -len(entry[0])):
+        token = added.get(token_id)
+        if token is None:  # An ordinary token cannot be given another text. `_compare` tells of it.
+            continue
+        is_never_seen = tokenizer.lowercase and token["content"] != token["content"].lower()
+        if is_never_seen or (specials_are_text and token["special"]):  # The marker alone is matched, and so names it.
+            if token_id in own_ids:
+                hf_json.rename(spec, token_id, marker)
+            token |= {"content": marker, "special": token_id in (tokenizer.bos_id, tokenizer.eos_id)}
+        elif marker != token["content"]:  # Both are matched.
+            steps.append(hf_json.replace(re.escape(marker), token["content"]))
+            token["normalized"] = True
+    if tokenizer.lowercase:
+        steps += _LOWERCASE
+    if steps:
+        spec["normalizer"] = hf_json.normalizers(steps + ([spec["normalizer"]] if spec.get("normalizer") else []))
 
 
-def _bos_template(bos: str, bos_id: int | None) -> Json:
-    """Returns a post-processor that puts BOS before each text."""
-    start = {"SpecialToken": {"id": bos, "type_id": 0}}
-    first = [start, {"Sequence": {"id": "A", "type_id": 0}}]
-    second = [start, {"Sequence": {"id": "B", "type_id": 0}}]
-    special = {bos: {"id": bos, "ids": [bos_id], "tokens": [bos]}}
-    return {"type": "TemplateProcessing", "single": first, "pair": first + second, "special_tokens": special}
+def _settings(tokenizer: PreparedTokenizer, spec: Json, names: Mapping[int, str], specials_are_text: bool) -> Json:
+    """Returns tokenizer_config.json: the tokenizer's own, if it has one, in a form that versions 4 and 5 read alike."""
+    own_files = tokenizer.files()
+    kept = _kept_for_export(own_files).get(_CONFIG)
+    own = json.loads(kept or "{}")
+    if not kept and tokenizer.kind == "huggingface":  # Version 0.1.0 kept only the files that it read.
+        own = hf_folder.Folder(own_files).settings
+    settings = {key: value for key, value in own.items() if key not in _DROPPED_SETTINGS}
+    roles = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
+    # Settings that name one role may leave the other empty on purpose, as Qwen's do with BOS.
+    is_stated = kept and any(own.get(role) for role in roles)
+    for role, token_id in roles.items():
+        if not is_stated or token_id in tokenizer.marker_ids.values():
+            settings[role] = None if token_id is None else names[token_id]
+    known = {token["content"] for token in spec["added_tokens"]}
+    for key, value in list(settings.items()):
+        if key.endswith("_token") and value:
+            # A token that training did not match in text would be matched, if it were named here.
+            settings[key] = hf_folder.token_text(value) if hf_folder.token_text(value) in known else None
 
-
-def _merges(scores: Mapping[str, float]) -> list[list[str]]:
-    """Returns BPE's merges: every way to make a token of two others, those of the highest-scoring token first."""
-    tokens = sorted(scores, key=lambda token: -scores[token])
-    splits = ([token[:cut], token[cut:]] for token in tokens for cut in range(1, len(token)))
-    return [[left, right] for left, right in splits if left in scores and right in scores]
-
-
-def _bytes(tokenizer: Tokenizer) -> Json:
-    return _byte_level(tokenizer, splits=[])
-
-
-def _tiktoken(tokenizer: Tokenizer) -> Json:
-    settings = next(content for name, content in tokenizer.files().items() if name.endswith(".json"))
-    # For tiktoken {1,3}+ is possessive; here it would repeat.
-    pattern = re.sub(r"(\d})\+", r"\1", json.loads(settings)["pattern"])
-    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-    return _byte_level(tokenizer, [split])
-
-
-def _byte_level(tokenizer: Tokenizer, splits: list[Json]) -> Json:
-    """Returns a byte-level BPE, in which each byte is written as one printable character, as in GPT-2."""
-    unprintable = [byte for byte in range(256) if chr(byte) == " " or not chr(byte).isprintable()]
-    stand_ins = {byte: 256 + rank for rank, byte in enumerate(unprintable)}
-    vocabulary = {}
-    for token_id, piece in tokenizer.pieces().items():
-        piece_bytes = piece.encode() if isinstance(piece, str) else piece
-        vocabulary[piece_bytes.decode("latin-1").translate(stand_ins)] = token_id
-    merges = _merges({token: -token_id for token, token_id in vocabulary.items()})  # A lower id merges first.
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-    return {
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, byte_level]},
-        "model": {"type": "BPE", "vocab": vocabulary | tokenizer.specials(), "merges": merges, "ignore_merges": True},
-        "decoder": byte_level,
+    lists = [key for key in hf_classes.LISTS if isinstance(settings.get(key), list)]
+    if others := [hf_folder.token_text(token) for key in lists for token in settings.pop(key)]:
+        settings[hf_classes.LISTS[0]] = [name for name in dict.fromkeys(others) if name in known]
+    if specials_are_text or "added_tokens_decoder" in settings:
+        settings["added_tokens_decoder"] = {
+            token["id"]: {key: value for key, value in token.items() if key != "id"} for token in spec["added_tokens"]
+        }
+    if "add_prefix_space" in (spec.get("pre_tokenizer") or {}):  # Version 4 lays this setting over the file's.
+        settings["add_prefix_space"] = spec["pre_tokenizer"]["add_prefix_space"]
+    return settings | {
+        # The generic class follows tokenizer.json; a model's own class would rebuild parts of it.
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_input_names": ["input_ids", "attention_mask"],
+        "split_special_tokens": specials_are_text,
+        "clean_up_tokenization_spaces": False,
     }
 
 
-def _sentencepiece(tokenizer: Tokenizer) -> Json:
-    from sentencepiece import sentencepiece_model_pb2
-
-    messages: Any = sentencepiece_model_pb2
-    proto = messages.ModelProto.FromString(tokenizer.files()[sentence_piece.FILE])
-    strip = {"type": "Strip", "content": " ", "start": 1 if proto.normalizer_spec.add_dummy_prefix else 0, "stop": 0}
-    decoders = [_replace(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}, strip]
-    return {
-        "normalizer": {"type": "Sequence", "normalizers": _sentencepiece_normalizers(proto.normalizer_spec)},
-        "model": _sentencepiece_model(proto) | {"byte_fallback": proto.trainer_spec.byte_fallback},
-        "decoder": {"type": "Sequence", "decoders": decoders},
-    }
+def _kept_for_export(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    prefix = hugging_face.FOR_EXPORT
+    return {name.removeprefix(prefix): content for name, content in files.items() if name.startswith(prefix)}
 
 
-def _sentencepiece_normalizers(rules: Any) -> list[Json]:
-    steps: list[Json] = []
-    if rules.precompiled_charsmap:
-        charsmap = base64.b64encode(rules.precompiled_charsmap).decode()
-        steps.append({"type": "Precompiled", "precompiled_charsmap": charsmap})
-    if rules.remove_extra_whitespaces:
-        steps += [_replace(r"\A +| +\z", ""), _replace(" +", " ")]
-    if rules.add_dummy_prefix:
-        steps.append({"type": "Prepend", "prepend": _SPACE})
-    return [*steps, _replace(" ", _SPACE)]
-
-
-def _sentencepiece_model(proto: Any) -> Json:
-    trainer = proto.trainer_spec
-    pieces = proto.pieces
-    if trainer.model_type == trainer.UNIGRAM:
-        return {"type": "Unigram", "unk_id": trainer.unk_id, "vocab": [[piece.piece, piece.score] for piece in pieces]}
-    return {
-        "type": "BPE",
-        "vocab": {piece.piece: token_id for token_id, piece in enumerate(pieces)},
-        "merges": _merges({piece.piece: piece.score for piece in pieces if piece.type == piece.NORMAL}),
-        "unk_token": pieces[trainer.unk_id].piece,
-        "fuse_unk": True,
-    }
-
-
-def _replace(pattern: str, content: str) -> Json:
-    return {"type": "Replace", "pattern": {"Regex": pattern}, "content": content}
+def _compare(exported: Tokenizer, tokenizer: PreparedTokenizer) -> None:
+    """Warns if the two give different ids for a sentence, a marker or a special token's name."""
+    probes = [_PROBE, *(f"a{text}b" for text in (*tokenizer.marker_ids, *tokenizer.specials()))]
+    for probe, theirs, ours in zip(probes, exported.encode(probes), tokenizer.encode(probes), strict=True):
+        if theirs.tolist() != ours.tolist():
+            console.warn(f"The exported tokenizer gives other ids than training did for some text, such as {probe!r}.")
+            return

@@ -15,12 +15,12 @@ from MaxText.convert import comparison, hf_config
 from MaxText.convert.hf_config import HfConfig
 from MaxText.convert.hf_files import Source
 from MaxText.convert.hf_links import Link, absent_tensors, links
+from MaxText.convert.hf_tensors import Tensors
 from MaxText.errors import Refusal
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
 
 _NOT_WEIGHTS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$")  # Older files hold masks and frequencies.
-_FLOATS = ("F64", "F32", "F16", "BF16")
 _MOST_FAULTS_SHOWN = 4
 _ADVICE = "Leave the shape to its config.json, and check that the files belong to that."
 
@@ -31,17 +31,15 @@ Box = tuple[range, ...]  # The part of an array that one shard holds, by axis.
 def load_params(source: Source, model: Transformer) -> Tree:
     """Returns the model's weights, without any multi-token prediction module. Each host keeps only its own shards."""
     hf_config.check_mixers(model.spec)
-    theirs = hf_config.read(source.config())
+    theirs = hf_config.read(source.config)
     files = source.tensors()
     all_links = links(model, theirs)
-    stored_names = _stored_names(list(files), theirs)
+    stored_names = _stored_names(files.names, theirs)
 
     def read_tensor(name: str) -> np.ndarray:
-        stored_name = stored_names[name]
-        return files[stored_name].get_tensor(stored_name)
+        return files.read(stored_names[name])
 
-    headers = {name: files[stored_name].get_slice(stored_name) for name, stored_name in stored_names.items()}
-    _check_fit(source, all_links, headers)
+    _check_fit(source, all_links, files, stored_names)
     _check_unused(source, stored_names.keys() - {link.name for link in all_links}, read_tensor, model, theirs)
     if changed := comparison.differences(model.spec, theirs.spec):
         console.warn(f"unlike {source.location}, this model has {', '.join(changed)}, and so gives other results.")
@@ -74,30 +72,25 @@ def tensors(params: Tree, model: Transformer, theirs: HfConfig) -> Iterator[tupl
 
 
 def _stored_names(names: Sequence[str], theirs: HfConfig) -> dict[str, str]:
-    """Returns the name in the files for each usual name. A model that was saved without its head has no prefix."""
-    parts = theirs.architecture.parts
-    prefix = parts["embedding"].partition(".")[0] + "."
-    head = parts["logits_dense"] + ".weight"
-    stored_names = {}
-    for name in names:
-        if name in (head, "lm_head.weight"):
-            stored_names[head] = name
-        elif not _NOT_WEIGHTS.search(name):
-            stored_names[prefix + name.removeprefix(prefix)] = name
+    """Returns the name in the files for each usual name."""
+    stored_names = theirs.architecture.usual_names(name for name in names if not _NOT_WEIGHTS.search(name))
+    embedding, head = (theirs.architecture.parts[part] + ".weight" for part in ("embedding", "logits_dense"))
+    if theirs.keys["logits_via_embedding"] and embedding not in stored_names and head in stored_names:
+        stored_names[embedding] = stored_names.pop(head)  # Of two tied tensors, a writer may keep either.
     return stored_names
 
 
-def _check_fit(source: Source, all_links: Sequence[Link], headers: dict[str, Any]) -> None:
-    """Refuses files that lack a tensor, or hold it in another shape or quantized."""
+def _check_fit(source: Source, all_links: Sequence[Link], files: Tensors, stored_names: dict[str, str]) -> None:
+    """Refuses files that lack a tensor, or hold it in another shape or in a quantization that we do not read."""
     faults = {}
     for link in all_links:
-        header = headers.get(link.name)
-        if header is None:
+        name = stored_names.get(link.name)
+        if name is None:
             faults[link.name] = "not stored"
-        elif header.get_dtype() not in _FLOATS:
-            faults[link.name] = f"quantized to {header.get_dtype()}"
-        elif tuple(header.get_shape()) != link.their_shape:
-            faults[link.name] = f"{tuple(header.get_shape())} stored, {link.their_shape} expected"
+        elif fault := files.fault(name):
+            faults[link.name] = fault
+        elif files.shape(name) != link.their_shape:
+            faults[link.name] = f"{files.shape(name)} stored, {link.their_shape} expected"
     if not faults:
         return
     lines = [f"  {name}: {fault}" for name, fault in faults.items()][:_MOST_FAULTS_SHOWN]
@@ -118,7 +111,7 @@ def _check_unused(
     unused -= {name for name in placeholders if not read_tensor(name).any()}
 
     # DeepSeek stores its multi-token prediction module as further layers.
-    mtp_depths = range(source.config().get("num_nextn_predict_layers") or 0)
+    mtp_depths = range(source.config.get("num_nextn_predict_layers") or 0)
     mtp_prefixes = tuple(parts["layer"].format(len(theirs.spec.blocks) + depth) + "." for depth in mtp_depths)
     of_mtp = {name for name in unused if name.startswith(mtp_prefixes)}
     if of_mtp:

@@ -1,6 +1,7 @@
 """Turns a prompt into tokens, and generated tokens into text as they come."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from MaxText.errors import Refusal
 from MaxText.tokenizer import Tokenizer
@@ -20,6 +21,20 @@ def encode_prompt(tokenizer: Tokenizer, prompt: str, add_bos: bool) -> list[int]
     return ids
 
 
+class StopTokens(NamedTuple):
+    """The ids that end a completion. A special token is left out of the text; an ordinary one is its last word."""
+
+    special: frozenset[int] = frozenset()
+    ordinary: frozenset[int] = frozenset()
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, ids: Iterable[int]) -> "StopTokens":
+        stop_ids = frozenset(ids)
+        known = {tokenizer.eos_id, *tokenizer.specials().values()}
+        special = frozenset(i for i in stop_ids if i in known or i >= tokenizer.vocab_size)
+        return cls(special, stop_ids - special)
+
+
 class TextStream:
     """The text of one completion, which grows token by token.
 
@@ -33,8 +48,10 @@ class TextStream:
         prompt: Sequence[int],
         stops: Sequence[str] = (),
         on_text: Callable[[str], None] = lambda text: None,
+        stop_tokens: StopTokens | None = None,
     ) -> None:
         self._tokenizer = tokenizer
+        self._stop_tokens = stop_tokens or StopTokens()
         self._stops = [stop for stop in stops if stop]
         self._on_text = on_text
         self._context = list(prompt[-_CONTEXT_TOKENS:])  # The last tokens that have been decoded.
@@ -44,8 +61,8 @@ class TextStream:
         self.pieces: list[str] = []  # What each token added to the text.
 
     def add(self, token: int) -> bool:
-        """Takes the next token, and returns whether to stop: at EOS or a stop string, which are not in the text."""
-        if token == self._tokenizer.eos_id:
+        """Takes the next token, and returns whether to stop: at a stop token, or before a stop string."""
+        if token in self._stop_tokens.special:
             self.pieces.append("")
             return True
         self._pending.append(token)
@@ -57,7 +74,7 @@ class TextStream:
             self._pending = []
             return True
         self._send_up_to(len(self.text) - self._possible_stop_length())
-        return False
+        return token in self._stop_tokens.ordinary
 
     def close(self) -> str:
         """Sends what has been held back, and returns the whole text."""

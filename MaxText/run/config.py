@@ -3,6 +3,7 @@
 from typing import Any
 
 from MaxText import console, pyconfig, tokenizer
+from MaxText.checkpoint import trees
 from MaxText.convert import hf_config, hf_files
 from MaxText.errors import Refusal
 from MaxText.plugins import extensions_of
@@ -11,6 +12,7 @@ from MaxText.pyconfig.config import SECTIONS
 from MaxText.pyconfig.files import CONFIGS, defaults, read_keys
 from MaxText.run.folder import RunFolder
 from MaxText.run.inputs.loader import implied_by_data
+from MaxText.tokenizer import Tokenizer, locate
 
 _NO_DEMO = keys_with(Trait.NAMES_DATA) | {
     "hf_train_files",
@@ -21,8 +23,11 @@ _NO_DEMO = keys_with(Trait.NAMES_DATA) | {
 _ARCHITECTURE = ("model", "positions", "experts")
 
 
-def config_for_training(request: Request) -> Config:
-    """Returns the keys of a run that trains. Weights and data that it starts from imply some of them."""
+def config_for_training(request: Request, resumes: bool = True) -> Config:
+    """Returns the keys of a run that trains. Weights and data that it starts from imply some of them.
+
+    Without `resumes`, the run's own folder is not looked at.
+    """
     config = pyconfig.load(request)
     has_dataset = "dataset" in extensions_of(config).replacements
     if not has_dataset and not config.changed().keys() & _NO_DEMO:
@@ -30,7 +35,7 @@ def config_for_training(request: Request) -> Config:
         return pyconfig.load(request, read_keys(CONFIGS / "demo.yml"))
     implied = {}
     if path := _weights_path(config):
-        implied = _keys_of_weights(path, config) or _keys_from_first_start(path, config)
+        implied = _keys_for_tuning(path, config, _keys_from_first_start(path, config) if resumes else {})
     return with_vocabulary(pyconfig.load(request, implied | implied_by_data(config)))
 
 
@@ -48,7 +53,7 @@ def config_for_trained(request: Request) -> Config:
 def config_for_teacher(config: Config, path: str) -> Config:
     """Returns the run's keys with the architecture of other weights, which then share its mesh and precision."""
     architecture = {key: defaults()[key] for key in config.flat(*_ARCHITECTURE)}
-    found = _keys_of_weights(path, config)
+    found = _keys_of_weights(path, config, with_text=False)
     if not found:
         raise Refusal(f"The teacher {path} is neither a run, a run's checkpoint nor a Hugging Face model. Check it.")
     shape = {key: value for key, value in found.items() if key in architecture or key in config.plugin_keys}
@@ -67,11 +72,39 @@ def _weights_path(config: Config) -> str:
     return config.checkpoint.load_parameters_path or config.checkpoint.load_full_state_path
 
 
-def _keys_of_weights(path: str, config: Config) -> dict[str, Any]:
+def _keys_for_tuning(path: str, config: Config, first_start: dict[str, Any]) -> dict[str, Any]:
+    """Returns the keys that weights imply for training. On a resume, `first_start` stands in if they are gone."""
+    try:
+        implied = _keys_of_weights(path, config)
+    except Refusal:
+        if not first_start:
+            raise
+        return first_start
+    if not implied:
+        return first_start
+    if first_start:  # Version 0.1.0 settled these otherwise for some folders.
+        return implied | {key: first_start[key] for key in ("add_bos", "vocab_size") if key in implied}
+    return implied | _room_for_own_tokenizer(path, implied, config)
+
+
+def _room_for_own_tokenizer(path: str, implied: dict[str, Any], config: Config) -> dict[str, Any]:
+    """Returns a larger `vocab_size` if tokens were added to the weights' own tokenizer, but not to the weights."""
+    if tokenizer.is_named(config.tokenizer) or config.data.dataset_type == "synthetic":
+        return {}
+    if location := implied.get("tokenizer_path"):
+        keys = config.tokenizer.model_copy(update={"tokenizer_path": location})
+        own: Tokenizer | None = tokenizer.load(keys, config.data.hf_access_token)
+    else:
+        run = RunFolder.holding(path)
+        own = tokenizer.load_saved(run.tokenizer) if run else None
+    return {"vocab_size": max(own.vocab_size, implied["vocab_size"])} if own else {}
+
+
+def _keys_of_weights(path: str, config: Config, with_text: bool = True) -> dict[str, Any]:
     """Returns the shape that the weights were saved with, and how their text was prepared, if that is known."""
     if source := hf_files.find(path, config.data.hf_access_token):
-        text = {} if tokenizer.is_named(config.tokenizer) else source.tokenizer_keys()
-        return hf_config.read(source.config()).keys | text
+        text = _text_keys(source, config) if with_text else {}
+        return hf_config.read(source.config).keys | text
     run = RunFolder.holding(path)
     if run is None:
         return {}
@@ -81,6 +114,20 @@ def _keys_of_weights(path: str, config: Config) -> dict[str, Any]:
     # The tokenizer itself is read from the run, since its first file may be gone.
     located = {"tokenizer_path": "", "tokenizer_type": "auto", "model_name": saved["model_name"]}
     return _saved(run, *_ARCHITECTURE, "tokenizer") | plugin_keys | located
+
+
+def _text_keys(source: hf_files.Source, config: Config) -> dict[str, Any]:
+    """Returns the keys that name a Hugging Face model's tokenizer, unless the user has, and that add BOS as it does."""
+    token = config.data.hf_access_token
+    keys: dict[str, Any] = {}
+    if not tokenizer.is_named(config.tokenizer) and locate.has_tokenizer(source.location, token):
+        keys["tokenizer_path"] = source.location
+    location = keys.get("tokenizer_path", config.tokenizer.tokenizer_path)
+    is_single = config.tokenizer.tokenizer_type != "bytes" and not config.tokenizer.superset_tokenizers
+    if location and is_single and "add_bos" not in config.given:
+        add_bos = tokenizer.starts_text_with_bos(location, token)
+        keys["add_bos"] = config.tokenizer.add_bos if add_bos is None else add_bos
+    return keys
 
 
 def _check_mixers_are_loaded(path: str, saved: dict[str, Any], config: Config) -> None:
@@ -98,10 +145,11 @@ def _keys_from_first_start(path: str, config: Config) -> dict[str, Any]:
     if not config.run.run_name:
         return {}
     run = RunFolder.named(config.run)
-    if not run.config.exists() or path not in run.saved_keys().values():
+    if not trees.saved_steps(run.checkpoints) or not run.config.exists() or path not in run.saved_keys().values():
         return {}
     keys = _saved(run, *_ARCHITECTURE, "tokenizer") | {"max_target_length": run.saved_keys()["max_target_length"]}
-    if keys["tokenizer_path"] == path:
+    came_with_weights = not tokenizer.is_named(config.tokenizer) and not keys["superset_tokenizers"]
+    if came_with_weights and keys["tokenizer_type"] != "bytes" and run.tokenizer.exists():
         keys["tokenizer_path"] = str(run.tokenizer)
     return keys
 

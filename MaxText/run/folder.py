@@ -50,6 +50,10 @@ class RunFolder:
     def tokenizer(self) -> epath.Path:
         return self.path / "tokenizer"
 
+    @property
+    def origin(self) -> epath.Path:
+        return self.path / "origin.json"
+
     def saved_keys(self) -> dict[str, Any]:
         return parse_yaml(self.config.read_text(), str(self.config))
 

@@ -17,7 +17,7 @@ from MaxText.errors import MaxloomError, Refusal
 from MaxText.evaluation.losses import LossEvaluator
 from MaxText.parallel import hosts
 from MaxText.pyconfig import Config
-from MaxText.run import extensions, resume_check
+from MaxText.run import extensions, origin, resume_check
 from MaxText.run.compile import compile_evaluation
 from MaxText.run.folder import RunFolder
 from MaxText.run.inputs.loader import Data, open_data
@@ -139,6 +139,7 @@ def _started(prefetcher: Prefetcher, reuse_first: bool) -> Iterator[BatchWithSta
 
 def _write_settings(folder: RunFolder, job: Job, data: Data) -> None:
     with _refusing_bad_storage(folder):
+        origin.keep_with_training(folder, job.config, data.tokenizer)
         folder.write_config(job.config)
         tuning.keep(job, folder)
         if data.tokenizer:

@@ -1,17 +1,28 @@
 """Where a model's first weights come from."""
 
+import dataclasses
+
 from MaxText import console
-from MaxText.convert import hf_files, hf_weights, orbax_weights
+from MaxText.convert import hf_config, hf_files, hf_weights, orbax_weights, vocabulary
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
 from MaxText.pyconfig import Config
+from MaxText.run.folder import RunFolder
 
 
 def load_params(config: Config, path: str, model: Transformer) -> Tree:
     """Reads the weights of a run, a checkpoint or a Hugging Face model onto the devices."""
     source = hf_files.find(path, config.data.hf_access_token)
-    params = hf_weights.load_params(source, model) if source else orbax_weights.load_params(path, model)
+    size = model.spec.vocab_size
+    stored_size = min(_stored_vocab_size(source, path) or size, size)
+    stored = model
+    if stored_size < size:
+        stored = Transformer(dataclasses.replace(model.spec, vocab_size=stored_size), model.execution)
+    params = hf_weights.load_params(source, stored) if source else orbax_weights.load_params(path, stored)
     console.say(f"weights: loaded from {path}")
+    if stored_size < size:
+        console.say(f"note: the vocabulary grows from {stored_size} to {size}. New tokens start at the others' mean.")
+        params = vocabulary.grown(params, stored_size, model)
     return params
 
 
@@ -26,3 +37,11 @@ def initial_params(config: Config, model: Transformer) -> Tree:
         console.say("note: they have no multi-token prediction module, so that starts from random weights.")
         params |= model.init(seed, only="mtp")
     return params
+
+
+def _stored_vocab_size(source: hf_files.Source | None, path: str) -> int | None:
+    """Returns the size of the weights' vocabulary. None for a checkpoint without a run, whose padding is unknown."""
+    if source:
+        return hf_config.read(source.config).keys["vocab_size"]
+    run = RunFolder.holding(path)
+    return run.saved_keys()["vocab_size"] if run else None

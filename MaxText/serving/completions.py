@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 from MaxText.inference.engine import Generation
 from MaxText.inference.runner import MOST_ALTERNATIVES, LogProbs
 from MaxText.inference.sampling import Sampler
-from MaxText.inference.text import TextStream
+from MaxText.inference.text import StopTokens, TextStream
 from MaxText.tokenizer import Tokenizer
 
 Stop = Annotated[str, Field(max_length=256)]
@@ -88,6 +88,7 @@ class ServedModel:
     encode: Callable[[str], list[int]]  # With BOS, where the model has one.
     vocab_size: int
     max_length: int
+    stop_tokens: StopTokens
 
     def ids(self, prompt: str | list[int], new_tokens: int) -> list[int]:
         """Returns a prompt's ids. Raises `HttpError` unless they are valid and leave room for the new tokens."""
@@ -121,7 +122,7 @@ class Choice:
         self._emit = emit
         stops = [request.stop] if isinstance(request.stop, str) else request.stop
         on_text = self._emit_chunk if request.stream else lambda text: None
-        self._stream = TextStream(model.tokenizer, ids, stops, on_text)
+        self._stream = TextStream(model.tokenizer, ids, stops, on_text, model.stop_tokens)
         self._echoed_pieces = self._pieces(ids) if request.echo else []
         self._has_emitted = False
         self._tokens_reported = 0

@@ -1,22 +1,23 @@
 """Text to ids and back, behind one protocol."""
 
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import xxhash
 from etils import epath
 
-from MaxText import storage
+from MaxText import console, storage
 from MaxText.errors import Refusal
 from MaxText.pyconfig.sections.data import TokenizerKeys
-from MaxText.tokenizer import locate, sentence_piece, superset
+from MaxText.tokenizer import hf_classes, hugging_face, locate, sentence_piece, superset
 from MaxText.tokenizer.hugging_face import HuggingFaceTokenizer
 from MaxText.tokenizer.protocol import Tokenizer
 from MaxText.tokenizer.superset import SupersetTokenizer
 from MaxText.tokenizer.tik_token import TiktokenTokenizer
 from MaxText.tokenizer.utf8 import ByteTokenizer
 
-__all__ = ["Tokenizer", "digest", "is_named", "load", "load_saved", "save"]
+__all__ = ["Tokenizer", "digest", "is_named", "load", "load_saved", "save", "starts_text_with_bos"]
 
 UNMAPPED = "unmapped:"  # Before a superset's member whose ids pass through as they are.
 _FORMAT = 1
@@ -28,8 +29,11 @@ def is_named(keys: TokenizerKeys) -> bool:
     return bool(keys.tokenizer_path) or keys.tokenizer_type != "auto"
 
 
-def load(keys: TokenizerKeys, token: str = "") -> Tokenizer:
-    """Returns the tokenizer that the keys name. `token` opens gated repositories of the hub."""
+def load(keys: TokenizerKeys, token: str = "", alone: bool = False) -> Tokenizer:
+    """Returns the tokenizer that the keys name. `token` opens gated repositories of the hub.
+
+    With `alone`, the files beside a tokenizer add no token to it. That is how lingua and version 0.1.0 read one.
+    """
     is_super = keys.tokenizer_type == "super"
     if keys.tokenizer_type != "auto" and is_super != bool(keys.superset_tokenizers):
         raise Refusal("tokenizer_type=super and superset_tokenizers go together. Set both, or neither.")
@@ -39,10 +43,31 @@ def load(keys: TokenizerKeys, token: str = "") -> Tokenizer:
             raise Refusal(f"tokenizer_type=bytes needs no file, but tokenizer_path={keys.tokenizer_path}. Keep one.")
         return ByteTokenizer()
     if keys.superset_tokenizers:
-        return _superset(keys, token)
+        return _superset(keys, token, alone)
     if not keys.tokenizer_path:
         raise Refusal("Text needs a tokenizer. Set tokenizer_path, or tokenizer_type=bytes.")
-    return _open(keys.tokenizer_path, keys.tokenizer_type, token)
+    return _open(keys.tokenizer_path, keys.tokenizer_type, token, alone)
+
+
+def starts_text_with_bos(location: str, token: str = "") -> bool | None:
+    """Returns whether `transformers` puts BOS before a text. None for what is no Hugging Face tokenizer."""
+    if location == "bytes" or _is_saved(location):
+        return None
+    with _refusing_bad_files(location):
+        folder = locate.with_side_files(locate.find(location, "auto", token), token)
+        if folder is None:
+            return None
+        before, after = folder.tokens_around_text()
+    if before > 1:
+        raise Refusal(
+            f"The tokenizer of {location} starts each text with {before} special tokens, and only a BOS can be added.\n"
+            "Set add_bos, and write the others into your text."
+        )
+    if after:
+        console.say(f"note: the tokenizer of {location} ends each text with a special token, but no prompt gets one.")
+    if not before and folder.may_want_bos:
+        console.say(f"note: as in transformers 5, the tokenizer of {location} adds no BOS. add_bos=true would.")
+    return bool(before)
 
 
 def save(tokenizer: Tokenizer, folder: epath.Path) -> None:
@@ -65,30 +90,50 @@ def load_saved(folder: epath.Path) -> Tokenizer | None:
 
 def digest(tokenizer: Tokenizer) -> str:
     """Returns a hash of a tokenizer's content, wherever it lies."""
-    files = sorted((name, content) for name, content in tokenizer.files().items() if name != superset.MEMBERS)
-    hashes = [(name, xxhash.xxh3_128_hexdigest(content)) for name, content in files]
+    files = tokenizer.files()
+    names = sorted(name for name in files if name != superset.MEMBERS and hugging_face.FOR_EXPORT not in name)
+    hashes = [(name, xxhash.xxh3_128_hexdigest(files[name])) for name in names]
     return xxhash.xxh3_128_hexdigest(json.dumps([tokenizer.kind, hashes]).encode())
 
 
-def _open(location: str, kind: str, token: str) -> Tokenizer:
+def _open(location: str, kind: str, token: str, alone: bool) -> Tokenizer:
     if location == "bytes":
         return ByteTokenizer()
-    if not storage.is_remote(location):
-        folder = epath.Path(location).expanduser()
-        if _is_saved(folder) and (kept := load_saved(folder)):
-            return kept
-    found_kind, files = locate.find(location, kind, token)
-    return _build(found_kind, files, location)
+    if _is_saved(location) and (kept := load_saved(epath.Path(location).expanduser())):
+        return kept
+    found = locate.find(location, kind, token)
+    folder = None if alone else locate.with_side_files(found, token)
+    if folder is None:
+        return _build(found.kind, found.files, location)
+    with _refusing_bad_files(location):
+        whole = folder.tokenizer()
+    is_known_class = folder.class_name in hf_classes.SENTENCEPIECE
+    if found.kind == "huggingface" or (kind == "auto" and location == found.folder and is_known_class):
+        return whole
+
+    # A tokenizer.model that is named by its file or its type runs in its own library, if that loses no token.
+    own = _build(found.kind, found.files, location)
+    if (own.vocab_size, own.bos_id, own.eos_id) == (whole.vocab_size, whole.bos_id, whole.eos_id):
+        return own
+    if not is_known_class and not folder.has_json:
+        raise Refusal(
+            f"{found.folder} adds tokens to its {sentence_piece.FILE} by tokenizer_class={folder.class_name}, which is "
+            "not supported.\nAdd a tokenizer.json, or copy the file elsewhere to use it without them."
+        )
+    console.say(f"note: the files beside {location} add to that tokenizer. Copy it elsewhere to use it alone.")
+    return whole
 
 
-def _is_saved(folder: epath.Path) -> bool:
-    """Returns whether a folder has our manifest. Another program's file may have the same name."""
-    manifest = folder / _MANIFEST
+def _is_saved(location: str) -> bool:
+    """Returns whether a local folder has our manifest. Another program's file may have the same name."""
+    if storage.is_remote(location):
+        return False
+    manifest = epath.Path(location).expanduser() / _MANIFEST
     return manifest.exists() and {"format", "kind"} <= set(json.loads(manifest.read_text()))
 
 
 def _build(kind: str, files: Mapping[str, bytes], location: str) -> Tokenizer:
-    try:
+    with _refusing_bad_files(location, shows_cause=kind != "sentencepiece"):
         if kind == "super":
             return _saved_superset(files, location)
         if kind == "sentencepiece":
@@ -96,10 +141,16 @@ def _build(kind: str, files: Mapping[str, bytes], location: str) -> Tokenizer:
         if kind == "huggingface":
             return HuggingFaceTokenizer(files)
         return TiktokenTokenizer(files) if kind == "tiktoken" else ByteTokenizer()
+
+
+@contextlib.contextmanager
+def _refusing_bad_files(location: str, shows_cause: bool = True) -> Iterator[None]:
+    try:
+        yield
     except (Refusal, ImportError):
         raise
     except Exception as error:  # tokenizers raises the bare class.
-        cause = "" if kind == "sentencepiece" else f" ({error!s:.100})"
+        cause = f" ({error!s:.100})" if shows_cause else ""
         raise Refusal(
             f"{location} is no SentencePiece model, tokenizer.json or tiktoken file{cause}. Check tokenizer_path."
         ) from None
@@ -116,13 +167,13 @@ def _saved_superset(files: Mapping[str, bytes], location: str) -> Tokenizer:
     return SupersetTokenizer(members, json.loads(files[superset.VOCABULARY]), mappings)
 
 
-def _superset(keys: TokenizerKeys, token: str) -> Tokenizer:
+def _superset(keys: TokenizerKeys, token: str, alone: bool) -> Tokenizer:
     """Returns the union of the members, or the existing one at `tokenizer_path`."""
     home = keys.tokenizer_path
     if not home:
         if any(entry.startswith(UNMAPPED) for entry in keys.superset_tokenizers):
             raise Refusal(f"A member marked {UNMAPPED} needs an existing union. Set tokenizer_path to its folder.")
-        return SupersetTokenizer.union({name: _open(name, "auto", token) for name in keys.superset_tokenizers})
+        return SupersetTokenizer.union({name: _open(name, "auto", token, alone) for name in keys.superset_tokenizers})
 
     vocabulary = locate.read_one(home, superset.VOCABULARY, token)
     if vocabulary is None:
@@ -133,7 +184,7 @@ def _superset(keys: TokenizerKeys, token: str) -> Tokenizer:
         name = entry.removeprefix(UNMAPPED)
         copy = f"{home}/{name}"
         location = copy if not storage.is_remote(copy) and epath.Path(copy).exists() else name
-        members[name] = _open(location, "auto", token)
+        members[name] = _open(location, "auto", token, alone)
         if entry.startswith(UNMAPPED):
             mappings.append({str(i): i for i in range(members[name].vocab_size)})
         else:

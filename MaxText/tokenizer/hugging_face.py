@@ -12,6 +12,8 @@ from MaxText.tokenizer.protocol import Piece, decode_known
 FILE = "tokenizer.json"
 SETTINGS = ("tokenizer_config.json", "special_tokens_map.json")
 MODEL_CONFIG = "config.json"
+SPECIALS_ARE_TEXT = "split_special_tokens"  # An empty file. With it, no special token is matched in text.
+FOR_EXPORT = "for_export/"  # Holds the files that change no id.
 _USUAL_NAMES = {
     "bos": ("<s>", "<|begin_of_text|>", "<bos>", "[BOS]", "<|startoftext|>", "[CLS]", "<|endoftext|>"),
     "eos": ("</s>", "<|end_of_text|>", "<eos>", "[EOS]", "<|endoftext|>", "[SEP]"),
@@ -26,7 +28,9 @@ class HuggingFaceTokenizer:
     def __init__(self, files: Mapping[str, bytes]) -> None:
         import tokenizers
 
-        self._files = {name: files[name] for name in (FILE, *SETTINGS) if name in files}
+        self._files = {name: files[name] for name in (FILE, *SETTINGS, SPECIALS_ARE_TEXT) if name in files}
+        self._files |= {name: content for name, content in files.items() if name.startswith(FOR_EXPORT)}
+        specials_are_text = SPECIALS_ARE_TEXT in files
         loaded: Any = tokenizers.Tokenizer.from_str(files[FILE].decode("utf-8-sig"))
         # A file's own truncation would lose text, and its own dropout cannot be seeded.
         if getattr(loaded.model, "dropout", None):
@@ -35,11 +39,13 @@ class HuggingFaceTokenizer:
             loaded.padding = None
             loaded.truncation = None
             loaded = loaded.compile()
+            self._encode = functools.partial(loaded.encode_batch, encode_special_tokens=specials_are_text)
         else:
             loaded.no_padding()
             loaded.no_truncation()
+            loaded.encode_special_tokens = specials_are_text
+            self._encode = getattr(loaded, "encode_batch_fast", loaded.encode_batch)
         self._tokenizer = loaded
-        self._encode = getattr(loaded, "encode_batch_fast", loaded.encode_batch)
         self.vocab_size: int = max(loaded.get_vocab().values()) + 1
         self.bos_id = self._special_id("bos", files)
         self.eos_id = self._special_id("eos", files)

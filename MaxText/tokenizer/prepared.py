@@ -39,7 +39,8 @@ class PreparedTokenizer:
         self.bos_id = inner.bos_id
         self.eos_id = inner.eos_id
         self._rules = TextRules(keys)
-        self._marker_ids = _marker_ids(inner, self._rules.markers)
+        self.lowercase = keys.lowercase
+        self.marker_ids = _marker_ids(inner, self._rules.markers)  # From a marker's text to its token.
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         return self.encode_with(self.inner.encode, texts)
@@ -51,8 +52,9 @@ class PreparedTokenizer:
         if len(encoded) == len(texts):  # No text has a marker.
             return encoded
         plain = iter(encoded)
+        markers = {marker: np.array([token_id], np.int32) for marker, token_id in self.marker_ids.items()}
         return [
-            np.concatenate([self._marker_ids[part] if index % 2 else next(plain) for index, part in enumerate(parts)])
+            np.concatenate([markers[part] if index % 2 else next(plain) for index, part in enumerate(parts)])
             for parts in split
         ]
 
@@ -69,8 +71,8 @@ class PreparedTokenizer:
         return self.inner.specials()
 
 
-def _marker_ids(tokenizer: Tokenizer, markers: dict[str, str]) -> dict[str, np.ndarray]:
-    """Returns the id of each marker's token, as int32 [1]."""
+def _marker_ids(tokenizer: Tokenizer, markers: dict[str, str]) -> dict[str, int]:
+    """Returns the id of each marker's token."""
     if not markers:
         return {}
     known = {piece: i for i, piece in tokenizer.pieces().items()} | tokenizer.specials()
@@ -78,4 +80,4 @@ def _marker_ids(tokenizer: Tokenizer, markers: dict[str, str]) -> dict[str, np.n
         if name not in known:
             specials = ", ".join(list(tokenizer.specials())[:12]) or "none"
             raise Refusal(f"special_markers: the tokenizer has no token {name}. Its special tokens: {specials}.")
-    return {marker: np.array([known[name]], np.int32) for marker, name in markers.items()}
+    return {marker: known[name] for marker, name in markers.items()}

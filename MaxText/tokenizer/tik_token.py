@@ -14,7 +14,7 @@ FILE = "tokenizer.tiktoken"
 _SETTINGS = "tiktoken.json"
 _OPENAI_SIZES = {50256: "r50k_base", 50280: "p50k_base", 100256: "cl100k_base", 199998: "o200k_base"}
 # A file of ranks states neither how text is split nor its special tokens. Both are then Llama 3's.
-_LLAMA3_PATTERN = (
+LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -34,9 +34,10 @@ class TiktokenTokenizer:
         settings = files.get(_SETTINGS) or _llama3_settings(max(self._ranks.values()) + 1)
         self._files = {FILE: files[FILE], _SETTINGS: settings}
         stated = json.loads(settings)
+        self.pattern: str = stated["pattern"]
         self._specials: dict[str, int] = stated["specials"]
         self._encoding = tiktoken.Encoding(
-            "maxloom", pat_str=stated["pattern"], mergeable_ranks=self._ranks, special_tokens=self._specials
+            "maxloom", pat_str=self.pattern, mergeable_ranks=self._ranks, special_tokens=self._specials
         )
         self.vocab_size: int = self._encoding.n_vocab
         self._used = {*self._ranks.values(), *self._specials.values()}  # Some encodings have gaps.
@@ -83,4 +84,4 @@ def _llama3_settings(size: int) -> bytes:
         console.warn(f"This tiktoken file is read with Llama 3's rules. If it is {name}, set tokenizer_path={name}.")
     reserved = (f"reserved_special_token_{n}" for n in range(256))
     specials = {f"<|{_LLAMA3_NAMED.get(n) or next(reserved)}|>": size + n for n in range(256)}
-    return json.dumps({"pattern": _LLAMA3_PATTERN, "specials": specials}).encode()
+    return json.dumps({"pattern": LLAMA3_PATTERN, "specials": specials}).encode()

@@ -1,5 +1,6 @@
 """`transformers` is the reference: its logits for the same weights, whichever side made them."""
 
+import functools
 import json
 
 import jax
@@ -17,6 +18,7 @@ from MaxText.run.execution import build_model
 from MaxText.run.job import build_job
 from MaxText.run.weights import initial_params
 from tests import kit
+from tests.convert import saved_by_transformers
 
 pytestmark = pytest.mark.peer
 
@@ -129,16 +131,54 @@ def export(source, target, **keys):
     return target
 
 
+@pytest.fixture(scope="module")
+def round_trip(tmp_path_factory):
+    """A function that returns a random model of `MODELS`, its folder, and that of its export."""
+
+    @functools.cache
+    def make(name):
+        folder = tmp_path_factory.mktemp("round-trip")
+        theirs = random_model(name, folder / "theirs")
+        return theirs, folder / "theirs", export(folder / "theirs", folder / "ours")
+
+    return make
+
+
 @pytest.mark.parametrize("name", MODELS)
-def test_import_cached_decoding_and_export(name, tmp_path):
-    theirs = random_model(name, tmp_path / "theirs")
+def test_import_cached_decoding_and_export(name, round_trip):
+    theirs, source, target = round_trip(name)
     expected = their_logits(theirs)
-    model, params = our_model(tmp_path / "theirs")
+    model, params = our_model(source)
     kit.assert_close(our_logits(model, params), expected, 1e-4)
     kit.assert_close(cached_logits(model, params), expected, 1e-4)
-    exported = their_model(export(tmp_path / "theirs", tmp_path / "ours"))
+    exported = their_model(target)
     assert type(exported) is type(theirs)
     kit.assert_close(their_logits(exported), expected, 1e-4)
+    fields = exported.config.to_dict()
+    changed = {field for field, value in theirs.config.to_dict().items() if fields.get(field) != value}
+    assert changed <= {"_name_or_path", "num_nextn_predict_layers"}
+
+
+def test_every_architecture_is_exported_for_transformers_4_57_too(round_trip, in_4_57):
+    expected = {name: their_logits(round_trip(name)[0]) for name in MODELS}
+    results = in_4_57([("logits", round_trip(name)[2], TOKENS.tolist()) for name in MODELS])
+    kit.assert_close(dict(zip(MODELS, map(np.array, results), strict=True)), expected, 1e-4)
+
+
+def test_fp8_blocks_are_read_as_transformers_reads_them(tmp_path):
+    import safetensors.torch
+    import torch
+
+    random_model("deepseek_v3", tmp_path).save_pretrained(tmp_path)
+    tensors = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    for name in [name for name in tensors if "_proj" in name]:
+        rows, columns = tensors[name].shape
+        tensors[name + "_scale_inv"] = 0.5 + torch.rand(rows // 2, columns // 2)
+        tensors[name] = tensors[name].to(torch.float8_e4m3fn)
+    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    settings = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [2, 2]}
+    saved_by_transformers.edit(tmp_path / "config.json", quantization_config=settings)
+    kit.assert_close(our_logits(*our_model(tmp_path)), their_logits(their_model(tmp_path, dtype=torch.float32)), 1e-4)
 
 
 def test_import_onto_a_mesh_with_other_conventions(tmp_path):

@@ -1,7 +1,5 @@
-"""The parts of conversion that need no `transformers`: files, refusals, tokenizers and the commands."""
+"""The parts of conversion that need no `transformers`: files, refusals and the commands."""
 
-import base64
-import io
 import json
 import shutil
 
@@ -9,19 +7,12 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
-import sentencepiece
 
 from MaxText import cli, tokenizer
-from MaxText.convert import hf_config, hf_files, hf_tokenizer, hf_weights
+from MaxText.convert import hf_config, hf_files, hf_weights
 from MaxText.errors import Refusal
 from MaxText.run.execution import build_model
-from MaxText.tokenizer.hugging_face import HuggingFaceTokenizer
-from MaxText.tokenizer.sentence_piece import SentencePieceTokenizer
-from MaxText.tokenizer.tik_token import TiktokenTokenizer
-from MaxText.tokenizer.utf8 import ByteTokenizer
 from tests import kit
-
-TEXTS = ["def weave(self):\n    return 1234  # naïve 織", " the  loom ", "The reed's thread"]
 
 
 def build(devices=1, **keys):
@@ -52,7 +43,7 @@ def test_bfloat16_in_several_files_loads_onto_a_mesh(tmp_path, monkeypatch):
     ("fields", "name"),
     [
         ({"model_type": "falcon"}, "model_type=falcon"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type=dynamic"),
         ({"rope_scaling": {"type": "linear"}}, "without factor"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 2, "truncate": False}}, "truncate"),
@@ -112,49 +103,6 @@ def test_files_that_do_not_fit_are_refused_and_changed_keys_announced(tmp_path, 
     file.unlink()
     with pytest.raises(Refusal, match="has no model.safetensors"):
         source.tensors()
-
-
-def example_tokenizer(kind):
-    if kind == "bytes":
-        return ByteTokenizer()
-    if kind == "bpe":
-        return SentencePieceTokenizer((kit.ROOT / "assets" / "tokenizer.demo").read_bytes())
-    if kind == "unigram":  # With SentencePiece's own defaults, which normalise the text.
-        model = io.BytesIO()
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(TEXTS * 9),
-            model_writer=model,
-            vocab_size=290,
-            hard_vocab_limit=False,
-            byte_fallback=True,
-            minloglevel=2,
-        )
-        return SentencePieceTokenizer(model.getvalue())
-    tokens = [*(bytes([byte]) for byte in range(256)), b"he", b" t", b" the", b"re", b"oo", b"12", b"34", b"  "]
-    ranks = b"".join(b"%s %d\n" % (base64.b64encode(token), rank) for rank, token in enumerate(tokens))
-    return TiktokenTokenizer({"tokenizer.tiktoken": ranks})
-
-
-@pytest.mark.parametrize("kind", ["bytes", "bpe", "unigram", "tiktoken"])
-@pytest.mark.parametrize("reader", ["tokenizers", pytest.param("transformers", marks=pytest.mark.peer)])
-def test_an_exported_tokenizer_gives_the_same_ids(kind, reader, tmp_path, capsys):
-    ours = example_tokenizer(kind)
-    files = hf_tokenizer.files(ours, add_bos=True)
-    expected = [ids.tolist() for ids in ours.encode(TEXTS)]
-    assert not capsys.readouterr().err
-    if reader == "tokenizers":
-        theirs = HuggingFaceTokenizer(files)
-        assert [ids.tolist() for ids in theirs.encode(TEXTS)] == expected
-        assert (theirs.bos_id, theirs.eos_id, theirs.vocab_size) == (ours.bos_id, ours.eos_id, ours.vocab_size)
-    else:
-        import transformers
-
-        written(tmp_path)
-        for name, content in files.items():
-            (tmp_path / name).write_bytes(content)
-        theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
-        assert [theirs.encode(text) for text in TEXTS] == [[ours.bos_id, *ids] for ids in expected]
-    assert [theirs.decode(ids) for ids in expected] == [ours.decode(ids) for ids in expected]
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ import pytest
 
 from MaxText import cli
 from tests import kit
+from tests.convert import folders
 
 pytest.importorskip("uvicorn")
 pytestmark = pytest.mark.slow
@@ -201,3 +202,11 @@ def test_lm_evaluation_harness_gets_the_log_likelihoods_of_the_logits(server, tr
             logits = ours.logits([ids])[0]
             logs = (logits - np.log(np.exp(logits).sum(-1, keepdims=True)))[range(len(ids) - 1), ids[1:]]
             assert float(theirs) == pytest.approx(logs[-len(option) :].sum(), abs=1e-3)
+
+
+def test_a_hugging_face_model_stops_at_any_id_of_its_generation_config(tmp_path):
+    unstopped = folders.load(folders.write(tmp_path)).generate("w6 w7", max_new_tokens=4)[0].split()
+    folders.write_files(tmp_path, {"generation_config.json": {"eos_token_id": [1, int(unstopped[1][1:])]}})
+    with serving(tmp_path, dtype="float32") as address:
+        [choice] = choices(address, prompt="w6 w7", max_tokens=4)
+    assert (choice["text"].split(), choice["finish_reason"]) == (unstopped[:2], "stop")

@@ -25,6 +25,17 @@ def find_tokenizer(config: Config) -> PreparedTokenizer:
     return _prepared(config, _given(config) or tokenizer.load(config.tokenizer))
 
 
+def tokenizer_of_trained(config: Config) -> PreparedTokenizer:
+    """Returns the tokenizer for inference and export.
+
+    Weights may come with a tokenizer that has more tokens than they do, such as one for padding. Only a text that
+    holds such a token is then at fault.
+    """
+    found = _given(config) or tokenizer.load(config.tokenizer)
+    is_own = config.tokenizer.tokenizer_path in ("", _weights_path(config)) or "tokenizer_path" not in config.given
+    return PreparedTokenizer(found, config.tokenizer) if is_own else _prepared(config, found)
+
+
 def tokenizer_for(config: Config, corpora: Sequence[Corpus]) -> PreparedTokenizer | None:
     """Returns the tokenizer for training on `corpora`.
 
@@ -74,9 +85,34 @@ def _given(config: Config) -> Tokenizer | None:
         run = RunFolder.holding(_weights_path(config))
         if run and (kept := tokenizer.load_saved(run.tokenizer)):
             return kept
-    if tokenizer.is_named(keys) or keys.superset_tokenizers:
-        return tokenizer.load(keys, config.data.hf_access_token)
-    return None
+    if not tokenizer.is_named(keys) and not keys.superset_tokenizers:
+        return None
+    if config.data.load_lingua_state_path:
+        return tokenizer.load(keys, config.data.hf_access_token, alone=True)
+    kept = None if "tokenizer_path" in config.checkpoint.allow_resume_changes else _kept_with_run(config)
+    try:
+        named = tokenizer.load(keys, config.data.hf_access_token)
+    except Refusal:
+        if kept and _began_without_side_files(config, kept):
+            return kept
+        raise
+    differs = kept and tokenizer.digest(kept) != tokenizer.digest(named)
+    return kept if kept and differs and _began_without_side_files(config, kept) else named
+
+
+def _began_without_side_files(config: Config, kept: Tokenizer) -> bool:
+    """Returns whether a run's tokenizer is the named one as version 0.1.0 read it. If so, warns that it stays."""
+    try:
+        alone = tokenizer.load(config.tokenizer, config.data.hf_access_token, alone=True)
+    except Refusal:
+        return False
+    if tokenizer.digest(alone) != tokenizer.digest(kept):
+        return False
+    console.warn_once(
+        "This run began without what its tokenizer's side files add, such as added tokens, and keeps those ids. "
+        "'allow_resume_changes=[tokenizer_path]' reads them, and starts the data afresh."
+    )
+    return True
 
 
 def _kept_with_run(config: Config) -> Tokenizer | None:

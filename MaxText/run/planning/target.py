@@ -24,7 +24,7 @@ def config_for_planning(request: Request) -> Config:
     """As for training, but no data is needed, so there is no demo."""
     config = load(request)
     shaped_elsewhere = config.checkpoint.load_parameters_path or config.model.vocab_size == -1
-    return config_for_training(request) if shaped_elsewhere else config
+    return config_for_training(request, resumes=False) if shaped_elsewhere else config
 
 
 def find_target(config: Config) -> Target:

@@ -1,5 +1,6 @@
 """Writes a trained model for other programs: as a Hugging Face folder, or as parameters alone."""
 
+import contextlib
 import json
 import shutil
 from collections.abc import Iterable, Mapping
@@ -11,34 +12,36 @@ from safetensors import SafetensorError
 
 from MaxText import console, storage, tokenizer
 from MaxText.checkpoint.store import Contents, Store
-from MaxText.convert import hf_config, hf_files, hf_tokenizer, hf_weights, orbax_weights
+from MaxText.convert import hf_carry, hf_config, hf_files, hf_tokenizer, hf_weights, orbax_weights
 from MaxText.errors import Refusal, RunFailure
 from MaxText.model.spec import ModelSpec
 from MaxText.model.weights import Tree
 from MaxText.parallel import hosts, runtime
 from MaxText.pyconfig import Config
+from MaxText.run import origin
 from MaxText.run.execution import build_model
 from MaxText.run.folder import RunFolder
-from MaxText.run.inputs.loader import find_tokenizer
+from MaxText.run.inputs.tokenizer import tokenizer_of_trained
+from MaxText.run.origin import Origin
 from MaxText.run.weights import initial_params
 from MaxText.tokenizer import Tokenizer
+from MaxText.tokenizer.prepared import PreparedTokenizer
 
 
 def export(config: Config) -> Path:
     """Writes the model as a Hugging Face folder at `export_path`, and returns that folder."""
     target = _export_folder(config.export.export_path)
     model = build_model(config, runtime.start(config.runtime))
-    fields = hf_config.write(config.flat(), model.spec)
-    params = initial_params(config, model)
     encoder = _tokenizer_if_any(config)
-    _tell_what_is_left_out(model.spec, encoder)
-    fields |= {
-        "bos_token_id": encoder.bos_id if encoder else None,
-        "eos_token_id": encoder.eos_id if encoder else None,
-        "pad_token_id": None,
-        "dtype": config.precision.weight_dtype,
-        "torch_dtype": config.precision.weight_dtype,
-    }
+    source = origin.of_weights(config, encoder)
+    fields = hf_carry.write(config.flat(), model.spec, source.config, _context_length(config, source))
+    params = initial_params(config, model)
+    _tell_what_is_left_out(model.spec, encoder, source)
+    if not source.config:
+        fields["bos_token_id"] = encoder.bos_id if encoder else None
+        fields["eos_token_id"] = encoder.eos_id if encoder else None
+        fields["pad_token_id"] = None
+    fields |= dict.fromkeys(("dtype", "torch_dtype"), config.precision.weight_dtype)
     tensors = hf_weights.tensors(params, model, hf_config.read(fields))
     if not hosts.is_first():
         for _ in tensors:  # The first host needs this one's shards of each.
@@ -47,12 +50,31 @@ def export(config: Config) -> Path:
 
     files = hf_tokenizer.files(encoder, config.tokenizer.add_bos) if encoder else {}
     files[hf_files.CONFIG] = json.dumps(fields, indent=2).encode()
+    if source.generation_config is not None:
+        files[hf_files.GENERATION_CONFIG] = json.dumps(source.generation_config, indent=2).encode()
     _write_folder(target, tensors, files)
     console.say(f"exported: {fields['architectures'][0]} to {target}")
     return target
 
 
-def _tell_what_is_left_out(spec: ModelSpec, encoder: Tokenizer | None) -> None:
+def _context_length(config: Config, source: Origin) -> int:
+    """Returns the context to state. `max_target_length` can lengthen it, but cannot shorten what the weights had."""
+    length = config.batch.max_target_length
+    if not source.context_length:
+        return length
+    if "max_target_length" not in config.given:
+        return source.context_length
+    run = RunFolder.holding(config.checkpoint.load_parameters_path)
+    is_chosen_for_export = run and not source.config and length != run.saved_keys()["max_target_length"]
+    return length if is_chosen_for_export else max(length, source.context_length)
+
+
+def _tell_what_is_left_out(spec: ModelSpec, encoder: Tokenizer | None, source: Origin) -> None:
+    if source.missing:
+        console.warn(
+            f"The run began before origins were kept, and {source.missing} is gone. If that was a Hugging Face model, "
+            "copy its context length, generation_config.json and chat template by hand."
+        )
     if spec.mtp_depths:
         console.say("note: the multi-token prediction module is left out; the logits do not depend on it.")
     if any(block.moe and block.moe.capacity_factor for block in spec.blocks):
@@ -68,6 +90,7 @@ def _write_folder(target: Path, tensors: Iterable[tuple[str, np.ndarray]], files
         draft.mkdir(parents=True)
         hf_files.write_tensors(draft, tensors)
         for name, content in files.items():
+            (draft / name).parent.mkdir(exist_ok=True)
             (draft / name).write_bytes(content)
         draft.replace(target)
     except (OSError, SafetensorError) as error:
@@ -87,10 +110,12 @@ def write_as_new_run(folder: RunFolder, config: Config, tree: Tree) -> None:
     """Writes a tree as the only checkpoint of a new run, with the keys and the tokenizer that open it."""
     store = Store(folder.checkpoints, config.checkpoint)
     encoder = _tokenizer_if_any(config)
+    source = origin.of_weights(config, encoder)
     if store.steps():
         raise Refusal(f"{folder.path} has checkpoints already, and nothing is overwritten. Choose another name.")
     try:
         hosts.from_first(folder.write_config, config)
+        hosts.from_first(origin.save, source, folder)
         if encoder:
             hosts.from_first(tokenizer.save, encoder, folder.tokenizer)
         store.clear_leftovers()
@@ -110,7 +135,26 @@ def _export_folder(path: str) -> Path:
     return target
 
 
-def _tokenizer_if_any(config: Config) -> Tokenizer | None:
+def _tokenizer_if_any(config: Config) -> PreparedTokenizer | None:
     run = RunFolder.holding(config.checkpoint.load_parameters_path)
     is_saved_with_run = run and run.tokenizer.exists()
-    return find_tokenizer(config) if is_saved_with_run or tokenizer.is_named(config.tokenizer) else None
+    if not is_saved_with_run and not tokenizer.is_named(config.tokenizer):
+        return None
+    encoder = tokenizer_of_trained(config)
+    if run and not run.origin.exists() and not tokenizer.is_named(config.tokenizer):
+        return _from_its_first_files(encoder, run, config)
+    return encoder
+
+
+def _from_its_first_files(kept: PreparedTokenizer, run: RunFolder, config: Config) -> PreparedTokenizer:
+    """Version 0.1.0 kept no chat template, so the tokenizer is read again where the run found it, if it is the same."""
+    location = run.saved_keys()["tokenizer_path"]
+    if kept.kind != "huggingface" or not location:
+        return kept
+    keys = config.tokenizer.model_copy(update={"tokenizer_path": location})
+    with contextlib.suppress(Refusal):
+        first = tokenizer.load(keys, config.data.hf_access_token)
+        if tokenizer.digest(first) == tokenizer.digest(kept):
+            return PreparedTokenizer(first, keys)
+    console.warn(f"{location} no longer gives the run's tokenizer, so a chat template that was there is not written.")
+    return kept

@@ -13,13 +13,30 @@ from MaxText.inference.engine import Engine, Generation
 from MaxText.inference.runner import Runner
 from MaxText.inference.sampling import Sampler
 from MaxText.inference.saved_prompts import SavedPrompts
-from MaxText.inference.text import TextStream, encode_prompt
+from MaxText.inference.text import StopTokens, TextStream, encode_prompt
 from MaxText.parallel import runtime
 from MaxText.pyconfig import Config, Trait, keys_with
+from MaxText.run import origin
 from MaxText.run.execution import build_model
-from MaxText.run.inputs.loader import find_tokenizer
+from MaxText.run.inputs.tokenizer import tokenizer_of_trained
 from MaxText.run.trained.quantize import params_for_inference
 from MaxText.tokenizer import Tokenizer
+
+# Settings of a generation config that change even greedy text in `transformers`, and the value at which each is idle.
+_UNUSED_SETTINGS = {
+    "repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "stop_strings": None,
+    "suppress_tokens": None,
+    "begin_suppress_tokens": None,
+    "bad_words_ids": None,
+    "sequence_bias": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+}
 
 
 class LoadedModel:
@@ -39,10 +56,26 @@ class LoadedModel:
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         """Found on first use, since logits need none."""
-        return find_tokenizer(self.config)
+        return tokenizer_of_trained(self.config)
+
+    @functools.cached_property
+    def stop_tokens(self) -> StopTokens:
+        """The tokens that end a completion: those of a Hugging Face model's generation config, or else EOS."""
+        source = origin.of_weights(self.config, self.tokenizer)
+        settings = source.generation
+        if unused := [name for name, idle in _UNUSED_SETTINGS.items() if settings.get(name) not in (None, [], idle)]:
+            console.say(f"note: the model's generation config has {', '.join(unused)}, which is not applied here.")
+        return StopTokens.of(self.tokenizer, source.stop_ids(self.tokenizer))
 
     def encode(self, prompt: str) -> list[int]:
-        return encode_prompt(self.tokenizer, prompt, self.config.tokenizer.add_bos)
+        ids = encode_prompt(self.tokenizer, prompt, self.config.tokenizer.add_bos)
+        vocab_size = self.runner.model.spec.vocab_size
+        if max(ids) >= vocab_size:
+            raise Refusal(
+                f"The prompt has token {max(ids)}, which the tokenizer knows but a model of vocab_size={vocab_size} "
+                "does not. Leave it out, or train the model on it first."
+            )
+        return ids
 
     def engine(self, config: Config, slots: int) -> Engine:
         """Returns a new engine, with an empty cache for this many sequences."""
@@ -74,7 +107,8 @@ class LoadedModel:
         sampler = Sampler.from_keys(config.decode)
         if max_new_tokens is None:
             max_new_tokens = _new_tokens_by_keys(config, longest_prompt=max(map(len, encoded)))
-        streams = [TextStream(self.tokenizer, ids, config.decode.decode_stop_strings, on_text) for ids in encoded]
+        stops = config.decode.decode_stop_strings
+        streams = [TextStream(self.tokenizer, ids, stops, on_text, self.stop_tokens) for ids in encoded]
         generations = [
             Generation(ids, max_new_tokens, sampler, on_token=stream.add)
             for ids, stream in zip(encoded, streams, strict=True)
