@@ -52,7 +52,6 @@ def test_the_compiler_accepts(compiler, case, capfd, monkeypatch):
     assert exit_code == 0, errors
     assert output.splitlines()[-1].startswith("Peak memory: ")
     assert "auto falls back" not in errors
-    print("INVOL" if "involuntary full rematerialization" in errors.lower() else "")
     assert ("evaluation: compiles" in output) == (case["evaluation"] == "on")
     if compiler == "gpu" and case["experts"] != "loop":
         assert all("exchange_rounds" in loop for loop in program.data_dependent_loops(steps[0].as_text()))

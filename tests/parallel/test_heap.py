@@ -57,7 +57,7 @@ def test_the_api_and_the_server_leave_the_allocator_alone(tmp_path, monkeypatch)
     kit.train(tmp_path, steps=1)
     run = ["run_name=run", f"base_output_directory={tmp_path}"]
     with kit.on_devices(1), mock.patch("uvicorn.Server"):
-        assert cli.main(["serve", *run, "serve_port=0"]) == 0
+        assert cli.main(["serve", *run, "serve_port=0", "tokenizer_type=bytes"]) == 0
         assert not ctypes.CDLL.called
         assert cli.main(["inspect_data", *kit.arguments(kit.run_keys(tmp_path))]) == 0
     assert ctypes.CDLL.called

@@ -14,16 +14,16 @@ from MaxText.pyconfig.traits import Trait
 
 
 def _bound_of(method: str) -> float | None:
-    """Returns the magnitude that `fixed,BOUND` or `fixed,LOW,HIGH` names, or None for `absmax`."""
+    """Returns the magnitude that `fixed,BOUND` or `fixed,-BOUND,BOUND` names, or None for `absmax`."""
     if method == "absmax":
         return None
     name, *ends = method.split(",")
     try:
-        bound = max(abs(float(end)) for end in ends)
+        *others, bound = map(float, ends)
     except ValueError:
-        bound = 0.0
-    if name != "fixed" or len(ends) > 2 or not 0 < bound < math.inf:
-        raise ValueError("should be absmax, or a range such as fixed,-224,224")
+        others, bound = [], 0.0
+    if name != "fixed" or others not in ([], [-bound]) or not 0 < bound < math.inf:
+        raise ValueError("should be absmax, or a range with 0 in its middle, such as fixed,-224,224")
     return bound
 
 
