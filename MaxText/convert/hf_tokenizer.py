@@ -68,7 +68,7 @@ def _tokenizer_json(tokenizer: Tokenizer) -> Json | None:
             spec["model"]["dropout"] = None
         return spec | {"truncation": None, "padding": None, "added_tokens": spec.get("added_tokens") or []}
     if tokenizer.kind == "sentencepiece":
-        spec = hf_json.from_sentencepiece(hf_json.read_sentencepiece(tokenizer.files()[sentence_piece.FILE]))
+        spec = hf_json.from_sentencepiece(sentence_piece.parse(tokenizer.files()[sentence_piece.FILE]))
     elif tokenizer.kind in ("bytes", "tiktoken"):
         spec = hf_json.from_ranks(tokenizer, tokenizer.pattern if isinstance(tokenizer, TiktokenTokenizer) else "")
         spec["model"]["vocab"] |= tokenizer.specials()

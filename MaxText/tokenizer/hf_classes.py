@@ -1,7 +1,7 @@
 """The tokenizer classes of `transformers`: which one opens a folder, and what it makes of a bare vocabulary."""
 
 from MaxText.errors import Refusal
-from MaxText.tokenizer import hf_json
+from MaxText.tokenizer import hf_json, sentence_piece
 from MaxText.tokenizer.hf_json import Json
 
 GENERIC = "TokenizersBackend"  # It follows the files, and has no settings of its own.
@@ -65,7 +65,7 @@ def from_vocabulary(name: str, settings: Json, tokens: dict[str, int], merges: s
 
 def from_sentencepiece(name: str, settings: Json, content: bytes) -> Json:
     """Returns the tokenizer.json that a class makes of a SentencePiece model."""
-    proto = hf_json.read_sentencepiece(content)
+    proto = sentence_piece.parse(content)
     pieces = list(enumerate(proto.pieces))
     matched = [(i, piece) for i, piece in pieces if piece.type == piece.CONTROL]
     if name in (_LLAMA, _GEMMA):  # These leave out the model's own normalization.
@@ -100,7 +100,7 @@ def from_json(name: str, settings: Json, spec: Json) -> Json:
 
 def roles_in_sentencepiece(content: bytes) -> Json:
     """Returns the special tokens that the generic class takes from a SentencePiece model, by their settings."""
-    trainer = hf_json.read_sentencepiece(content).trainer_spec
+    trainer = sentence_piece.parse(content).trainer_spec
     roles = [role for role in ("bos", "eos", "unk") if getattr(trainer, f"{role}_id") >= 0]
     return {f"{role}_token": getattr(trainer, f"{role}_piece") for role in roles}
 

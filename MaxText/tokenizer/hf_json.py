@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from MaxText.tokenizer.protocol import Tokenizer
+from MaxText.tokenizer.sentence_piece import ESCAPES, ESCAPING_RULES
 
 SPACE = "▁"  # SentencePiece's sign for a space.
 
@@ -121,20 +122,16 @@ def from_ranks(tokenizer: Tokenizer, pattern: str = "") -> Json:
     }
 
 
-def read_sentencepiece(content: bytes) -> Any:
-    """Returns the message in a tokenizer.model."""
-    from sentencepiece import sentencepiece_model_pb2
-
-    messages: Any = sentencepiece_model_pb2
-    return messages.ModelProto.FromString(content)
-
-
 def from_sentencepiece(proto: Any, space_after_added_tokens: bool = True) -> Json:
     """Returns the parts that split text as a SentencePiece model does. No control token is matched in text."""
     rules = proto.normalizer_spec
     steps: list[Json] = []
     splits: list[Json] = []
-    if rules.precompiled_charsmap:
+    decoder = sentencepiece_decoder(rules.add_dummy_prefix)
+    if rules.name == ESCAPING_RULES:
+        steps += [replace(plain, escaped) for plain, escaped in ESCAPES.items()]
+        decoder["decoders"] += [replace(escaped, plain) for plain, escaped in reversed(ESCAPES.items())]
+    elif rules.precompiled_charsmap:
         charsmap = base64.b64encode(rules.precompiled_charsmap).decode()
         steps.append({"type": "Precompiled", "precompiled_charsmap": charsmap})
     if rules.remove_extra_whitespaces:
@@ -156,7 +153,7 @@ def from_sentencepiece(proto: Any, space_after_added_tokens: bool = True) -> Jso
         "normalizer": normalizers([*steps, replace(" ", SPACE)]),
         "pre_tokenizer": pre_tokenizers(splits),
         "model": model,
-        "decoder": sentencepiece_decoder(rules.add_dummy_prefix),
+        "decoder": decoder,
     }
 
 

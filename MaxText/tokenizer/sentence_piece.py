@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import sentencepiece
@@ -11,6 +12,10 @@ from MaxText.tokenizer.protocol import Piece, decode_known
 
 FILE = "tokenizer.model"
 _SAMPLE_CHARS = 1000  # The trainer skips sentences over 4192 bytes.
+# SentencePiece writes a space as U+2581, and so would read that character as one. A model that we train has it stand
+# in as a non-character, which is escaped in turn. The order is that in which plain replacements would do the same.
+ESCAPES = {"\ufdd1": "\ufdd11", "\ufdd0": "\ufdd10", "\u2581": "\ufdd0"}
+ESCAPING_RULES = "escape_space_sign"  # The name of the normalizer of such a model.
 
 
 class SentencePieceTokenizer:
@@ -71,7 +76,32 @@ def train(texts: Iterable[str], vocab_size: int, max_chars: int, specials: Seque
     except RuntimeError as error:
         cause = str(error).rpartition("] ")[2].strip() or "the corpus has no text"
         raise Refusal(f"No tokenizer of vocab_size={vocab_size} can be trained on this corpus: {cause}") from None
-    return model.getvalue()
+    return _with_escapes(model.getvalue())
+
+
+def parse(model: bytes) -> Any:
+    """Returns the message in a tokenizer.model."""
+    from sentencepiece import sentencepiece_model_pb2
+
+    messages: Any = sentencepiece_model_pb2
+    return messages.ModelProto.FromString(model)
+
+
+def _with_escapes(model: bytes) -> bytes:
+    """The rules go into the file, so that any program that runs it with the library follows them."""
+    proto = parse(model)
+    rules = list(ESCAPES.items())
+    inverse = [(escaped, plain) for plain, escaped in rules]
+    for spec, mapping in ((proto.normalizer_spec, rules), (proto.denormalizer_spec, inverse)):
+        normalizer = sentencepiece.SentencePieceNormalizer(
+            norm_map=mapping,
+            add_dummy_prefix=False,
+            remove_extra_whitespaces=False,
+            escape_whitespaces=mapping is rules,
+        )
+        spec.ParseFromString(normalizer.serialized_normalizer_spec())
+        spec.name = ESCAPING_RULES
+    return proto.SerializeToString()
 
 
 def _samples(texts: Iterable[str], budget: int) -> Iterator[str]:

@@ -1,11 +1,14 @@
 """An exported tokenizer gives the ids that training used, whichever program reads it."""
 
+import itertools
+
 import pytest
 import tokenizers
 
 from MaxText import tokenizer
 from MaxText.convert import hf_tokenizer
 from MaxText.run.inputs.loader import find_tokenizer
+from MaxText.tokenizer import sentence_piece
 from tests import kit
 from tests.convert import folders
 from tests.tokenizer import members
@@ -63,6 +66,18 @@ def test_in_tokenizers_and_in_maxloom(case, tmp_path, capsys):
     assert [[again.bos_id, *ids] for ids in again.encode(TEXTS)] == expected
     assert (again.eos_id, again.vocab_size) == (ours.eos_id, ours.vocab_size)
     assert [again.decode(ids) for ids in expected[:3]] == [ours.decode(ids) for ids in expected[:3]]
+
+
+def test_a_trained_tokenizer_keeps_the_sign_that_sentencepiece_has_for_a_space(tmp_path):
+    (tmp_path / "own.model").write_bytes(sentence_piece.train(folders.TEXTS * 5, 400, 10_000))
+    ours = find_tokenizer(kit.config(tokenizer_path=str(tmp_path / "own.model"), vocab_size=400))
+    target = folders.write_files(tmp_path / "out", hf_tokenizer.files(ours, add_bos=False))
+    again = tokenizer.load(kit.config(tokenizer_path=str(target)).tokenizer)
+    texts = ["the ▁▂▃ loom▁", *map("".join, itertools.product(" ▁\ufdd0\ufdd101\u0301", repeat=3))]
+    encoded = [ids.tolist() for ids in ours.encode(texts)]
+    assert [ours.decode(ids) for ids in encoded] == texts
+    assert [ids.tolist() for ids in again.encode(texts)] == encoded
+    assert [again.decode(ids) for ids in encoded] == texts
 
 
 @pytest.mark.peer
