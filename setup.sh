@@ -35,13 +35,14 @@ fi
 stamp="$DEVICE $root $(cat "$root/requirements.txt" "$root/pyproject.toml" | cksum)"
 if [[ $(cat "$venv/.stamp" 2>/dev/null) != "$stamp" ]]; then
   echo "Installing maxloom for $DEVICE into $venv" >&2
-  extras=()
-  [[ $DEVICE == gpu* ]] && extras+=("$DEVICE")
-  # The TPU compiler also serves train_compile and plan on machines without a TPU.
-  [[ $DEVICE == tpu || $(uname -sm) == "Linux x86_64" ]] && extras+=(tpu)
+  install() { "$venv/bin/uv" pip install --quiet --compile-bytecode --python "$venv/bin/python" -r "$root/requirements.txt" -e "$root[$1]" >&2; }
   "$venv/bin/python" -m pip install --quiet --disable-pip-version-check uv >&2
-  "$venv/bin/uv" pip install --quiet --compile-bytecode --python "$venv/bin/python" -r "$root/requirements.txt" \
-    -e "$root[$(IFS=,; echo "dev,${extras[*]:-dev}")]" >&2
+  if [[ $DEVICE == cpu ]]; then install dev; else install "dev,$DEVICE"; fi
+  # Without a TPU its compiler only serves train_compile, plan and launch, so training does not wait for it.
+  if [[ $DEVICE != tpu && $(uname -sm) == "Linux x86_64" ]] && ! install dev,tpu; then
+    echo "warning: The TPU compiler could not be installed, for the reason above. Nothing can be compiled for a TPU," \
+      "and the tests that do so are skipped. To try again, delete $venv/.stamp." >&2
+  fi
   echo "$DEVICE" >"$venv/.device"
   echo "$stamp" >"$venv/.stamp"
 fi
