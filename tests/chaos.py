@@ -21,6 +21,8 @@ import time
 import traceback
 from pathlib import Path
 
+from tests import xla_flags
+
 PHASES = ("start-up", "mid-step", "mid-save", "mid-cleanup")
 PRELOADED = ("MaxText.commands.train", "MaxText.checkpoint.arrays")
 FILE_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.truncate", "shutil.rmtree"}
@@ -143,7 +145,7 @@ def main():
     options = parser.parse_args()
     os.environ.update(
         JAX_PLATFORMS="cpu",
-        XLA_FLAGS="--xla_backend_optimization_level=0",
+        XLA_FLAGS=xla_flags.for_cpu(),
         JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
     )
     for name in PRELOADED:

@@ -1,13 +1,16 @@
 """Eight CPU devices, quick compilation, and no cloud look-ups. Set before JAX is imported."""
 
+import gc
 import os
 from pathlib import Path
 
 import pytest
 
+from tests import xla_flags
+
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 if os.environ["JAX_PLATFORMS"] == "cpu":
-    os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=8 --xla_backend_optimization_level=0"
+    os.environ["XLA_FLAGS"] = xla_flags.for_cpu(devices=8)
 else:
     os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
 os.environ |= {
@@ -28,6 +31,7 @@ def pytest_configure():
     from tests.kit import JAX_CACHE
 
     jax.config.update("jax_compilation_cache_dir", JAX_CACHE)
+    gc.set_threshold(50_000, 20)  # Tracing makes many objects that stay, and each collection visits them again.
 
 
 @pytest.fixture(scope="session")

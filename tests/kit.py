@@ -18,6 +18,7 @@ from MaxText.inference.cache import CacheFormat, KVCache
 from MaxText.inference.runner import Runner
 from MaxText.parallel import runtime
 from MaxText.run.job import build_job
+from tests import xla_flags
 
 ROOT = Path(__file__).resolve().parents[1]
 JAX_CACHE = os.environ.get("TEST_JAX_CACHE") or str(ROOT / ".pytest_cache" / "jax")
@@ -116,7 +117,7 @@ def arguments(keys):
 
 def start(*command, devices=1, env=(), cwd=ROOT):
     """Starts `maxloom COMMAND...` in a process of its own. Its errors are merged into its output."""
-    flags = f"--xla_force_host_platform_device_count={devices} --xla_backend_optimization_level=0"
+    flags = xla_flags.for_cpu(devices)
     variables = os.environ | {"XLA_FLAGS": flags, "PYTHONPATH": f"{ROOT}:{os.getenv('PYTHONPATH', '')}"} | dict(env)
     program = [sys.executable, "-m", "MaxText", *map(str, command)]
     return subprocess.Popen(

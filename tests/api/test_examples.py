@@ -10,7 +10,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests import kit, mishaps
+from tests import kit, mishaps, xla_flags
 
 EXAMPLES = sorted((kit.ROOT / "examples").glob("*.py"))
 NAMES = [path.stem for path in EXAMPLES]
@@ -58,7 +58,7 @@ def outputs(tmp_path_factory):
             if name == "early_stopping":  # So low a rate gains nothing, so the third evaluation is the last.
                 own |= {"grain_eval_files": "corpus.jsonl", "eval_interval": 2, "steps": 8, "learning_rate": 1e-4}
             commands.append([f"examples/{name}.py", *kit.arguments(keys | own)])
-        flags = f"--xla_force_host_platform_device_count={devices} --xla_backend_optimization_level=0"
+        flags = xla_flags.for_cpu(devices)
         variables = os.environ | {"XLA_FLAGS": flags, "PYTHONPATH": str(folder / "site")}
         program = [sys.executable, "-c", RUN_SCRIPTS, json.dumps(commands)]
         result = subprocess.run(program, cwd=folder, env=variables, capture_output=True, text=True)

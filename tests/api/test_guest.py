@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests import kit
+from tests import kit, xla_flags
 
 HOST_PROGRAM = """
 import ctypes, json, logging, os, signal, sys, threading
@@ -57,7 +57,7 @@ except api.Refusal:
 def test_training_loading_and_a_refusal_change_nothing_in_a_fresh_process(tmp_path):
     keys = kit.run_keys(tmp_path, dataset_type="auto", hardware="cpu", enable_tensorboard=True)
     variables = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}  # hardware=cpu sets it.
-    variables["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+    variables["XLA_FLAGS"] = xla_flags.for_cpu()
     command = [sys.executable, "-c", HOST_PROGRAM, json.dumps(keys)]
     result = subprocess.run(command, cwd=kit.ROOT, env=variables, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

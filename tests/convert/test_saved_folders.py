@@ -51,4 +51,4 @@ def test_a_head_that_differs_from_its_tied_embedding_stays_its_own(saved, tmp_pa
 
 def test_a_tokenizer_of_vocabulary_and_merges_alone(saved, tmp_path):
     ids = folders.first_document(tmp_path, saved / "vocab-and-merges-only", "Hi Ho<|endoftext|>")
-    assert ids == [259, 222, 41, 80, 258, 258]
+    assert ids == [259, 222, 41, 80, 258]  # The text's own EOS gets no second one.
