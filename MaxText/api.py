@@ -11,7 +11,7 @@ from typing import Any
 
 import optax
 
-from MaxText import plugins
+from MaxText import console, plugins
 from MaxText.data.batch import Batch
 from MaxText.errors import Refusal, RunFailure
 from MaxText.model.user_mixer import Mixer, Weight
@@ -22,7 +22,9 @@ from MaxText.run import extensions
 from MaxText.run.config import config_for_trained, config_for_training
 from MaxText.run.folder import RunFolder
 from MaxText.run.train import train_run
+from MaxText.run.trained import evaluate as evaluation
 from MaxText.run.trained.model import Model
+from MaxText.telemetry.results import Results, lines
 from MaxText.training.schedule import SCHEDULE_KEYS
 from MaxText.training.user_callbacks import Event, UserCallback
 from MaxText.training.user_objective import LossFunction, Objective, Output
@@ -40,6 +42,7 @@ __all__ = [
     "RunFailure",
     "TrainResult",
     "Weight",
+    "evaluate",
     "load",
     "train",
 ]
@@ -101,6 +104,16 @@ def load(source: str | os.PathLike[str], **keys: Any) -> Model:
     overrides = keys | {"load_parameters_path": os.fspath(source)}
     with runtime.as_guest(), plugins.loaded(Request(overrides=overrides)) as request:
         return Model(config_for_trained(request))
+
+
+def evaluate(source: str | os.PathLike[str], **keys: Any) -> dict[str, float]:
+    """Scores what `load` would open, and returns the metrics of `maxloom eval` by name. Samples are printed."""
+    overrides = keys | {"load_parameters_path": os.fspath(source)}
+    with runtime.as_guest(), plugins.loaded(Request(overrides=overrides)) as request:
+        results = evaluation.evaluate(evaluation.config_for_evaluation(request))
+    for line in lines(Results(samples=results.samples)):
+        console.say(line)
+    return results.metrics
 
 
 def _returning(value: Any) -> Any:

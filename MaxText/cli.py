@@ -8,6 +8,7 @@ import io
 import os
 import signal
 import sys
+import textwrap
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,9 +17,12 @@ from MaxText import __version__
 from MaxText.errors import COMPILER_THREAD, Interrupted, MaxloomError, Refusal
 from MaxText.pyconfig import Request, requested_plugins
 from MaxText.pyconfig.files import BASE
+from MaxText.pyconfig.reference import descriptions
 
 _COMMANDS = {path.stem: path for path in sorted((Path(__file__).parent / "commands").glob("[!_]*.py"))}
 _HELP_FLAGS = {"-h", "--help"}
+_HELP_WIDTH = 100
+_MEANING_COLUMN = 36
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -58,7 +62,8 @@ def _dispatch(arguments: Sequence[str]) -> None:
         nearest = difflib.get_close_matches(name, _COMMANDS, n=1)
         raise Refusal(f"There is no command {name}. Try {nearest[0] if nearest else '--help'}.")
     elif _HELP_FLAGS.intersection(rest):
-        print(f"usage: maxloom {name} [CONFIG] key=value...\n\n{_help(name)}\n\nAll keys are explained in {BASE}.")
+        print(f"usage: maxloom {name} [CONFIG] key=value...\n\n{_help(name)}\n")
+        print(f"Main keys, with their defaults:\n{_main_keys(name)}\n\nAll keys are explained in {BASE}.")
     else:
         with _exiting_on_sigterm(), _with_plugins(Request.parse(rest)) as request:
             importlib.import_module(f"MaxText.commands.{name}").run(request)
@@ -87,5 +92,28 @@ def _exiting_on_sigterm() -> Iterator[None]:
 
 
 def _help(name: str) -> str:
-    """Returns the command's docstring, read without importing JAX."""
-    return ast.get_docstring(ast.parse(_COMMANDS[name].read_text(encoding="utf-8"))) or ""
+    return ast.get_docstring(_parsed(name)) or ""
+
+
+def _main_keys(name: str) -> str:
+    """Returns the command's `MAIN_KEYS`, each with its default and its meaning from base.yml."""
+    assignments = [node for node in _parsed(name).body if isinstance(node, ast.Assign)]
+    keys = next(ast.literal_eval(node.value) for node in assignments if ast.unparse(node.targets[0]) == "MAIN_KEYS")
+    described = descriptions()
+    indent = " " * _MEANING_COLUMN
+    lines = []
+    for key in keys:
+        default, meaning = described[key]
+        setting = f"  {key}={default}  "
+        if len(setting) > _MEANING_COLUMN:
+            lines.append(setting.rstrip())
+            setting = ""
+        lines += textwrap.wrap(
+            meaning, _HELP_WIDTH, initial_indent=setting.ljust(_MEANING_COLUMN), subsequent_indent=indent
+        )
+    return "\n".join(lines)
+
+
+def _parsed(name: str) -> ast.Module:
+    """Returns the command's source. Importing it would import JAX, which is slow."""
+    return ast.parse(_COMMANDS[name].read_text(encoding="utf-8"))

@@ -10,7 +10,7 @@ max_train_tokens: 0  # When positive, the run ends after the whole steps that fi
 init_weights_seed: 0  # Seeds the initial weights and dropout.
 enable_dropout: true  # false switches off every dropout rate.
 eval_interval: -1  # Evaluate after every this many steps, and after the last. -1: never.
-eval_steps: -1  # Batches per evaluation. -1: the whole evaluation set.
+eval_steps: -1  # Batches per evaluation and set, drawn evenly from its files. -1: all.
 target_eval_loss: 0.0  # Stop once the evaluation loss is at or under this. 0: never.
 reuse_example_batch: 0  # 1 trains on the first batch over and over, to time the step without the loader.
 log_config: true  # Print the keys that differ from this file at start-up.
@@ -22,6 +22,24 @@ eval_per_device_batch_size: 0.0  # The same for evaluation. 0: as in training.
 gradient_accumulation_steps: 1  # Micro batches per optimizer step; they enlarge the batch.
 global_batch_size: 0  # When positive, rows per optimizer step; accumulation is derived from it.
 max_target_length: 2048  # Tokens per row, and the longest prompt plus completion when decoding.
+
+## Phases
+phases: []  # Entries {start_step: N, KEY: VALUE, ...} that change data_mixture, the batch keys, max_target_length, the RoPE keys or remat_policy from step N on.
+restart_data: false  # Start every source afresh, once: as a run branches by load_full_state_path, on a resume, or in a phase.
+enable_rampup_batch_size: false  # Begin with a smaller batch, and raise it in stages to per_device_batch_size.
+per_device_batch_size_start: 4.0  # The first stage's batch.
+per_device_batch_size_increment: 2.0  # What each stage adds.
+global_rampup_samples: 500  # Rows over all devices that the stages before the full batch take together.
+
+## Evaluation
+eval_sets: []  # Entries {name, files}, each logged as eval/NAME/loss and eval/NAME/bits_per_byte.
+eval_tasks: []  # Tasks, groups or tags of lm-evaluation-harness, logged as eval/tasks/TASK/METRIC. Needs the eval extra.
+eval_tasks_dir: ""  # Folder with task files of your own.
+eval_tasks_interval: -1  # Run the tasks after every this many steps, and after the last. -1: eval_interval.
+eval_tasks_limit: 0  # When positive, each task takes only its first this many documents.
+eval_tasks_num_fewshot: -1  # Solved examples before each question. -1: as the task says.
+eval_prompts: []  # Texts that each evaluation continues, by the decode_* keys.
+eval_output_file: ""  # eval writes its metrics here, as one JSON object.
 
 ## Model
 decoder_block: llama2  # Family, which settles this section's auto keys: default, llama2, mistral, mixtral, gemma, gemma2, gpt2, gpt3, gpt_neox, qwen3 or deepseek.
@@ -166,10 +184,14 @@ optimizer_memory_host_offload: false  # Keep the optimizer's state in host memor
 ## Optimizer
 opt_type: adamw  # adamw, adam_pax, sgd (no momentum or decay) or muon (AdamW for all but the layers' matrices).
 learning_rate: 3.0e-5  # Peak rate.
-lr_schedule_type: cosine  # After warmup: cosine, linear, constant, or wsd, which decays linearly over the last tenth.
+lr_schedule_type: cosine  # After warmup: cosine, linear, constant, or wsd, which stays at the peak and decays at the end.
 cosine_learning_rate_final_fraction: 0.1  # Last rate of the schedule, as a share of the peak.
+wsd_decay_steps_fraction: 0.1  # wsd: share of the schedule spent decaying.
+wsd_decay_steps: -1  # wsd: when positive, replaces wsd_decay_steps_fraction.
+wsd_decay_style: linear  # wsd: linear, cosine, or sqrt, which falls by the square root of the time.
 warmup_steps_fraction: 0.1  # Share of the schedule spent rising from 0.
 warmup_steps: -1  # When 0 or more, replaces warmup_steps_fraction.
+rewarmup_steps: 0  # Raise the rate from 0 again over this many steps, as a run branches, on a resume or in a phase. The optimizer keeps its state.
 learning_rate_schedule_steps: -1  # Length of the schedule; the rate is 0 after it. -1: steps.
 gradient_clipping_threshold: 1.0  # Largest global gradient norm. 0: no clipping.
 adam_b1: 0.9  # Decay of the first moment.
@@ -182,6 +204,7 @@ mu_dtype: ""  # Type of the first moment. Empty: weight_dtype.
 grad_dtype: float32  # Or bfloat16: float32 gradients are cast to it before clipping, which saves memory. Micro batches add in float32.
 trainable_parameters_mask: []  # Regular expressions; if any is given, only weights whose path matches one train. The rest have no optimizer state.
 z_loss_multiplier: 0.0  # Weight of the squared log-partition in the loss.
+ema_decay: 0.0  # When positive, also keep and evaluate an average of the weights, which decays by this in each step.
 
 ## Preference tuning
 use_dpo: false  # Train on chosen and rejected answers with DPO.
@@ -248,10 +271,11 @@ lingua_data_root: ""  # Where the lingua run's corpus is now. Empty: where its s
 ## Checkpoints
 enable_checkpointing: true  # Save checkpoints and resume from them.
 async_checkpointing: true  # Write them in the background.
-checkpoint_period: 10_000  # Save after each step whose number is a multiple of this, and after the last.
+checkpoint_period: 10_000  # Save after each step whose number is a multiple of this, after the last, and when this many steps end with an evaluation.
 max_num_checkpoints_to_keep: 0  # When positive, older checkpoints are removed.
 load_parameters_path: ""  # Weights to start from, such as <run>/checkpoints/<n>/items. The run's own checkpoint wins.
-load_full_state_path: ""  # The same with the optimizer's state and the step.
+load_full_state_path: ""  # The same with the optimizer's state, the step and each source's place in the data.
+use_ema: false  # Load the average that ema_decay has kept, in place of the weights.
 allow_resume_changes: []  # Keys that may differ from those the run was saved with.
 checkpoint_storage_target_data_file_size_bytes: 2147483648  # Size at which a data file is split.
 checkpoint_storage_use_ocdbt: true  # Gather arrays into a few large files.
@@ -266,13 +290,14 @@ replicator_backup_interval_minutes: 0  # Its backup period.
 ## Export
 force_unroll: false  # generate_param_only_checkpoint: write one entry per layer instead of stacked weights.
 export_path: ""  # Folder that export writes a Hugging Face model to.
+average_checkpoints: []  # The checkpoints whose mean average writes as the run run_name.
 
 ## Guards
 skip_step_on_spikes: false  # Skip an update whose loss or gradient norm is far above the recent ones.
 max_checkify: false  # Check the step for NaN and bad indices, and name the operation. Slow.
 
 ## Telemetry
-log_period: 100  # Steps between flushes of the metric sinks.
+log_period: 100  # Steps between flushes of the metric sinks, and between the step lines that a terminal keeps.
 metrics_file: ""  # A further local file for the metrics, as JSON lines.
 enable_tensorboard: true  # Write TensorBoard events.
 gcs_metrics: false  # Also write the metrics in pieces under metrics/.
@@ -427,6 +452,7 @@ launch_compile: true  # Compile the job first, and refuse one that does not comp
 prompt: I love to  # Text to continue.
 prompts_file: ""  # Prompts to continue instead: one per line, or in a .jsonl file as strings or objects with a prompt.
 max_prefill_predict_length: 64  # Longest prompt. decode emits up to max_target_length minus this, plus one, tokens.
+max_new_tokens: -1  # When 0 or more, the length of a completion instead. For eval_prompts, -1 means 64.
 decode_sampling_strategy: greedy  # greedy, weighted, nucleus or topk.
 decode_sampling_nucleus_p: -1  # nucleus: probability mass to sample from.
 decode_sampling_top_k: 0  # topk: tokens to sample from.

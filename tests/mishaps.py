@@ -140,7 +140,7 @@ def after_step(number, action):
 @contextlib.contextmanager
 def with_batches(change, source="train"):
     """Passes each batch through `change(index, batch)`, counting from the attempt's first."""
-    open_data = training.open_data
+    open_phases = training.open_phases
 
     class Changed(Source):
         def __init__(self, inner):
@@ -152,10 +152,9 @@ def with_batches(change, source="train"):
                 yield loaded._replace(batch=change(index, loaded.batch))
 
     def opened(*arguments):
-        data = open_data(*arguments)
-        return data._replace(**{source: Changed(getattr(data, source))})
+        return [data._replace(**{source: Changed(getattr(data, source))}) for data in open_phases(*arguments)]
 
-    with mock.patch.object(training, "open_data", opened):
+    with mock.patch.object(training, "open_phases", opened):
         yield
 
 

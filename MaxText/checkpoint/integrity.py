@@ -44,6 +44,11 @@ def is_ours(checkpoint: epath.Path) -> bool:
     return (checkpoint / METADATA).exists() or (checkpoint / _CHECKSUMS).exists()
 
 
+def is_complete(checkpoint: epath.Path) -> bool:
+    """Returns whether maxloom has written the checkpoint to its end. It may have been damaged since."""
+    return (checkpoint / _CHECKSUMS).exists()
+
+
 def is_foreign(checkpoint: epath.Path) -> bool:
     """Returns whether another program, such as MaxText, wrote the checkpoint. It then has no checksums."""
     return not is_ours(checkpoint) and (checkpoint / "items" / "_METADATA").exists()

@@ -3,7 +3,7 @@
 import dataclasses
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from typing import Any
 
@@ -51,8 +51,10 @@ class Checkpoints:
         mesh: jax.sharding.Mesh,
         on_failure: Callable[[Exception], None],
         on_event: Callable[..., None],
+        eval_intervals: Sequence[int] = (),
     ) -> None:
         self._keys = keys
+        self._eval_intervals = eval_intervals
         self._on_failure = on_failure
         self._on_event = on_event
         self._main = _Tier(Store(folder, keys), keys.checkpoint_period, keys.max_num_checkpoints_to_keep)
@@ -83,14 +85,14 @@ class Checkpoints:
 
     def is_due(self, step: int) -> bool:
         """Returns whether any store is to be saved to after this step."""
-        return any(step % tier.period == 0 for tier in self._tiers)
+        return self._is_due_in_folder(step) or (self._local is not None and step % self._local.period == 0)
 
     def save(self, step: int, due: int, contents: Contents, after: futures.Future[Any]) -> None:
         """Starts the save that has been due since step `due`. Returns once the arrays are on the host."""
         # A local checkpoint is resumed only beside one in the run's folder, so the first goes there.
         is_first_save = self.newest is None and not self._main.pending
-        main_last_due = step - step % self._main.period
-        tier = self._main if is_first_save or main_last_due >= due else self._local or self._main
+        is_due_in_folder = any(map(self._is_due_in_folder, range(due, step + 1)))
+        tier = self._main if is_first_save or is_due_in_folder else self._local or self._main
         self._start(tier, step, tier.store.folder / str(step), contents, after)
 
     def save_last(self, step: int, contents: Contents, after: futures.Future[Any]) -> None:
@@ -119,6 +121,12 @@ class Checkpoints:
     def close(self) -> None:
         for tier in self._tiers:
             tier.thread.shutdown()
+
+    def _is_due_in_folder(self, step: int) -> bool:
+        """An evaluation comes one step before a checkpoint of the same period, so that state is saved as well."""
+        period = self._main.period
+        is_evaluated = any((step + 1) % interval == 0 for interval in self._eval_intervals)
+        return step % period == 0 or (is_evaluated and (step + 1) % period == 0)
 
     def _start(
         self, tier: _Tier, step: int, target: epath.Path, contents: Contents, after: futures.Future[Any]

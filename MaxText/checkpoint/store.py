@@ -38,6 +38,16 @@ class Saved(NamedTuple):
     metadata: dict[str, Any]
 
 
+def metadata_of(checkpoint: epath.Path) -> dict[str, Any]:
+    """Returns what a verified checkpoint says of its run. One that another program wrote says nothing."""
+    return json.loads(storage.read(checkpoint / integrity.METADATA) or "{}")
+
+
+def data_states_of(checkpoint: epath.Path) -> list[dict[str, Any]]:
+    """Returns each host's position in the data, from a verified checkpoint of ours."""
+    return json.loads(storage.read(checkpoint / _DATA_STATES))["hosts"]
+
+
 class Store:
     """A folder with one checkpoint for each saved step. All hosts must make the same calls, in the same order.
 
@@ -66,9 +76,7 @@ class Store:
         if damage := integrity.find_damage(checkpoint, group):
             group.from_first(self._set_aside, checkpoint, f"is not sound: {damage}")
             return None
-        data_states = json.loads(storage.read(checkpoint / _DATA_STATES))["hosts"]
-        metadata = json.loads(storage.read(checkpoint / integrity.METADATA))
-        return Saved(step, checkpoint / "items", data_states, metadata)
+        return Saved(step, checkpoint / "items", data_states_of(checkpoint), metadata_of(checkpoint))
 
     def clear_leftovers(self) -> None:
         """Clears away what a process left when it was killed while saving or removing a checkpoint."""

@@ -49,6 +49,7 @@ class Workload:
     length: int
     value_bytes: int  # Of the compute type.
     memory_keys: MemoryKeys
+    keeps_average: bool = False  # Of the weights, for `ema_decay`.
 
     @classmethod
     def of(cls, model: Transformer, sequences: int, length: int) -> "Workload":
@@ -152,6 +153,7 @@ def _estimate(work: Workload, hardware: Hardware, mesh: MeshSizes, policy: str, 
     accumulation = work.sequences // micro_batch
     shard = work.parameters / (mesh.fsdp * mesh.tensor * mesh.expert)
     float32_copies = 5 if accumulation > 1 else 4  # The weight, two moments, the gradient, and its running sum.
+    float32_copies += work.keeps_average
     memory = 4 * float32_copies * shard + temporary_bytes(work, keys, hardware.platform, tokens, mesh)
     seconds = accumulation * _micro_batch_seconds(work, hardware, mesh, keys, tokens)
     return Candidate(mesh, policy, micro_batch, seconds, memory)

@@ -18,6 +18,18 @@ from MaxText.pyconfig import Request, load
 from MaxText.run.config import config_for_trained
 from MaxText.run.trained.model import LoadedModel
 
+MAIN_KEYS = (
+    "run_name",
+    "load_parameters_path",
+    "use_ema",
+    "prompt",
+    "prompts_file",
+    "max_new_tokens",
+    "decode_sampling_strategy",
+    "decode_sampling_temperature",
+    "decode_stream",
+)
+
 
 def run(request: Request) -> None:
     mute_echoes_of_failed_writes()

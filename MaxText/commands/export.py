@@ -10,6 +10,8 @@ from MaxText.pyconfig import Request, load
 from MaxText.run.config import config_for_trained
 from MaxText.run.trained import export
 
+MAIN_KEYS = ("run_name", "load_parameters_path", "use_ema", "export_path", "weight_dtype")
+
 
 def run(request: Request) -> None:
     if load(request).checkpoint.load_full_state_path:

@@ -12,6 +12,8 @@ from MaxText.pyconfig import Request, load
 from MaxText.run.config import config_for_trained
 from MaxText.run.trained import export
 
+MAIN_KEYS = ("load_full_state_path", "load_parameters_path", "run_name", "use_ema", "weight_dtype", "force_unroll")
+
 
 def run(request: Request) -> None:
     mute_echoes_of_failed_writes()

@@ -19,6 +19,14 @@ from MaxText.pyconfig import Request
 from MaxText.run.config import config_for_trained
 from MaxText.run.trained.model import LoadedModel
 
+MAIN_KEYS = (
+    "run_name",
+    "load_parameters_path",
+    "inference_microbenchmark_prefill_lengths",
+    "inference_microbenchmark_stages",
+    "per_device_batch_size",
+)
+
 
 def run(request: Request) -> None:
     config = config_for_trained(request)

@@ -10,6 +10,16 @@ from MaxText.pyconfig import Request
 from MaxText.run.config import config_for_training
 from MaxText.run.inputs import inspection
 
+MAIN_KEYS = (
+    "grain_train_files",
+    "data_mixture",
+    "tokenizer_path",
+    "max_target_length",
+    "packing",
+    "phases",
+    "batches_file",
+)
+
 
 def run(request: Request) -> None:
     inspection.inspect(config_for_training(request))

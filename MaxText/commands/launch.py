@@ -23,10 +23,19 @@ from MaxText.parallel.hardware import GIB
 from MaxText.parallel.topology import Topology
 from MaxText.pyconfig import Config, Request, Trait, keys_with, load
 from MaxText.pyconfig.files import ROOT
+from MaxText.run import phases, train_evaluation
 from MaxText.run.folder import RunFolder
 from MaxText.run.planning import preview
-from MaxText.run.planning.target import config_for_planning, find_target, job_without_data
+from MaxText.run.planning.target import config_for_planning, find_target, jobs_without_data
 
+MAIN_KEYS = (
+    "run_name",
+    "base_output_directory",
+    "compile_topology",
+    "launch_image",
+    "launch_cluster",
+    "launch_compile",
+)
 _XPK_KEYS = {"launch_project", "launch_zone", "launch_dry_run"}
 
 
@@ -48,6 +57,7 @@ def run(request: Request) -> None:
 
 def _check(config: Config) -> None:
     RunFolder.named(config.run)
+    train_evaluation.check_keys(config)
     changed = config.changed()
     output = config.run.base_output_directory
     for key, example in (("compile_topology", "v5e-256"), ("launch_image", "the image built from the Dockerfile")):
@@ -76,12 +86,13 @@ def _try_out(config: Config, topology: Topology) -> None:
             console.warn("the job is not compiled first, since auto_config=true chooses its layout when it starts.")
         return
     devices = topology.stand_ins() if topology.missing_compiler else find_target(config).devices
-    job = job_without_data(config, devices)
+    jobs = jobs_without_data(config, devices)
+    phases.check_all_are_reached(config, jobs[0].steps)
     if wanted and not topology.missing_compiler:
-        _, compiled = preview.compile_ahead(job)
+        _, compiled = preview.compile_ahead(jobs)
         console.say(f"The job compiles for {topology}. Peak memory: {program.peak_bytes(compiled) / GIB:.2f} GiB")
         return
-    job.describe()
+    phases.describe(jobs)
     if wanted:
         console.warn(f"the job is not compiled first. That needs {topology.missing_compiler}")
 

@@ -5,13 +5,19 @@
 Without compile_topology, it plans for this machine.
 """
 
+import json
+import shlex
+
 from MaxText import console
 from MaxText.pyconfig import Request
-from MaxText.run.planning.search import choose_layout
+from MaxText.run.planning.over_phases import choose_layouts
 from MaxText.run.planning.target import config_for_planning, find_target
+
+MAIN_KEYS = ("model_name", "compile_topology", "compile_topology_num_slices", "global_batch_size", "max_target_length")
 
 
 def run(request: Request) -> None:
     config = config_for_planning(request)
-    overrides = choose_layout(config, find_target(config))
-    console.say("Overrides:\n" + " ".join(f"{key}={value}" for key, value in overrides.items()))
+    overrides = choose_layouts(config, find_target(config))
+    words = [f"{key}={json.dumps(value) if isinstance(value, list) else value}" for key, value in overrides.items()]
+    console.say(f"Overrides:\n{shlex.join(words)}")

@@ -6,12 +6,15 @@ maxloom pretokenize grain_train_files='corpus/*.jsonl.zst' tokenizer_path=my.mod
 """
 
 from MaxText import console
+from MaxText.data.batch import BatchPlan
 from MaxText.errors import Refusal
-from MaxText.pyconfig import Request, load
+from MaxText.pyconfig import Request, load, phases
 from MaxText.run import extensions
 from MaxText.run.config import config_for_training
 from MaxText.run.inputs.corpora import cache_root, source_key
-from MaxText.run.inputs.loader import open_splits
+from MaxText.run.inputs.loader import has_loss_evaluation, open_splits
+
+MAIN_KEYS = ("grain_train_files", "data_mixture", "tokenizer_path", "token_cache_dir", "grain_worker_count")
 
 
 def run(request: Request) -> None:
@@ -22,12 +25,15 @@ def run(request: Request) -> None:
     if keys.token_cache is False:
         raise Refusal("token_cache=false, so training would not read the cache. Leave it unset.")
     has_evaluation = keys.grain_eval_files or keys.hf_eval_files or keys.hf_eval_split or keys.eval_holdout_fraction
-    evaluated = bool(has_evaluation) or config.run.eval_interval > 0
-    training, evaluation = open_splits(config, evaluated, extensions.dataset(config))
-    training.indexed()
-    if evaluation:
-        evaluation.indexed()
-    if all(corpus.has_token_files for corpus in training.corpora):
+    evaluated = bool(has_evaluation) or has_loss_evaluation(config)
+    configs = [phase.config for phase in phases.listed(config)]
+    any_batch = BatchPlan(1, 1, 1, config.batch.max_target_length)
+    splits = open_splits(configs, [any_batch], evaluated, extensions.dataset(config))
+    for training, evaluation in splits:
+        training.indexed()
+        if evaluation:
+            evaluation.indexed()
+    if all(corpus.has_token_files for training, _ in splits for corpus in training.corpora):
         console.say("The training files are tokens with an index already, and need no cache.")
     else:
         console.say(f"The token cache is ready in {cache_root(config)}")

@@ -1,4 +1,4 @@
-"""Write one HTML page on a run: its curves, goodput, restarts and keys.
+"""Write one HTML page on a run: its curves, evaluations, goodput, restarts and keys.
 
 maxloom report run_name=demo
 maxloom report run_name=demo 'report_runs=[wider,/elsewhere/longer]' report_path=compared.html
@@ -8,8 +8,11 @@ from MaxText import console, storage
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Config, Request, load
 from MaxText.run.folder import RunFolder
-from MaxText.telemetry.files import EVENTS, METRICS, read_records
-from MaxText.telemetry.report import Run, render
+from MaxText.telemetry.files import EVENTS, METRICS, SAMPLES, read_records
+from MaxText.telemetry.history import Run
+from MaxText.telemetry.report import render
+
+MAIN_KEYS = ("run_name", "base_output_directory", "report_runs", "report_path")
 
 
 def run(request: Request) -> None:
@@ -42,4 +45,5 @@ def _read(folder: RunFolder, ambiguous: bool) -> Run:
     if not folder.config.exists():
         raise Refusal(f"There is no run in {folder.path}. Check run_name, report_runs and base_output_directory.")
     name = str(folder.path) if ambiguous else folder.path.name
-    return Run(name, read_records(folder.path / METRICS), read_records(folder.path / EVENTS), folder.saved_keys())
+    records, events, samples = (read_records(folder.path / file) for file in (METRICS, EVENTS, SAMPLES))
+    return Run(name, records, events, folder.saved_keys(), samples)

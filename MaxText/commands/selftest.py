@@ -19,6 +19,7 @@ from MaxText.run.selftest.checks import Check
 from MaxText.run.selftest.kernels import kernel_checks
 from MaxText.run.selftest.mesh import mesh_checks
 
+MAIN_KEYS = ("model_name", "max_target_length", "dtype")
 _SECONDS = 270
 
 

@@ -52,6 +52,17 @@ def run(request: Request) -> None:
             uvicorn.Server(settings).run([listener])
 
 
+MAIN_KEYS = (
+    "run_name",
+    "load_parameters_path",
+    "serve_host",
+    "serve_port",
+    "serve_api_key",
+    "serve_slots",
+    "quantization",
+)
+
+
 def _describe(model: LoadedModel) -> ServedModel:
     config = model.config
     spec = model.runner.model.spec

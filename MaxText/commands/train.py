@@ -16,6 +16,25 @@ from MaxText.run.config import config_for_training
 from MaxText.run.folder import RunFolder
 from MaxText.run.train import train_run
 
+MAIN_KEYS = (
+    "run_name",
+    "base_output_directory",
+    "model_name",
+    "grain_train_files",
+    "data_mixture",
+    "tokenizer_path",
+    "steps",
+    "per_device_batch_size",
+    "max_target_length",
+    "learning_rate",
+    "lr_schedule_type",
+    "phases",
+    "eval_interval",
+    "eval_sets",
+    "checkpoint_period",
+    "load_parameters_path",
+)
+
 
 def run(request: Request) -> None:
     mute_echoes_of_failed_writes()

@@ -13,18 +13,28 @@ from MaxText.errors import Refusal
 from MaxText.pyconfig import Request
 from MaxText.run import saved_step
 from MaxText.run.planning import preview
-from MaxText.run.planning.target import config_for_planning, find_target, job_without_data
+from MaxText.run.planning.target import config_for_planning, find_target, jobs_without_data
+
+MAIN_KEYS = (
+    "model_name",
+    "compile_topology",
+    "compile_topology_num_slices",
+    "per_device_batch_size",
+    "max_target_length",
+    "remat_policy",
+    "compiled_trainstep_file",
+)
 
 
 def run(request: Request) -> None:
     config = config_for_planning(request)
     if config.planning.auto_config:
         raise Refusal("auto_config=true chooses when the run starts. Use plan, and pass its overrides instead.")
-    job = job_without_data(config, find_target(config).devices)
+    jobs = jobs_without_data(config, find_target(config).devices)
     path = config.planning.compiled_trainstep_file
     if path:
-        saved_step.check_savable(job)
-    job, compiled = preview.compile_ahead(job)
+        saved_step.check_savable(jobs[0])
+    job, compiled = preview.compile_ahead(jobs)
     if path:
         saved_step.save_step(job, compiled, epath.Path(path))
         console.say(f"step: saved to {path}")

@@ -13,6 +13,8 @@ from MaxText.run.inputs.corpora import train_corpora
 from MaxText.run.inputs.tokenizer import train_model
 from MaxText.tokenizer.sentence_piece import SentencePieceTokenizer
 
+MAIN_KEYS = ("grain_train_files", "vocab_size", "tokenizer_path", "max_corpus_chars")
+
 
 def run(request: Request) -> None:
     config = load(request)

@@ -1,6 +1,7 @@
 """Parameters in Orbax checkpoints, ours or MaxText's: under either's names, stacked on either axis or one per layer."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -42,38 +43,63 @@ class Arrangement:
         return places
 
 
-def load_params(path: str, model: Transformer) -> Tree:
+class StoredWeights:
+    """A checkpoint's weights, as a model takes them. With `use_ema`, each that has a moving average is read as that."""
+
+    def __init__(self, path: str, model: Transformer, use_ema: bool = False) -> None:
+        self.items = trees.find_items(path)
+        self._model = model
+        shapes = trees.stored_shapes(self.items)
+        stored = trees.flat(shapes.get("params", {}).get("params", {}))
+        self._averaged = trees.flat(shapes.get("buffers", {}).get("ema", {})).keys() if use_ema else set()
+        if use_ema and not self._averaged:
+            raise Refusal(f"use_ema=true, but {self.items} holds no average. Leave it out, or train with ema_decay.")
+        # Those that can be read. A multi-token prediction module that the checkpoint lacks is not among them.
+        self.weights: dict[str, WeightSpec] = trees.flat(model.weights)
+        if not any(name.startswith("mtp/") for name in stored):
+            self.weights = _without_mtp(self.weights)
+        elif "mtp" not in model.weights:
+            console.say("note: the checkpoint's multi-token prediction module is left out, since mtp_num_layers=0.")
+            stored = _without_mtp(stored)
+
+        # If even the best arrangement does not fit, `trees.restore` says how.
+        layer_axes = (model.execution.layer_axis, 1 - model.execution.layer_axis, None)
+        arrangements = [Arrangement(family_names, axis) for axis in layer_axes for family_names in (False, True)]
+        self._arrangement = min(arrangements, key=lambda each: _misfit(each.all_places(model, self.weights), stored))
+        wanted = self._arrangement.all_places(model, self.weights)
+        unused = sorted(stored.keys() - wanted.keys())
+        if unused and wanted.keys() <= stored.keys():
+            raise Refusal(
+                f"{self.items} holds {len(unused)} weight(s) that this model would not use, such as "
+                f"{', '.join(unused[:3])}.\nUse the keys that it was saved with."
+            )
+
+    def read(self, names: Iterable[str], dtype: str) -> dict[str, jax.Array]:
+        """Returns these weights on the devices, by name."""
+        model = self._model
+        arrangement = self._arrangement
+        weights = {name: self.weights[name] for name in names}
+        places = arrangement.all_places(model, weights)
+        wanted = {self._entry(place): _abstract(model, form, dtype) for place, form in places.items()}
+        arrays = trees.flat(trees.restore(self.items, trees.nested(wanted)))
+
+        def restacked(name: str, weight: WeightSpec) -> jax.Array:
+            parts = [arrays.pop(self._entry(place)) for place in arrangement.places(model, name, weight)]
+            if not weight.layers or arrangement.layer_axis == weight.layer_axis:
+                return parts[0]
+            stacked = jnp.stack(parts, weight.layer_axis) if arrangement.layer_axis is None else parts[0].swapaxes(0, 1)
+            return jax.device_put(stacked, _abstract(model, weight, dtype).sharding)
+
+        return {name: restacked(name, weight) for name, weight in weights.items()}
+
+    def _entry(self, place: str) -> str:
+        return f"buffers/ema/{place}" if place in self._averaged else f"params/params/{place}"
+
+
+def load_params(path: str, model: Transformer, use_ema: bool = False) -> Tree:
     """Returns the model's weights. A multi-token prediction module that the checkpoint lacks is left out."""
-    items = trees.find_items(path)
-    stored = trees.flat(trees.stored_shapes(items).get("params", {}).get("params", {}))
-    weights = trees.flat(model.weights)
-    if not any(name.startswith("mtp/") for name in stored):
-        weights = _without_mtp(weights)
-    elif "mtp" not in model.weights:
-        console.say("note: the checkpoint's multi-token prediction module is left out, since mtp_num_layers=0.")
-        stored = _without_mtp(stored)
-
-    # If even the best arrangement does not fit, `trees.restore` says how.
-    layer_axes = (model.execution.layer_axis, 1 - model.execution.layer_axis, None)
-    arrangements = [Arrangement(family_names, axis) for axis in layer_axes for family_names in (False, True)]
-    arrangement = min(arrangements, key=lambda each: _misfit(each.all_places(model, weights), stored))
-    wanted = {place: _abstract(model, form) for place, form in arrangement.all_places(model, weights).items()}
-    unused = sorted(stored.keys() - wanted.keys())
-    if unused and wanted.keys() <= stored.keys():
-        raise Refusal(
-            f"{items} holds {len(unused)} weight(s) that this model would not use, such as {', '.join(unused[:3])}.\n"
-            "Use the keys that it was saved with."
-        )
-    arrays = trees.flat(trees.restore(items, {"params": {"params": trees.nested(wanted)}})["params"]["params"])
-
-    def restacked(name: str, weight: WeightSpec) -> jax.Array:
-        parts = [arrays.pop(place) for place in arrangement.places(model, name, weight)]
-        if not weight.layers or arrangement.layer_axis == weight.layer_axis:
-            return parts[0]
-        stacked = jnp.stack(parts, weight.layer_axis) if arrangement.layer_axis is None else parts[0].swapaxes(0, 1)
-        return jax.device_put(stacked, _abstract(model, weight).sharding)
-
-    return trees.nested({name: restacked(name, weight) for name, weight in weights.items()})
+    stored = StoredWeights(path, model, use_ema)
+    return trees.nested(stored.read(stored.weights, model.execution.precision.weight_dtype))
 
 
 def as_maxtext_stores(params: Tree, model: Transformer, unrolled: bool) -> Tree:
@@ -100,6 +126,6 @@ def _misfit(places: dict[str, WeightSpec], stored: dict[str, Any]) -> float:
     return (2 * len(missing) + len(misshapen)) / len(places)
 
 
-def _abstract(model: Transformer, weight: WeightSpec) -> jax.ShapeDtypeStruct:
+def _abstract(model: Transformer, weight: WeightSpec, dtype: str) -> jax.ShapeDtypeStruct:
     sharding = model.execution.layout.sharding(weight.stored_axes, weight.stored_shape)
-    return jax.ShapeDtypeStruct(weight.stored_shape, model.execution.precision.weight_dtype, sharding=sharding)
+    return jax.ShapeDtypeStruct(weight.stored_shape, dtype, sharding=sharding)

@@ -1,7 +1,7 @@
 """A batch, its size, and the contract of a source of batches."""
 
 import dataclasses
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +43,12 @@ class BatchWithState(NamedTuple):
     state: State  # A source that is given this state continues after the batch.
     metrics: dict[str, float]
     ended: bool = False  # The data ran out before this batch, which is all padding. It stays true from then on.
+    # Gives what `data/places.py` needs. That takes a while, so it is called only for a checkpoint or a new phase.
+    places: Callable[[], Any] | None = None
+
+    def state_to_save(self) -> State:
+        """Returns the state, with each source's place if the reader can tell that."""
+        return self.state | {"places": self.places()} if self.places and self.state else self.state
 
 
 Batches = Generator[BatchWithState, None, None]
@@ -75,6 +81,16 @@ class Source:
         `states` has the last state of each host that saved, however many there were. The global batches depend
         on neither that number of hosts nor today's.
         """
+        raise NotImplementedError
+
+
+class MixedSource(Source):
+    """A mixture whose sources can start anywhere. The `places` of its batches give a position for each of them."""
+
+    kind: str  # A field that only its states have.
+
+    def state_at(self, positions: Sequence[State | None], rows: int) -> State:
+        """Returns a state from which each source goes on at its position, or starts. It counts tokens from 0."""
         raise NotImplementedError
 
 

@@ -2,16 +2,18 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from MaxText import console
 from MaxText.data import usage
-from MaxText.data.batch import Batch, Batches, BatchWithState, HostShard, Source, State
+from MaxText.data.batch import Batch, Batches, BatchWithState, HostShard, MixedSource, Source, State
+from MaxText.data.places import Handover
 from MaxText.errors import Refusal, RunFailure
 
-_NEWEST_STATE_FORMAT = 1
+_NEWEST_STATE_FORMAT = 2
 
 
 @dataclasses.dataclass
@@ -19,13 +21,17 @@ class TrainingLoader(Source):
     """The training data. It reports each epoch, and turns bad data in the middle of a run into a failure.
 
     A run goes on in the way that it began, streamed or cached, even if a token cache has come or gone since.
+    Given the states of another order of the data, each source goes on from its own place. The states after that have
+    `carried`: the tokens of each source until then, and the places of those that are idle.
     """
 
-    fresh: Source  # For a run that has no saved state.
-    resumed: Mapping[str, Callable[[], Source]]  # Opens the source of a saved state, by a field that only it has.
+    fresh: MixedSource  # For a run that has no saved state.
+    resumed: Mapping[str, Callable[[], MixedSource]]  # Opens the source of a saved state, by its kind.
     epochs: int = 0  # 0 repeats for ever.
     hosts_per_reader: int = 1
     has_mask_columns: bool = False  # Its states then say so, as `masks`, since earlier releases did not read them.
+    order: str = ""  # A digest of all that decides the order of the sequences. Empty: its sources have no places.
+    digests: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Of each source's tokens, by name.
 
     def __post_init__(self) -> None:
         self.packed = self.fresh.packed
@@ -34,15 +40,21 @@ class TrainingLoader(Source):
 
     def batches(self, shard: HostShard, states: Sequence[State] = ()) -> Batches:
         states = [state for state in states if state]  # A host that reads nothing saves nothing.
-        source = self._source_of(states[0]) if states else self.fresh
-        if states and self.has_mask_columns and "masks" not in states[0]:
-            console.warn(
-                "This run began before attention_mask and labels were read. They count from here on, "
-                "so some sequences of this epoch may come again, and others not at all."
-            )
+        if states and states[0].get("format", 0) > _NEWEST_STATE_FORMAT:
+            raise Refusal("The checkpoint's data position was written by a newer maxloom. Upgrade maxloom.")
+        if states and "places" in states[0] and states[0]["places"]["order"] != self.order:
+            source, states = self._take_over(states, shard.total)
+        else:
+            source = self._source_of(states[0]) if states else self.fresh
+            if states and self.has_mask_columns and "masks" not in states[0]:
+                console.warn(
+                    "This run began before attention_mask and labels were read. They count from here on, "
+                    "so some sequences of this epoch may come again, and others not at all."
+                )
+        carried = states[0].get("carried") if states else None
         with contextlib.closing(source.batches(shard, states)) as batches:
             first = next(batches)
-            yield self._marked(first)
+            yield self._completed(first, source.kind, carried)
             reported = {name: int(epochs) for name, epochs in usage.by_source(first.metrics, usage.EPOCHS).items()}
             with _failing_the_run():
                 for loaded in batches:
@@ -50,16 +62,50 @@ class TrainingLoader(Source):
                         if epochs >= reported[name] + 1:
                             reported[name] = int(epochs)
                             self._report_epoch(name, int(epochs))
-                    yield self._marked(loaded)
+                    yield self._completed(loaded, source.kind, carried)
 
-    def _marked(self, loaded: BatchWithState) -> BatchWithState:
-        if self.has_mask_columns and loaded.state:
-            return loaded._replace(state=loaded.state | {"masks": True})
-        return loaded
+    def _take_over(self, states: Sequence[State], rows: int) -> tuple[MixedSource, list[State]]:
+        """Returns the source and the state from which this order goes on where another has stopped."""
+        handover = Handover.of(states, self.digests)
+        source = self.resumed[handover.kind]() if handover.kind else self.fresh
+        positions = handover.positions(source.kind)
+        for name, position in zip(self.digests, positions, strict=True):
+            if position:
+                what = "goes on from its place"
+            elif any(place["name"] == name for place in handover.idle):
+                what = "has other files, tokens or shuffling than before, so it starts at its beginning"
+            else:
+                what = "starts at its beginning"
+            console.say(f"data: {name or 'the corpus'} {what}")
+        carried = {"tokens": handover.tokens, "idle": handover.idle}
+        return source, [source.state_at(positions, rows) | {"carried": carried}]
 
-    def _source_of(self, state: State) -> Source:
-        if state.get("format", 0) > _NEWEST_STATE_FORMAT:
-            raise Refusal("The checkpoint's data position was written by a newer maxloom. Upgrade maxloom.")
+    def _completed(self, loaded: BatchWithState, kind: str, carried: State | None) -> BatchWithState:
+        """Adds to a source's batch what only the run as a whole knows."""
+        # A host without rows says that its data has ended, and unless it can end, no host would tell it otherwise.
+        loaded = loaded._replace(ended=loaded.ended and self.ends_unevenly)
+        if not loaded.state:
+            return loaded
+        state = loaded.state | {"masks": True} if self.has_mask_columns else loaded.state
+        metrics = loaded.metrics
+        if carried:
+            state = state | {"carried": carried}
+            metrics = usage.with_earlier_tokens(metrics, carried["tokens"])
+        places = functools.partial(self._places, loaded, kind, carried or {}) if self.order else None
+        return BatchWithState(loaded.batch, state, metrics, loaded.ended, places)
+
+    def _places(self, loaded: BatchWithState, kind: str, carried: State) -> State:
+        tokens = dict(carried.get("tokens", {}))
+        for name, count in usage.by_source(loaded.metrics, usage.TOKENS).items():
+            tokens[name] = tokens.get(name, 0.0) + count
+        positions = loaded.places() if loaded.places else []
+        sources = [
+            {"name": name, "digest": digest, "kind": kind, "position": position}
+            for (name, digest), position in zip(self.digests.items(), positions, strict=True)
+        ]
+        return {"order": self.order, "tokens": tokens, "sources": [*sources, *carried.get("idle", ())]}
+
+    def _source_of(self, state: State) -> MixedSource:
         for field, open_source in self.resumed.items():
             if field in state:
                 return open_source()
@@ -92,8 +138,9 @@ class EvaluationLoader(Source):
         left = self.max_tokens
         with contextlib.closing(self.source.batches(HostShard.whole(shard.total))) as batches:
             while left:
-                whole, _, _, ended = next(batches)
-                if ended:
+                loaded = next(batches)
+                whole = loaded.batch
+                if loaded.ended:
                     break
                 targets_so_far = np.cumsum(whole.loss_weights > 0).reshape(whole.loss_weights.shape)
                 whole.loss_weights[targets_so_far > left] = 0

@@ -23,3 +23,13 @@ def by_source(metrics: Mapping[str, float], metric: str) -> dict[str, float]:
     if named or metric not in metrics:
         return named
     return {"": metrics[metric]}
+
+
+def with_earlier_tokens(metrics: Mapping[str, float], earlier: Mapping[str, float]) -> dict[str, float]:
+    """Returns the metrics of a mixture, with the tokens that each source gave in earlier ones."""
+    result = dict(metrics)
+    for name, tokens in earlier.items():
+        result[TOKENS] += tokens
+        if name:
+            result[f"{TOKENS}/{name}"] = result.get(f"{TOKENS}/{name}", 0.0) + tokens
+    return result

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Generator
 from typing import Any
@@ -13,44 +12,36 @@ import numpy as np
 from MaxText.data.batch import Batch
 from MaxText.data.prefetch import Prefetcher
 from MaxText.errors import RunFailure
+from MaxText.evaluation.pace import Pace
 from MaxText.training.objective import Sums
-from MaxText.training.state import TrainState
-from MaxText.training.stopping import Stop
+from MaxText.training.step import Evaluated
 
 
 @dataclasses.dataclass
 class LossEvaluator:
     """Adds up the objective's sums over the evaluation data, so that the batch size does not change the mean."""
 
-    compile_step: Callable[[], Any]  # Returns `TrainStep.eval_step`, compiled. It is called when first needed.
+    step: Callable[[Batch], Evaluated]
     open_batches: Callable[[], Prefetcher]
-    max_batches: int | None
+    max_batches: int  # Unless it is positive, all.
 
-    def __call__(self, state: TrainState, stop: Stop) -> dict[str, Any] | None:
-        """Returns the `eval/` metrics, or None if the run has to stop instead."""
+    def __call__(self, pace: Pace) -> dict[str, Any]:
+        """Returns the `eval/` metrics."""
+        limit = self.max_batches if self.max_batches > 0 else None
         totals = None
         count = 0
-        with contextlib.closing(self._batches()) as batches:
-            for batch in stop.until_asked(batches):
-                result = jax.tree.map(np.float64, jax.device_get(self._step(state.params, state.buffers, batch)))
+        with contextlib.closing(self._batches(limit)) as batches:
+            for batch in pace(batches, "evaluation", limit):
+                result = jax.tree.map(np.float64, jax.device_get(self.step(batch)))
                 totals = result if totals is None else jax.tree.map(np.add, totals, result)
                 count += 1
-        if stop.agreed:
-            return None
         if totals is None or totals.weight == 0:
-            stop.fail_on_all_hosts(
-                RunFailure("The evaluation data has no token to predict. Check its files and columns.")
-            )
-            return None
+            raise RunFailure("The evaluation data has no token to predict. Check its files and columns.")
         return _metrics(totals.weight, totals.sums, count)
 
-    @functools.cached_property
-    def _step(self) -> Any:
-        return self.compile_step()
-
-    def _batches(self) -> Generator[Batch, None, None]:
+    def _batches(self, limit: int | None) -> Generator[Batch, None, None]:
         with contextlib.closing(self.open_batches()) as prefetcher:
-            for loaded in itertools.islice(prefetcher, self.max_batches):
+            for loaded in itertools.islice(prefetcher, limit):
                 if loaded.ended:
                     return
                 yield loaded.batch

@@ -41,21 +41,37 @@ class Prefill(NamedTuple):
 class Runner:
     """A model's weights, split by layer, and the compiled programs that run them."""
 
-    def __init__(self, model: Transformer, params: Tree) -> None:
-        """Empties `params` as it goes, so that the weights are never held twice."""
+    def __init__(self, model: Transformer, params: Tree | None = None) -> None:
         self.model = model
         # For each repeat of a stack's pattern of blocks: the stack's name, and that repeat's weights.
-        self._layers = [(name, layer) for name in model.stacks for layer in self._unstack(name, params["decoder"])]
-        params.pop("mtp", None)
-        self._outer = jax.jit(self._prepare_outer_weights)(params)  # The embeddings, the final norm and the head.
-        params.clear()
+        self._layers: list[tuple[str, Tree]] = []
+        self._outer: Tree = {}  # The embeddings, the final norm and the head.
 
         replicated = model.execution.layout.sharding()
+        self._take_layer = jax.jit(self._weights_of_layer, static_argnums=0)
+        self._take_outer = jax.jit(self._prepare_outer_weights)
         self._embed = jax.jit(lambda params, ids, positions: model.embed(params, ids, Context(positions)))
         self._layer = jax.jit(self._run_layer, static_argnames=("name", "prefill"), donate_argnames="caches")
         self._logits = jax.jit(self._compute_logits, out_shardings=replicated)
         self._sample = jax.jit(self._compute_sample, static_argnames="with_logprobs", out_shardings=replicated)
         self._logprobs = jax.jit(self._compute_logprobs, out_shardings=replicated)
+        if params is not None:
+            self.load(params)
+
+    def load(self, params: Tree) -> None:
+        """Takes these weights. It empties `params` as it goes, so that they are never held twice."""
+        self.unload()
+        for name, stack in self.model.stacks.items():
+            stacked = params["decoder"].pop(name)
+            self._layers += [(name, self._take_layer(name, stacked, index)) for index in range(stack.spec.repeats)]
+        params.pop("mtp", None)
+        self._outer = self._take_outer(params)
+        params.clear()
+
+    def unload(self) -> None:
+        """Lets go of the weights, and keeps the programs."""
+        self._layers = []
+        self._outer = {}
 
     def logits(self, ids: np.ndarray) -> np.ndarray:
         """Maps `ids` [batch, length] to logits [batch, length, vocabulary], as in training and without a cache."""
@@ -148,27 +164,21 @@ class Runner:
         by_chunk = jax.lax.map(of_chunk, (hidden.reshape(-1, size, hidden.shape[-1]), targets.reshape(-1, size)))
         return jax.tree.map(lambda x: x.reshape(len(targets), *x.shape[2:]), by_chunk)
 
-    def _unstack(self, name: str, decoder: Tree) -> list[Tree]:
-        """Takes a stack's weights out of `decoder`, and returns those of each repeat."""
-        stack = self.model.stacks[name]
+    def _weights_of_layer(self, name: str, stacked: Tree, index: jax.Array) -> Tree:
+        """Returns one repeat's share of a stack's weights."""
         execution = self.model.execution
 
-        @jax.jit
-        def take_layer(stacked: Tree, index: jax.Array) -> Tree:
-            def take_array(weight: WeightSpec, x: jax.Array) -> jax.Array:
-                return execution.layout.constrain(x.take(index, weight.layer_axis, mode="clip"), weight.axes)
+        def take_array(weight: WeightSpec, x: jax.Array) -> jax.Array:
+            return execution.layout.constrain(x.take(index, weight.layer_axis, mode="clip"), weight.axes)
 
-            def take_weight(weight: WeightSpec, value: Any) -> Any:
-                if is_quantized(value):
-                    return jax.tree.map(lambda part: take_array(weight, part), value)
-                array = take_array(weight, value)
-                # A matrix takes the compute type here, once, instead of for every token.
-                return array.astype(execution.dtype) if weight.is_layer_matrix else array
+        def take_weight(weight: WeightSpec, value: Any) -> Any:
+            if is_quantized(value):
+                return jax.tree.map(lambda part: take_array(weight, part), value)
+            array = take_array(weight, value)
+            # A matrix takes the compute type here, once, instead of for every token.
+            return array.astype(execution.dtype) if weight.is_layer_matrix else array
 
-            return jax.tree.map(take_weight, stack.weights, stacked)
-
-        stacked = decoder.pop(name)
-        return [take_layer(stacked, index) for index in range(stack.spec.repeats)]
+        return jax.tree.map(take_weight, self.model.stacks[name].weights, stacked)
 
     def _prepare_outer_weights(self, params: Tree) -> Tree:
         """Returns the weights outside the layers, with the tables and the head in the head's compute type."""

@@ -15,10 +15,12 @@ from MaxText.pyconfig.section import Section
 from MaxText.pyconfig.sections.checkpoint import CheckpointKeys, GuardKeys
 from MaxText.pyconfig.sections.cluster import LaunchKeys, MeshKeys, PipelineKeys, PlanningKeys, RuntimeKeys
 from MaxText.pyconfig.sections.data import DataKeys, InspectKeys, TokenizerKeys
+from MaxText.pyconfig.sections.evaluation import EvaluationKeys
 from MaxText.pyconfig.sections.execution import AttentionKeys, ExpertKernelKeys, MemoryKeys
 from MaxText.pyconfig.sections.inference import DecodeKeys, ServeKeys
 from MaxText.pyconfig.sections.model import ExpertKeys, ExportKeys, ModelKeys, PositionKeys
 from MaxText.pyconfig.sections.optimizer import OptimizerKeys
+from MaxText.pyconfig.sections.phases import PhaseKeys
 from MaxText.pyconfig.sections.precision import PrecisionKeys
 from MaxText.pyconfig.sections.preference import PreferenceKeys
 from MaxText.pyconfig.sections.quantization import QuantizationKeys
@@ -33,6 +35,8 @@ class Config:
 
     run: RunKeys
     batch: BatchKeys
+    phases: PhaseKeys
+    evaluation: EvaluationKeys
     model: ModelKeys
     positions: PositionKeys
     experts: ExpertKeys

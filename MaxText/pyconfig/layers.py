@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from MaxText.errors import Refusal
-from MaxText.pyconfig import aliases, luna, plugin_keys, unbuilt
+from MaxText.pyconfig import aliases, luna, phases, plugin_keys, unbuilt
 from MaxText.pyconfig.config import OWNERS, Config, build, is_key, same_value
 from MaxText.pyconfig.files import BASE, CONFIGS, defaults, find_asset, find_config, read_keys
 from MaxText.pyconfig.request import Request, list_from_text, value_from_text
@@ -61,7 +61,7 @@ def load(request: Request, implied: Mapping[str, Any] | None = None) -> Config:
     unbuilt_keys = {key: keys[key] for layer in layers for key in layer.keys if key in keys and not is_key(key)}
     notes = unbuilt.notes_on(unbuilt_keys)
     config = build(keys, frozenset(filter(is_key, given)), tuple(notes))
-    return dataclasses.replace(config, extensions=request.extensions)
+    return phases.with_first_phase(dataclasses.replace(config, extensions=request.extensions))
 
 
 def requested_plugins(request: Request) -> list[str]:

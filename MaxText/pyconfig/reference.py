@@ -6,6 +6,7 @@ from MaxText.pyconfig.aliases import RENAMED
 from MaxText.pyconfig.config import OWNERS
 from MaxText.pyconfig.files import BASE
 
+_KEY_LINE = re.compile(r"(\w+):(.*?)  # (.*)")
 _PREFACE = """\
 # Configuration
 
@@ -49,9 +50,15 @@ def render() -> str:
     for line in BASE.read_text(encoding="utf-8").splitlines():
         if line.startswith("## "):
             lines += ["", line, "", "| Key | Default | Class | Meaning |", "|---|---|---|---|"]
-        elif match := re.fullmatch(r"(\w+):(.*?)  # (.*)", line):
+        elif match := _KEY_LINE.fullmatch(line):
             lines.append(_table_row(*match.groups()))
     return "\n".join(lines)
+
+
+def descriptions() -> dict[str, tuple[str, str]]:
+    """Returns each key's default and meaning, as base.yml writes them."""
+    matches = map(_KEY_LINE.fullmatch, BASE.read_text(encoding="utf-8").splitlines())
+    return {match[1]: (match[2].strip(), match[3]) for match in matches if match}
 
 
 def _table_row(key: str, default: str, meaning: str) -> str:

@@ -310,7 +310,7 @@ groups:
     reason: maxloom has no such option for the gradients, the optimizer or its schedule
     defaults: {
       cast_grads_after_all_reduce: false, use_qk_clip: false, qk_clip_threshold: 100.0,
-      wsd_decay_steps_fraction: 0.1, wsd_decay_style: linear, param_update_stochastic_rounding: false,
+      param_update_stochastic_rounding: false,
       muon_type: optax_muon, muon_beta: 0.95, muon_weight_decay: 0,
       muon_consistent_rms: null, muon_include_routers: true, muon_per_head_qkv: false,
     }
@@ -318,12 +318,6 @@ groups:
     reason: a loss that is not finite is never applied, and skip_step_on_spikes has fixed limits
     defaults: {
       skip_step_interval: 128, skip_step_scaling_factor: 6.0, abort_on_nan_loss: true, abort_on_inf_loss: true,
-    }
-  - verdict: refused
-    reason: the batch size does not change during a run
-    defaults: {
-      enable_rampup_batch_size: false, per_device_batch_size_start: 4.0, per_device_batch_size_increment: 2.0,
-      global_rampup_samples: 500,
     }
   - verdict: refused
     reason: the built-in objectives are next-token prediction and DPO

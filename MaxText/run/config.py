@@ -1,5 +1,6 @@
 """What a command implies besides the keys that it was given: the demo, a saved run's shape, the tokenizer's size."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from MaxText import console, pyconfig, tokenizer
@@ -10,6 +11,7 @@ from MaxText.plugins import extensions_of
 from MaxText.pyconfig import Config, Request, Trait, keys_with
 from MaxText.pyconfig.config import SECTIONS
 from MaxText.pyconfig.files import CONFIGS, defaults, read_keys
+from MaxText.pyconfig.phases import ROPE_KEYS
 from MaxText.run.folder import RunFolder
 from MaxText.run.inputs.loader import implied_by_data
 from MaxText.tokenizer import Tokenizer, locate
@@ -20,7 +22,7 @@ _NO_DEMO = keys_with(Trait.NAMES_DATA) | {
     "load_parameters_path",
     "load_full_state_path",
 }
-_ARCHITECTURE = ("model", "positions", "experts")
+ARCHITECTURE = ("model", "positions", "experts")
 
 
 def config_for_training(request: Request, resumes: bool = True) -> Config:
@@ -39,20 +41,31 @@ def config_for_training(request: Request, resumes: bool = True) -> Config:
     return with_vocabulary(pyconfig.load(request, implied | implied_by_data(config)))
 
 
-def config_for_trained(request: Request) -> Config:
+def config_for_trained(request: Request, also_implied: Mapping[str, Any] | None = None) -> Config:
     """Returns the keys that open trained weights: those that a path names, else those of `run_name`."""
     config = pyconfig.load(request)
-    path = _weights_path(config) or str(RunFolder.named(config.run).path)
-    implied = _keys_of_weights(path, config)
+    path = trained_path(config)
+    implied = _keys_of_weights(path, config) | dict(also_implied or {})
+    of_phase = {}
     if run := RunFolder.holding(path):
-        implied |= _saved(run, "precision") | {"max_target_length": run.saved_keys()["max_target_length"]}
+        saved = run.keys_at(path)
+        implied |= of_sections(saved, "precision") | {"max_target_length": saved["max_target_length"]}
+        if config.phases.phases:  # These are the keys that the run began with, and its phases have moved on from them.
+            chosen_now = set() if "phases" in request.overrides else request.overrides.keys()
+            first = run.saved_keys()
+            of_phase = {key: saved[key] for key in saved if saved[key] != first[key] and key not in chosen_now}
     config = pyconfig.load(request, implied)
-    return with_vocabulary(config.replace(load_parameters_path=path, load_full_state_path=""))
+    return with_vocabulary(config.replace(**of_phase, load_parameters_path=path, load_full_state_path=""))
+
+
+def trained_path(config: Config) -> str:
+    """Returns where the weights lie that a command is to open."""
+    return _weights_path(config) or str(RunFolder.named(config.run).path)
 
 
 def config_for_teacher(config: Config, path: str) -> Config:
     """Returns the run's keys with the architecture of other weights, which then share its mesh and precision."""
-    architecture = {key: defaults()[key] for key in config.flat(*_ARCHITECTURE)}
+    architecture = {key: defaults()[key] for key in config.flat(*ARCHITECTURE)}
     found = _keys_of_weights(path, config, with_text=False)
     if not found:
         raise Refusal(f"The teacher {path} is neither a run, a run's checkpoint nor a Hugging Face model. Check it.")
@@ -82,8 +95,10 @@ def _keys_for_tuning(path: str, config: Config, first_start: dict[str, Any]) -> 
         return first_start
     if not implied:
         return first_start
-    if first_start:  # Version 0.1.0 settled these otherwise for some folders.
-        return implied | {key: first_start[key] for key in ("add_bos", "vocab_size") if key in implied}
+    if first_start:
+        # Version 0.1.0 settled the first two otherwise for some folders. A run may since have entered another phase.
+        kept = {"add_bos", "vocab_size", *(ROPE_KEYS if RunFolder.holding(path) else ())}
+        return implied | {key: first_start[key] for key in kept & implied.keys() & first_start.keys()}
     return implied | _room_for_own_tokenizer(path, implied, config)
 
 
@@ -108,12 +123,12 @@ def _keys_of_weights(path: str, config: Config, with_text: bool = True) -> dict[
     run = RunFolder.holding(path)
     if run is None:
         return {}
-    saved = run.saved_keys()
+    saved = run.keys_at(path)
     _check_mixers_are_loaded(path, saved, config)
     plugin_keys = {key: saved[key] for key in config.plugin_keys if key in saved}  # A mixer's shape may lie in them.
     # The tokenizer itself is read from the run, since its first file may be gone.
     located = {"tokenizer_path": "", "tokenizer_type": "auto", "model_name": saved["model_name"]}
-    return _saved(run, *_ARCHITECTURE, "tokenizer") | plugin_keys | located
+    return of_sections(saved, *ARCHITECTURE, "tokenizer") | plugin_keys | located
 
 
 def _text_keys(source: hf_files.Source, config: Config) -> dict[str, Any]:
@@ -147,13 +162,15 @@ def _keys_from_first_start(path: str, config: Config) -> dict[str, Any]:
     run = RunFolder.named(config.run)
     if not trees.saved_steps(run.checkpoints) or not run.config.exists() or path not in run.saved_keys().values():
         return {}
-    keys = _saved(run, *_ARCHITECTURE, "tokenizer") | {"max_target_length": run.saved_keys()["max_target_length"]}
+    saved = run.saved_keys()
+    keys = of_sections(saved, *ARCHITECTURE, "tokenizer") | {"max_target_length": saved["max_target_length"]}
     came_with_weights = not tokenizer.is_named(config.tokenizer) and not keys["superset_tokenizers"]
     if came_with_weights and keys["tokenizer_type"] != "bytes" and run.tokenizer.exists():
         keys["tokenizer_path"] = str(run.tokenizer)
     return keys
 
 
-def _saved(run: RunFolder, *sections: str) -> dict[str, Any]:
+def of_sections(keys: Mapping[str, Any], *sections: str) -> dict[str, Any]:
+    """Returns those of a run's saved keys that belong to these sections."""
     wanted = {key for name in sections for key in SECTIONS[name].model_fields}
-    return {key: value for key, value in run.saved_keys().items() if key in wanted}
+    return {key: value for key, value in keys.items() if key in wanted}

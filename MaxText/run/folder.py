@@ -1,5 +1,6 @@
 """The layout of a run's folder."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -7,9 +8,12 @@ import yaml
 from etils import epath
 
 from MaxText import storage
+from MaxText.checkpoint import integrity, trees
+from MaxText.checkpoint.store import metadata_of
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Config
 from MaxText.pyconfig.files import parse_yaml
+from MaxText.pyconfig.phases import VARYING_KEYS
 from MaxText.pyconfig.sections.run import RunKeys
 
 
@@ -56,6 +60,22 @@ class RunFolder:
 
     def saved_keys(self) -> dict[str, Any]:
         return parse_yaml(self.config.read_text(), str(self.config))
+
+    def keys_at(self, path: str) -> dict[str, Any]:
+        """Returns the keys as they were for the checkpoint that a path names. `saved_keys` has those of step 0."""
+        own = self.metadata_at(path).get("keys", {})
+        return self.saved_keys() | {key: own[key] for key in VARYING_KEYS & own.keys()}
+
+    def metadata_at(self, path: str) -> dict[str, Any]:
+        """Returns what a checkpoint says of the run; for the whole run, the newest. Nothing is verified yet."""
+        folder = storage.locate(path)
+        candidates = [folder.parent if folder.name == "items" else folder]
+        if folder in (self.path, self.checkpoints):
+            candidates = [self.checkpoints / str(step) for step in reversed(trees.saved_steps(self.checkpoints))]
+        for checkpoint in filter(integrity.is_complete, candidates):
+            with contextlib.suppress(ValueError):  # The damage is reported when the checkpoint is read.
+                return metadata_of(checkpoint)
+        return {}
 
     def write_config(self, config: Config) -> None:
         text = yaml.safe_dump(config.flat(), sort_keys=False, default_flow_style=None)

@@ -1,7 +1,7 @@
 """Builds the model and the step for a set of devices, real or only described. Nothing here touches one."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -26,26 +26,28 @@ from MaxText.training.step import TrainStep
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """A training run, resolved against its devices."""
+    """A training run, or one phase of it, resolved against its devices."""
 
     config: Config
     devices: Sequence[Any]
     plan: BatchPlan
-    steps: int
+    steps: int  # In the whole run.
     train_step: TrainStep
     tuning: Tuning  # What `auto` has chosen. `config` stays as the user gave it.
+    start: int = 0  # The first step of its phase.
+    restarts_data: bool = False  # Whether the data starts afresh there.
 
     @property
     def model(self) -> Transformer:
         return self.train_step.model
 
     def batch_sharding(self, rows: int) -> NamedSharding:
-        layout = self.model.execution.layout
-        return NamedSharding(layout.mesh, partition(layout.dividing(self.config.mesh.data_sharding[0], rows)))
+        return batch_sharding(self.config, self.model, rows)
 
     def tuned(self, tuning: Tuning) -> "Job":
         """Returns the same job with other choices for the keys that are `auto`. Its state has the same layout."""
-        return build_job(self.config, self.devices, self.model.execution.packed, tuning)
+        job = build_job(self.config, self.devices, self.model.execution.packed, tuning, self.steps)
+        return dataclasses.replace(self, train_step=job.train_step, tuning=tuning)
 
     def trace(self) -> Any:
         """Traces the training step."""
@@ -97,18 +99,31 @@ class Job:
         )
 
 
-def build_job(config: Config, devices: Sequence[Any], packed: bool = True, tuning: Tuning | None = None) -> Job:
+def build_job(
+    config: Config, devices: Sequence[Any], packed: bool = True, tuning: Tuning | None = None, steps: int = 0
+) -> Job:
+    """Without `steps`, the job is the whole run. `phases.build_jobs` builds those of a run with several phases."""
     if inference_only := sorted(config.changed().keys() & keys_with(Trait.INFERENCE_ONLY)):
         raise Refusal(f"{inference_only[0]} is for inference, and this is training. Leave it out.")
-    plan = plan_batches(config.batch, len(devices))
-    if config.preference.use_dpo:  # A row holds both sequences of a pair.
-        plan = dataclasses.replace(plan, length=2 * plan.length)
+    plan = batch_plan(config, len(devices))
     tuning = tuning or Tuning()
     model = build_model(config.replace(**tuning.keys), devices, plan.micro * plan.length, packed)
     check_weight_split(model.execution.layout, model.weights, config.mesh.sharding_tolerance)
     check_batch_split(model.execution.layout, plan.micro // _microbatches(config, model, plan))
-    steps = count_steps(config, plan)
+    steps = steps or count_steps(config, plan)
     return Job(config, devices, plan, steps, build_train_step(config, model, plan, steps), tuning)
+
+
+def batch_sharding(config: Config, model: Transformer, rows: int) -> NamedSharding:
+    layout = model.execution.layout
+    return NamedSharding(layout.mesh, partition(layout.dividing(config.mesh.data_sharding[0], rows)))
+
+
+def batch_plan(config: Config, devices: int) -> BatchPlan:
+    plan = plan_batches(config.batch, devices)
+    if config.preference.use_dpo:  # A row holds both sequences of a pair.
+        return dataclasses.replace(plan, length=2 * plan.length)
+    return plan
 
 
 def _microbatches(config: Config, model: Transformer, plan: BatchPlan) -> int:
@@ -124,14 +139,25 @@ def _microbatches(config: Config, model: Transformer, plan: BatchPlan) -> int:
     return count
 
 
-def count_steps(config: Config, plan: BatchPlan) -> int:
-    """Returns the run's length, from `max_train_tokens`, `steps` or the length of the schedule."""
+def count_steps(config: Config, plan: BatchPlan, later: Mapping[int, BatchPlan] | None = None) -> int:
+    """Returns the run's length, from `max_train_tokens`, `steps` or the length of the schedule.
+
+    `later` has the batches of later phases, by their first steps.
+    """
     budget = config.run.max_train_tokens
     if budget:
         if budget < plan.tokens:
             raise Refusal(f"max_train_tokens={budget} is less than the {plan.tokens} tokens of one step. Raise it.")
+        start = 0
+        for next_start, next_plan in (later or {}).items():
+            if (next_start - start) * plan.tokens > budget:
+                break
+            budget -= (next_start - start) * plan.tokens
+            start = next_start
+            plan = next_plan
+        affordable = start + budget // plan.tokens
         limit = config.changed().get("steps", -1)
-        return budget // plan.tokens if limit == -1 else min(budget // plan.tokens, limit)
+        return affordable if limit == -1 else min(affordable, limit)
     steps = config.optimizer.learning_rate_schedule_steps if config.run.steps == -1 else config.run.steps
     if steps == -1:
         raise Refusal("steps and learning_rate_schedule_steps are both -1. Set one of them.")

@@ -79,7 +79,10 @@ def _at(path: str, config: Config) -> Origin:
     if source := hf_files.find(path, config.data.hf_access_token):
         return _of_source(source)
     run = RunFolder.holding(path)
-    return _of_run(run, config) if run else Origin()
+    if run is None:
+        return Origin()
+    # The file knows the length of the first phase alone.
+    return _trained(_of_run(run, config), run.metadata_at(path).get("longest_length", 0), eos_id=None)
 
 
 def _of_source(source: hf_files.Source) -> Origin:

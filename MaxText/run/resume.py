@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,12 +11,13 @@ from etils import epath
 from MaxText import console
 from MaxText.checkpoint import trees
 from MaxText.checkpoint.manager import Checkpoints
-from MaxText.checkpoint.store import Saved
+from MaxText.checkpoint.store import Saved, data_states_of, metadata_of
+from MaxText.data import places
 from MaxText.data.batch import State
 from MaxText.errors import Refusal
 from MaxText.parallel import hosts
 from MaxText.pyconfig import Trait, keys_with
-from MaxText.run import extensions, resume_check
+from MaxText.run import extensions, phases, resume_check
 from MaxText.run.inputs.loader import Data
 from MaxText.run.job import Job
 from MaxText.run.weights import initial_params, load_params
@@ -25,6 +26,7 @@ from MaxText.training.state import TrainState, shardings
 # Parts of the train state, by their names in a checkpoint.
 _OPTIMIZER = "opt_state"
 _TEACHERS = "buffers/objective/teachers"
+_REWARMUP = "buffers/rewarmup_start"
 
 
 class Start(NamedTuple):
@@ -37,44 +39,96 @@ class Start(NamedTuple):
     eval_pending: bool = False
 
 
-def find_start(job: Job, data: Data, checkpoints: Checkpoints | None, on_event: Callable[..., None]) -> Start:
-    """Returns the state on the devices. Refuses to resume a checkpoint as another run than the one that wrote it."""
+def find_start(
+    jobs: Sequence[Job], data: Sequence[Data], checkpoints: Checkpoints | None, on_event: Callable[..., None]
+) -> Start:
+    """Returns the state on the devices. Refuses to resume a checkpoint as another run than the one that wrote it.
+
+    Only the checkpoint's own phase is compared, so the phases after it may be added or changed freely.
+    """
     started = time.perf_counter()
     candidates = checkpoints.candidates() if checkpoints else []
     if not candidates:
-        return _new_run(job, data)
+        return _branch(jobs, data) if jobs[0].config.checkpoint.load_full_state_path else _new_run(jobs[0], data[0])
 
+    phase = phases.index_at(jobs, candidates[0].step)
+    job = jobs[phase]
+    identity = data[phase].identity
     metadata = candidates[0].metadata
     if "parameters_of" in metadata:
         items = candidates[0].items
         raise Refusal(f"This run holds parameters alone. Choose a new run_name, and add load_parameters_path={items}")
-    changed = extensions.check_resume(job.config, job.train_step, data.identity, metadata)
-    changed |= resume_check.check(job, data.identity, metadata)
+    changed = extensions.check_resume(job.config, job.train_step, identity, metadata)
+    changed |= resume_check.check(job, identity, metadata)
     renewed = []
     if changed & {"optimizer", "opt_type", "trainable_parameters_mask"}:
         renewed.append(_OPTIMIZER)
     if "objective" in changed:
         renewed.append(_TEACHERS)
+    if metadata["keys"].get("rewarmup_steps", 0) != job.config.optimizer.rewarmup_steps:
+        renewed.append(_REWARMUP)
     saved, state = _first_readable(job, candidates, renewed)
 
     folder = saved.items.parent
     on_event("checkpoint_restored", step=saved.step, folder=str(folder), seconds=time.perf_counter() - started)
     console.say(f"resuming at step {saved.step + 1}, from {folder}")
-    data_states = saved.data_states
-    if reordering := changed & (keys_with(Trait.DATA_ORDER) | {"dataset"}):
-        console.say(f"note: the data starts afresh, since {', '.join(sorted(reordering))} changed.")
-        data_states = []
+    # The checkpoints after this one have the key too, so a job that is restarted does not start its data again.
+    restarts = job.config.phases.restart_data and not metadata["keys"].get("restart_data")
+    data_states = _data_states(job, data[phase], saved.data_states, changed, restarts)
     return Start(state, saved.metadata["run_id"], data_states, saved.metadata["eval_loss"], saved.metadata["eval_owed"])
 
 
 def _new_run(job: Job, data: Data) -> Start:
-    run_id = hosts.from_first(lambda: uuid.uuid4().hex)
-    if path := job.config.checkpoint.load_full_state_path:
-        state = _read_state(job, trees.find_items(path), renewed=[_TEACHERS])
-        console.say(f"state: loaded from {path}; continuing at step {int(state.step)}, with the data from its start")
-        return Start(state, run_id)
+    if job.config.optimizer.rewarmup_steps:
+        raise Refusal(
+            "rewarmup_steps is for a run that branches by load_full_state_path or resumes, and this one is new. "
+            "Use warmup_steps, or put it into the entry of phases at which the rate is to rise again."
+        )
+    if job.config.phases.restart_data:
+        console.say("note: restart_data has no effect on a new run. In an entry of phases, it restarts the data there.")
     state = job.train_step.initial_state(initial_params(job.config, job.model), data.first_step)
-    return Start(state.with_teachers(_teachers(job)), run_id)
+    return Start(state.with_teachers(_teachers(job)), _new_run_id())
+
+
+def _branch(jobs: Sequence[Job], data: Sequence[Data]) -> Start:
+    """Starts from another run's checkpoint. Any key may differ from that run's, as long as the state fits."""
+    path = jobs[0].config.checkpoint.load_full_state_path
+    items = trees.find_items(path)
+    state = _read_state(jobs[0], items, renewed=[_TEACHERS, _REWARMUP])
+    step = int(state.step)
+    metadata = metadata_of(items.parent)
+    if "keys" not in metadata:
+        console.say(f"state: loaded from {path}; continuing at step {step}, with the data from its start")
+        return Start(state, _new_run_id())
+    console.say(f"state: loaded from {path}; continuing at step {step}")
+    phase = phases.index_at(jobs, step)
+    job = jobs[phase]
+    changed = set(resume_check.changes(job, data[phase].identity, metadata))
+    if metadata["identity"].get("dataset") != data[phase].identity.get("dataset"):
+        changed.add("dataset")
+    states = _data_states(job, data[phase], data_states_of(items.parent), changed, job.config.phases.restart_data)
+    return Start(state, _new_run_id(), states)
+
+
+def _new_run_id() -> str:
+    return hosts.from_first(lambda: uuid.uuid4().hex)
+
+
+def _data_states(job: Job, data: Data, saved: list[State], changed: set[str], restarts: bool) -> list[State]:
+    """Returns the states that the data goes on from, and says so where it cannot."""
+    reordering = sorted(changed & (keys_with(Trait.DATA_ORDER) | {"dataset", "use_dpo"}))
+    streams = job.config.data.data_streams
+    has_other_streams = any(streams not in (0, state.get("count", streams)) for state in saved)
+    if restarts:
+        reason = "as restart_data asks"
+    elif "data_streams" in reordering and has_other_streams:
+        reason = "since data_streams changed"
+    elif reordering and not (data.corpora and places.have_places(saved)):
+        reason = f"since {', '.join(reordering)} changed"
+    else:
+        return saved
+    console.say(f"note: the data starts afresh, {reason}.")
+    return places.restarted(saved) if data.corpora else []
 
 
 def _first_readable(job: Job, candidates: list[Saved], renewed: list[str]) -> tuple[Saved, TrainState]:
@@ -103,21 +157,21 @@ def _read_state(job: Job, items: epath.Path, renewed: list[str], local: bool = F
     tree = trees.restore(items, to_read, single_replica, local)
     leaves = trees.flat(tree)
     if new:
-        leaves |= _new_leaves(job, tree["params"]["params"], {name: wanted[name] for name in new})
+        leaves |= _new_leaves(job, tree["params"]["params"], tree["step"], {name: wanted[name] for name in new})
         parts = {_OPTIMIZER if name.startswith(_OPTIMIZER) else "/".join(name.split("/")[:2]) for name in new}
         console.say(f"note: not taken from the checkpoint, but started anew: {', '.join(sorted(parts))}")
     return trees.shaped_like(template, trees.nested(leaves))
 
 
-def _new_leaves(job: Job, params: Any, wanted: dict[str, Any]) -> dict[str, Any]:
+def _new_leaves(job: Job, params: Any, step: Any, wanted: dict[str, Any]) -> dict[str, Any]:
     """Returns those leaves of a new run's state. Under `jit`, the others are never made."""
     computed = {name: leaf for name, leaf in wanted.items() if not name.startswith(_TEACHERS)}
 
-    def compute(params: Any) -> dict[str, Any]:
-        leaves = trees.flat(job.train_step.initial_state(params))
+    def compute(params: Any, step: Any) -> dict[str, Any]:
+        leaves = trees.flat(job.train_step.initial_state(params, step))
         return {name: leaves[name] for name in computed}
 
-    leaves = jax.jit(compute, out_shardings=shardings(computed))(params)
+    leaves = jax.jit(compute, out_shardings=shardings(computed))(params, step)
     if len(computed) < len(wanted):
         leaves |= trees.flat({_TEACHERS: _teachers(job)})
     return leaves

@@ -7,10 +7,9 @@ from typing import Any
 from MaxText import console
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Config, Trait, keys_with
+from MaxText.pyconfig.phases import BATCH_SIZE_KEYS
 from MaxText.run.job import Job
 
-# Allowing any of these allows them all, since only their product is guarded.
-_BATCH_KEYS = {"global_batch_size", "per_device_batch_size", "gradient_accumulation_steps"}
 # Changing these is a usual part of resuming, and gets no note.
 _UNREMARKABLE = {"run_name", "base_output_directory", "allow_resume_changes", "steps"}
 # Where the content behind a key is the same as before, these further keys may differ too.
@@ -48,20 +47,20 @@ def check(job: Job, identity: Mapping[str, str], saved: Mapping[str, Any]) -> se
     """Refuses changes that would make this another run. Returns the guarded keys that changed with the user's leave."""
     config = job.config
     _check_plugin_keys_are_registered(config, saved)
-    changes = _changes(job, identity, saved)
+    differences = changes(job, identity, saved)
     guarded = keys_with(Trait.GUARDED)
     allowed = set(config.checkpoint.allow_resume_changes)
-    if allowed & _BATCH_KEYS:
-        allowed |= _BATCH_KEYS
+    if allowed & BATCH_SIZE_KEYS:  # Allowing any of them allows them all, since only their product is guarded.
+        allowed |= BATCH_SIZE_KEYS
 
-    refused = {key: change for key, change in changes.items() if key in guarded and key not in allowed}
+    refused = {key: change for key, change in differences.items() if key in guarded and key not in allowed}
     if refused:
         raise Refusal(_refusal_message(config.run.run_name, refused))
-    noted = [f"{key}: {change}" for key, change in changes.items() if key not in _UNREMARKABLE]
+    noted = [f"{key}: {change}" for key, change in differences.items() if key not in _UNREMARKABLE]
     if noted:
         console.say("note: changed since the checkpoint: " + "; ".join(noted))
     _warn_about_schedule(job, saved["steps"])
-    return changes.keys() & guarded
+    return differences.keys() & guarded
 
 
 def _check_plugin_keys_are_registered(config: Config, saved: Mapping[str, Any]) -> None:
@@ -84,7 +83,7 @@ def _refusal_message(run_name: str, refused: Mapping[str, str]) -> str:
     return "\n".join(lines)
 
 
-def _changes(job: Job, identity: Mapping[str, str], saved: Mapping[str, Any]) -> dict[str, str]:
+def changes(job: Job, identity: Mapping[str, str], saved: Mapping[str, Any]) -> dict[str, str]:
     """Returns each key whose meaning has changed since the checkpoint, with words that say how."""
     now = job.config.flat()
     before = saved["keys"]

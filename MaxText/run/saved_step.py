@@ -85,6 +85,7 @@ def _signature(job: Job) -> dict[str, Any]:
         "devices": f"{layout.mesh.size} x {layout.device.device_kind}",
         "batch": f"{job.plan.accumulation} x {job.plan.micro} rows of {job.plan.length}",
         "steps": job.steps,
+        **({"rewarmups": job.train_step.rewarmup.of_phases} if job.train_step.rewarmup.of_phases else {}),
         **job.model.execution.memory.model_dump(),
         **{key: value for key, value in keys.items() if key in compiled_keys},
     }

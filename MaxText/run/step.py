@@ -18,7 +18,7 @@ from MaxText.training.guards import Guard
 from MaxText.training.objective import NextToken, Objective
 from MaxText.training.optimizer import build_optimizer
 from MaxText.training.preference import Preference
-from MaxText.training.schedule import learning_rate_schedule
+from MaxText.training.schedule import Rewarmup, learning_rate_schedule
 from MaxText.training.step import TrainStep
 from MaxText.training.trainable import Freeze
 from MaxText.training.user_objective import Teacher, UserLoss
@@ -29,6 +29,7 @@ def build_train_step(config: Config, model: Transformer, plan: BatchPlan, steps:
     freeze = Freeze.all_but(config.optimizer.trainable_parameters_mask, model.weights)
     objective = _objective(config, model)
     optimizer, schedule = _optimizer(config, freeze.trainable(model.weights), steps)
+    ramps = [(entry.start_step, entry.rewarmup_steps) for entry in config.phases.phases if entry.rewarmup_steps]
     return TrainStep(
         model=model,
         objective=objective,
@@ -41,6 +42,8 @@ def build_train_step(config: Config, model: Transformer, plan: BatchPlan, steps:
         clip=config.optimizer.gradient_clipping_threshold,
         grad_dtype=config.optimizer.grad_dtype,
         dropout_seed=config.run.init_weights_seed if config.run.enable_dropout else None,
+        rewarmup=Rewarmup(config.optimizer.rewarmup_steps, ramps),
+        ema_decay=config.optimizer.ema_decay,
     )
 
 

@@ -3,23 +3,30 @@
 import dataclasses
 
 from MaxText import console
+from MaxText.checkpoint import trees
 from MaxText.convert import hf_config, hf_files, hf_weights, orbax_weights, vocabulary
+from MaxText.errors import Refusal
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
 from MaxText.pyconfig import Config
+from MaxText.pyconfig.phases import ROPE_KEYS
 from MaxText.run.folder import RunFolder
 
 
-def load_params(config: Config, path: str, model: Transformer) -> Tree:
+def load_params(config: Config, path: str, model: Transformer, use_ema: bool = False) -> Tree:
     """Reads the weights of a run, a checkpoint or a Hugging Face model onto the devices."""
     source = hf_files.find(path, config.data.hf_access_token)
+    if source and use_ema:
+        raise Refusal(f"use_ema=true, but {path} is a Hugging Face model, which holds no average. Leave it out.")
+    if not source:
+        check_keys_were_its_own(path)
     size = model.spec.vocab_size
     stored_size = min(_stored_vocab_size(source, path) or size, size)
     stored = model
     if stored_size < size:
         stored = Transformer(dataclasses.replace(model.spec, vocab_size=stored_size), model.execution)
-    params = hf_weights.load_params(source, stored) if source else orbax_weights.load_params(path, stored)
-    console.say(f"weights: loaded from {path}")
+    params = hf_weights.load_params(source, stored) if source else orbax_weights.load_params(path, stored, use_ema)
+    console.say(f"weights: {'their moving average, ' if use_ema else ''}loaded from {path}")
     if stored_size < size:
         console.say(f"note: the vocabulary grows from {stored_size} to {size}. New tokens start at the others' mean.")
         params = vocabulary.grown(params, stored_size, model)
@@ -32,11 +39,23 @@ def initial_params(config: Config, model: Transformer) -> Tree:
     path = config.checkpoint.load_parameters_path
     if not path:
         return model.init(seed)
-    params = load_params(config, path, model)
+    params = load_params(config, path, model, config.checkpoint.use_ema)
     if "mtp" in model.weights and "mtp" not in params:
         console.say("note: they have no multi-token prediction module, so that starts from random weights.")
         params |= model.init(seed, only="mtp")
     return params
+
+
+def check_keys_were_its_own(path: str) -> None:
+    """A run's keys are read from its newest checkpoint. If that is damaged, an earlier phase's may take its place."""
+    run = RunFolder.holding(path)
+    if run is None:
+        return
+    items = trees.find_items(path)
+    assumed = run.keys_at(path)
+    own = run.keys_at(str(items))
+    if differing := sorted(key for key in ROPE_KEYS if assumed.get(key) != own.get(key)):
+        raise Refusal(f"The last sound checkpoint of {path} has another {differing[0]}. Name it: {items.parent}")
 
 
 def _stored_vocab_size(source: hf_files.Source | None, path: str) -> int | None:

@@ -11,6 +11,7 @@ from MaxText import console, storage
 # Names in the run's folder.
 METRICS = "metrics.jsonl"
 EVENTS = "events.jsonl"
+SAMPLES = "samples.jsonl"
 
 
 class GrowingFile:

@@ -1,11 +1,12 @@
-"""Turns a step's results into the step line, the progress bar, events and the sinks' records."""
+"""Turns a step's results into the step line, the live line, events and the sinks' records."""
 
 import collections
 import contextlib
 import dataclasses
 import statistics
+import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
@@ -16,9 +17,11 @@ from MaxText.errors import Interrupted, RunFailure
 from MaxText.parallel import hosts
 from MaxText.pyconfig.sections.telemetry import TelemetryKeys
 from MaxText.telemetry.events import EventLog
+from MaxText.telemetry.results import Results, Sample, is_score, lines
 from MaxText.telemetry.sinks import Attempt, Entry, Record, open_sinks
 
 _MEDIAN_WINDOW = 256  # A step's time is compared with the median of this many.
+_LIVE_FORMAT = "step {n}/{total}  {desc}  {remaining} left {bar}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +83,14 @@ class Recorder:
             self._sinks = open_sinks(keys, self.attempt, stack) if hosts.is_first() else []
             self._thread = stack.enter_context(ThreadPoolExecutor(1, "metrics"))
             hidden = None if hosts.is_first() else True  # With None, tqdm shows the bar on a terminal only.
-            self._bar = tqdm(total=steps.stop, initial=steps.start, unit="step", leave=False, disable=hidden)
+            self._bar = tqdm(
+                total=steps.stop,
+                initial=steps.start,
+                leave=False,
+                disable=hidden,
+                bar_format=_LIVE_FORMAT,
+                dynamic_ncols=True,
+            )
             stack.callback(self._bar.close)
             self.events.start(steps.start)
             self._writing = self._thread.submit(self._write, [])
@@ -102,8 +112,7 @@ class Recorder:
         """Records a train step that took `seconds`, of which it waited `input_wait` for its batch."""
         keys = self.keys
         record = as_scalars(metrics) | _speed_metrics(self.cost, seconds)
-        console.say(_step_line(step, record))
-        self._bar.update()
+        self._show(step, record)
         self.events.add("step", step=step, seconds=seconds, input_wait=min(input_wait, seconds))
         self._step_seconds.append(seconds)
 
@@ -119,14 +128,17 @@ class Recorder:
         elif self._events_timer.poll() and self._writing.done():
             self._writing = self._thread.submit(self._write, [])  # The events alone.
 
-    def evaluation(self, step: int, metrics: Mapping[str, Any]) -> None:
+    def evaluation(self, step: int, results: Results) -> None:
         """Records the evaluation that followed a step."""
-        record = as_scalars(metrics)
-        console.say(
-            f"eval after step {step}: loss: {record['eval/avg_loss']:.3f}, "
-            f"total_weights: {record['eval/total_weights']:.0f}"
-        )
-        self._keep(step, record)
+        record = as_scalars(results.metrics)
+        headline = f"eval after step {step}:"
+        if "eval/avg_loss" in record:
+            headline += f" loss: {record['eval/avg_loss']:.3f}, total_weights: {record['eval/total_weights']:.0f}"
+        console.say(headline)
+        shown = {name: value for name, value in record.items() if is_score(name) and name != "eval/avg_loss"}
+        for line in lines(Results(shown, results.samples)):
+            console.say(f"  {line}")
+        self._keep(step, record, results.samples)
 
     @contextlib.contextmanager
     def timing(self, use: str) -> Iterator[None]:
@@ -141,9 +153,18 @@ class Recorder:
         self._entries = []
         return self._writing
 
-    def _keep(self, step: int, record: Record) -> None:
+    def _show(self, step: int, record: Record) -> None:
+        """A terminal gets one live line, and keeps a step line every `log_period` steps. A log gets every one."""
+        is_watched = not self._bar.disable and sys.stdout.isatty()
+        if not is_watched or step % self.keys.log_period == 0 or step == self.attempt.steps[-1]:
+            console.say(_step_line(step, record))
+        if not self._bar.disable:
+            self._bar.set_description_str(_live_line(record), refresh=False)
+            self._bar.update()
+
+    def _keep(self, step: int, record: Record, samples: Sequence[Sample] = ()) -> None:
         self.on_progress()
-        entry = Entry(step, time.time(), record)
+        entry = Entry(step, time.time(), record, samples)
         self._entries.append(entry)
         self._latest.update(record, step=step, last_step_timestamp_seconds=entry.time)
 
@@ -189,6 +210,15 @@ def _step_line(step: int, record: Record) -> str:
         f"Tokens/s/device: {record['perf/per_device_tokens_per_sec']:.3f}, "
         f"total_weights: {record['learning/total_weights']:.0f}, loss: {record['learning/loss']:.3f}"
     )
+
+
+def _live_line(record: Record) -> str:
+    parts = [f"loss {record['learning/loss']:.3f}"]
+    if "learning/current_learning_rate" in record:  # A user's optimizer keeps its own.
+        parts.append(f"lr {record['learning/current_learning_rate']:.2e}")
+    parts.append(f"grad {record['learning/raw_grad_norm']:.3g}")
+    parts.append(f"{tqdm.format_sizeof(record['perf/per_device_tokens_per_sec'])} tok/s/dev")
+    return "  ".join(parts)
 
 
 def as_scalars(metrics: Mapping[str, Any]) -> Record:

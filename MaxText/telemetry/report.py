@@ -1,25 +1,16 @@
 """One HTML page on one or more runs. It has no script, and loads nothing."""
 
-import dataclasses
 import datetime
-import functools
 import json
 from collections.abc import Iterable, Sequence
 from html import escape
 from typing import Any
 
-from MaxText.telemetry import charts
-from MaxText.telemetry.charts import Line, chart, colour, legend
-from MaxText.telemetry.goodput import USES, Event, Goodput
+from MaxText.telemetry import charts, curves
+from MaxText.telemetry.charts import colour, legend
+from MaxText.telemetry.goodput import USES, Event
+from MaxText.telemetry.history import Run
 
-_CHARTS = {
-    "Loss": "learning/loss",
-    "Evaluation loss": "eval/avg_loss",
-    "Gradient norm, before clipping": "learning/raw_grad_norm",
-    "Learning rate": "learning/current_learning_rate",
-    "Tokens per second and device": "perf/per_device_tokens_per_sec",
-}
-_TOKENS = "data/tokens"  # The tokens so far. `data/tokens/NAME` counts those of one source.
 _USE_COLOURS = dict(zip(USES, map(colour, (2, 0, 4, 1, 5, 3, 7, 6)), strict=True))
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif }
@@ -30,44 +21,9 @@ h1 { font-size: 1.5em } h2 { font-size: 1.15em; margin-top: 1.8em }
 .bar { display: flex; height: 22px; margin: .2em 0 .8em; border-radius: 3px; overflow: hidden }
 .table { overflow-x: auto; margin: .6em 0 } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { text-align: left; vertical-align: top; padding: .2em 1.4em .2em 0; min-width: 4em }
+.samples td { white-space: pre-wrap }
 tr { border-bottom: 1px solid #8883 } td:first-child { white-space: nowrap }
 """
-
-
-@dataclasses.dataclass
-class Run:
-    """What the page shows of one run: its metrics.jsonl, events.jsonl and config.yml."""
-
-    name: str
-    records: list[dict[str, Any]]
-    events: list[Event]
-    keys: dict[str, Any]
-
-    @functools.cached_property
-    def goodput(self) -> Goodput:
-        return Goodput.of(self.events)
-
-    @functools.cached_property
-    def attempts(self) -> list[list[Event]]:
-        """The events of each attempt. The first of them is its start."""
-        attempts: list[list[Event]] = []
-        for event in self.events:
-            if event["event"] == "start":
-                attempts.append([])
-            if attempts:
-                attempts[-1].append(event)
-        return attempts
-
-    @property
-    def restart_steps(self) -> list[int]:
-        return [events[0]["step"] for events in self.attempts[1:]]
-
-    def series(self, metric: str) -> list[tuple[float, float]]:
-        """Returns a metric's (step, value) pairs."""
-        return [(record["step"], record[metric]) for record in self.records if metric in record]
-
-    def total(self, metric: str) -> float:
-        return sum(value for _, value in self.series(metric))
 
 
 def render(runs: Sequence[Run], defaults: dict[str, Any]) -> str:
@@ -77,9 +33,11 @@ def render(runs: Sequence[Run], defaults: dict[str, Any]) -> str:
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
-        f"<title>{title}</title><style>{_STYLE}{charts.STYLE}</style></head><body><h1>{title}</h1>\n{_summary(runs)}\n"
-        f'<h2>Curves</h2><div class="charts">{"".join(_charts(runs))}</div>'
-        '<p class="note">A dashed line is a restart. A ring is a value that was not finite.</p>\n'
+        f"<title>{title}</title><style>{_STYLE}{charts.STYLE}{curves.STYLE}</style></head>"
+        f"<body><h1>{title}</h1>\n{_summary(runs)}\n{_differences(runs, defaults)}<h2>Curves</h2>{curves.render(runs)}"
+        '<p class="note">An upright line is a restart if it is dashed, and a new phase if it is dotted. A dashed curve '
+        "is that of the weights' moving average. A ring is a value that was not finite.</p>\n"
+        f"{_evaluations(runs)}"
         f"<h2>Goodput</h2>{_goodput(runs)}\n<h2>Starts and restarts</h2>{_attempts(runs)}\n"
         f"<h2>Configuration</h2>{_configuration(runs, defaults)}\n</body></html>\n"
     )
@@ -96,7 +54,7 @@ def _summary_row(run: Run) -> list[str]:
     return [
         run.name,
         f"{losses[-1][0] + 1:,.0f}" if losses else "0",
-        f"{run.total('learning/total_weights'):,.0f}",
+        f"{max(run.tokens.values(), default=0):,.0f}",
         f"{losses[-1][1]:.4f}" if losses else "-",
         f"{eval_losses[-1][1]:.4f}" if eval_losses else "-",
         f"{run.total('learning/skipped'):.0f}",
@@ -105,24 +63,34 @@ def _summary_row(run: Run) -> list[str]:
     ]
 
 
-def _charts(runs: Sequence[Run]) -> Iterable[str]:
-    for title, metric in _CHARTS.items():
-        lines = [Line(run.name, colour(index), run.series(metric), run.restart_steps) for index, run in enumerate(runs)]
-        yield chart(title, lines)
-    for run in runs:
-        yield chart(f"Source shares of the tokens so far, in {run.name}", _source_shares(run))
+def _evaluations(runs: Sequence[Run]) -> str:
+    """Returns each run's latest value of every score, and its latest samples."""
+    rows = [[name, *(_latest(run, name) for run in runs)] for name in curves.score_names(runs)]
+    page = _table(["Metric", *(run.name for run in runs)], rows) if rows else ""
+    samples = [
+        [run.name, f"{sample['step']:,}", sample["prompt"], sample["completion"]]
+        for run in runs
+        for sample in run.samples
+        if sample["step"] == run.samples[-1]["step"]
+    ]
+    if samples:
+        page += f'<div class="samples">{_table(("Run", "Step", "Prompt", "Completion"), samples)}</div>'
+    return f"<h2>Latest evaluation</h2>{page}\n" if page else ""
 
 
-def _source_shares(run: Run) -> list[Line]:
-    """Returns a line for each source of a data mixture."""
-    prefix = f"{_TOKENS}/"
-    metrics = sorted({name for record in run.records for name in record if name.startswith(prefix)})
-    totals = dict(run.series(_TOKENS))
-    lines = []
-    for index, metric in enumerate(metrics):
-        shares = [(step, tokens / totals[step]) for step, tokens in run.series(metric) if totals.get(step)]
-        lines.append(Line(metric.removeprefix(prefix), colour(index), shares))
-    return lines
+def _latest(run: Run, metric: str) -> str:
+    series = run.series(metric)
+    return f"{series[-1][1]:,.4f} (step {series[-1][0]:,.0f})" if series else "-"
+
+
+def _differences(runs: Sequence[Run], defaults: dict[str, Any]) -> str:
+    """A key that a run lacks is newer than that run, which then worked as the default does."""
+    if len(runs) == 1:
+        return ""
+    keys = [key for key in _all_keys(runs) if key != "run_name"]
+    differing = [key for key in keys if len({_value(run.keys.get(key, defaults.get(key))) for run in runs}) > 1]
+    table = _key_table(runs, differing) if differing else "<p>There are none.</p>"
+    return f"<h2>Keys in which the runs differ</h2>{table}\n"
 
 
 def _goodput(runs: Sequence[Run]) -> str:
@@ -174,14 +142,19 @@ def _outcome(events: Sequence[Event], is_latest: bool) -> str:
 
 
 def _configuration(runs: Sequence[Run], defaults: dict[str, Any]) -> str:
-    def table(keys: Iterable[str]) -> str:
-        rows = ([key, *(_value(run.keys[key]) if key in run.keys else "-" for run in runs)] for key in keys)
-        return _table(["Key", *(run.name for run in runs)], rows)
-
-    keys = list(dict.fromkeys(key for run in runs for key in run.keys))
+    keys = _all_keys(runs)
     unusual = [key for key in keys if any(key in run.keys and run.keys[key] != defaults.get(key) for run in runs)]
-    rest = table(key for key in keys if key not in unusual)
-    return f"{table(unusual)}<details><summary>Keys at their defaults</summary>{rest}</details>"
+    rest = _key_table(runs, [key for key in keys if key not in unusual])
+    return f"{_key_table(runs, unusual)}<details><summary>Keys at their defaults</summary>{rest}</details>"
+
+
+def _all_keys(runs: Sequence[Run]) -> list[str]:
+    return list(dict.fromkeys(key for run in runs for key in run.keys))
+
+
+def _key_table(runs: Sequence[Run], keys: Iterable[str]) -> str:
+    rows = ([key, *(_value(run.keys[key]) if key in run.keys else "-" for run in runs)] for key in keys)
+    return _table(["Key", *(run.name for run in runs)], rows)
 
 
 def _table(heads: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:

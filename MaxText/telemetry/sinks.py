@@ -17,7 +17,8 @@ from etils import epath
 from MaxText import storage
 from MaxText.errors import Refusal
 from MaxText.pyconfig.sections.telemetry import TelemetryKeys
-from MaxText.telemetry.files import METRICS, GrowingFile, parse_lines
+from MaxText.telemetry.files import METRICS, SAMPLES, GrowingFile, parse_lines
+from MaxText.telemetry.results import Sample
 
 Record = dict[str, float]  # Values by metric name.
 
@@ -28,6 +29,7 @@ class Entry(NamedTuple):
     step: int
     time: float
     record: Record
+    samples: Sequence[Sample] = ()
 
 
 class Attempt(NamedTuple):
@@ -42,7 +44,7 @@ class Attempt(NamedTuple):
     def repeats(self, record: dict[str, Any]) -> bool:
         """Returns whether this attempt will write anew a record that an earlier one wrote."""
         step = record.get("step", -1)
-        is_pending_evaluation = self.eval_pending and step == self.steps.start - 1 and "eval/avg_loss" in record
+        is_pending_evaluation = self.eval_pending and step == self.steps.start - 1 and "learning/loss" not in record
         return step >= self.steps.start or is_pending_evaluation
 
 
@@ -58,6 +60,8 @@ def open_sinks(keys: TelemetryKeys, attempt: Attempt, stack: contextlib.ExitStac
     wandb = WandbSink(keys.wandb_project, attempt, stack) if keys.wandb_project else None
     paths = {storage.locate(path) for path in (attempt.folder / METRICS, keys.metrics_file) if path}
     sinks: list[Sink] = [JsonLinesSink(path, attempt) for path in paths]
+    if attempt.keys.get("eval_prompts") or (attempt.folder / SAMPLES).exists():
+        sinks.append(SamplesSink(attempt))
     if wandb:
         sinks.append(wandb)
     if keys.gcs_metrics:
@@ -79,6 +83,18 @@ class JsonLinesSink:
 
     def write(self, entries: Sequence[Entry]) -> None:
         self._file.append(_json_lines(entries, self._run_name))
+
+
+class SamplesSink:
+    """samples.jsonl: a line for each completion of one of `eval_prompts`."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        path = attempt.folder / SAMPLES
+        self._file = GrowingFile(path, size=_drop_repeats(path, attempt))
+
+    def write(self, entries: Sequence[Entry]) -> None:
+        records = [{"step": entry.step} | sample._asdict() for entry in entries for sample in entry.samples]
+        self._file.append("".join(json.dumps(record) + "\n" for record in records).encode())
 
 
 class FilePerFlushSink:
@@ -161,13 +177,13 @@ class WandbSink:
         self._run.define_metric("*", step_metric="step")  # Its own counter cannot go back to a checkpoint.
 
     def write(self, entries: Sequence[Entry]) -> None:
-        for step, _, record in entries:
-            self._run.log(record | {"step": step})
+        for entry in entries:
+            self._run.log(entry.record | {"step": entry.step})
 
 
 def _json_lines(entries: Sequence[Entry], run_name: str) -> bytes:
-    lines = (json.dumps(record | {"step": float(step), "run_name": run_name}) + "\n" for step, _, record in entries)
-    return "".join(lines).encode()
+    records = (entry.record | {"step": float(entry.step), "run_name": run_name} for entry in entries if entry.record)
+    return "".join(json.dumps(record) + "\n" for record in records).encode()
 
 
 def _drop_repeats(path: epath.Path, attempt: Attempt) -> int:

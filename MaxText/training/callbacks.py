@@ -1,9 +1,9 @@
-"""What a run does beside its steps: profiling, evaluation and checkpointing."""
+"""What a run does beside its steps: changing phase, profiling, evaluation and checkpointing."""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 
@@ -12,9 +12,36 @@ from MaxText.checkpoint import trees
 from MaxText.checkpoint.manager import Checkpoints
 from MaxText.checkpoint.store import Contents
 from MaxText.telemetry.profiler import Profiler
+from MaxText.telemetry.recorder import StepCost
+from MaxText.telemetry.results import Results
 from MaxText.training.loop import Callback, Loop
 from MaxText.training.state import TrainState
 from MaxText.training.stopping import Stop
+
+
+class PhaseStep(NamedTuple):
+    """The step that one phase trains with."""
+
+    train_step: Any
+    cost: StepCost
+    announcement: str
+
+
+@dataclasses.dataclass
+class PhaseChanges(Callback):
+    """Gives the loop each new phase's step. The batches change by themselves."""
+
+    phases: Mapping[int, PhaseStep]  # By their first steps.
+
+    def around_dispatch(self, loop: Loop, step: int) -> contextlib.AbstractContextManager[None]:
+        if step in self.phases:
+            loop.train_step = self.phases[step].train_step
+        return contextlib.nullcontext()
+
+    def after_step(self, loop: Loop, step: int) -> None:
+        if phase := self.phases.get(step + 1):
+            loop.recorder.cost = phase.cost
+            console.say(phase.announcement)
 
 
 @dataclasses.dataclass
@@ -31,44 +58,64 @@ class Profiling(Callback):
 
 
 @dataclasses.dataclass
-class Evaluation(Callback):
-    """Evaluates every `interval` steps and after the last one, and ends the run at the target loss."""
+class Periodic:
+    """One kind of evaluation, and how often it is due."""
 
-    evaluate: Callable[[TrainState, Stop], dict[str, Any] | None]  # None: a stop has cut it short.
+    evaluate: Callable[[TrainState, int, Stop], Results | None]  # Takes the last step too. None: a stop cut it short.
     interval: int
+    done_at: int | None = None  # The number of steps that the last evaluated state had completed.
+
+    def is_due(self, loop: Loop, step: int) -> bool:
+        return (step + 1) % self.interval == 0 or step + 1 == loop.steps.stop
+
+
+@dataclasses.dataclass
+class Evaluation(Callback):
+    """Runs each part on its interval and after the last step, and ends the run at the target loss."""
+
+    parts: Sequence[Periodic]
     target_loss: float  # 0: there is none.
-    _evaluated_at: int | None = None  # The number of steps that the last evaluated state had completed.
 
     def on_start(self, loop: Loop) -> None:
+        for part in self.parts:
+            part.done_at = loop.progress.steps
         if loop.progress.eval_pending:
-            self._run(loop)
-        else:
-            self._evaluated_at = loop.progress.steps
+            self._run(loop, self._due(loop, loop.progress.steps - 1) or self.parts)
 
     def needs_state(self, loop: Loop, step: int) -> bool:
-        return (step + 1) % self.interval == 0 or step == loop.steps[-1]
+        return bool(self._due(loop, step))
 
     def after_step(self, loop: Loop, step: int) -> None:
-        if self.needs_state(loop, step):
-            self._run(loop)
+        self._run(loop, self._due(loop, step))
 
     def on_end(self, loop: Loop) -> None:
-        """Covers a run that ends early for good, because its data ran out or a callback asked."""
-        if not loop.stop.agreed and self._evaluated_at != loop.progress.steps:
-            self._run(loop)
+        """Covers a run that ends early for good: its data ran out, it reached its target, or a callback asked."""
+        if not loop.stop.agreed:
+            self._run(loop, [part for part in self.parts if part.done_at != loop.progress.steps])
 
-    def _run(self, loop: Loop) -> None:
-        progress = loop.progress
-        with loop.recorder.timing("evaluation"):
-            metrics = self.evaluate(loop.state, loop.stop)
-        progress.eval_pending = metrics is None
-        if metrics is None:
-            loop.finished = True
+    def _due(self, loop: Loop, step: int) -> list[Periodic]:
+        return [part for part in self.parts if part.is_due(loop, step)]
+
+    def _run(self, loop: Loop, parts: Sequence[Periodic]) -> None:
+        """Records the results of all the parts, or of none."""
+        if not parts:
             return
-        self._evaluated_at = progress.steps
-        loop.recorder.evaluation(progress.steps - 1, metrics)
-        progress.metrics = progress.metrics | metrics
-        progress.eval_loss = float(metrics["eval/avg_loss"])
+        progress = loop.progress
+        results = Results()
+        with loop.recorder.timing("evaluation"):
+            for part in parts:
+                own = part.evaluate(loop.state, progress.steps - 1, loop.stop)
+                progress.eval_pending = own is None
+                if own is None:
+                    loop.finished = True
+                    return
+                part.done_at = progress.steps
+                results |= own
+        loop.recorder.evaluation(progress.steps - 1, results)
+        progress.metrics = progress.metrics | results.metrics
+        if "eval/avg_loss" not in results.metrics:
+            return
+        progress.eval_loss = float(results.metrics["eval/avg_loss"])
         if has_reached(progress.eval_loss, self.target_loss):
             console.say(f"The evaluation loss has reached target_eval_loss={self.target_loss}.")
             loop.finished = True
@@ -87,7 +134,7 @@ class Checkpointing(Callback):
     """
 
     checkpoints: Checkpoints | None  # None: nothing is saved.
-    metadata: dict[str, Any]  # Saved with each checkpoint.
+    metadata: Callable[[int], dict[str, Any]]  # Gives what is saved with the checkpoint of a step.
     _due_since: int | None = None  # The step whose save has been put off.
 
     def needs_state(self, loop: Loop, step: int) -> bool:
@@ -130,7 +177,8 @@ class Checkpointing(Callback):
     def _contents(self, loop: Loop) -> Contents:
         progress = loop.progress
         evaluation = {"eval_loss": progress.eval_loss, "eval_owed": progress.eval_pending}  # As they are stored.
-        return Contents(trees.plain(loop.state), progress.data_state or {}, self.metadata | evaluation)
+        data_state = progress.data_state() if progress.data_state else {}
+        return Contents(trees.plain(loop.state), data_state, self.metadata(progress.steps - 1) | evaluation)
 
     def _restart_point(self) -> str:
         if self.checkpoints is None or self.checkpoints.newest is None:

@@ -27,7 +27,7 @@ class Progress:
     loss: float | None = None  # None until this attempt has read a step.
     eval_loss: float | None = None
     eval_pending: bool = False  # A stop has cut an evaluation short, so the next attempt begins with it.
-    data_state: State | None = None  # None until this attempt has read a step.
+    data_state: Callable[[], State] | None = None  # Gives the data's position. None until a step has been read.
     metrics: dict[str, Any] = dataclasses.field(default_factory=dict)  # Of that step, and of its evaluation.
 
 
@@ -61,14 +61,14 @@ class _Dispatched(NamedTuple):
 
     step: int
     metrics: dict[str, Any]
-    data_state: State
+    data_state: Callable[[], State]
 
 
 @dataclasses.dataclass
 class Loop:
     """Runs the steps of one attempt. Evaluating, saving and profiling are among its `callbacks`."""
 
-    train_step: Callable[[TrainState, Batch], tuple[TrainState, Metrics]]
+    train_step: Callable[[TrainState, Batch], tuple[TrainState, Metrics]]  # A callback replaces it for a new phase.
     batches: Iterator[BatchWithState]
     steps: range
     state: TrainState
@@ -150,7 +150,7 @@ class Loop:
         except Divergence:  # From max_checkify. The step before this one is sound, and still has to be logged.
             self._complete_running()
             raise
-        return _Dispatched(step, metrics | loaded.metrics, loaded.state)
+        return _Dispatched(step, metrics | loaded.metrics, loaded.state_to_save)
 
     def _complete_running(self) -> None:
         dispatched = self._running

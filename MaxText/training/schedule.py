@@ -1,10 +1,18 @@
 """The learning rate at each step."""
 
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
 import optax
 
+from MaxText import console
 from MaxText.errors import Refusal
+from MaxText.pyconfig.files import defaults
 from MaxText.pyconfig.sections.optimizer import OptimizerKeys
 
+_WSD_KEYS = ("wsd_decay_steps_fraction", "wsd_decay_steps", "wsd_decay_style")
 # The keys that shape the schedule.
 SCHEDULE_KEYS = {
     "learning_rate",
@@ -13,8 +21,26 @@ SCHEDULE_KEYS = {
     "warmup_steps_fraction",
     "warmup_steps",
     "learning_rate_schedule_steps",
+    *_WSD_KEYS,
 }
-_WSD_DECAY_FRACTION = 0.1
+
+
+@dataclasses.dataclass(frozen=True)
+class Rewarmup:
+    """Multiplies the learning rate by a ramp from 0 to 1: where the run has branched, and where phases ask for one."""
+
+    steps: int = 0  # Of the ramp that starts at a step which the train state keeps.
+    of_phases: Sequence[tuple[int, int]] = ()  # The first step and the length of each other ramp.
+
+    def __bool__(self) -> bool:
+        return bool(self.steps or self.of_phases)
+
+    def factor(self, step: jax.Array, kept_start: jax.Array | None) -> jax.Array:
+        ramps: list[tuple[jax.Array | int, int]] = list(self.of_phases)
+        if kept_start is not None:
+            ramps.append((kept_start, self.steps))
+        factors = [jnp.where(step < start, 1.0, jnp.minimum((step - start) / length, 1.0)) for start, length in ramps]
+        return jnp.stack(factors).min()
 
 
 def learning_rate_schedule(keys: OptimizerKeys, steps: int) -> optax.Schedule:
@@ -28,11 +54,35 @@ def learning_rate_schedule(keys: OptimizerKeys, steps: int) -> optax.Schedule:
     warmup = optax.linear_schedule(0.0, peak, max(warmup_steps, 1))
 
     decay_steps = max(length - warmup_steps, 1)
-    cooldown_steps = min(max(int(length * _WSD_DECAY_FRACTION), 1), decay_steps)
-    decay = {
-        "cosine": optax.cosine_decay_schedule(peak, decay_steps, final_fraction),
-        "linear": optax.linear_schedule(peak, peak * final_fraction, decay_steps),
-        "wsd": optax.linear_schedule(peak, peak * final_fraction, cooldown_steps, decay_steps - cooldown_steps),
-        "constant": optax.constant_schedule(peak),
-    }[keys.lr_schedule_type]
+    if keys.lr_schedule_type != "wsd":
+        for key in _WSD_KEYS:
+            if getattr(keys, key) != defaults()[key]:
+                console.warn_once(f"{key} has no effect without lr_schedule_type=wsd.")
+    if keys.lr_schedule_type == "wsd":
+        decay = _stable_then_decay(keys, length, decay_steps)
+    else:
+        decay = {
+            "cosine": optax.cosine_decay_schedule(peak, decay_steps, final_fraction),
+            "linear": optax.linear_schedule(peak, peak * final_fraction, decay_steps),
+            "constant": optax.constant_schedule(peak),
+        }[keys.lr_schedule_type]
     return optax.join_schedules([warmup, decay, optax.constant_schedule(0.0)], [warmup_steps, length])
+
+
+def _stable_then_decay(keys: OptimizerKeys, length: int, steps: int) -> optax.Schedule:
+    """Returns WSD's rate for the `steps` after the warmup, in a schedule of `length`."""
+    if keys.wsd_decay_steps > steps:
+        raise Refusal(f"wsd_decay_steps={keys.wsd_decay_steps} is more than the {steps} after the warmup. Lower it.")
+    by_fraction = min(max(int(length * keys.wsd_decay_steps_fraction), 1), steps)
+    decay_steps = by_fraction if keys.wsd_decay_steps == -1 else keys.wsd_decay_steps
+    peak = keys.learning_rate
+    final = peak * keys.cosine_learning_rate_final_fraction
+    if keys.wsd_decay_style == "linear":
+        return optax.linear_schedule(peak, final, decay_steps, steps - decay_steps)
+
+    def rate(step: jax.typing.ArrayLike) -> jax.Array:
+        time = jnp.clip((step - (steps - decay_steps)) / decay_steps, 0, 1)
+        left = 1 - jnp.sqrt(time) if keys.wsd_decay_style == "sqrt" else (1 + jnp.cos(jnp.pi * time)) / 2
+        return final + (peak - final) * left
+
+    return rate

@@ -16,6 +16,7 @@ from MaxText.model.weights import Tree
 from MaxText.training import loss_scale
 from MaxText.training.guards import Guard
 from MaxText.training.objective import Metrics, Objective, Sums
+from MaxText.training.schedule import Rewarmup
 from MaxText.training.state import TrainState, shard_like_params, shardings
 from MaxText.training.trainable import Freeze
 from MaxText.training.user_objective import Teacher
@@ -43,6 +44,8 @@ class TrainStep:
     clip: float = 0.0  # The largest norm of the gradients. 0: any.
     grad_dtype: str = "float32"
     dropout_seed: int | None = None  # None: no dropout.
+    rewarmup: Rewarmup = Rewarmup()
+    ema_decay: float = 0.0  # Of the average of the trainable parameters. 0: none is kept.
 
     @functools.cached_property
     def abstract_state(self) -> TrainState:
@@ -78,6 +81,8 @@ class TrainStep:
         should_apply, overflow, new_buffers = self._run_guards(state.buffers, means.objective, raw_grad_norm)
 
         learning_rate = self.schedule(state.step) if self.schedule else 1.0
+        if self.rewarmup:
+            learning_rate *= self.rewarmup.factor(state.step, state.buffers.get("rewarmup_start"))
         opt_state = self._on_device(state.opt_state)
         updates, new_opt_state = self.optimizer.update({"params": grads}, opt_state, {"params": trainable})
         updates = jax.tree.map(lambda update: learning_rate * update, updates["params"])
@@ -89,6 +94,9 @@ class TrainStep:
         params = self.freeze.merge(trainable, params)
         old_buffers = {name: state.buffers[name] for name in new_buffers}
         buffers = state.buffers | _select(weight > 0, new_buffers, old_buffers)
+        if self.ema_decay:
+            ema = jax.tree.map(lambda old, new: old + (1 - self.ema_decay) * (new - old), buffers["ema"], trainable)
+            buffers["ema"] = _select(should_apply & (weight > 0), ema, buffers["ema"])
 
         metrics = means.metrics | {
             "learning/loss": means.objective,
@@ -146,6 +154,14 @@ class TrainStep:
         weight = self.objective.weight(batch)
         return Evaluated(weight, self.objective(params["params"], buffers["objective"], batch, None))
 
+    def average(self, state: TrainState) -> Tree | None:
+        """Returns the model's weights with their moving averages in their places, or None if none are kept."""
+        if not self.ema_decay:
+            return None
+        dtype = self.model.execution.precision.weight_dtype
+        averages = jax.tree.map(lambda leaf: leaf.astype(dtype), state.buffers["ema"])
+        return self.freeze.merge(averages, state.params["params"])
+
     @property
     def _scales_loss(self) -> bool:
         return self.model.execution.dtype == jnp.float16
@@ -175,6 +191,10 @@ class TrainStep:
         buffers = {"objective": self.objective.initial_buffers(params), "guard": self.guard.initial_buffers()}
         if self._scales_loss:
             buffers["loss_scale"] = loss_scale.initial()
+        if self.rewarmup.steps:
+            buffers["rewarmup_start"] = jnp.int32(step)
+        if self.ema_decay:  # In a narrower type, a small share of the difference would be rounded away.
+            buffers["ema"] = jax.tree.map(lambda leaf: leaf.astype(jnp.float32), self.freeze.trainable(params))
         opt_state = self.optimizer.init({"params": self.freeze.trainable(params)})
         return TrainState(jnp.int32(step), {"params": params}, opt_state, buffers)
 

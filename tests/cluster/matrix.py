@@ -35,6 +35,7 @@ AXES = [
 MOST_AXES = 3  # Each takes two of a slice's eight devices. `data` takes the rest.
 TARGETS = {"tpu": ["v5e-8", "v5p-16", "v6e-8", "tpu7x-8"], "gpu": ["h100-8", "b200-8"]}
 _MOE = {"decoder_block": "mixtral", "num_experts": 4, "num_experts_per_tok": 2}
+_SETS = [{"name": "set", "files": "unread"}]
 _MLA = {"attention_type": "mla", "q_lora_rank": 128, "kv_lora_rank": 128}
 
 
@@ -69,7 +70,8 @@ FEATURES = {
     "remat": {"auto": {}, "full": {"remat_policy": "full"}, "offload": {"remat_policy": "minimal_offloaded"}},
     "optimizer_offload": switch(optimizer_memory_host_offload=True),
     "packing": {"off": {"dataset_type": "synthetic"}, "on": {}},
-    "evaluation": switch(eval_interval=1),
+    "averaging": switch(ema_decay=0.99, rewarmup_steps=2),
+    "evaluation": {"off": {}, "on": {"eval_interval": 1}, "sets": {"eval_interval": 1, "eval_sets": _SETS}},
     "decoding": switch(),  # The test compiles the programs of `decode` as well.
 }
 # Pairs that are refused, or that mean nothing.

@@ -52,7 +52,9 @@ def test_the_compiler_accepts(compiler, case, capfd, monkeypatch):
     assert exit_code == 0, errors
     assert output.splitlines()[-1].startswith("Peak memory: ")
     assert "auto falls back" not in errors
-    assert ("evaluation: compiles" in output) == (case["evaluation"] == "on")
+    has_loss = case["evaluation"] == "on" or (case["evaluation"], case["packing"]) == ("sets", "off")
+    assert ("evaluation: compiles" in output) == has_loss
+    assert ("scoring of sets and tasks: compiles" in output) == (case["evaluation"] == "sets")
     if compiler == "gpu" and case["experts"] != "loop":
         assert all("exchange_rounds" in loop for loop in program.data_dependent_loops(steps[0].as_text()))
     if case["decoding"] == "on":

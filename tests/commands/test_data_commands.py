@@ -177,4 +177,4 @@ def test_hosts_whose_streams_end_at_different_steps_stop_together(tmp_path):
     arguments = kit.arguments(kit.run_keys(tmp_path, steps=50, per_device_batch_size=4, **keys))
     for process in kit.start_hosts(2, "train", *arguments):
         kit.finish(process)
-    assert [weight for _, weight in kit.metric(tmp_path / "run", "learning/total_weights")] == [85, 64, 64, 64, 45]
+    assert [weight for _, weight in kit.metric(tmp_path / "run", "learning/total_weights")] == [82, 64, 64, 64, 48]

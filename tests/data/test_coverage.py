@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 
+from MaxText.data.batch import HostShard
 from MaxText.errors import Refusal
 from tests.data import samples
 from tests.data.samples import CACHED, MODES, READERS, STREAMED
@@ -94,3 +95,10 @@ def test_an_id_outside_the_vocabulary_is_refused_with_both_numbers(tmp_path, kin
     keys, _ = samples.write(tmp_path / "data", kind, docs=[[1, 2, 3], [4, 300, 5]])
     with pytest.raises(Refusal, match=r"data/.* has the token id 300, but vocab_size=264"):
         samples.data(tmp_path, **keys)
+
+
+@MODES
+def test_a_host_that_reads_no_row_does_not_take_repeating_data_to_have_ended(tmp_path, mode):
+    keys, _ = samples.write(tmp_path / "data", "jsonl")
+    batches = samples.data(tmp_path, **keys, **mode).train.batches(HostShard(samples.ROWS, ()))
+    assert not any(loaded.ended for loaded in itertools.islice(batches, 3))

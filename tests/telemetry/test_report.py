@@ -14,10 +14,17 @@ HOSTILE = "<img src=x onerror=alert(1)>&\"'"
 
 
 class Page(HTMLParser):
-    def __init__(self, text):
+    """A report as it looks with these switches on."""
+
+    def __init__(self, text, *on):
         super().__init__()
         self.tags = []
         self.texts = []
+        for switch in ("tokens", "smooth", "log"):
+            hidden = f"no-{switch}" if switch in on else switch
+            text = re.sub(
+                rf'<div class="(?:[\w-]+ )*{hidden}(?: [\w-]+)*"><figure>.*?</figure></div>', "", text, flags=re.S
+            )
         self.feed(text)
 
     def handle_starttag(self, tag, attributes):
@@ -67,6 +74,50 @@ def test_runs_overlay_and_names_stay_text(tmp_path, unbroken):
 
     assert cli.main(["report", *keys]) == 0
     assert len(Page((first.path / "report.html").read_text()).lines()) == 4
+
+
+def logged(folder, name, **keys):
+    """Writes a run of 200 steps whose batch grows fourfold at step 100, and whose loss falls by a constant factor."""
+    (folder / name).mkdir()
+    (folder / name / "config.yml").write_text(json.dumps({"run_name": name, "steps": 200} | keys))
+    records = []
+    for step in range(200):
+        tokens = 10 * (step + 1) + 30 * max(step - 99, 0)
+        loss = 0.97**step * (1.1 if step % 2 else 1 / 1.1)
+        records.append({"step": step, "learning/loss": loss, "learning/phase": step // 100, "data/tokens": tokens})
+        records[-1]["data/tokens/only"] = tokens
+        if step % 100 == 99:
+            records.append(
+                {"step": step, "eval/news/loss": 2.5, "eval/ema/news/loss": 2.25, "eval/tasks/quiz/acc": 0.5}
+            )
+    (folder / name / "metrics.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    (folder / name / "samples.jsonl").write_text(json.dumps({"step": 199, "prompt": "a", "completion": HOSTILE}) + "\n")
+
+
+def test_the_switches_the_phases_the_evaluations_and_the_differing_keys(tmp_path):
+    logged(tmp_path, "first", learning_rate=0.1)
+    logged(tmp_path, "second", learning_rate=0.2, ema_decay=0.0)
+    assert cli.main(["report", f"base_output_directory={tmp_path}", "run_name=first", "report_runs=second"]) == 0
+    text = (tmp_path / "first" / "report.html").read_text()
+
+    def phase_begins_at(page):
+        curve = page.lines()[0]
+        return (page.lines("phase")[0][0, 0] - curve[0, 0]) / (curve[-1, 0] - curve[0, 0])
+
+    assert phase_begins_at(Page(text)) == pytest.approx(0.5, abs=0.01)
+    assert phase_begins_at(Page(text, "tokens")) == pytest.approx(0.2, abs=0.01)
+
+    def bend(*switches):
+        curve = Page(text, *switches).lines()[0][5:-5]
+        return np.abs(curve[:, 1] - np.polyval(np.polyfit(*curve.T, 1), curve[:, 0])).max()
+
+    assert bend("log", "smooth") < bend("log") / 4 < bend() / 40
+
+    page = Page(text)
+    assert {"eval/news/loss", "eval/tasks/quiz/acc", "2.2500 (step 199)", HOSTILE} <= set(page.texts)
+    assert len(page.lines("average")) == 2 and "Source shares" not in text
+    differing = Page(text.split("Keys in which the runs differ")[1].split("<h2>")[0]).texts
+    assert [cell for cell in differing if cell.strip()] == ["Key", "first", "second", "learning_rate", "0.1", "0.2"]
 
 
 def test_a_long_curve_is_thinned_without_losing_a_spike_or_a_nan():

@@ -118,6 +118,10 @@ class Corpus:
             if empty_epochs > streams:  # Every share has been tried.
                 raise self.empty()
 
+    def entries_of(self, file: File) -> Iterator[Entry]:
+        """Yields the entries of one of its files, in their order."""
+        return self._read_blocks([Part(file, 0, file.size)] if file.size else [], Position())
+
     def token_shard(self, file: File) -> TokenShard:
         """Returns the documents of a token file that are on this side of the holdout."""
         shard = table.open_tokens(file)

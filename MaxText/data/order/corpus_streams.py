@@ -4,7 +4,7 @@ The origin of a buffer, which is saved, has these fields:
 
     buffer    Its number in the stream, which seeds its order.
     sources   For each corpus: the `position` of its next entry, the `amount` that it has given in the mixture's unit,
-              and its epochs so far, as `passes`.
+              and its epochs so far, as `passes`. After a change of the mixture, also the spans that `served.py` keeps.
     begun     The corpus whose next entry was partly served in the buffer before, if there is one.
     skip      The units of that entry that were served.
     limit     The `num_epoch` with which the buffer was made.
@@ -14,6 +14,8 @@ import bisect
 import collections
 import dataclasses
 import functools
+import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -21,9 +23,10 @@ import numpy as np
 
 from MaxText.data.batch import State
 from MaxText.data.corpus.corpus import Corpus, Position
-from MaxText.data.corpus.documents import joined_loss_mask
+from MaxText.data.corpus.documents import Document, joined_loss_mask
 from MaxText.data.corpus.tokenize import Encoder, TokenizedEntry, tokenize_entries
 from MaxText.data.formats import table
+from MaxText.data.order import served
 from MaxText.data.order.packing import PackedSequences, Packing, TokenShard
 from MaxText.data.order.permutation import hash_seed, shuffled
 from MaxText.data.order.streaming import Buffer
@@ -43,6 +46,8 @@ class _Drawn(NamedTuple):
     entry: TokenizedEntry
     units: int  # As the packer counts them.
     amount: int  # As the mixture's weights count it: documents or targets.
+    size: int  # Its tokens as they were read, before any that had been served were taken out.
+    starts: Sequence[int] | None = None  # The place of each document among those, if any were.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +74,9 @@ class CorpusStreams:
     by_token: bool  # The weights count targets, not documents.
     buffer_sequences: int  # Of all streams together.
     wanted_streams: int  # 0 leaves their number open.
+    # What later phases bring. The number of streams stays for the run's life, so it must suit them too.
+    later_rows: Sequence[int] = ()
+    later_corpora: Sequence[Corpus] = ()
 
     @property
     def names(self) -> list[str]:
@@ -78,22 +86,28 @@ class CorpusStreams:
         wanted = self.wanted_streams
         if saved and wanted not in (0, saved):
             raise Refusal(f"data_streams={wanted}, but this run began with {saved}. Set data_streams={saved}.")
+        for size in (rows, *self.later_rows):
+            if wanted and size % wanted:
+                raise Refusal(f"A batch of {size} rows cannot be shared by data_streams={wanted}. Make it a multiple.")
         if count := saved or wanted:
-            if rows % count:
-                raise Refusal(f"A batch of {rows} rows cannot be shared by data_streams={count}. Make it a multiple.")
             return count
         if self.seed is None:
             return 1
-        most = min(_MAX_STREAMS, rows // _MIN_ROWS_PER_STREAM, *map(_max_streams, self.corpora))
+        corpora = [*self.corpora, *self.later_corpora]
+        most = min(_MAX_STREAMS, max([rows, *self.later_rows]) // _MIN_ROWS_PER_STREAM, *map(_max_streams, corpora))
+        rows = math.gcd(rows, *self.later_rows)
         return max((count for count in range(1, most + 1) if rows % count == 0), default=1)
 
     def first_served(self, index: int) -> int:
         return 0
 
+    def origin_at(self, positions: Sequence[State | None]) -> State:
+        first = {"position": list(Position()), "amount": 0, "passes": 0.0}
+        sources = [first | (position or {}) | {"amount": 0} for position in positions]
+        return {"buffer": 0, "begun": None, "skip": 0, "limit": self.epochs, "sources": sources}
+
     def buffers(self, index: int, count: int, origin: State | None, workers: int) -> Iterator[Buffer]:
-        if origin is None:
-            sources = [{"position": list(Position()), "amount": 0, "passes": 0.0} for _ in self.corpora]
-            origin = {"buffer": 0, "begun": None, "skip": 0, "limit": self.epochs, "sources": sources}
+        origin = origin or self.origin_at([None] * len(self.corpora))
         if origin["limit"] != self.epochs:
             # num_epoch has changed, but the buffer that is partly served must be made as it was.
             earlier = dataclasses.replace(self, epochs=origin["limit"])._buffers(index, count, origin, workers)
@@ -118,8 +132,9 @@ class CorpusStreams:
             key = None if self.seed is None else hash_seed(self.seed, index, origin["buffer"])
             order = [shuffled(number, size, key) for number in range(size)]
             is_last = data_ended and size == len(sequences)
+            positions_after = functools.partial(self._positions_after, origin, list(waiting))
             following = self._advance(origin, waiting, size * per_sequence, is_last)
-            yield Buffer(origin, sequences, order, sources, _epochs(origin), _epochs(following))
+            yield Buffer(origin, sequences, order, sources, _epochs(origin), _epochs(following), positions_after)
             origin = following
 
     def _fill(
@@ -147,7 +162,7 @@ class CorpusStreams:
                 break
             units += drawn.units
             epoch = drawn.entry.after.epoch
-            entries_without_target = 0 if drawn.units else entries_without_target + 1
+            entries_without_target = 0 if drawn.units or drawn.starts is not None else entries_without_target + 1
             if entries_without_target > _MAX_ENTRIES_WITHOUT_TARGET:
                 raise self.corpora[drawn.source].empty()
         return units, False
@@ -173,14 +188,19 @@ class CorpusStreams:
         """Takes the entries out of `waiting` that a buffer of `units` serves in full. Returns the next origin."""
         sources = list(origin["sources"])
         skip = origin["skip"] + units
+        passed = [0] * len(sources)  # Tokens.
         while waiting and (is_last or waiting[0].units <= skip):
             drawn = waiting.popleft()
             skip -= drawn.units
+            passed[drawn.source] += drawn.size
             sources[drawn.source] = {
                 "position": list(drawn.entry.after),
                 "amount": sources[drawn.source]["amount"] + drawn.amount,
                 "passes": drawn.entry.progress,
             }
+        for source, before in enumerate(origin["sources"]):
+            if spans := served.after(before.get("served", ()), passed[source]):
+                sources[source] = sources[source] | {"served": spans}
         if is_last:
             sources = [source | {"passes": float(self.epochs)} for source in sources]
             skip = 0
@@ -196,6 +216,8 @@ class CorpusStreams:
         amounts = [saved["amount"] for saved in origin["sources"]]
         # The time at which each corpus that has not ended is due.
         due = {source: (amounts[source] + 0.5) / corpus.weight for source, corpus in enumerate(self.corpora)}
+        spans = [saved.get("served") for saved in origin["sources"]]
+        read = [0] * len(self.corpora)  # Tokens, since the origin.
         begun = origin["begun"]
         while due:
             source = min(due, key=due.__getitem__) if begun is None else begun
@@ -205,10 +227,53 @@ class CorpusStreams:
                 del due[source]
                 continue
             sizes = [len(document.tokens) for document in entry.documents]
+            size = sum(sizes)
+            starts = None
+            if spans[source] and read[source] < spans[source][-1][1]:
+                starts, documents = self._unserved(entry.documents, spans[source], read[source])
+                entry = entry._replace(documents=documents)
+                sizes = [len(document.tokens) for document in documents]
+            read[source] += size
             amount = max(sum(map(self._targets, sizes)), 1) if self.by_token else len(sizes)
             amounts[source] += amount
             due[source] = (amounts[source] + 0.5) / self.corpora[source].weight
-            yield _Drawn(source, entry, sum(map(self._units, sizes)), amount)
+            yield _Drawn(source, entry, sum(map(self._units, sizes)), amount, size, starts)
+
+    def _unserved(
+        self, documents: Sequence[Document], spans: Sequence[served.Span], first: int
+    ) -> tuple[list[int], list[Document]]:
+        """Returns the parts of an entry that the spans leave, and their places. Its own first token is `first`."""
+        starts = []
+        parts = []
+        offset = 0
+        for document in documents:
+            own_spans = list(served.within(spans, first + offset, first + offset + len(document.tokens)))
+            for start, part in served.unserved(document, own_spans, self.packing):
+                starts.append(offset + start)
+                parts.append(part)
+            offset += len(document.tokens)
+        return starts, parts
+
+    def _positions_after(self, origin: State, entries: Sequence[_Drawn], sequences: Sequence[int]) -> list[State]:
+        """Returns each corpus's position at the origin, with all that is served once these sequences are."""
+        per_sequence = self.packing.units_per_sequence
+        first = origin["skip"] + self.packing.overlap
+        runs = [(first + number * per_sequence, first + (number + 1) * per_sequence) for number in sequences]
+        served_units = served.merged([(0, first if sequences or origin["buffer"] else 0), *runs])
+        spans = [list(source.get("served", ())) for source in origin["sources"]]
+        read = [0] * len(spans)
+        unit = 0
+        for drawn in entries:
+            sizes = [len(document.tokens) for document in drawn.entry.documents]
+            for size, start in zip(sizes, drawn.starts or itertools.accumulate(sizes, initial=0), strict=False):
+                units = self._units(size)
+                offset = read[drawn.source] + start
+                for own_units in served.within(served_units, unit, unit + units):
+                    low, high = served.as_tokens(own_units, units, size, self.packing)
+                    spans[drawn.source].append((offset + low, offset + high))
+                unit += units
+            read[drawn.source] += drawn.size
+        return [source | {"served": served.merged(own)} for source, own in zip(origin["sources"], spans, strict=True)]
 
     # The packer's rules are for arrays, and slow for one number. Few sizes occur, so the answers are kept.
     @functools.cached_property

@@ -1,5 +1,9 @@
 """Seeded orders. Saved positions depend on them, so they are written out here and must never change."""
 
+import functools
+import itertools
+import math
+
 import xxhash
 
 _ROUNDS = 4
@@ -31,3 +35,14 @@ def shuffled(index: int, count: int, key: int | None) -> int:
         index = (left << half_bits) | right
         if index < count:
             return index
+
+
+def spread(index: int, count: int) -> int:
+    """Returns the item at `index` of a permutation of `count` items whose first few, however many, lie evenly apart."""
+    return index * _golden_stride(count) % count
+
+
+@functools.lru_cache(1024)
+def _golden_stride(count: int) -> int:
+    near = round(count * (math.sqrt(5) - 1) / 2)
+    return next(stride for stride in itertools.count(near) if math.gcd(stride, count) == 1)

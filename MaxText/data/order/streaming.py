@@ -2,24 +2,28 @@
 
 Stream k fills the k-th equal run of rows in every batch. It makes a buffer of sequences, serves them in a shuffled
 order and makes the next. Its state is its position before the current buffer, and how much of that is served.
+Should the batch change to a size that the streams do not divide, they take turns row by row.
 """
 
 import contextlib
 import dataclasses
+import functools
 import resource
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from MaxText import console
 from MaxText.data import grain_ops
-from MaxText.data.batch import Batch, Batches, BatchWithState, HostShard, Source, State
+from MaxText.data.batch import Batch, Batches, BatchWithState, HostShard, MixedSource, State
 from MaxText.data.order.packing import PackedSequences
 from MaxText.data.usage import usage_metrics
 from MaxText.errors import Refusal
 
 _FORMAT = 1
+_FORMAT_AFTER_A_CHANGE = 2  # Its origins may have `served`, and it may have `turn`.
 _SPARE_FILES = 512  # Descriptors for all that is not data.
 
 
@@ -32,6 +36,8 @@ class Buffer(NamedTuple):
     sources: Sequence[int]  # The source of each document.
     epochs_before: Sequence[float]  # Of each source.
     epochs_after: Sequence[float]
+    # Gives each source's position once these sequences are served. None where sources cannot start anywhere.
+    positions_after: Callable[[Sequence[int]], list[State]] | None = None
 
 
 class Streams(Protocol):
@@ -42,7 +48,7 @@ class Streams(Protocol):
         """The names of the sources."""
 
     def count(self, rows: int, saved: int | None) -> int:
-        """Returns the number of streams for a batch of `rows`, which it divides. `saved` is that of a resumed run."""
+        """Returns the number of streams for a batch of `rows`. `saved` is that of a resumed run."""
 
     def first_served(self, index: int) -> int:
         """Returns how many sequences of its first buffer a new stream passes over."""
@@ -50,9 +56,12 @@ class Streams(Protocol):
     def buffers(self, index: int, count: int, origin: State | None, workers: int) -> Iterator[Buffer]:
         """Yields the buffers of one of `count` streams for ever, from a saved origin or from the start."""
 
+    def origin_at(self, positions: Sequence[State | None]) -> State:
+        """Returns the origin of a stream whose sources go on at these positions. With None, one starts."""
+
 
 @dataclasses.dataclass
-class StreamedSource(Source):
+class StreamedSource(MixedSource):
     """Batches from streams. A host's state has `count`, the number of streams, and the states of its own `streams`."""
 
     streams: Streams
@@ -61,13 +70,22 @@ class StreamedSource(Source):
     workers: int  # Threads that make buffers ahead of their use. With 0, the caller makes them.
 
     ends_unevenly = True
+    kind = "streams"
 
     def batches(self, shard: HostShard, states: Sequence[State] = ()) -> Batches:
-        count = self.streams.count(shard.total, states[0]["count"] if states else None)
+        saved = states[0] if states else {}
+        count = self.streams.count(shard.total, saved.get("count"))
         while not shard.rows:
             yield BatchWithState(Batch.padding(0, self.length), {}, {}, ended=True)
-        rows_per_stream = shard.total // count
-        own = sorted({row // rows_per_stream for row in shard.rows})
+        rows_per_stream, uneven = divmod(shard.total, count)
+        lasting = {"format": _FORMAT_AFTER_A_CHANGE if uneven else saved.get("format", _FORMAT), "count": count}
+        if uneven:
+            console.warn_once(
+                f"The data's {count} streams cannot share {shard.total} rows evenly, so every host reads them all. "
+                f"A multiple of {count} rows, or restart_data=true, avoids that."
+            )
+        own = range(count) if uneven else sorted({row // rows_per_stream for row in shard.rows})
+        turn = saved.get("turn", 0)  # The stream of the next row, where they take turns.
         # A stream may have rows of another host too. Those are written to a spare row, which is then left out.
         spare_row = len(shard.rows)
         local_rows = {row: local for local, row in enumerate(shard.rows)}
@@ -77,15 +95,29 @@ class StreamedSource(Source):
             while True:
                 batch = Batch.padding(spare_row + 1, self.length)
                 for index, stream in streams.items():
-                    for row in range(index * rows_per_stream, (index + 1) * rows_per_stream):
+                    run_of_rows = range(index * rows_per_stream, (index + 1) * rows_per_stream)
+                    for row in range((index - turn) % count, shard.total, count) if uneven else run_of_rows:
                         stream.write(batch, local_rows.get(row, spare_row))
-                positions = {str(index): stream.state() for index, stream in streams.items()}
+                state = lasting | {"streams": {str(index): stream.state() for index, stream in streams.items()}}
+                if uneven:
+                    turn = (turn + shard.total) % count
+                    state["turn"] = turn
+                progress = {str(index): stream.progress for index, stream in streams.items()}
                 yield BatchWithState(
                     Batch(*(array[:spare_row] for array in batch)),
-                    {"format": _FORMAT, "count": count, "streams": positions},
+                    state,
                     self._metrics(list(streams.values()), count),
-                    ended=not batch.segment_ids[:, 0].any(),
+                    ended=all(stream.has_ended for stream in streams.values()) and not batch.segment_ids[:, 0].any(),
+                    places=functools.partial(_positions, progress),
                 )
+
+    def state_at(self, positions: Sequence[State | None], rows: int) -> State:
+        count = self.streams.count(rows, next((len(position) for position in positions if position), None))
+        streams = {}
+        for index in map(str, range(count)):
+            origin = self.streams.origin_at([position and position[index] for position in positions])
+            streams[index] = {"origin": origin, "served": 0, "tokens": [0] * len(positions)}
+        return {"format": _FORMAT_AFTER_A_CHANGE, "count": count, "streams": streams}
 
     def _open(
         self, own: Sequence[int], count: int, states: Sequence[State], stack: contextlib.ExitStack
@@ -117,6 +149,15 @@ class StreamedSource(Source):
         return usage_metrics(self.streams.names, tokens.tolist(), epochs.tolist())
 
 
+def _positions(progress: dict[str, tuple[Buffer, int]]) -> list[State]:
+    """Returns each source's position in each stream, from the streams' buffers and how much of each is served."""
+    by_stream = {
+        index: buffer.positions_after(buffer.order[:served]) if buffer.positions_after else []
+        for index, (buffer, served) in progress.items()
+    }
+    return [dict(zip(by_stream, own, strict=True)) for own in zip(*by_stream.values(), strict=True)]
+
+
 class _Stream:
     """One stream, served a sequence at a time."""
 
@@ -137,6 +178,15 @@ class _Stream:
             for piece, targets in zip(pieces, buffer.sequences.targets_of(pieces), strict=True):
                 self.tokens[buffer.sources[piece.document]] += targets
             self._served += 1
+
+    @property
+    def progress(self) -> tuple[Buffer, int]:
+        """The current buffer, and how many of its sequences are served."""
+        return self._buffer, self._served
+
+    @property
+    def has_ended(self) -> bool:
+        return not self._buffer.order
 
     def state(self) -> State:
         return {"origin": self._buffer.origin, "served": self._served, "tokens": list(self.tokens)}

@@ -14,6 +14,7 @@ class CheckpointKeys(Section):
     max_num_checkpoints_to_keep: Count
     load_parameters_path: str
     load_full_state_path: str
+    use_ema: bool
     allow_resume_changes: tuple[str, ...]
     checkpoint_storage_target_data_file_size_bytes: Positive
     checkpoint_storage_use_ocdbt: bool

@@ -47,13 +47,16 @@ def _joined_paths(value: Any) -> Any:
     return ",".join(map(os.fspath, paths)) if all(isinstance(path, str | os.PathLike) for path in paths) else value
 
 
+Paths = Annotated[str, BeforeValidator(_joined_paths)]  # Globs or folders: a list, or a text with commas.
+
+
 class MixtureEntry(BaseModel):
     """One source of `data_mixture`."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, coerce_numbers_to_str=True)
 
     name: Annotated[str, Field(min_length=1)]
-    files: Annotated[str, BeforeValidator(_joined_paths)]
+    files: Paths
     weight: NonNegative = 1.0
     tokenizer: str = ""
 

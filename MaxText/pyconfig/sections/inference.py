@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from MaxText.errors import Refusal
 from MaxText.pyconfig.section import (
     Count,
+    CountOrUnset,
     Float,
     NonNegative,
     Positive,
@@ -23,6 +24,7 @@ class DecodeKeys(Section):
     prompt: Annotated[str, Without(Trait.PER_CALL)]
     prompts_file: Annotated[str, Without(Trait.PER_CALL)]
     max_prefill_predict_length: Positive
+    max_new_tokens: CountOrUnset
     decode_sampling_strategy: Literal["greedy", "weighted", "nucleus", "topk"]
     decode_sampling_nucleus_p: Float
     decode_sampling_top_k: Count

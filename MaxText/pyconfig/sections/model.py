@@ -163,3 +163,4 @@ class ExportKeys(Section):
 
     force_unroll: bool
     export_path: str
+    average_checkpoints: tuple[str, ...]

@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 from MaxText.pyconfig.section import (
+    Count,
     CountOrUnset,
     NonNegative,
     PositiveOrUnset,
@@ -22,8 +23,12 @@ class OptimizerKeys(Section):
     learning_rate: NonNegative
     lr_schedule_type: Literal["cosine", "wsd", "linear", "constant"]
     cosine_learning_rate_final_fraction: Share
+    wsd_decay_steps_fraction: Share
+    wsd_decay_steps: PositiveOrUnset
+    wsd_decay_style: Literal["linear", "cosine", "sqrt"]
     warmup_steps_fraction: Share
     warmup_steps: CountOrUnset
+    rewarmup_steps: Count
     learning_rate_schedule_steps: PositiveOrUnset
     gradient_clipping_threshold: NonNegative
     adam_b1: Rate
@@ -36,3 +41,4 @@ class OptimizerKeys(Section):
     grad_dtype: Literal["float32", "bfloat16"]
     trainable_parameters_mask: Annotated[tuple[str, ...], Trait.GUARDED]
     z_loss_multiplier: NonNegative
+    ema_decay: Rate

@@ -1,7 +1,7 @@
 """From the keys that name data to corpora."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -98,18 +98,30 @@ def eval_corpora(config: Config, source: str, training: Sequence[Corpus]) -> lis
     if keys.eval_holdout_fraction:
         if keys.grain_eval_files or keys.hf_eval_files or keys.hf_eval_split:
             raise Refusal("eval_holdout_fraction is set, and evaluation data is named as well. Keep one.")
-        return [_held_out(config, corpus) for corpus in training]
-    like_training = _like_training(config)
-    try:
-        return [_checked(_eval_corpus(config, source))]
-    except Refusal:
-        if like_training.data == config.data:
-            raise
-    corpus = _checked(_eval_corpus(like_training, source))
-    console.say(
-        "eval data: its own keys are unset and their defaults do not fit, so it is read as the training data is"
-    )
-    return [corpus]
+        return [held_out(config, corpus) for corpus in training]
+    return [_by_own_or_training_keys(config, lambda keys: _eval_corpus(keys, source))]
+
+
+def names_eval_data(config: Config) -> bool:
+    """Returns whether the keys name data for `eval/avg_loss`. A TFDS data set has its own by default."""
+    keys = config.data
+    named = (keys.grain_eval_files, keys.hf_eval_files, keys.hf_eval_split, keys.eval_holdout_fraction)
+    return any(named) or bool(keys.dataset_path) or keys.dataset_type == "synthetic"
+
+
+def named_eval_corpus(config: Config, key: str, patterns: str) -> Corpus:
+    """Returns the corpus of one of `eval_sets`. No holdout applies to it."""
+    config = config.replace(eval_holdout_fraction=0)
+    if config.preference.use_dpo:  # Its columns are those of pairs.
+        config = config.replace(train_data_columns=["text"], eval_data_columns=["text"])
+    return _by_own_or_training_keys(config, lambda keys: _corpus(keys, "eval", key, _find(keys, "eval", key, patterns)))
+
+
+def held_out(config: Config, corpus: Corpus) -> Corpus:
+    """Returns the part of a training corpus that `eval_holdout_fraction` keeps for evaluation."""
+    holdout = Holdout(config.data.eval_holdout_fraction, config.data.data_shuffle_seed, held=True)
+    key = f"the held-out part of {corpus.key}"
+    return dataclasses.replace(corpus, key=key, holdout=holdout, known_digest=corpus.digest)
 
 
 def read_records(config: Config, split: str, dataset: Dataset | None = None) -> Iterator[tuple[str, list[Any]]]:
@@ -186,10 +198,18 @@ def _eval_corpus(config: Config, source: str) -> Corpus:
     raise Refusal(f"eval_interval is set, but there is no evaluation data. Set {named} or eval_holdout_fraction.")
 
 
-def _held_out(config: Config, corpus: Corpus) -> Corpus:
-    holdout = Holdout(config.data.eval_holdout_fraction, config.data.data_shuffle_seed, held=True)
-    key = f"the held-out part of {corpus.key}"
-    return dataclasses.replace(corpus, key=key, holdout=holdout, known_digest=corpus.digest)
+def _by_own_or_training_keys(config: Config, make: Callable[[Config], Corpus]) -> Corpus:
+    like_training = _like_training(config)
+    try:
+        return _checked(make(config))
+    except Refusal:
+        if like_training.data == config.data:
+            raise
+    corpus = _checked(make(like_training))
+    console.say(
+        "eval data: its own keys are unset and their defaults do not fit, so it is read as the training data is"
+    )
+    return corpus
 
 
 def _like_training(config: Config) -> Config:

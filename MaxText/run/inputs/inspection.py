@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import IO
 
 import numpy as np
@@ -12,17 +13,18 @@ from etils import epath
 
 from MaxText import console
 from MaxText.data import usage
-from MaxText.data.batch import Batch, BatchPlan, BatchWithState, HostShard, plan_batches
+from MaxText.data.batch import Batch, BatchPlan, BatchWithState, HostShard
+from MaxText.data.phased import PhaseData, PhasedBatches
 from MaxText.errors import Refusal
 from MaxText.parallel import hosts
 from MaxText.pyconfig import Config
-from MaxText.run import extensions
-from MaxText.run.inputs.loader import Data, open_data
-from MaxText.run.job import count_steps
+from MaxText.pyconfig.phases import Phase
+from MaxText.run import extensions, phases
+from MaxText.run.inputs.loader import Data, open_phases
 from MaxText.run.startup import start_for_training
 from MaxText.tokenizer import Tokenizer
 
-# Without batches_file, reading stops at either.
+# Without batches_file, reading a phase stops at either.
 _SAMPLE_BATCHES = 200
 _SAMPLE_SECONDS = 5
 
@@ -42,6 +44,8 @@ class _Totals:
     segments: int = 0
     seconds: float = 0.0  # Spent waiting for the loader.
     metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)  # Those of the last batch.
+    before: Mapping[str, float] = dataclasses.field(default_factory=dict)  # Those of the batch before the first.
+    ended: bool = False
 
     def add(self, loaded: BatchWithState) -> None:
         self.batches += 1
@@ -54,42 +58,70 @@ class _Totals:
 def inspect(config: Config) -> None:
     """Carries out `inspect_data`."""
     config, devices = start_for_training(config)
-    plan = plan_batches(config.batch, len(devices))
-    data = open_data(config, extensions.dataset(config))
-    steps = range(data.first_step, count_steps(config, plan))
-    if not steps:
-        raise Refusal(f"The data continues at step {steps.start}, but the run ends at steps={steps.stop}. Raise steps.")
+    reached, plans, steps = phases.plan_phases(config, len(devices))
+    data = open_phases([phase.config for phase in reached], plans, extensions.dataset(config))
+    first = data[0].first_step
+    if first >= steps:
+        raise Refusal(f"The data continues at step {first}, but the run ends at steps={steps}. Raise steps.")
     if not hosts.is_first():
         return
-    if path := config.inspect.batches_file:
-        with _create(path) as file:
-            totals = _read(data, plan, steps, file)
-    else:
-        totals = _read(data, plan, steps[:_SAMPLE_BATCHES], file=None)
-    if totals.batches:
-        _summarize(totals, plan)
+    path = config.inspect.batches_file
+    with _create(path) if path else contextlib.nullcontext() as file:
+        rows = _read_phases(reached, plans, data, range(first, steps), file)
     if path:
-        console.say(f"Wrote {totals.batches * plan.rows:,} sequences to {path}")
+        console.say(f"Wrote {rows:,} sequences to {path}")
 
 
-def _read(data: Data, plan: BatchPlan, steps: range, file: IO[str] | None) -> _Totals:
+def _read_phases(
+    reached: Sequence[Phase], plans: Sequence[BatchPlan], data: Sequence[Data], steps: range, file: IO[str] | None
+) -> int:
+    """Describes each phase, and returns the number of rows read. Without a file, it reads only a sample of each."""
+    readers = [
+        PhaseData(phase.start, functools.partial(own.train.batches, HostShard.whole(plan.rows)), phase.restarts_data)
+        for phase, plan, own in zip(reached, plans, data, strict=True)
+    ]
+    stops = [*(phase.start for phase in reached[1:]), steps.stop]
+    rows = 0
     totals = _Totals()
-    with contextlib.closing(data.train.batches(HostShard.whole(plan.rows))) as batches:
-        for step in steps:
-            started = time.perf_counter()
-            loaded = next(batches)
-            totals.seconds += time.perf_counter() - started
-            if loaded.ended:
-                console.say(f"The data ends after {step} steps.")
+    with contextlib.ExitStack() as stack:
+        batches = None
+        for index, (phase, plan, stop) in enumerate(zip(reached, plans, stops, strict=True)):
+            own_steps = range(max(phase.start, steps.start), stop)
+            if not own_steps:
+                continue
+            if len(reached) > 1:
+                console.say(f"phase {index}, steps {own_steps.start} to {stop - 1}:")
+            if batches is None or file is None:
+                batches = PhasedBatches(readers, own_steps.start, (), gather=lambda state: [state])
+                stack.callback(batches.close)
+            totals = _Totals(before=totals.metrics if file else {})
+            _read(batches, own_steps if file else own_steps[:_SAMPLE_BATCHES], data[0].tokenizer, totals, file)
+            if totals.batches:
+                _summarize(totals, plan)
+            rows += totals.batches * plan.rows
+            if totals.ended and file:
                 break
-            if not totals.batches:
-                _show_rows(loaded.batch, data.tokenizer)
-            totals.add(loaded)
-            if file:
-                _write_rows(file, step, loaded.batch)
-            elif totals.seconds > _SAMPLE_SECONDS:
-                break
-    return totals
+    return rows
+
+
+def _read(
+    batches: PhasedBatches, steps: range, tokenizer: Tokenizer | None, totals: _Totals, file: IO[str] | None
+) -> None:
+    for step in steps:
+        started = time.perf_counter()
+        loaded = next(batches)
+        totals.seconds += time.perf_counter() - started
+        if loaded.ended:
+            console.say(f"The data ends after {step} steps.")
+            totals.ended = True
+            return
+        if not totals.batches:
+            _show_rows(loaded.batch, tokenizer)
+        totals.add(loaded)
+        if file:
+            _write_rows(file, step, loaded.batch)
+        elif totals.seconds > _SAMPLE_SECONDS:
+            return
 
 
 def _create(path: str) -> IO[str]:
@@ -142,7 +174,8 @@ def _summarize(totals: _Totals, plan: BatchPlan) -> None:
     if totals.targets_with_loss < totals.targets:
         console.say(f"loss mask: {totals.targets_with_loss / totals.targets:.1%} of the targets have a loss")
     epochs = usage.by_source(totals.metrics, usage.EPOCHS)
-    for name, tokens in usage.by_source(totals.metrics, usage.TOKENS).items():
-        title = f"source {name}".strip()
-        console.say(f"{title}: {tokens / totals.metrics[usage.TOKENS]:.1%} of the tokens, {epochs[name]:.3g} epochs")
+    tokens = {name: value - totals.before.get(name, 0) for name, value in totals.metrics.items()}
+    for name, own_epochs in epochs.items() if usage.TOKENS in tokens else ():
+        share = tokens[f"{usage.TOKENS}/{name}".rstrip("/")] / tokens[usage.TOKENS]
+        console.say(f"{f'source {name}'.strip()}: {share:.1%} of the tokens, {own_epochs:.3g} epochs")
     console.say(f"loader speed: {totals.targets / totals.seconds:,.0f} tokens/s")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from MaxText import console
-from MaxText.data.batch import Source
+from MaxText.data.batch import BatchPlan, Source, plan_batches
 from MaxText.data.corpus.corpus import Corpus
 from MaxText.data.corpus.tokenize import Encoder
 from MaxText.data.formats.dataset import Dataset
@@ -16,13 +16,19 @@ from MaxText.data.formats.table import register_format
 from MaxText.data.lingua import state as lingua_state
 from MaxText.data.synthetic import SyntheticSource
 from MaxText.errors import Refusal
-from MaxText.pyconfig import Config
+from MaxText.pyconfig import Config, phases
 from MaxText.run.inputs import lingua
-from MaxText.run.inputs.corpora import eval_corpora, source_key, train_corpora, unused_format_keys, unused_keys
+from MaxText.run.inputs.corpora import (
+    eval_corpora,
+    names_eval_data,
+    source_key,
+    train_corpora,
+    unused_format_keys,
+    unused_keys,
+)
 from MaxText.run.inputs.preferences import open_pairs
-from MaxText.run.inputs.split import Split
+from MaxText.run.inputs.split import AllPhases, Split
 from MaxText.run.inputs.tokenizer import find_tokenizer, tokenizer_for
-from MaxText.tokenizer import Tokenizer
 from MaxText.tokenizer.prepared import PreparedTokenizer
 
 __all__ = [
@@ -32,28 +38,31 @@ __all__ = [
     "find_tokenizer",
     "implied_by_data",
     "open_data",
+    "open_phases",
     "open_splits",
     "register_format",
 ]
 
 
 class Data(NamedTuple):
-    """All that a run reads."""
+    """All that a run, or one of its phases, reads."""
 
     train: Source
     evaluation: Source | None  # None unless `eval_interval` asks for it.
-    tokenizer: Tokenizer | None
+    tokenizer: PreparedTokenizer | None
     # Digests of what the keys do not show, such as the files' content, by the key to blame when one changes.
     # A user's data set is under "dataset", which is no key.
     identity: Mapping[str, str] = {}
     first_step: int = 0  # Where a run without a checkpoint starts.
+    corpora: Sequence[Corpus] = ()  # Those of `train`, where it is a mixture in which each keeps its place.
 
 
 def implied_by_data(config: Config) -> dict[str, Any]:
     """Returns the keys that the data settles, unless the user sets them."""
     if config.data.load_lingua_state_path:
         return lingua.implied_keys(lingua_state.load(config.data.load_lingua_state_path)[0])
-    members = list(dict.fromkeys(entry.tokenizer for entry in config.data.data_mixture if entry.tokenizer))
+    sources = [source for phase in phases.listed(config) for source in phase.config.data.data_mixture]
+    members = list(dict.fromkeys(source.tokenizer for source in sources if source.tokenizer))
     loads_weights = config.checkpoint.load_parameters_path or config.checkpoint.load_full_state_path
     if members and not loads_weights:
         return {"tokenizer_type": "super", "superset_tokenizers": members}
@@ -61,50 +70,104 @@ def implied_by_data(config: Config) -> dict[str, Any]:
 
 
 def open_data(config: Config, dataset: Dataset | None = None) -> Data:
-    """Returns a run's loaders and tokenizer, after building any token cache that they need.
+    """Returns the data of a run that has one phase, on one device."""
+    return open_phases([config], [plan_batches(config.batch, 1)], dataset)[0]
+
+
+def open_phases(configs: Sequence[Config], plans: Sequence[BatchPlan], dataset: Dataset | None = None) -> list[Data]:
+    """Returns each phase's loaders and the tokenizer, after building any token cache that they need.
 
     `dataset` takes the place of training files. It is a Grain `MapDataset`, or any other sequence, of texts, of token
     ids, or of mappings with the columns that a file would have. It is shuffled, packed and resumed as a file is.
     """
-    keys = config.data
-    evaluated = config.run.eval_interval > 0
+    reading = [(config.data, config.batch.max_target_length) for config in configs]
+    distinct = [config for index, config in enumerate(configs) if reading[index] not in reading[:index]]
+    opened = dict(zip(dict.fromkeys(reading), _open_each(distinct, plans, dataset), strict=True))
+    return [opened[own] for own in reading]
+
+
+def open_splits(
+    configs: Sequence[Config], plans: Sequence[BatchPlan], evaluated: bool, dataset: Dataset | None = None
+) -> list[tuple[Split, Split | None]]:
+    """Returns each phase's corpora of training and of evaluation, with their encoder. Nothing is tokenized yet."""
+    config = configs[0]
+    training = [train_corpora(own, dataset) for own in configs]
+    evaluation = [
+        eval_corpora(own, source_key(own, dataset), corpora) if evaluated else []
+        for own, corpora in zip(configs, training, strict=True)
+    ]
+    all_training = AllPhases(_each_once(training), [plan.rows for plan in plans])
+    all_evaluation = AllPhases(_each_once(evaluation), [plan.evaluation for plan in plans])
+    everything = [*all_training.corpora, *all_evaluation.corpora]
+    if unused := unused_format_keys(config, everything):
+        console.warn(f"{', '.join(unused)} has no effect, since no file of the data has the format that it is for.")
+    tokenizer = tokenizer_for(config, training[0])
+    if not tokenizer and any(corpus.is_text for corpus in everything):
+        tokenizer = find_tokenizer(config)
+    text_keys = sorted(config.changed().keys() & {"lowercase", "special_markers", "tokenizer_dropout"})
+    if text_keys and not any(corpus.is_text for corpus in all_training.corpora):
+        console.say(f"note: {', '.join(text_keys)} has no effect on training data that is token ids already.")
+    encoder = _encoder(config, tokenizer, everything) if tokenizer else None
+    return [
+        (
+            Split(own, own_training, encoder, is_training=True, all_phases=all_training),
+            _evaluation_split(own, own_evaluation, encoder, all_evaluation) if evaluated else None,
+        )
+        for own, own_training, own_evaluation in zip(configs, training, evaluation, strict=True)
+    ]
+
+
+def open_evaluation(
+    config: Config, tokenizer: PreparedTokenizer | None, training: Sequence[Corpus], rows: int
+) -> Source:
+    """Returns the loader of the evaluation data alone. `training` is needed only for a holdout."""
+    source = next((key for key in ("hf_path", "dataset_path") if getattr(config.data, key)), "")
+    corpora = eval_corpora(config, source, training)
+    if not tokenizer and any(corpus.is_text for corpus in corpora):
+        tokenizer = find_tokenizer(config)
+    encoder = _encoder(config, tokenizer, corpora) if tokenizer else None
+    return _evaluation_split(config, corpora, encoder, AllPhases(corpora, [rows])).evaluation_loader()
+
+
+def has_loss_evaluation(config: Config) -> bool:
+    """Returns whether training evaluates `eval/avg_loss` on data of its own, or else should, as it has nothing else."""
+    keys = config.evaluation
+    has_other = keys.eval_sets or keys.eval_tasks or keys.eval_prompts
+    return config.run.eval_interval > 0 and (names_eval_data(config) or not has_other)
+
+
+def _open_each(configs: Sequence[Config], plans: Sequence[BatchPlan], dataset: Dataset | None) -> list[Data]:
+    config = configs[0]
+    evaluated = has_loss_evaluation(config)
     if config.preference.use_dpo:
-        return _open_preferences(config, dataset)
-    if keys.dataset_type == "synthetic" and dataset is None:
-        return _open_synthetic(config, evaluated)
+        return [_open_preferences(own, dataset, evaluated) for own in configs]
+    if config.data.dataset_type == "synthetic" and dataset is None:
+        return [_open_synthetic(own, evaluated) for own in configs]
 
     key = source_key(config, dataset)
     if unused := unused_keys(config, key):
         console.warn(f"{', '.join(unused)} has no effect, since the data is named by {key}.")
-    if keys.eval_holdout_fraction and not evaluated:
+    if config.data.eval_holdout_fraction and not evaluated:
         console.warn("eval_holdout_fraction keeps data from training, but nothing is evaluated. Set eval_interval.")
     if key == "load_lingua_state_path":
-        return _continue_lingua(config, evaluated)
+        if len(configs) > 1:
+            raise Refusal("A lingua run's data keeps lingua's mixture and length, so phases cannot change those.")
+        return [_continue_lingua(config, evaluated, plans)]
 
-    training, evaluation = open_splits(config, evaluated, dataset)
-    return Data(
-        identity=_identity(key, training),
-        train=training.training_loader(),
-        evaluation=evaluation.evaluation_loader() if evaluation else None,
-        tokenizer=training.encoder.tokenizer if training.encoder else None,
-    )
+    return [
+        Data(
+            identity=_identity(source_key(training.config, dataset), training),
+            train=training.training_loader(),
+            evaluation=evaluation.evaluation_loader() if evaluation else None,
+            tokenizer=training.encoder.tokenizer if training.encoder else None,
+            corpora=training.corpora,
+        )
+        for training, evaluation in open_splits(configs, plans, evaluated, dataset)
+    ]
 
 
-def open_splits(config: Config, evaluated: bool, dataset: Dataset | None = None) -> tuple[Split, Split | None]:
-    """Returns the corpora of training and of evaluation, each with their encoder. Nothing is tokenized yet."""
-    training = train_corpora(config, dataset)
-    evaluation = eval_corpora(config, source_key(config, dataset), training) if evaluated else []
-    if unused := unused_format_keys(config, [*training, *evaluation]):
-        console.warn(f"{', '.join(unused)} has no effect, since no file of the data has the format that it is for.")
-    tokenizer = tokenizer_for(config, training)
-    if not tokenizer and any(corpus.is_text for corpus in evaluation):
-        tokenizer = find_tokenizer(config)
-    text_keys = sorted(config.changed().keys() & {"lowercase", "special_markers", "tokenizer_dropout"})
-    if text_keys and not any(corpus.is_text for corpus in training):
-        console.say(f"note: {', '.join(text_keys)} has no effect on training data that is token ids already.")
-    encoder = _encoder(config, tokenizer, [*training, *evaluation]) if tokenizer else None
-    training_split = Split(config, training, encoder, is_training=True)
-    return training_split, _evaluation_split(config, evaluation, encoder) if evaluation else None
+def _each_once(by_phase: Sequence[Sequence[Corpus]]) -> list[Corpus]:
+    return list({(corpus.name, corpus.digest): corpus for corpora in by_phase for corpus in corpora}.values())
 
 
 def _open_synthetic(config: Config, evaluated: bool) -> Data:
@@ -116,16 +179,16 @@ def _open_synthetic(config: Config, evaluated: bool) -> Data:
     return Data(train, evaluation, tokenizer=None)
 
 
-def _open_preferences(config: Config, dataset: Dataset | None) -> Data:
+def _open_preferences(config: Config, dataset: Dataset | None, evaluated: bool) -> Data:
     if config.data.dataset_type == "synthetic":
         raise Refusal("use_dpo=true needs real pairs. Set grain_train_files instead of dataset_type=synthetic.")
     encoder = Encoder(find_tokenizer(config), config.tokenizer, config.data.data_shuffle_seed)
-    pairs = open_pairs(config, encoder.tokenizer, dataset)
+    pairs = open_pairs(config, encoder.tokenizer, dataset, evaluated)
     identity = {source_key(config, dataset): pairs.digest} | _tokenizer_identity(encoder)
     return Data(pairs.train, pairs.evaluation, encoder.tokenizer, identity)
 
 
-def _continue_lingua(config: Config, evaluated: bool) -> Data:
+def _continue_lingua(config: Config, evaluated: bool, plans: Sequence[BatchPlan]) -> Data:
     key = "load_lingua_state_path"
     ranks = lingua_state.load(config.data.load_lingua_state_path)
     lingua.check_keys(config, ranks[0])
@@ -134,7 +197,7 @@ def _continue_lingua(config: Config, evaluated: bool) -> Data:
     train = lingua.open_loader(config, ranks, files, encoder)
     evaluation = None
     if evaluated:
-        evaluation = _evaluation_split(config, eval_corpora(config, key, ()), encoder).evaluation_loader()
+        evaluation = open_evaluation(config, encoder.tokenizer, (), max(plan.evaluation for plan in plans))
     identity = {key: lingua.digest(ranks, files)} | _tokenizer_identity(encoder)
     return Data(train, evaluation, encoder.tokenizer, identity, first_step=ranks[0].step)
 
@@ -157,10 +220,12 @@ def _encoder(config: Config, tokenizer: PreparedTokenizer, corpora: Sequence[Cor
     return encoder
 
 
-def _evaluation_split(config: Config, corpora: Sequence[Corpus], encoder: Encoder | None) -> Split:
+def _evaluation_split(
+    config: Config, corpora: Sequence[Corpus], encoder: Encoder | None, all_phases: AllPhases
+) -> Split:
     if encoder and encoder.keys.tokenizer_dropout:
         encoder = dataclasses.replace(encoder, keys=encoder.keys.model_copy(update={"tokenizer_dropout": 0.0}))
-    return Split(config, corpora, encoder, is_training=False)
+    return Split(config, corpora, encoder, is_training=False, all_phases=all_phases)
 
 
 def _identity(key: str, training: Split) -> dict[str, str]:

@@ -38,10 +38,9 @@ class Preferences(NamedTuple):
     digest: str  # Of the training pairs.
 
 
-def open_pairs(config: Config, tokenizer: Tokenizer, dataset: Dataset | None) -> Preferences:
+def open_pairs(config: Config, tokenizer: Tokenizer, dataset: Dataset | None, evaluated: bool) -> Preferences:
     """Reads and tokenizes all the pairs."""
     keys = config.data
-    evaluated = config.run.eval_interval > 0
     if misplaced := config.changed().keys() & _ONLY_FOR_PLAIN_TEXT:
         raise Refusal(f"{min(misplaced)} does not apply with use_dpo=true. Leave it out.")
 

@@ -2,13 +2,20 @@
 
 import dataclasses
 import functools
+import json
 import os
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import xxhash
 
 from MaxText import console
 from MaxText.data.batch import Source
 from MaxText.data.corpus.cache import TokenCache
 from MaxText.data.corpus.corpus import Corpus
+from MaxText.data.corpus.documents import joined_loss_mask
+from MaxText.data.corpus.sample import sample
 from MaxText.data.corpus.tokenize import Encoder
 from MaxText.data.loader import EvaluationLoader, TrainingLoader
 from MaxText.data.order.corpus_streams import CorpusStreams
@@ -28,6 +35,15 @@ _EVALUATION_BUFFER = 16  # Sequences. They are not shuffled, so a few are enough
 
 
 @dataclasses.dataclass(frozen=True)
+class AllPhases:
+    """What the splits of a run's phases share. They all read by index, or all by the same streams."""
+
+    corpora: Sequence[Corpus]
+    rows: Sequence[int]  # Of each phase's batch.
+    packed: dict[Any, PackedSequences] = dataclasses.field(default_factory=dict)  # Those that are open already.
+
+
+@dataclasses.dataclass(frozen=True)
 class Split:
     """The corpora of training or those of evaluation, and the loader that the keys make of them."""
 
@@ -35,6 +51,7 @@ class Split:
     corpora: Sequence[Corpus]
     encoder: Encoder | None
     is_training: bool
+    all_phases: AllPhases
 
     def training_loader(self) -> Source:
         indexed = functools.cache(self.indexed)
@@ -45,16 +62,34 @@ class Split:
             epochs=self._epochs,
             hosts_per_reader=self.config.data.expansion_factor_real_data,
             has_mask_columns=any(corpus.has_mask_columns for corpus in self.corpora),
+            order=self._order_digest(),
+            digests={corpus.name: self._digest(corpus) for corpus in self.corpora},
         )
 
     def evaluation_loader(self) -> Source:
-        source = self.indexed() if self._is_indexed() else self._streamed()
+        """Under a limit, the sequences come evenly from all the files, and not from the first ones."""
+        limit = target_limit(self.config, max(self.all_phases.rows))
+        source: Source
+        if self._is_indexed():
+            source = dataclasses.replace(self.indexed(), is_spread=limit > 0)
+        elif limit:
+            sampled = {corpus.name: self._sampled(corpus, limit) for corpus in self.corpora}
+            source = dataclasses.replace(self._mixture_of(sampled), is_spread=True)
+        else:
+            source = self._streamed()
         return EvaluationLoader(source, self.config.data.max_eval_tokens, self.config.data.expansion_factor_real_data)
 
     def indexed(self) -> IndexedSource:
         """Returns the source that reads by index, after building the caches that are missing."""
+        opened = self.all_phases.packed
+        names = {corpus.name: (corpus.name, self._digest(corpus), self._packing) for corpus in self.corpora}
+        for corpus in self.corpora:
+            if names[corpus.name] not in opened:
+                opened[names[corpus.name]] = self._packed(corpus)
+        return self._mixture_of({name: opened[full_name] for name, full_name in names.items()})
+
+    def _mixture_of(self, packed: dict[str, PackedSequences]) -> IndexedSource:
         keys = self.config.data
-        packed = {corpus.name: self._packed(corpus) for corpus in self.corpora}
         # It is sequences that alternate, so a weight in documents or tokens becomes one in sequences.
         weights = []
         for corpus in self.corpora:
@@ -66,7 +101,7 @@ class Split:
             console.say(f"note: {', '.join(unused)} has no effect: tokens with an index are shuffled as a whole.")
         return IndexedSource(packed, weights, self._seed, self._epochs, keys.grain_worker_count)
 
-    def _streamed(self) -> Source:
+    def _streamed(self) -> StreamedSource:
         keys = self.config.data
         files = sum(len(corpus.files) for corpus in self.corpora)
         console.say(f"{self._name} data: streamed from {files:,} file(s)")
@@ -82,12 +117,14 @@ class Split:
             buffer_sequences=keys.shuffle_buffer_size if self.is_training else _EVALUATION_BUFFER,
             # One stream makes the sequences of an evaluation the same for any batch size.
             wanted_streams=keys.data_streams if self.is_training else 1,
+            later_rows=self.all_phases.rows[1:] if self.is_training else (),
+            later_corpora=self.all_phases.corpora,
         )
         return StreamedSource(streams, self._packing.length, self._packing.has_segments, keys.grain_worker_count)
 
     def _is_indexed(self) -> bool:
         keys = self.config.data
-        need_cache = [corpus for corpus in self.corpora if not corpus.has_token_files]
+        need_cache = [corpus for corpus in self.all_phases.corpora if not corpus.has_token_files]
         if not need_cache:
             return True
         if keys.token_cache != "auto":
@@ -121,6 +158,32 @@ class Split:
             raise corpus.empty()
         self._describe(corpus, sequences)
         return sequences
+
+    def _sampled(self, corpus: Corpus, limit: int) -> PackedSequences:
+        documents = [sampled.document for sampled in sample(corpus, self.encoder, limit, self._packing.length)]
+        if not any(len(document.tokens) > 1 for document in documents):
+            raise corpus.empty()
+        tokens = np.concatenate([document.tokens for document in documents])
+        bounds = np.cumsum([0, *(len(document.tokens) for document in documents)])
+        is_masked = any(document.loss_mask is not None for document in documents)
+        shard = TokenShard(tokens, bounds, joined_loss_mask(documents) if is_masked else None)
+        sequences = PackedSequences([shard], self._packing)
+        self._describe(corpus, sequences)
+        return sequences
+
+    def _digest(self, corpus: Corpus) -> str:
+        """Returns a digest of all that gives a position in the corpus its meaning, except the length."""
+        keys = self.config.data
+        inputs = [corpus.digest, corpus.columns.names, corpus.is_text, keys.text_encoding, keys.eval_holdout_fraction]
+        inputs += [keys.data_shuffle_seed, self._seed, keys.packing, keys.mask_across_documents, keys.use_truncation]
+        if self.encoder and corpus.is_text:
+            inputs += [self.encoder.describe(corpus), self.encoder.keys.tokenizer_dropout]
+        return _digest_of(inputs)
+
+    def _order_digest(self) -> str:
+        keys = self.config.data
+        sources = [(corpus.name, corpus.weight, self._digest(corpus)) for corpus in self.corpora]
+        return _digest_of([sources, self._packing.length, keys.data_mixture_unit, keys.shuffle_buffer_size])
 
     def _describe(self, corpus: Corpus, sequences: PackedSequences) -> None:
         title = f"{self._name} data {corpus.name}".strip()
@@ -158,6 +221,17 @@ class Split:
     @property
     def _epochs(self) -> int:
         return self.config.data.num_epoch if self.is_training else 1
+
+
+def target_limit(config: Config, rows: int) -> int:
+    """Returns the most targets that an evaluation takes from one set, in batches of `rows`. 0: all."""
+    limits = [config.data.max_eval_tokens, config.run.eval_steps * rows * config.batch.max_target_length]
+    return min((limit for limit in limits if limit > 0), default=0)
+
+
+def _digest_of(inputs: Any) -> str:
+    """Checkpoints keep these digests, so what goes into them must never change."""
+    return xxhash.xxh3_64_hexdigest(json.dumps(inputs, sort_keys=True).encode())
 
 
 def _token_shards(corpus: Corpus) -> list[TokenShard]:

@@ -7,10 +7,12 @@ from typing import Any
 
 from MaxText import console
 from MaxText.data.batch import BatchPlan, plan_batches
+from MaxText.errors import Refusal
 from MaxText.kernels.devices import compute_capability
 from MaxText.parallel import host_memory, hosts
 from MaxText.parallel.hardware import GIB
 from MaxText.pyconfig import Config
+from MaxText.pyconfig.phases import keys_set_by_phases
 from MaxText.run.folder import RunFolder
 from MaxText.run.job import count_steps
 from MaxText.run.planning.search import choose_layout
@@ -23,6 +25,10 @@ _GIB_PER_WORKER = 2
 
 def auto_configure(config: Config, devices: Sequence[Any]) -> Config:
     """Returns the keys with its choices. On other hardware only the layout is chosen again, never what is learned."""
+    if config.phases.enable_rampup_batch_size or keys_set_by_phases(config) - {"data_mixture", "data_mixture_unit"}:
+        raise Refusal(
+            "auto_config chooses one batch, but the run changes it. Use plan, and pass its overrides instead."
+        )
     folder = RunFolder.named(config.run)
     file = folder.path / "auto_config.json"
     resumed = hosts.is_first() and file.exists() and any(folder.checkpoints.glob("[0-9]*"))

@@ -1,6 +1,7 @@
 """Confirms that a job fits its devices, with the compile that is needed anyway, and steps down where it does not."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -8,19 +9,31 @@ from etils import epath
 
 from MaxText import console
 from MaxText.cluster import estimates, program
+from MaxText.errors import Refusal
 from MaxText.model.remat import kept_on_device
 from MaxText.parallel import hardware, heap, host_memory, hosts
 from MaxText.parallel.hardware import GIB
-from MaxText.run import saved_step
+from MaxText.run import phases, saved_step
 from MaxText.run.compile import CompilerError, OutOfMemory, compile_step
 from MaxText.run.execution import Tuning
 from MaxText.run.folder import RunFolder
 from MaxText.run.job import Job
 from MaxText.run.planning import tuning
+from MaxText.training import guards
+from MaxText.training.state import shardings
 
 # Of a device's memory, for a choice that has a leaner one behind it. Batches ahead and cuDNN need the rest.
 _SHARE_WITH_A_CHOICE = 0.97
 _BATCH_BYTES_PER_TOKEN = 20
+
+
+def check_sizes(jobs: Sequence[Job]) -> None:
+    """As `check_size`, for each phase."""
+    for job in jobs:
+        try:
+            check_size(job)
+        except Refusal as refusal:
+            raise phases.of_phase(refusal, job.start) from None
 
 
 def check_size(job: Job) -> None:
@@ -67,8 +80,41 @@ def compile_first_that_fits(job: Job, tunings: Sequence[Tuning]) -> tuple[Job, A
             remaining = [plainest]
 
 
-def step_for_run(job: Job, folder: RunFolder) -> tuple[Job, Any]:
-    """Returns the job as tuned, and the step that it trains with. The run keeps the tuning."""
+def compile_each(jobs: Sequence[Job], compile_job: Callable[[Job], tuple[Job, Any]]) -> tuple[list[Job], list[Any]]:
+    """Returns each phase's job as tuned, and its step. Phases that differ only in their data share one."""
+    programs = set(map(phases.program_of, jobs))
+    if len(programs) > 1 and jobs[0].config.planning.compiled_trainstep_file:
+        raise Refusal(
+            f"compiled_trainstep_file holds one step, but the phases need {len(programs)}. "
+            "Leave it out; jax_cache_dir keeps them all between starts."
+        )
+    done: dict[Any, tuple[Job, Any]] = {}
+    tuned_jobs = []
+    steps = []
+    for job in jobs:
+        if (key := phases.program_of(job)) not in done:
+            if len(programs) > 1:
+                console.say(f"compiling the phase from step {job.start}")
+            try:
+                done[key] = compile_job(job)
+            except Refusal as refusal:
+                raise phases.of_phase(refusal, job.start) from None
+        tuned, step = done[key]
+        tuned_jobs.append(dataclasses.replace(job, train_step=tuned.train_step, tuning=tuned.tuning))
+        steps.append(step)
+    return tuned_jobs, steps
+
+
+def steps_for_run(jobs: Sequence[Job], folder: RunFolder) -> tuple[list[Job], list[Any]]:
+    """Returns the jobs as tuned, and the steps that they train with. The run keeps the tunings."""
+    return compile_each(jobs, lambda job: _step_for_run(job, folder))
+
+
+def _step_for_run(job: Job, folder: RunFolder) -> tuple[Job, Any]:
+    if job.config.guards.max_checkify:  # The checks change what a step needs, so `auto` takes the plainest settings.
+        job = job.tuned(tuning.plainest(job))
+        replicated = job.model.execution.layout.sharding()
+        return job, guards.checkified(job.train_step, shardings(job.train_step.abstract_state), replicated)
     if path := job.config.planning.compiled_trainstep_file:
         job, step = saved_step.load_step(job, epath.Path(path))
     else:

@@ -1,6 +1,7 @@
 """Compiles a job without running it, and shows what it would need."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,21 +11,39 @@ from MaxText.cluster import program
 from MaxText.model.weights import path_name
 from MaxText.parallel import described_gpu, hardware
 from MaxText.parallel.hardware import GIB
+from MaxText.run import phases
 from MaxText.run.compile import compile_evaluation
+from MaxText.run.evaluation import Evaluator, Material
+from MaxText.run.inputs.loader import has_loss_evaluation
 from MaxText.run.job import Job
 from MaxText.run.planning import fit, tuning
 
 _WEIGHTS_SHOWN = 3
 
 
-def compile_ahead(job: Job) -> tuple[Job, Any]:
-    """Compiles every program that the run would. Returns the job as tuned, and its training step."""
-    job.describe()
-    fit.check_size(job)
+def compile_ahead(jobs: Sequence[Job]) -> tuple[Job, Any]:
+    """Compiles the programs of every phase. Returns the job that needs the most memory, as tuned, and its step."""
+    phases.describe(jobs)
+    fit.check_sizes(jobs)
+    compiled = list(zip(*fit.compile_each(jobs, _compile_phase), strict=True))
+    if len(jobs) > 1:
+        for job, step in compiled:
+            console.say(f"the phase from step {job.start} needs {program.peak_bytes(step) / GIB:.2f} GiB")
+    return max(compiled, key=lambda pair: program.peak_bytes(pair[1]))
+
+
+def _compile_phase(job: Job) -> tuple[Job, Any]:
     job, compiled = fit.compile_first_that_fits(job, tuning.candidates(job))
-    if job.config.run.eval_interval > 0:
+    config = job.config
+    if has_loss_evaluation(config):
         evaluation = compile_evaluation(job)
         console.say(f"evaluation: compiles, and its temporaries take {_temporaries(evaluation) / GIB:.2f} GiB")
+    has_holdouts = config.data.eval_holdout_fraction and config.data.data_mixture and config.run.eval_interval > 0
+    if config.evaluation.eval_sets or config.evaluation.eval_tasks or has_holdouts:
+        scorer = Evaluator.beside(job, Material()).scorer
+        layers, head, _ = scorer.programs(job.model.abstract_params(), job.plan.evaluation, scorer.context)
+        temporaries = max(_temporaries(layers), _temporaries(head))
+        console.say(f"scoring of sets and tasks: compiles, and its temporaries take {temporaries / GIB:.2f} GiB")
     return job, compiled
 
 

@@ -114,7 +114,8 @@ def _workload(config: Config, target: Target) -> Workload:
     batch = config.batch
     sequences = batch.global_batch_size or plan_batches(batch, len(target.devices)).rows
     any_mesh = dict.fromkeys(_PLANNED_KEYS, 1) | {"ici_data_parallelism": -1}
-    return Workload.of(build_model(config.replace(**any_mesh), target.devices), sequences, batch.max_target_length)
+    work = Workload.of(build_model(config.replace(**any_mesh), target.devices), sequences, batch.max_target_length)
+    return dataclasses.replace(work, keeps_average=config.optimizer.ema_decay > 0)
 
 
 def _hardware(config: Config, target: Target) -> Hardware:

@@ -8,6 +8,7 @@ from MaxText.parallel.topology import Topology
 from MaxText.pyconfig import Config, Request, load
 from MaxText.run.config import config_for_training
 from MaxText.run.job import Job, build_job
+from MaxText.run.phases import build_jobs
 
 
 class Target(NamedTuple):
@@ -42,3 +43,8 @@ def find_target(config: Config) -> Target:
 
 def job_without_data(config: Config, devices: Sequence[Any]) -> Job:
     return build_job(config, devices, packed=config.data.dataset_type != "synthetic")
+
+
+def jobs_without_data(config: Config, devices: Sequence[Any]) -> list[Job]:
+    """As `job_without_data`, for each phase."""
+    return build_jobs(config, devices, packed=config.data.dataset_type != "synthetic")

@@ -1,7 +1,8 @@
 """What `auto` means: the fastest settings that fit, chosen once and kept with the run."""
 
+import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from MaxText import console, storage
@@ -54,8 +55,8 @@ def for_run(job: Job, folder: RunFolder) -> list[Tuning]:
         kept = plainest(job)
         if job.model.execution.layout.platform == "gpu" and job.model.spec.moe:
             kept = Tuning(kept.keys | {"grouped_matmul": "loop"})
-    elif record["for"] == _circumstances(job):
-        kept = Tuning(record["keys"], record["compiler_options"])
+    elif same := [own for own in (record, *record.get("later_phases", ())) if own["for"] == _circumstances(job)]:
+        kept = Tuning(same[0]["keys"], same[0]["compiler_options"])
     else:
         console.say("note: the devices, the batch or the keys that were auto have changed, so auto chooses anew.")
         return fresh
@@ -65,11 +66,10 @@ def for_run(job: Job, folder: RunFolder) -> list[Tuning]:
     return [kept, *later]
 
 
-def keep(job: Job, folder: RunFolder) -> None:
-    """Writes the job's tuning into the run's folder."""
-    tuning = job.tuning
-    record = {"format": _FORMAT, "for": _circumstances(job), "keys": tuning.keys}
-    record["compiler_options"] = tuning.compiler_options
+def keep(jobs: Sequence[Job], folder: RunFolder) -> None:
+    """Writes the tunings of the current phase and of those after it into the run's folder."""
+    first, *later = ({"for": _circumstances(job)} | dataclasses.asdict(job.tuning) for job in jobs)
+    record = {"format": _FORMAT} | first | ({"later_phases": later} if later else {})
     storage.write(folder.path / _FILE, json.dumps(record, indent=1).encode())
 
 

@@ -11,10 +11,12 @@ import numpy as np
 from safetensors import SafetensorError
 
 from MaxText import console, storage, tokenizer
+from MaxText.checkpoint import trees
 from MaxText.checkpoint.store import Contents, Store
 from MaxText.convert import hf_carry, hf_config, hf_files, hf_tokenizer, hf_weights, orbax_weights
 from MaxText.errors import Refusal, RunFailure
 from MaxText.model.spec import ModelSpec
+from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
 from MaxText.parallel import hosts, runtime
 from MaxText.pyconfig import Config
@@ -32,7 +34,7 @@ def export(config: Config) -> Path:
     """Writes the model as a Hugging Face folder at `export_path`, and returns that folder."""
     target = _export_folder(config.export.export_path)
     model = build_model(config, runtime.start(config.runtime))
-    encoder = _tokenizer_if_any(config)
+    encoder = tokenizer_if_any(config)
     source = origin.of_weights(config, encoder)
     fields = hf_carry.write(config.flat(), model.spec, source.config, _context_length(config, source))
     params = initial_params(config, model)
@@ -64,8 +66,9 @@ def _context_length(config: Config, source: Origin) -> int:
         return length
     if "max_target_length" not in config.given:
         return source.context_length
-    run = RunFolder.holding(config.checkpoint.load_parameters_path)
-    is_chosen_for_export = run and not source.config and length != run.saved_keys()["max_target_length"]
+    path = config.checkpoint.load_parameters_path
+    run = RunFolder.holding(path)
+    is_chosen_for_export = run and not source.config and length != run.keys_at(path)["max_target_length"]
     return length if is_chosen_for_export else max(length, source.context_length)
 
 
@@ -99,20 +102,29 @@ def _write_folder(target: Path, tensors: Iterable[tuple[str, np.ndarray]], files
 
 
 def write_parameters(config: Config) -> None:
-    """Writes the weights, under MaxText's names, as the run `run_name`."""
+    """Writes the weights of `load_parameters_path` as the run `run_name`."""
     model = build_model(config, runtime.start(config.runtime))
-    stored = orbax_weights.as_maxtext_stores(initial_params(config, model), model, config.export.force_unroll)
+    write_weights(config, model, initial_params(config, model))
+
+
+def write_weights(config: Config, model: Transformer, params: Tree) -> None:
+    """Writes weights, under MaxText's names, as the run `run_name`."""
+    stored = orbax_weights.as_maxtext_stores(params, model, config.export.force_unroll)
     step = jax.device_put(np.int32(0), model.execution.layout.sharding())
     write_as_new_run(RunFolder.named(config.run), config, {"step": step, "params": {"params": stored}})
+
+
+def check_is_free(folder: RunFolder) -> None:
+    if hosts.from_first(trees.saved_steps, folder.checkpoints):
+        raise Refusal(f"{folder.path} has checkpoints already, and nothing is overwritten. Choose another name.")
 
 
 def write_as_new_run(folder: RunFolder, config: Config, tree: Tree) -> None:
     """Writes a tree as the only checkpoint of a new run, with the keys and the tokenizer that open it."""
     store = Store(folder.checkpoints, config.checkpoint)
-    encoder = _tokenizer_if_any(config)
+    encoder = tokenizer_if_any(config)
     source = origin.of_weights(config, encoder)
-    if store.steps():
-        raise Refusal(f"{folder.path} has checkpoints already, and nothing is overwritten. Choose another name.")
+    check_is_free(folder)
     try:
         hosts.from_first(folder.write_config, config)
         hosts.from_first(origin.save, source, folder)
@@ -135,7 +147,8 @@ def _export_folder(path: str) -> Path:
     return target
 
 
-def _tokenizer_if_any(config: Config) -> PreparedTokenizer | None:
+def tokenizer_if_any(config: Config) -> PreparedTokenizer | None:
+    """Returns the tokenizer that the keys name or that the weights come with. Weights may have none."""
     run = RunFolder.holding(config.checkpoint.load_parameters_path)
     is_saved_with_run = run and run.tokenizer.exists()
     if not is_saved_with_run and not tokenizer.is_named(config.tokenizer):

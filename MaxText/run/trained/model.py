@@ -100,7 +100,7 @@ class LoadedModel:
         max_new_tokens: int | None,
         on_text: Callable[[str], None] = lambda text: None,
     ) -> list[str]:
-        """Returns one completion for each prompt. Without `max_new_tokens`, the length keys set the limit."""
+        """Returns one completion for each prompt. Without `max_new_tokens`, the keys set the limit."""
         encoded = [self.encode(prompt) for prompt in prompts]
         if not encoded:
             return []
@@ -118,7 +118,9 @@ class LoadedModel:
 
 
 def _new_tokens_by_keys(config: Config, longest_prompt: int) -> int:
-    """Returns MaxText's number of new tokens: one from the prefill, and one for each position after the prompt's."""
+    """Returns `max_new_tokens`, or else MaxText's number: one from the prefill, and one for each later position."""
+    if config.decode.max_new_tokens != -1:
+        return config.decode.max_new_tokens
     prefill_length = config.decode.max_prefill_predict_length
     total_length = config.batch.max_target_length
     if not longest_prompt <= prefill_length <= total_length:

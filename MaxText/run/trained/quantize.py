@@ -21,6 +21,8 @@ def params_for_inference(config: Config, model: Transformer) -> Tree:
     keys = config.quantization
     path = config.checkpoint.load_parameters_path
     if keys.checkpoint_is_quantized:
+        if config.checkpoint.use_ema:
+            raise Refusal("use_ema=true, but quantized weights hold no average. Give it when they are quantized.")
         return _read_quantized(path, model)
     run = RunFolder.holding(path)
     if run and run.saved_keys().get("checkpoint_is_quantized"):

@@ -1,0 +1,17 @@
+"""Write the mean of several checkpoints' weights as the parameters of a new run.
+
+maxloom average run_name=mean 'average_checkpoints=[runs/demo/checkpoints/800,runs/demo/checkpoints/900]'
+
+They are added in float32, a tensor at a time. The new run opens in eval, decode and export as any other.
+"""
+
+from MaxText.checkpoint.quiet import mute_echoes_of_failed_writes
+from MaxText.pyconfig import Request
+from MaxText.run.trained.average import average
+
+MAIN_KEYS = ("average_checkpoints", "run_name", "base_output_directory", "use_ema", "weight_dtype")
+
+
+def run(request: Request) -> None:
+    mute_echoes_of_failed_writes()
+    average(request)

@@ -1,0 +1,91 @@
+"""A run as a row of jobs, one for each phase."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from MaxText import console
+from MaxText.data.batch import BatchPlan
+from MaxText.errors import Refusal
+from MaxText.pyconfig import Config, phases
+from MaxText.pyconfig.phases import Phase
+from MaxText.run.job import Job, batch_plan, build_job, count_steps
+
+
+def build_jobs(config: Config, devices: Sequence[Any], packed: bool = True) -> list[Job]:
+    """Returns a job for each phase that the run reaches. Their states all have the same layout."""
+    reached, _, steps = plan_phases(config, len(devices))
+    jobs = []
+    for phase in reached:
+        try:
+            job = build_job(phase.config, devices, packed, steps=steps)
+        except Refusal as refusal:
+            raise of_phase(refusal, phase.start) from None
+        jobs.append(dataclasses.replace(job, start=phase.start, restarts_data=phase.restarts_data))
+    return jobs
+
+
+def plan_phases(config: Config, devices: int) -> tuple[list[Phase], list[BatchPlan], int]:
+    """Returns the phases that the run reaches, their batches, and the number of steps in the whole run."""
+    every = phases.resolve(config, devices)
+    plans = []
+    for phase in every:
+        try:
+            plans.append(batch_plan(phase.config, devices))
+        except Refusal as refusal:
+            raise of_phase(refusal, phase.start) from None
+    steps = count_steps(config, plans[0], {phase.start: plan for phase, plan in zip(every[1:], plans[1:], strict=True)})
+    reached = [phase for phase in every if phase.start < steps]
+    return reached, plans[: len(reached)], steps
+
+
+def check_all_are_reached(config: Config, steps: int) -> None:
+    """Refuses a phase after the run's end, unless `steps` merely stops a longer schedule early."""
+    optimizer = config.optimizer
+    for entry in config.phases.phases:
+        if entry.start_step < steps:
+            continue
+        if entry.start_step >= optimizer.learning_rate_schedule_steps and optimizer.lr_schedule_type != "constant":
+            raise Refusal(
+                f"phases has start_step {entry.start_step}, but the run ends after {steps} steps. Remove the phase or "
+                "raise steps. To stop a longer run early, give its length as learning_rate_schedule_steps."
+            )
+        console.say(f"note: the run stops after {steps} steps, before the phase at step {entry.start_step}.")
+
+
+def index_at(jobs: Sequence[Job], step: int) -> int:
+    """Returns which of the jobs a step belongs to."""
+    return max(index for index, job in enumerate(jobs) if job.start <= max(step, 0))
+
+
+def describe(jobs: Sequence[Job]) -> None:
+    """Prints the first job, and what each later phase changes."""
+    jobs[0].describe()
+    for index in range(1, len(jobs)):
+        console.say(f"phase {index}, from step {jobs[index].start}: {changes(jobs[index - 1], jobs[index])}")
+
+
+def changes(before: Job, job: Job) -> str:
+    """Returns the keys in which a phase differs from the one before it, as text."""
+    old = before.config.flat()
+    words = [
+        f"{key}={value}" for key, value in job.config.flat().items() if value != old[key] and key != "data_mixture"
+    ]
+    if job.config.data.data_mixture != before.config.data.data_mixture:
+        weights = (f"{source.name} {source.weight:g}" for source in job.config.data.data_mixture)
+        words.append(f"data_mixture=[{', '.join(weights)}]")
+    if job.restarts_data:
+        words.append("restart_data=true")
+    return " ".join(words) or "the same keys"
+
+
+def program_of(job: Job) -> Any:
+    """Returns a value that is equal for the phases of a run that can share their compiled programs."""
+    return job.plan, job.config.positions, job.config.memory
+
+
+def of_phase(refusal: Refusal, start: int) -> Refusal:
+    """Returns the refusal, which now names its phase unless that is the first."""
+    if start:
+        refusal.args = (f"In the phase from step {start}: {refusal}",)
+    return refusal

@@ -1,0 +1,153 @@
+"""Evaluates a run, a checkpoint or a Hugging Face model, without training."""
+
+import functools
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from MaxText import console, pyconfig, storage
+from MaxText.convert import hf_carry, hf_files
+from MaxText.data.batch import Batch, Source, plan_batches
+from MaxText.data.prefetch import Prefetcher
+from MaxText.errors import Refusal
+from MaxText.evaluation.losses import LossEvaluator
+from MaxText.evaluation.pace import Pace
+from MaxText.evaluation.scoring import BatchSize
+from MaxText.evaluation.sets import mean_of_sets
+from MaxText.inference.quantized import dequantize_tree
+from MaxText.model.weights import Tree
+from MaxText.parallel import hosts, runtime
+from MaxText.pyconfig import Config, Request
+from MaxText.run import origin
+from MaxText.run.config import config_for_trained, of_sections, trained_path
+from MaxText.run.evaluation import Evaluator, Material
+from MaxText.run.execution import build_model
+from MaxText.run.folder import RunFolder
+from MaxText.run.inputs.corpora import names_eval_data, train_corpora
+from MaxText.run.inputs.loader import open_evaluation
+from MaxText.run.inputs.split import target_limit
+from MaxText.run.job import batch_sharding
+from MaxText.run.trained.export import tokenizer_if_any
+from MaxText.run.trained.quantize import params_for_inference
+from MaxText.telemetry.results import Results
+from MaxText.training.objective import NextToken
+from MaxText.training.step import Evaluated
+
+_SHORTEST_ROW = 256
+# The tokens that each device takes at once, unless the user sets a batch size. More would not be faster.
+_BATCH_TOKENS = {"cpu": 1024}
+_ACCELERATOR_BATCH_TOKENS = 8192
+_BATCH_KEYS = {"per_device_batch_size", "eval_per_device_batch_size"}
+
+
+def config_for_evaluation(request: Request) -> Config:
+    """Returns the keys of `eval`. Unless something is named to evaluate, a run is evaluated as it was in training."""
+    config = pyconfig.load(request)
+    path = trained_path(config)
+    implied: dict[str, Any] = {}
+    if source := hf_files.find(path, config.data.hf_access_token):
+        implied["max_target_length"] = hf_carry.context_length(source.config) or config.batch.max_target_length
+    elif (run := RunFolder.holding(path)) and not _names_anything(config):
+        saved = run.keys_at(path)
+        implied = of_sections(saved, "evaluation") | {"eval_output_file": ""}
+        if not saved["use_dpo"]:  # Its own data has pairs, whose loss needs the reference model.
+            implied |= of_sections(saved, "data")
+        implied |= {key: saved[key] for key in ("eval_steps", *_BATCH_KEYS)}
+    config = config_for_trained(request, implied)
+    if not _names_anything(config):
+        raise Refusal("There is nothing to evaluate. Set eval_sets, eval_tasks, eval_prompts or grain_eval_files.")
+    if config.preference.use_dpo:
+        raise Refusal("eval scores text, and use_dpo=true names pairs. Leave it out, and set eval_sets or eval_tasks.")
+    return config
+
+
+def evaluate(config: Config) -> Results:
+    """Runs every evaluation that the keys name. All is read and checked before the weights are loaded."""
+    devices = runtime.start(config.runtime)
+    for hint in config.hints():
+        console.say(f"note: {hint}")
+    # A run's accumulation and global batch play no part, and may not fit these devices.
+    one_pass = config.batch.model_copy(update={"global_batch_size": 0, "gradient_accumulation_steps": 1})
+    rows = plan_batches(one_pass, len(devices)).evaluation
+    with hosts.together():
+        hosts.from_first(_check_output, config.evaluation.eval_output_file)
+        training = train_corpora(config) if config.data.eval_holdout_fraction else []
+        tokenizer = tokenizer_if_any(config)
+        stop_ids = origin.of_weights(config, tokenizer).stop_ids(tokenizer) if tokenizer else []
+        material = Material.read(config, tokenizer, training, target_limit(config, rows), stop_ids)
+        source = open_evaluation(config, material.tokenizer, training, rows) if _names_data(config) else None
+        if material.tasks:
+            material.tasks.rehearse(config.batch.max_target_length)
+    evaluator = Evaluator(config, devices, material, _batch_size(config, devices, rows))
+    params = params_for_inference(config, build_model(config, devices))
+
+    pace = Pace()
+    of_sets = evaluator.sets(params, pace)
+    overall = _loss(config, devices, params, source, rows) if source else mean_of_sets(of_sets.metrics)
+    results = Results(overall) | of_sets | evaluator.tasks(params, pace) | evaluator.samples(params, pace)
+    results = Results({name: float(value) for name, value in results.metrics.items()}, results.samples)
+    if path := config.evaluation.eval_output_file:
+        hosts.from_first(_write, path, json.dumps(results.metrics, indent=1) + "\n")
+    return results
+
+
+def _names_data(config: Config) -> bool:
+    return names_eval_data(config) and config.data.dataset_type != "synthetic"
+
+
+def _names_anything(config: Config) -> bool:
+    keys = config.evaluation
+    return bool(keys.eval_sets or keys.eval_tasks or keys.eval_prompts or _names_data(config))
+
+
+def _batch_size(config: Config, devices: Sequence[Any], rows: int) -> BatchSize:
+    length = config.batch.max_target_length
+    if config.given & _BATCH_KEYS:
+        return BatchSize(length, _SHORTEST_ROW, rows)
+    tokens = _BATCH_TOKENS.get(devices[0].platform, _ACCELERATOR_BATCH_TOKENS)
+    return BatchSize(length, _SHORTEST_ROW, len(devices), tokens * len(devices))
+
+
+def _loss(config: Config, devices: Sequence[Any], params: Tree, source: Source, rows: int) -> dict[str, Any]:
+    """Returns `eval/avg_loss` and its kin, from rows that are packed as in training."""
+    model = build_model(config, devices, packed=source.packed)
+    objective = NextToken(model)
+
+    @jax.jit
+    def step(params: Tree, batch: Batch) -> Evaluated:
+        params = dequantize_tree(params, model.execution.dtype)
+        return Evaluated(objective.weight(batch), objective(params, {}, batch, None))
+
+    batches = functools.partial(Prefetcher, source, rows, batch_sharding(config, model, rows))
+    return LossEvaluator(functools.partial(step, params), batches, config.run.eval_steps)(Pace())
+
+
+def _check_output(path: str) -> None:
+    """An evaluation may take hours, so a file that cannot be written is refused first. Nothing is changed yet."""
+    if not path:
+        return
+    file = storage.locate(path)
+    if file.is_dir():
+        raise Refusal(f"eval_output_file={path} is a folder. Name a file.")
+    content = storage.read(file) if file.exists() else b"{}"
+    if not _holds_results(content):
+        raise Refusal(f"eval_output_file={path} exists and holds no evaluation, so it is kept. Name another file.")
+    if not file.exists():
+        _write(path, "{}")
+        file.unlink()
+
+
+def _holds_results(content: bytes) -> bool:
+    try:
+        return all(name.startswith("eval/") for name in dict(json.loads(content or b"{}")))
+    except (ValueError, TypeError):
+        return False
+
+
+def _write(path: str, text: str) -> None:
+    try:
+        storage.write(storage.locate(path), text.encode())
+    except OSError as error:
+        raise Refusal(f"eval_output_file={path} cannot be written: {storage.reason(error)}. Check the path.") from None

@@ -1,0 +1,65 @@
+"""What a run has logged, read back from its folder."""
+
+import dataclasses
+import functools
+import itertools
+from typing import Any
+
+from MaxText.telemetry.goodput import Event, Goodput
+
+TOKENS = "data/tokens"  # The tokens so far. `data/tokens/NAME` counts those of one source.
+PHASE = "learning/phase"
+
+
+@dataclasses.dataclass
+class Run:
+    """One run's metrics.jsonl, events.jsonl, config.yml and samples.jsonl."""
+
+    name: str
+    records: list[dict[str, Any]]
+    events: list[Event]
+    keys: dict[str, Any]
+    samples: list[dict[str, Any]]
+
+    @functools.cached_property
+    def goodput(self) -> Goodput:
+        return Goodput.of(self.events)
+
+    @functools.cached_property
+    def attempts(self) -> list[list[Event]]:
+        """The events of each attempt. The first of them is its start."""
+        attempts: list[list[Event]] = []
+        for event in self.events:
+            if event["event"] == "start":
+                attempts.append([])
+            if attempts:
+                attempts[-1].append(event)
+        return attempts
+
+    @property
+    def restart_steps(self) -> list[int]:
+        return [events[0]["step"] for events in self.attempts[1:]]
+
+    @property
+    def phase_steps(self) -> list[float]:
+        """The first step of each phase but the first."""
+        return [step for (_, before), (step, phase) in itertools.pairwise(self.series(PHASE)) if phase != before]
+
+    @functools.cached_property
+    def metric_names(self) -> list[str]:
+        return list(dict.fromkeys(name for record in self.records for name in record))
+
+    @functools.cached_property
+    def tokens(self) -> dict[float, float]:
+        """The tokens that had been trained on after each step. Where the data counts none, the targets are added up."""
+        if counted := self.series(TOKENS):
+            return dict(counted)
+        weights = dict(self.series("learning/total_weights"))
+        return dict(zip(weights, itertools.accumulate(weights.values()), strict=True))
+
+    def series(self, metric: str) -> list[tuple[float, float]]:
+        """Returns a metric's (step, value) pairs."""
+        return [(record["step"], record[metric]) for record in self.records if metric in record]
+
+    def total(self, metric: str) -> float:
+        return sum(value for _, value in self.series(metric))
