@@ -1,10 +1,10 @@
 """Measures maxloom beside its peers, on a quiet machine. The peers are installed on first use.
 
-  ./setup.sh python benchmarks/run.py wide deep odd moe overhead startup generate scaling tpu
+  ./setup.sh python benchmarks/run.py wide deep odd moe overhead startup generate evaluate scaling tpu
   ./setup.sh python benchmarks/run.py recipe quantized --text tinyshakespeare.txt
   ./setup.sh python benchmarks/run.py gpu-small gpu-1b
 
-$TORCH_PYTHON names a Python that already has torch and transformers.
+$TORCH_PYTHON names a Python that already has torch and transformers, and for `evaluate` lm-eval[hf].
 """
 
 import argparse
@@ -17,6 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import evaluation
 from contenders import HERE, maxloom, maxtext, program, pytorch, torch_python, with_maxloom
 from timing import Command, Run, side_by_side
 from workloads import RECIPE, SHAPES
@@ -123,6 +124,21 @@ def generate(options: argparse.Namespace) -> None:
             show(rounds, "tokens/s", lambda run, at=column: float(run.output.rpartition("rates")[2].split()[at]))
 
 
+def evaluate(options: argparse.Namespace) -> None:
+    """Whole commands, with loading and compilation, on the tasks that `evaluation.py` writes."""
+    with tempfile.TemporaryDirectory() as folder:
+        evaluation.write_tasks(Path(folder))
+        for dtype in ("float32", "bfloat16"):
+            sides = {
+                "maxloom": with_maxloom(sys.executable, *evaluation.maxloom_words(folder, dtype)),
+                "the harness's hf": program(torch_python(), *evaluation.harness_words(folder, dtype)),
+            }
+            rounds = measure(options, sides)
+            show(rounds, f"s in {dtype}", lambda run: run.seconds)
+            for name, run in rounds[0].items():
+                print(f"  {name}: {evaluation.scores(run.output)}")
+
+
 def scaling(options: argparse.Namespace) -> None:
     base = SHAPES["deep"].keys() | {"per_device_batch_size": 1, "scan_layers": True, "remat_policy": "full"}
 
@@ -145,10 +161,11 @@ def tpu(options: argparse.Namespace) -> None:
         keys = {"model_name": model, "per_device_batch_size": rows, "max_target_length": length}
         keys |= {"compile_topology": "v5e-256", "compile_topology_num_slices": 1}
         tuned = {"attention": "flash", "remat_policy": "full", "num_vocab_tiling": 8}
+        ours_too = {"dataset_type": "auto", "remat_policy": "full"}
         with tempfile.TemporaryDirectory() as folder:
             dump = f"--xla_dump_hlo_module_re=jit_train_step --xla_dump_to={folder}"
             contenders = {
-                "maxloom": maxloom(keys | {"dataset_type": "auto"}, "train_compile", XLA_FLAGS=f"{dump}/maxloom"),
+                "maxloom": maxloom(keys | ours_too, "train_compile", XLA_FLAGS=f"{dump}/maxloom"),
                 "MaxText": maxtext(keys | tuned, "train_compile", XLA_FLAGS=f"{dump}/MaxText"),
             }
             rounds = measure(options, contenders)
@@ -163,7 +180,7 @@ def tpu(options: argparse.Namespace) -> None:
 
 SUITES: dict[str, Callable[[argparse.Namespace], None]] = {
     **{name: functools.partial(speed, name=name) for name in ("wide", "deep", "odd", "moe", "gpu-small", "gpu-1b")},
-    **{suite.__name__: suite for suite in (overhead, startup, recipe, generate, scaling, tpu)},
+    **{suite.__name__: suite for suite in (overhead, startup, recipe, generate, evaluate, scaling, tpu)},
     "quantized": functools.partial(recipe, quantized=True),
 }
 
