@@ -6,6 +6,7 @@ import difflib
 import importlib
 import io
 import os
+import re
 import signal
 import sys
 import textwrap
@@ -13,8 +14,16 @@ import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from MaxText import __version__
-from MaxText.errors import COMPILER_THREAD, Interrupted, MaxloomError, Refusal
+from MaxText import __version__, console
+from MaxText.errors import (
+    COMPILER_THREAD,
+    Interrupted,
+    LostPeer,
+    MaxloomError,
+    Refusal,
+    RunFailure,
+    with_true_exit_code,
+)
 from MaxText.pyconfig import Request, requested_plugins
 from MaxText.pyconfig.files import BASE
 from MaxText.pyconfig.reference import descriptions
@@ -30,15 +39,34 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A sample must not end a command in an ASCII locale.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        _dispatch(sys.argv[1:] if arguments is None else arguments)
+        with with_true_exit_code(), _explaining_lack_of_memory():
+            _dispatch(sys.argv[1:] if arguments is None else arguments)
     except MaxloomError as error:
-        print(f"error: {error}", file=sys.stderr)
+        console.fail(str(error))
+        if isinstance(error, LostPeer):  # At its exit, JAX would wait for that peer, and then abort.
+            os._exit(error.exit_code)
         return error.exit_code
+    except BrokenPipeError:
+        console.say("")  # This finds the pipe closed, and drops what is still buffered for it.
+        return RunFailure.exit_code
     except Interrupted as interruption:
         return _without_waiting(interruption.exit_code)
     except KeyboardInterrupt:
         return _without_waiting(128 + signal.SIGINT)
     return 0
+
+
+@contextlib.contextmanager
+def _explaining_lack_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError, OSError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0][:300]
+        is_lack = isinstance(error, MemoryError) or re.search(r"(?i)out of memory|cannot allocate memory", reason)
+        if isinstance(error, MaxloomError) or not is_lack:
+            raise
+        advice = "Lower the batch, the length or shuffle_buffer_size, or give the process more. Checkpoints are intact."
+        raise RunFailure(f"There is too little memory{': ' if reason else '.'}{reason}\n{advice}") from None
 
 
 def _without_waiting(exit_code: int) -> int:

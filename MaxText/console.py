@@ -1,13 +1,16 @@
 """Messages for the person who watches a command."""
 
 import datetime
+import errno
 import json
+import os
 import sys
-from typing import Any
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
 _muted = False
+_closed_streams = 0
 _said: set[str] = set()
 
 
@@ -17,16 +20,25 @@ def mute() -> None:
     _muted = True
 
 
+def closed_streams() -> int:
+    """Returns how often one of this process's outputs has turned out to have no reader any more."""
+    return _closed_streams
+
+
 def say(message: str) -> None:
     """Prints a line to standard output, above the progress bar if there is one."""
     if not _muted:
-        tqdm.write(message, file=sys.stdout)
-        sys.stdout.flush()
+        _write(message, sys.stdout)
 
 
 def warn(message: str) -> None:
     """Prints a warning to standard error, on every host."""
-    tqdm.write(f"warning: {message}", file=sys.stderr)
+    _write(f"warning: {message}", sys.stderr)
+
+
+def fail(message: str) -> None:
+    """Prints why a command ends to standard error, on every host."""
+    _write(f"error: {message}", sys.stderr)
 
 
 def warn_once(message: str) -> None:
@@ -40,5 +52,17 @@ def structured(severity: str, message: str, **fields: Any) -> None:
     """Prints one JSON line, with the field names that GKE's log agent turns into a Cloud Logging entry."""
     now = datetime.datetime.now(datetime.UTC).isoformat()
     line = json.dumps({"severity": severity, "message": message, "time": now} | fields)
-    tqdm.write(line + "\n", file=sys.stdout, end="")  # In one write, so that no other thread's text splits it.
-    sys.stdout.flush()
+    _write(line, sys.stdout)
+
+
+def _write(line: str, stream: TextIO) -> None:
+    global _closed_streams
+    try:
+        tqdm.write(line + "\n", file=stream, end="")  # In one write, so that no other thread's text splits it.
+        stream.flush()
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.EIO):  # The second is a terminal that has been hung up.
+            raise
+        _closed_streams += 1
+        with open(os.devnull, "w") as nowhere:  # What is still buffered would fail again at exit.
+            os.dup2(nowhere.fileno(), stream.fileno())

@@ -1,6 +1,16 @@
 """Failures that reach the user as a short message and an exit code."""
 
+import contextlib
+import errno
+import re
+from collections.abc import Iterator
+
 COMPILER_THREAD = "compiler"  # The name of the thread that a signal cannot stop, and so must not wait for.
+_PASSING_ERRNOS = {errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ENETDOWN, errno.ENETUNREACH}
+_PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
+# TensorStore tells the kind of a fault in its text alone, and the HTTP libraries' classes share no base.
+_PASSING_TEXT = re.compile(r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|Service Unavailable)\b|retry attempts failed")
+_PASSING_CLASS = re.compile(r"Timeout|ClientConnect|ClientPayloadError|ServerDisconnected|RemoteProtocolError")
 
 
 class MaxloomError(Exception):
@@ -10,17 +20,21 @@ class MaxloomError(Exception):
 
 
 class Refusal(MaxloomError, ValueError):
-    """Bad input, found before any work was done."""
+    """Bad input, found before any work was done. A restart cannot help."""
 
     exit_code = 2
 
 
 class RunFailure(MaxloomError, RuntimeError):
-    """A fault in the middle of a run."""
+    """A fault in the middle of a run, or of storage or the network. A restart may help."""
 
 
 class Divergence(RunFailure):
     """The numbers have gone bad, so the state at hand must not become the one that a restart resumes."""
+
+
+class LostPeer(RunFailure):
+    """Another host has died. Nothing that needs all hosts can be done any more, not even an orderly exit."""
 
 
 class Interrupted(SystemExit):
@@ -29,3 +43,42 @@ class Interrupted(SystemExit):
     def __init__(self, signal_number: int) -> None:
         self.exit_code = 128 + signal_number
         super().__init__(self.exit_code)
+
+
+def passing_cause(error: BaseException | None) -> BaseException | None:
+    """Returns the error, or one that led to it, if that is a fault of storage or the network which may soon be over."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        if not isinstance(error, MaxloomError) and _is_passing(error):
+            return error
+        error = error.__cause__ or error.__context__
+    return None
+
+
+@contextlib.contextmanager
+def with_true_exit_code(kind: type[Exception] = Exception) -> Iterator[None]:
+    """Turns an error of this kind that a passing fault has caused into a `RunFailure`, so that the job restarts.
+
+    Code that cannot read a file refuses it, whatever the reason. This is the one place that tells the reasons apart.
+    """
+    try:
+        yield
+    except RunFailure:
+        raise
+    except kind as error:
+        cause = passing_cause(error)
+        if cause is None:
+            raise
+        text = str(error if isinstance(error, Refusal) else cause).strip().partition("\n")[0][:400]
+        advice = "Storage or the network did not answer. Run the same command again."
+        raise RunFailure(f"{text or type(cause).__name__}\n{advice}") from cause
+
+
+def _is_passing(error: BaseException) -> bool:
+    if isinstance(error, ConnectionError | TimeoutError):
+        return not isinstance(error, BrokenPipeError) and "Offline" not in type(error).__name__
+    status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "code", None)
+    if (isinstance(status, int) and status in _PASSING_STATUSES) or getattr(error, "errno", None) in _PASSING_ERRNOS:
+        return True
+    return bool(_PASSING_CLASS.search(type(error).__name__) or _PASSING_TEXT.search(str(error)[:1000]))

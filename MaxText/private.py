@@ -34,6 +34,12 @@ def coordinator_client() -> Any:
     return find("jax._src.distributed", "global_state").client
 
 
+def coordinator_place() -> tuple[int, int]:
+    """Returns this process's rank and their number, as the coordinator knows them before any device is started."""
+    state = find("jax._src.distributed", "global_state")
+    return state.process_id, state.num_processes
+
+
 def count_tpu_chips() -> int:
     """Counts this host's TPU chips without starting them."""
     return find("jax._src.hardware_utils", "num_available_tpu_chips_and_device_id")()[0]

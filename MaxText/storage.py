@@ -1,15 +1,31 @@
 """Files on a local disk or in a bucket. This is the only module that knows the difference."""
 
+import contextlib
+import errno
 import glob
 import importlib.util
 import io
 import os
 import re
-from typing import Any, NamedTuple
+import shutil
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
+import psutil
 from etils import epath
 
-from MaxText.errors import Refusal
+from MaxText.errors import Refusal, passing_cause
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_START_BYTES = 2**16
+_REQUESTS_AT_ONCE = 32
+_CANNOT_RENAME_FOLDERS = (errno.EMFILE, errno.ENOSYS, errno.EOPNOTSUPP, errno.EXDEV)  # The first is gcsfuse's answer.
+# Of Lustre and NFS.
+_LOCAL_LOCK_OPTIONS = {"localflock", "noflock", "nolock", "local_lock=all", "local_lock=posix"}
 
 
 class FileInfo(NamedTuple):
@@ -78,7 +94,12 @@ def stat(path: str) -> FileInfo:
 
 
 def is_file(path: str) -> bool:
-    return _bucket().isfile(str(locate(path))) if is_remote(path) else os.path.isfile(path)
+    if not is_remote(path):
+        return os.path.isfile(path)
+    try:  # The library's own test would take a fault for a missing file.
+        return _bucket().info(str(locate(path)))["type"] == "file"
+    except FileNotFoundError:
+        return False
 
 
 def open_bytes(path: str) -> io.BufferedReader:
@@ -98,32 +119,82 @@ def read_range(path: str, start: int = 0, stop: int | None = None) -> bytes:
 
 
 def children(folder: epath.Path) -> list[epath.Path]:
-    return list(folder.iterdir()) if folder.is_dir() else []
+    if not is_remote(folder):
+        return list(folder.iterdir()) if folder.is_dir() else []
+    try:  # One request. epath would take a fault for an empty folder.
+        names = [name.rstrip("/") for name in _bucket().ls(str(folder), detail=False)]
+    except FileNotFoundError:
+        return []
+    return [epath.Path(f"gs://{name}") for name in dict.fromkeys(names) if f"gs://{name}" != str(folder)]
+
+
+def has_files(folder: epath.Path) -> bool:
+    """Returns whether any file lies below a folder. A hierarchical bucket keeps the folders of removed files."""
+    if not is_remote(folder):
+        return any(names for _, _, names in os.walk(folder))
+    try:
+        entries = _bucket().ls(str(folder), detail=True)
+    except FileNotFoundError:
+        return False
+    is_any_here = any(entry["type"] == "file" and not entry["name"].endswith("/") for entry in entries)
+    return is_any_here or bool(files(folder))
+
+
+def each(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """Returns `work(item)` for each item, from many threads, for work that mostly waits for storage."""
+    items = list(items)
+    if len(items) < 2:
+        return list(map(work, items))
+    with ThreadPoolExecutor(min(len(items), _REQUESTS_AT_ONCE), "storage") as pool:
+        return list(pool.map(work, items))
 
 
 def make_folder(folder: epath.Path) -> None:
-    if not is_remote(folder):  # A bucket has no folders, only names with slashes.
+    if not is_remote(folder):  # A bucket needs no folders, only names with slashes.
         folder.mkdir(parents=True, exist_ok=True)
 
 
-def move(source: epath.Path, target: epath.Path) -> None:
-    """Moves a folder. In a bucket that is a copy and a removal, and so not atomic."""
-    if is_remote(source):
-        for name in files(source):
-            _bucket().cp_file(str(source / name), str(target / name))
-        remove(source)
-    else:
+def move(source: epath.Path, target: epath.Path, last: str = "") -> None:
+    """Moves a folder. A bucket, mounted or not, moves file by file: then the file `last` arrives after all others."""
+    if not is_remote(source):
         make_folder(target.parent)
-        source.rename(target)
-        sync(target.parent)
+        try:
+            source.rename(target)
+            sync(target.parent)
+            return
+        except OSError as error:
+            if error.errno not in _CANNOT_RENAME_FOLDERS:
+                raise
+    names = files(source)
+    each(lambda name: _transfer(source / name, target / name), names.keys() - {last})
+    if last in names:
+        _transfer(source / last, target / last)
+    remove(source, first=last)
 
 
-def remove(folder: epath.Path) -> None:
+def remove(folder: epath.Path, first: str = "") -> None:
+    """Removes a folder. The file `first` goes before all others."""
+    if first and is_file(str(folder / first)):
+        (folder / first).unlink()
+    if not is_remote(folder):
+        if folder.exists():
+            folder.rmtree()
+        return
+    each(lambda name: _bucket().rm_file(str(folder / name)), files(folder))
+    with contextlib.suppress(FileNotFoundError):  # A hierarchical bucket still has the folders.
+        _bucket().rm(str(folder), recursive=True)
+
+
+def has_shared_locks(folder: epath.Path) -> bool:
+    """Returns whether a kernel's lock in this folder keeps out other machines too, as far as its mount tells."""
     if is_remote(folder):
-        for name in sorted(files(folder), reverse=True):
-            _bucket().rm_file(str(folder / name))
-    elif folder.exists():
-        folder.rmtree()
+        return False
+    path = os.path.realpath(folder)
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if Path(path).is_relative_to(mount.mountpoint)]
+    if not mounts:
+        return True
+    mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint))
+    return not mount.fstype.startswith("fuse") and _LOCAL_LOCK_OPTIONS.isdisjoint(mount.opts.split(","))
 
 
 def write(path: epath.Path, content: bytes) -> None:
@@ -148,13 +219,8 @@ def append(path: epath.Path, content: bytes, size: int) -> None:
             file.write(content)
     elif not size:
         write(path, content)
-    else:  # An object cannot grow, but the server can join two.
-        piece = path.with_name(path.name + ".tmp")
-        write(piece, content)
-        _bucket().merge(str(path), [str(path), str(piece)])
-        _bucket().rm_file(str(piece))
-        if _bucket().size(str(path)) != size + len(content):
-            write(path, read(path)[:size] + content)
+    elif not _joined_by_server(path, content) or _bucket().size(str(path)) != size + len(content):
+        write(path, read(path)[:size] + content)
 
 
 def read(path: epath.Path) -> bytes:
@@ -165,12 +231,28 @@ def read(path: epath.Path) -> bytes:
         return b""
 
 
+def check_replaceable(path: epath.Path, key: str, start: bytes) -> None:
+    """Refuses an output file that holds something else than an earlier such output, whose `start` is a pattern."""
+    if not is_file(str(path)) or not stat(str(path)).size:
+        return
+    if not re.match(start, read_range(str(path), 0, min(stat(str(path)).size, _START_BYTES)), re.DOTALL):
+        raise Refusal(f"{key}={path} exists and holds something else, so it is kept. Name another file, or remove it.")
+
+
+def upload(source: Path, target: epath.Path) -> None:
+    """Copies a local file into a bucket."""
+    _bucket().put_file(str(source), str(target))
+
+
 def sync(path: epath.Path) -> None:
     """Returns once a local file or folder would survive a power cut."""
     if not is_remote(path):
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):  # Not every mount can sync a folder.
+                raise
         finally:
             os.close(descriptor)
 
@@ -181,6 +263,36 @@ def reason(error: BaseException) -> str:
         return error.strerror
     text = re.split(r"\n| \[[\w .]+=", str(error).strip())[0] or type(error).__name__
     return text if len(text) <= 400 else f"{text[:150]} ... {text[-245:]}"
+
+
+def _transfer(source: epath.Path, target: epath.Path) -> None:
+    """Makes a file appear at `target`. In a bucket it also stays where it is."""
+    if not is_remote(source):
+        make_folder(target.parent)
+        source.rename(target)
+    elif not _is_offered(_bucket().cp_file, str(source), str(target)):
+        with open_bytes(str(source)) as reader, _bucket().open(str(target), "wb") as writer:
+            shutil.copyfileobj(reader, writer, 2**24)
+
+
+def _joined_by_server(path: epath.Path, content: bytes) -> bool:
+    """An object cannot grow, but most buckets can join two. Returns whether this one has."""
+    piece = path.with_name(path.name + ".tmp")
+    write(piece, content)
+    is_joined = _is_offered(_bucket().merge, str(path), [str(path), str(piece)])
+    _bucket().rm_file(str(piece))
+    return is_joined
+
+
+def _is_offered(operation: Callable[..., Any], *arguments: Any) -> bool:
+    """Calls an operation of the server. Returns False if the bucket lacks it: a zonal one cannot copy or join."""
+    try:
+        operation(*arguments)
+    except Exception as error:  # gcsfs raises another kind for each status.
+        if passing_cause(error) or isinstance(error, FileNotFoundError):
+            raise
+        return False
+    return True
 
 
 def _bucket() -> Any:

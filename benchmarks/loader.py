@@ -74,12 +74,12 @@ def read_an_epoch(keys: dict) -> dict:
     threading.Thread(target=watch_memory, daemon=True).start()
     started = time.process_time()
     states = []
-    for number, (_, state, metrics, ended) in enumerate(source.batches(HostShard.whole(ROWS))):  # noqa: B007
-        if ended:
+    for number, loaded in enumerate(source.batches(HostShard.whole(ROWS))):
+        if loaded.ended:
             break
         if number % 16 == 0:
-            states.append(state)
-    speed = metrics["data/tokens"] / (time.process_time() - started)
+            states.append(loaded.state)
+    speed = loaded.metrics["data/tokens"] / (time.process_time() - started)
     has_ended.set()
     added = max(memory, own_memory()) - memory_before
     return {"speed": speed, "memory": added, "state": states[len(states) // 2]}

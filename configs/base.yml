@@ -244,6 +244,8 @@ train_split: train  # The split to train on. Files take several, as train+test, 
 eval_dataset_name: c4/en:3.0.1  # tfds: evaluation set.
 eval_split: validation  # tfds and grain_eval_files: the split to evaluate on, in the same form.
 hf_path: ""  # hf: data set name, or a loader such as parquet.
+hf_name: ""  # hf: which of the data set's configurations.
+hf_revision: ""  # hf: branch, tag or commit. A run stays on the commit that this named at its start.
 hf_data_dir: ""  # hf: folder within the data set.
 hf_train_files: ""  # hf: training files.
 hf_eval_split: ""  # hf: evaluation split.
@@ -272,6 +274,7 @@ lingua_data_root: ""  # Where the lingua run's corpus is now. Empty: where its s
 enable_checkpointing: true  # Save checkpoints and resume from them.
 async_checkpointing: true  # Write them in the background.
 checkpoint_period: 10_000  # Save after each step whose number is a multiple of this, after the last, and when this many steps end with an evaluation.
+checkpoint_period_seconds: 0  # When positive, also save once this much time has passed since the last save.
 max_num_checkpoints_to_keep: 0  # When positive, older checkpoints are removed.
 load_parameters_path: ""  # Weights to start from, such as <run>/checkpoints/<n>/items. The run's own checkpoint wins.
 load_full_state_path: ""  # The same with the optimizer's state, the step and each source's place in the data.
@@ -289,7 +292,7 @@ replicator_backup_interval_minutes: 0  # Its backup period.
 
 ## Export
 force_unroll: false  # generate_param_only_checkpoint: write one entry per layer instead of stacked weights.
-export_path: ""  # Folder that export writes a Hugging Face model to.
+export_path: ""  # Folder, local or in gs://, that export writes a Hugging Face model to.
 average_checkpoints: []  # The checkpoints whose mean average writes as the run run_name.
 
 ## Guards
@@ -440,13 +443,20 @@ auto_config_memory_fraction: 0.82  # Share of device memory that a plan may fill
 auto_config_reference_batch: 0  # When positive, auto_config scales the rate by the root of global batch over this.
 
 ## Launch
+launch_backend: auto  # xpk, jobset (print a manifest) or slurm. auto: xpk if launch_cluster is set, else jobset.
 launch_cluster: ""  # XPK cluster to submit to. Empty: print a JobSet instead.
 launch_image: ""  # Container image built from the Dockerfile.
 launch_project: ""  # Google Cloud project of the cluster. Empty: gcloud's.
 launch_zone: ""  # Its zone. Empty: gcloud's.
 launch_max_restarts: 50  # Restarts of a failed or preempted job; each resumes the run.
-launch_dry_run: false  # Have XPK print the workload without submitting it.
+launch_dry_run: false  # Print XPK's workload or Slurm's script without submitting it.
 launch_compile: true  # Compile the job first, and refuse one that does not compile or fit.
+launch_grace_seconds: 300  # Time between the warning signal and the kill, in which the run saves.
+launch_env: []  # Variables for the job, as NAME=VALUE. They are readable in the manifest.
+launch_secrets: []  # Variables that are filled in on the cluster: NAME=SECRET/KEY in a JobSet, NAME=FILE under Slurm.
+launch_volumes: []  # In a JobSet, CLAIM:FOLDER mounts a persistent volume claim. For XPK, the names of attached storages.
+launch_reservation: ""  # The reservation whose machines a JobSet or a Slurm job takes.
+launch_options: []  # Further options for sbatch or xpk, such as --partition=gpu or --priority=high.
 
 ## Decoding
 prompt: I love to  # Text to continue.

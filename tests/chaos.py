@@ -4,11 +4,13 @@
 
 Half of the kills hit a run of one process, half a run of two. Every attempt is forked from this process, which has
 imported JAX but never starts it. An audit hook in the attempt follows its file operations, and sends SIGKILL at a
-drawn one, so the product needs no hook of its own.
+drawn one, so the product needs no hook of its own. Between attempts, the token cache is damaged now and then, and the
+corpus is changed for one start, which must be refused.
 """
 
 import argparse
 import collections
+import contextlib
 import gc
 import importlib
 import os
@@ -88,7 +90,7 @@ def fork(log, function):
         os._exit(code)
 
 
-def attempt(keys, processes, log, trap=None, victim=0):
+def attempt(keys, processes, log, trap=None, victim=0, exit_code=0):
     """Runs the job once. As a job controller would, ends the other process when one is killed."""
     import jax
 
@@ -105,7 +107,7 @@ def attempt(keys, processes, log, trap=None, victim=0):
         if trap and rank == 0:
             trap.arm(pids.get(victim, os.getpid()))
         code = cli.main(["train", *kit.arguments(keys | {"per_device_batch_size": kit.ROWS / processes})])
-        if code == 0:
+        if code == exit_code:
             jax.distributed.shutdown()
         return code
 
@@ -113,7 +115,7 @@ def attempt(keys, processes, log, trap=None, victim=0):
         pids[rank] = fork(log, lambda rank=rank: train(rank))
     if not trap:
         codes = [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids.values()]
-        assert not any(codes), f"exit codes {codes}; see {log}"
+        assert set(codes) == {exit_code}, f"exit codes {codes}; see {log}"
         return
     code = os.waitstatus_to_exitcode(os.waitpid(pids.pop(victim), 0)[1])
     for pid in pids.values():
@@ -121,6 +123,23 @@ def attempt(keys, processes, log, trap=None, victim=0):
         os.kill(pid, signal.SIGKILL)
         os.waitpid(pid, 0)
     assert code == -signal.SIGKILL, f"the attempt ended with {code} before the kill in {trap.phase}; see {log}"
+
+
+def damage_the_cache(folder, rng):
+    """Flips a bit in one of its files, cuts one, or removes one."""
+    path = rng.choice(sorted(path for path in folder.glob("token_cache/*/*") if path.stat().st_size))
+    content = bytearray(path.read_bytes())
+    content[rng.randrange(len(content))] ^= 1
+    path.write_bytes(rng.choice([content, content, content[: len(content) // 2], b""]))
+
+
+@contextlib.contextmanager
+def changed(corpus):
+    """Swaps one word for another of its length."""
+    content = corpus.read_bytes()
+    corpus.write_bytes(content.replace(b"warp", b"weft", 1))
+    yield
+    corpus.write_bytes(content)
 
 
 def compare(straight, killed, steps):
@@ -166,7 +185,15 @@ def main():
         attempt(straight, processes, log)
         phases = [PHASES[index % len(PHASES)] for index in range(kills)]
         rng.shuffle(phases)
-        for phase in phases:
+        faults = collections.Counter(phases)
+        for number, phase in enumerate(phases):
+            if number % 3 == 1:
+                damage_the_cache(folder, rng)
+                faults["damaged cache"] += 1
+            if number % 4 == 3 and any((folder / killed["run_name"]).glob("checkpoints/*[0-9]")):
+                with changed(folder / "corpus.jsonl"):
+                    attempt(killed | {"token_cache_dir": folder / "other_cache"}, processes, log, exit_code=2)
+                faults["changed data"] += 1
             trap = Trap(phase, rng, folder / killed["run_name"])
             attempt(killed | {"checkpoint_period": 3}, processes, log, trap, rng.randrange(processes))
         attempt(killed, processes, log)
@@ -174,7 +201,7 @@ def main():
         status = os.waitpid(fork(log, lambda runs=runs, steps=steps: compare(*runs, steps)), 0)[1]
         assert status == 0, f"the runs differ; see {log}"
         resumes = log.read_text().count("resuming at step")
-        print(f"{processes} process(es): {dict(collections.Counter(phases))}, {resumes} resumes, {steps} steps: equal")
+        print(f"{processes} process(es): {dict(faults)}, {resumes} resumes, {steps} steps: equal")
 
 
 if __name__ == "__main__":

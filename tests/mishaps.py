@@ -41,13 +41,13 @@ class Run:
 
     def train(self, exit_code=0, devices=1, **keys):
         arguments = kit.arguments(self.keys(**{"per_device_batch_size": kit.ROWS / devices} | keys))
-        with kit.on_devices(devices), _sharing_programs():
+        with kit.on_devices(devices), sharing_programs():
             assert cli.main(["train", *arguments]) == exit_code
         return self
 
     def through_api(self, **arguments):
         """Returns what `api.train` does. It takes the extensions too."""
-        with kit.on_devices(1), _sharing_programs():
+        with kit.on_devices(1), sharing_programs():
             return api.train(**self.keys(**arguments))
 
     def checkpoint(self, step):
@@ -75,7 +75,7 @@ class Run:
 
 
 @contextlib.contextmanager
-def _sharing_programs():
+def sharing_programs():
     with (
         mock.patch.object(fit, "compile_step", _compiled_once),
         mock.patch.object(Transformer, "init", _drawn_once),

@@ -4,6 +4,11 @@ Orbax's handler is used without its managers, whose barriers would leave hosts w
 """
 
 import asyncio
+import contextlib
+import glob
+import os
+import tempfile
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -52,7 +57,8 @@ class PendingWrite:
 
     def finish(self) -> None:
         """Completes the folder. One host calls this, when all have waited."""
-        self._handler.finalize(self._items)
+        with _under_a_plain_name(self._items) as items:
+            self._handler.finalize(items)
         storage.write(self._items / "commit_success.txt", b"")  # By which other programs know that it is complete.
 
 
@@ -74,6 +80,18 @@ def read(items: epath.Path, wanted: Any, single_replica: bool = False) -> Any:
         console.say("note: enable_single_replica_ckpt_restoring saves nothing here: every host has part of replica 0.")
     arguments = ocp.args.PyTreeRestore(wanted, jax.tree.map(_restore_args, wanted))
     return ocp.PyTreeCheckpointHandler().restore(items, args=arguments)
+
+
+@contextlib.contextmanager
+def _under_a_plain_name(folder: epath.Path) -> Iterator[epath.Path]:
+    """Orbax finds the hosts' parts by a glob that starts with the folder's own path, so that must be no pattern."""
+    if not glob.has_magic(str(folder)):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as parent:
+        link = epath.Path(parent) / folder.name
+        os.symlink(folder, link)
+        yield link
 
 
 def _restore_args(leaf: Any) -> Any:

@@ -1,8 +1,10 @@
 """Checksums of a checkpoint's files. The list of them is written last, so it also marks a checkpoint as complete."""
 
+import contextlib
 import functools
+import itertools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import xxhash
@@ -14,7 +16,7 @@ from MaxText.parallel import hosts
 
 FORMAT = 1
 METADATA = "about.json"  # Written first.
-_CHECKSUMS = "checksums.json"  # Written last.
+CHECKSUMS = "checksums.json"  # Written last.
 _CHUNK_BYTES = 1 << 23
 
 
@@ -41,12 +43,12 @@ class HostGroup:
 
 def is_ours(checkpoint: epath.Path) -> bool:
     """Returns whether maxloom wrote the checkpoint, or began to."""
-    return (checkpoint / METADATA).exists() or (checkpoint / _CHECKSUMS).exists()
+    return storage.is_file(str(checkpoint / METADATA)) or storage.is_file(str(checkpoint / CHECKSUMS))
 
 
 def is_complete(checkpoint: epath.Path) -> bool:
     """Returns whether maxloom has written the checkpoint to its end. It may have been damaged since."""
-    return (checkpoint / _CHECKSUMS).exists()
+    return storage.is_file(str(checkpoint / CHECKSUMS))
 
 
 def is_foreign(checkpoint: epath.Path) -> bool:
@@ -57,14 +59,17 @@ def is_foreign(checkpoint: epath.Path) -> bool:
 def write_checksums(checkpoint: epath.Path, group: HostGroup) -> None:
     """Reads back every file, and lists it with its size and checksum. That completes the checkpoint."""
     sizes = group.from_first(lambda: {name: info.size for name, info in storage.files(checkpoint).items()})
-    own_entries = {}
-    for name in group.own_files(sizes):
+
+    def describe(name: str) -> dict[str, Any]:
         storage.sync(checkpoint / name)
-        own_entries[name] = {"bytes": sizes[name], "xxh3_128": _checksum(checkpoint / name)}
+        return {"bytes": sizes[name], "xxh3_128": _checksum(checkpoint / name, sizes[name])}
+
+    own_names = group.own_files(sizes)
+    own_entries = dict(zip(own_names, storage.each(describe, own_names), strict=True))
     entries = {name: entry for part in group.gather(own_entries) for name, entry in part.items()}
     manifest = {"format": FORMAT, "files": entries}
     text = json.dumps(manifest | {"xxh3_128": _checksum_of_manifest(manifest)}, indent=1, sort_keys=True)
-    group.from_first(storage.write, checkpoint / _CHECKSUMS, text.encode())
+    group.from_first(storage.write, checkpoint / CHECKSUMS, text.encode())
 
 
 def find_damage(checkpoint: epath.Path, group: HostGroup | None = None) -> str | None:
@@ -73,56 +78,66 @@ def find_damage(checkpoint: epath.Path, group: HostGroup | None = None) -> str |
     Storage that does not answer says nothing about the checkpoint, and raises `RunFailure`.
     """
     group = group or HostGroup()
+    damage, files = group.from_first(_survey, checkpoint)
+    if damage:
+        return damage
+
+    def is_altered(name: str) -> bool:
+        size, version, checksum = files[name]
+        return _remembered_checksum(checkpoint / name, storage.FileInfo(size, version)) != checksum
+
+    own_names = group.own_files({name: size for name, (size, _, _) in files.items()})
+    with hosts.together(group.channel) if group.channel else contextlib.nullcontext(), _answering(checkpoint):
+        own_altered = list(itertools.compress(own_names, storage.each(is_altered, own_names)))
+    altered = [name for names in group.gather(own_altered) for name in names]
+    return f"{altered[0]} does not match its checksum" if altered else None
+
+
+@contextlib.contextmanager
+def _answering(checkpoint: epath.Path) -> Iterator[None]:
     try:
-        own_report = {"damage": _damage_seen_here(checkpoint, group)}
+        yield
     except OSError as error:
-        own_report = {"error": storage.reason(error)}
-    reports = group.gather(own_report)
-    errors = [report["error"] for report in reports if "error" in report]
-    if errors:
-        raise RunFailure(f"{checkpoint} cannot be read: {errors[0]}. Nothing was changed; check the storage.")
-    return next((report["damage"] for report in reports if report["damage"]), None)
+        reason = storage.reason(error)
+        raise RunFailure(f"{checkpoint} cannot be read: {reason}. Nothing was changed; check the storage.") from None
 
 
-def _damage_seen_here(checkpoint: epath.Path, group: HostGroup) -> str | None:
-    """Checks the size of every file, and the checksums of those that this host handles."""
-    present = storage.files(checkpoint)
-    if _CHECKSUMS not in present:
-        return f"it has no {_CHECKSUMS}, as if it were half-written"
+def _survey(checkpoint: epath.Path) -> tuple[str | None, dict[str, tuple[int, Any, str]]]:
+    """Returns any damage that the listing shows; and else each file's size, version and expected checksum."""
+    with _answering(checkpoint):
+        present = storage.files(checkpoint)
+        if CHECKSUMS not in present:
+            return f"it has no {CHECKSUMS}, as if it were half-written", {}
+        content = storage.read(checkpoint / CHECKSUMS)
     try:
-        manifest = dict(json.loads(storage.read(checkpoint / _CHECKSUMS)))
+        manifest = dict(json.loads(content))
     except (ValueError, TypeError):
-        return f"{_CHECKSUMS} is damaged"
+        return f"{CHECKSUMS} is damaged", {}
     stored_checksum = manifest.pop("xxh3_128", None)
     if stored_checksum != _checksum_of_manifest(manifest):
-        return f"{_CHECKSUMS} is damaged"
+        return f"{CHECKSUMS} is damaged", {}
     if manifest["format"] > FORMAT:
         raise Refusal(f"{checkpoint} has format {manifest['format']}, which a newer maxloom wrote. Upgrade maxloom.")
 
-    sizes = {name: entry["bytes"] for name, entry in manifest["files"].items()}
-    for name, size in sizes.items():
+    for name, entry in manifest["files"].items():
         if name not in present:
-            return f"{name} is missing"
-        if present[name].size != size:
-            return f"{name} has {present[name].size} bytes instead of {size}"
-    for name in group.own_files(sizes):
-        if _remembered_checksum(checkpoint / name, present[name]) != manifest["files"][name]["xxh3_128"]:
-            return f"{name} does not match its checksum"
-    return None
+            return f"{name} is missing", {}
+        if present[name].size != entry["bytes"]:
+            return f"{name} has {present[name].size} bytes instead of {entry['bytes']}", {}
+    return None, {name: (*present[name], entry["xxh3_128"]) for name, entry in manifest["files"].items()}
 
 
-def _checksum(path: epath.Path) -> str:
+def _checksum(path: epath.Path, size: int) -> str:
     digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while chunk := file.read(_CHUNK_BYTES):
-            digest.update(chunk)
+    for start in range(0, size, _CHUNK_BYTES):
+        digest.update(storage.read_range(str(path), start, min(start + _CHUNK_BYTES, size)))
     return digest.hexdigest()
 
 
 @functools.lru_cache(maxsize=1 << 14)
 def _remembered_checksum(path: epath.Path, version: storage.FileInfo) -> str:
     """Reads each version of a file once, although finding a checkpoint and restoring it both verify it."""
-    return _checksum(path)
+    return _checksum(path, version.size)
 
 
 def _checksum_of_manifest(manifest: dict[str, Any]) -> str:

@@ -26,13 +26,13 @@ _held: set[str] = set()  # This process's lock files. The kernel's lock tells pr
 def hold(run: epath.Path, on_lost: Callable[[Exception], None]) -> Iterator[None]:
     """Holds the run's folder for this process, or raises `Refusal` if a live process has it.
 
-    A disk is held by a kernel lock. A bucket, or a disk without locks, is held by a lease: `on_lost` is then called,
-    from another thread, if a restart has taken this process for dead.
+    A disk is held by a kernel lock. A bucket, or a disk whose locks do not reach other machines, is held by a lease:
+    `on_lost` is then called, from another thread, if a restart has taken this process for dead.
     """
     owner = f"process {os.getpid()} on {socket.gethostname()}"
     with contextlib.ExitStack() as stack:
         locked = False if storage.is_remote(run) else _lock_file(run, owner, stack)
-        if not locked:
+        if not locked or not storage.has_shared_locks(run):
             stack.callback(_Lease(run, owner, on_lost).release)
         yield
 

@@ -17,6 +17,7 @@ from MaxText.parallel import hosts
 from MaxText.pyconfig.sections.checkpoint import CheckpointKeys
 
 _LOCAL_KEPT = 2  # Hosts finish a save at different moments, and must still have a step in common.
+_STEPS_VOTED_AHEAD = 2
 
 
 @dataclasses.dataclass
@@ -55,6 +56,9 @@ class Checkpoints:
     ) -> None:
         self._keys = keys
         self._eval_intervals = eval_intervals
+        self._last_save_time = time.monotonic()
+        self._last_save_step: int | None = None
+        self._timed_step: int | None = None
         self._on_failure = on_failure
         self._on_event = on_event
         self._main = _Tier(Store(folder, keys), keys.checkpoint_period, keys.max_num_checkpoints_to_keep)
@@ -87,6 +91,16 @@ class Checkpoints:
         """Returns whether any store is to be saved to after this step."""
         return self._is_due_in_folder(step) or (self._local is not None and step % self._local.period == 0)
 
+    def time_is_up(self) -> bool:
+        """Returns whether `checkpoint_period_seconds` have passed on this host since the last save began."""
+        return 0 < self._keys.checkpoint_period_seconds <= time.monotonic() - self._last_save_time
+
+    def make_due(self, step: int) -> None:
+        """Has a step saved in the run's folder, since the time is up. Votes from before the last save do not count."""
+        if self._last_save_step is None or step > self._last_save_step + _STEPS_VOTED_AHEAD:
+            self._timed_step = step
+            self._last_save_step = step
+
     def save(self, step: int, due: int, contents: Contents, after: futures.Future[Any]) -> None:
         """Starts the save that has been due since step `due`. Returns once the arrays are on the host."""
         # A local checkpoint is resumed only beside one in the run's folder, so the first goes there.
@@ -118,15 +132,16 @@ class Checkpoints:
         for tier in self._tiers:
             tier.wait()
 
-    def close(self) -> None:
+    def close(self, wait: bool = True) -> None:
+        """Without `wait`, it returns although a save is under way: one that a dead host has part in never ends."""
         for tier in self._tiers:
-            tier.thread.shutdown()
+            tier.thread.shutdown(wait)
 
     def _is_due_in_folder(self, step: int) -> bool:
         """An evaluation comes one step before a checkpoint of the same period, so that state is saved as well."""
         period = self._main.period
         is_evaluated = any((step + 1) % interval == 0 for interval in self._eval_intervals)
-        return step % period == 0 or (is_evaluated and (step + 1) % period == 0)
+        return step % period == 0 or step == self._timed_step or (is_evaluated and (step + 1) % period == 0)
 
     def _start(
         self, tier: _Tier, step: int, target: epath.Path, contents: Contents, after: futures.Future[Any]
@@ -139,6 +154,9 @@ class Checkpoints:
             futures.wait([after])
 
         tier.wait()
+        if tier is self._main:
+            self._last_save_time = time.monotonic()
+            self._last_save_step = step
         if tier.store.local:
             contents = contents._replace(metadata=contents.metadata | {"layout": self._layout})
         tier.pending = tier.thread.submit(self._write, tier, step, target, contents, on_copied)

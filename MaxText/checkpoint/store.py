@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -48,6 +49,12 @@ def data_states_of(checkpoint: epath.Path) -> list[dict[str, Any]]:
     return json.loads(storage.read(checkpoint / _DATA_STATES))["hosts"]
 
 
+def check_path(folder: epath.Path) -> None:
+    """Refuses a place in a bucket whose checkpoints could be written but not read."""
+    if storage.is_remote(folder) and (found := re.search(r"[][*?#]", str(folder))):
+        raise Refusal(f"{folder} has {found[0]!r}, which a bucket's clients take for a pattern. Choose a name without.")
+
+
 class Store:
     """A folder with one checkpoint for each saved step. All hosts must make the same calls, in the same order.
 
@@ -55,6 +62,7 @@ class Store:
     """
 
     def __init__(self, folder: epath.Path, keys: CheckpointKeys, local: bool = False) -> None:
+        check_path(folder)
         self.folder = folder
         self.local = local
         self._keys = keys
@@ -148,14 +156,23 @@ class Store:
         if self.local and target.exists():
             self._discard(target)
         storage.sync(draft)
-        storage.move(draft, target)
+        if not storage.has_files(target):
+            storage.remove(target)
+        storage.move(draft, target, last=integrity.CHECKSUMS)
 
     def _discard(self, checkpoint: epath.Path) -> None:
         if not storage.is_remote(checkpoint):  # Renamed first, so that a kill leaves no half of it under a step's name.
-            checkpoint = checkpoint.rename(checkpoint.with_name(checkpoint.name + _DISCARDED))
-        storage.remove(checkpoint)
+            with contextlib.suppress(OSError):  # A mounted bucket may be unable to.
+                checkpoint = checkpoint.rename(checkpoint.with_name(checkpoint.name + _DISCARDED))
+        storage.remove(checkpoint, first=integrity.CHECKSUMS)
 
     def _set_aside(self, checkpoint: epath.Path, why: str) -> None:
+        # A bucket would have to copy it while the whole job waits, and its arrays can be of no use to anyone.
+        is_unfinished = not integrity.is_complete(checkpoint) and not storage.is_file(str(checkpoint / _DATA_STATES))
+        if storage.is_remote(checkpoint) and is_unfinished:
+            storage.remove(checkpoint)
+            console.warn(f"{checkpoint} {why}. It was removed; falling back to the checkpoint before it.")
+            return
         aside = self.free_path_aside(checkpoint.name.removesuffix(_DRAFT))
         storage.move(checkpoint, aside)
         console.warn(f"{checkpoint} {why}. It was set aside as {aside}; falling back to the checkpoint before it.")

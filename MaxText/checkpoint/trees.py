@@ -1,6 +1,7 @@
 """Reads the arrays under one `items` folder, and never a damaged one."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,7 +37,14 @@ def find_items(path: str) -> epath.Path:
 
 def saved_steps(folder: epath.Path) -> list[int]:
     """Returns the steps in a `checkpoints` folder, in rising order."""
-    return sorted(int(child.name) for child in storage.children(folder) if child.name.isdecimal())
+    numbered = [child for child in storage.children(folder) if child.name.isdecimal()]
+    is_filled = storage.each(storage.has_files, numbered)
+    return sorted(int(child.name) for child in itertools.compress(numbered, is_filled))
+
+
+def has_steps(folder: epath.Path) -> bool:
+    """Returns whether `saved_steps` would find any, with few requests."""
+    return any(storage.has_files(child) for child in storage.children(folder) if child.name.isdecimal())
 
 
 def stored_shapes(items: epath.Path, local: bool = False) -> Tree:

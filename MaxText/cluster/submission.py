@@ -3,14 +3,28 @@
 import dataclasses
 import re
 import zlib
+from pathlib import PurePosixPath
 from typing import Any
 
 from MaxText.errors import Refusal
 from MaxText.parallel.topology import Topology
 from MaxText.pyconfig.sections.cluster import LaunchKeys
 
-_SECONDS_TO_SAVE = 300
+_RESTARTED_EXIT_CODE = 1  # XPK adds those of signals by itself.
+_RAMDISK = "/dev/shm/maxloom"  # On the node, so that it outlives a pod.
+# GPUDirect's plug-ins come with scripts that set NCCL's variables. XPK mounts them, but does not run them.
+_TCPXO = "export NCCL_LIB_DIR=/usr/local/nvidia/lib64; source /usr/local/nvidia/lib64/nccl-env-profile.sh; "
+_RDMA = "source /usr/local/gib/scripts/set_nccl_env.sh; "
+_NCCL_SETUP = {"h100-mega": _TCPXO, "h200": _RDMA, "b200": _RDMA, "gb200": _RDMA}
 _GPU_PORT = "6002"
+
+
+def job_name(run_name: str) -> str:
+    """Returns the run's name in the few characters that Kubernetes takes. One that had to change gets a digest."""
+    if re.fullmatch(r"[a-z]([-a-z0-9]{0,37}[a-z0-9])?", run_name):
+        return run_name
+    readable = re.sub(r"[^a-z0-9]+", "-", f"run-{run_name.lower()}")[:30].rstrip("-")
+    return f"{readable}-{zlib.crc32(run_name.encode()):08x}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +35,7 @@ class Submission:
     command: list[str]
     topology: Topology
     keys: LaunchKeys
+    ramdisk: str = ""  # The folder of the local checkpoints, if there are any.
 
     def __post_init__(self) -> None:
         accelerator = self.topology.accelerator
@@ -31,11 +46,7 @@ class Submission:
 
     @property
     def name(self) -> str:
-        """The run's name in the few characters that Kubernetes takes. One that had to change gets a digest."""
-        if re.fullmatch(r"[a-z]([-a-z0-9]{0,37}[a-z0-9])?", self.run_name):
-            return self.run_name
-        readable = re.sub(r"[^a-z0-9]+", "-", f"run-{self.run_name.lower()}")[:30].rstrip("-")
-        return f"{readable}-{zlib.crc32(self.run_name.encode()):08x}"
+        return job_name(self.run_name)
 
     def xpk_arguments(self) -> list[str]:
         keys = self.keys
@@ -50,12 +61,15 @@ class Submission:
             **hardware,
             "docker-image": keys.launch_image,
             "max-restarts": keys.launch_max_restarts,
-            "termination-grace-period-seconds": _SECONDS_TO_SAVE,
+            "restart-on-exit-codes": _RESTARTED_EXIT_CODE,
+            "termination-grace-period-seconds": keys.launch_grace_seconds,
+            "ramdisk-directory": self.ramdisk.removeprefix("/"),
             "project": keys.launch_project,
             "zone": keys.launch_zone,
-            "command": " ".join(map(_bash_word, self.command)),
+            "command": self._shell_command(),
         }
         given = [f"--{option}={value}" for option, value in options.items() if value != ""]
+        given = [*(f"--storage={name}" for name in keys.launch_volumes), *keys.launch_options, *given]
         if keys.launch_dry_run:
             given.append("--dry-run")
         return ["workload", "create", *given]
@@ -95,6 +109,34 @@ class Submission:
         hosts = self.topology.hosts_per_slice
         return hosts if self.topology.is_tpu else hosts * self.topology.slices
 
+    def _shell_command(self) -> str:
+        """The variables go through `env`, since XPK would paste those of its own option into YAML unquoted."""
+        setup = _NCCL_SETUP.get(self.topology.kind, "") if self._hosts_per_job > 1 else ""
+        words = ["env", *self.keys.launch_env, *self.command] if self.keys.launch_env else self.command
+        return setup + " ".join(map(_bash_word, words))
+
+    def _variables(self) -> list[dict[str, Any]]:
+        variables: list[dict[str, Any]] = []
+        for name, _, value in (entry.partition("=") for entry in self.keys.launch_env):
+            variables.append({"name": name, "value": value.replace("$", "$$")})
+        for name, _, source in (entry.partition("=") for entry in self.keys.launch_secrets):
+            if not (found := re.fullmatch(r"([-a-z0-9.]+)/([-\w.]+)", source)):
+                raise Refusal(f"launch_secrets should give {name} as SECRET/KEY: a Secret's name, and a key in it.")
+            variables.append({"name": name, "valueFrom": {"secretKeyRef": {"name": found[1], "key": found[2]}}})
+        return variables
+
+    def _volumes(self) -> list[tuple[str, dict[str, Any]]]:
+        """Returns each volume's folder in the container, and its source."""
+        volumes: list[tuple[str, dict[str, Any]]] = []
+        for entry in self.keys.launch_volumes:
+            if not (found := re.fullmatch(r"([-a-z0-9.]+):(/.*)", entry)):
+                raise Refusal(f"launch_volumes has {entry!r}. Write each as CLAIM:FOLDER, such as corpus:/data.")
+            volumes.append((found[2], {"persistentVolumeClaim": {"claimName": found[1]}}))
+        is_mounted = any(PurePosixPath(self.ramdisk).is_relative_to(folder) for folder, _ in volumes)
+        if self.ramdisk and not is_mounted:
+            volumes.append((self.ramdisk, {"hostPath": {"path": _RAMDISK, "type": "DirectoryOrCreate"}}))
+        return volumes
+
     def _pod(self) -> dict[str, Any]:
         topology = self.topology
         container: dict[str, Any] = {
@@ -116,13 +158,21 @@ class Submission:
                 {"name": "NNODES", "value": str(self._hosts_per_job)},
                 {"name": "NODE_RANK", "valueFrom": index},
             ]
+        if self.keys.launch_reservation:
+            nodes["reservation-name"] = self.keys.launch_reservation
+        if variables := [*container.get("env", ()), *self._variables()]:
+            container["env"] = variables
+        volumes = {f"volume-{number}": volume for number, volume in enumerate(self._volumes())}
+        if volumes:
+            container["volumeMounts"] = [{"name": name, "mountPath": folder} for name, (folder, _) in volumes.items()]
         return {
             "restartPolicy": "Never",
-            "terminationGracePeriodSeconds": _SECONDS_TO_SAVE,
+            "terminationGracePeriodSeconds": self.keys.launch_grace_seconds,
             "hostNetwork": True,
             "dnsPolicy": "ClusterFirstWithHostNet",
             "nodeSelector": {f"cloud.google.com/{label}": value for label, value in nodes.items()},
             "containers": [container],
+            "volumes": [{"name": name} | source for name, (_, source) in volumes.items()],
         }
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from etils import epath
 
-from MaxText import console
+from MaxText import console, storage
 from MaxText.errors import Refusal
 from MaxText.inference.engine import Engine, Generation
 from MaxText.parallel import hosts
@@ -32,6 +32,10 @@ def run(request: Request) -> None:
     config = config_for_trained(request)
     keys = config.serve
     results = _metadata(keys.inference_metadata_file)
+    if path := keys.inference_microbenchmark_log_file_path:
+        storage.check_replaceable(
+            epath.Path(path), "inference_microbenchmark_log_file_path", rb'{\n.*"(prefill|generate)"'
+        )
     if keys.inference_benchmark_test:
         config = config.replace(skip_jax_distributed_system=True)
     model = LoadedModel(config)

@@ -1,23 +1,27 @@
-"""Check and compile a job, then submit it through XPK, or print it as a JobSet for kubectl.
+"""Check and compile a job, then submit it through XPK or Slurm, or print it as a JobSet for kubectl.
 
   maxloom launch recipes/llama2-7b-v5e-256 run_name=x base_output_directory=gs://BUCKET launch_image=IMAGE \\
     grain_train_files='gs://BUCKET/*.jsonl' tokenizer_path=gs://BUCKET/tokenizer.model launch_cluster=CLUSTER
+  maxloom launch recipes/llama2-7b-h100-8 run_name=x grain_train_files='/data/*.jsonl' tokenizer_path=/data/my.model \\
+    launch_backend=slurm 'launch_options=[--partition=gpu,--time=24:00:00]'
 
-Without launch_cluster, the JobSet is printed. launch_compile=false skips the compile.
+With neither launch_cluster nor launch_backend, the JobSet is printed. launch_compile=false skips the compile.
 """
 
 import contextlib
 import json
+import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import yaml
 
-from MaxText import console
-from MaxText.cluster import program
-from MaxText.cluster.submission import Submission
+from MaxText import console, storage
+from MaxText.cluster import program, slurm
+from MaxText.cluster.submission import Submission, job_name
 from MaxText.errors import Refusal, RunFailure
 from MaxText.parallel.hardware import GIB
 from MaxText.parallel.topology import Topology
@@ -32,50 +36,114 @@ MAIN_KEYS = (
     "run_name",
     "base_output_directory",
     "compile_topology",
+    "launch_backend",
     "launch_image",
     "launch_cluster",
+    "launch_options",
+    "launch_env",
+    "launch_secrets",
     "launch_compile",
 )
-_XPK_KEYS = {"launch_project", "launch_zone", "launch_dry_run"}
+# The keys that only some back ends have a use for.
+_BACKENDS_OF = {
+    "launch_cluster": ("xpk",),
+    "launch_project": ("xpk",),
+    "launch_zone": ("xpk",),
+    "launch_dry_run": ("xpk", "slurm"),
+    "launch_options": ("xpk", "slurm"),
+    "launch_image": ("xpk", "jobset"),
+    "launch_volumes": ("xpk", "jobset"),
+    "launch_secrets": ("jobset", "slurm"),
+    "launch_reservation": ("jobset", "slurm"),
+}
 
 
 def run(request: Request) -> None:
+    config = load(request)
     with contextlib.redirect_stdout(sys.stderr):  # Standard output is the manifest alone.
-        config = load(request)
         _check(config)
-        topology = Topology.from_keys(config.planning)
-        submission = Submission(config.run.run_name, _command(config), topology, config.launch)
-        xpk = shutil.which("xpk")
-        if config.launch.launch_cluster and not xpk:
-            raise Refusal("launch_cluster is set, but xpk is not on the PATH. Install it apart: pipx install xpk")
-        _try_out(config_for_planning(request), topology)
-    if not (xpk and config.launch.launch_cluster):
-        print(yaml.safe_dump(submission.jobset(), sort_keys=False, width=sys.maxsize), end="")
-    elif code := subprocess.run([xpk, *submission.xpk_arguments()], check=False).returncode:
-        raise RunFailure(f"xpk ended with exit code {code}; its own message is above.")
+        topology = Topology.from_keys(config.planning) if config.planning.compile_topology else None
+        submit = _for_slurm(config, topology) if config.launch.backend == "slurm" else _for_gke(config, topology)
+        if topology:
+            _try_out(config_for_planning(request), topology)
+        elif config.launch.launch_compile:
+            console.warn("the job is not compiled first. That needs compile_topology.")
+    submit()
+
+
+def _for_gke(config: Config, topology: Topology | None) -> Callable[[], None]:
+    """Checks the job, and returns a function that hands it over."""
+    output = config.run.base_output_directory
+    if not topology:
+        raise Refusal("launch needs compile_topology, such as v5e-256.")
+    if not config.launch.launch_image:
+        raise Refusal("launch needs launch_image, such as the image built from the Dockerfile.")
+    if "://" not in output and not output.startswith("/"):
+        raise Refusal(f"base_output_directory={output} would be lost with the container. Use a gs:// folder.")
+    if "://" not in output:
+        console.warn(f"a restart resumes only if {output} is a volume that every host shares.")
+    command = ["maxloom", "train", *_arguments(config)]
+    ramdisk = config.checkpoint.local_checkpoint_directory
+    submission = Submission(config.run.run_name, command, topology, config.launch, ramdisk)
+    if config.launch.backend == "jobset":
+        manifest = yaml.safe_dump(submission.jobset(), sort_keys=False, width=sys.maxsize)
+        return lambda: print(manifest, end="")
+    if not config.launch.launch_cluster:
+        raise Refusal("launch_backend=xpk needs launch_cluster.")
+    xpk = _program("xpk", "Install it apart: pipx install xpk")
+    return lambda: _call([xpk, *submission.xpk_arguments()])
+
+
+def _for_slurm(config: Config, topology: Topology | None) -> Callable[[], None]:
+    """As `_for_gke`. The job runs this Python in this folder, which the nodes must share."""
+    folder = RunFolder.named(config.run).path
+    command = [sys.executable, "-m", "MaxText", "train", *_arguments(config)]
+    log_folder = "" if storage.is_remote(folder) else str(folder)
+    script = slurm.script(job_name(config.run.run_name), command, topology, config.launch, log_folder)
+    if config.launch.launch_dry_run:
+        return lambda: print(script, end="")
+    sbatch = _program("sbatch", "Run this on a login node, or print the script with launch_dry_run=true.")
+
+    def submit() -> None:
+        try:
+            storage.write(folder / "slurm.sh", script.encode())
+        except OSError as error:
+            raise Refusal(
+                f"{folder} cannot be written: {storage.reason(error)}. Check base_output_directory."
+            ) from None
+        _call([sbatch], script)
+
+    return submit
+
+
+def _program(name: str, advice: str) -> str:
+    if path := shutil.which(name):
+        return path
+    raise Refusal(f"{name} is not on the PATH. {advice}")
+
+
+def _call(command: list[str], standard_input: str | None = None) -> None:
+    # The arguments have these keys already, and a job that inherited the variables too would refuse them.
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("M_")}
+    if code := subprocess.run(command, input=standard_input, text=True, env=variables, check=False).returncode:
+        raise RunFailure(f"{os.path.basename(command[0])} ended with exit code {code}; its own message is above.")
 
 
 def _check(config: Config) -> None:
     RunFolder.named(config.run)
     train_evaluation.check_keys(config)
     changed = config.changed()
-    output = config.run.base_output_directory
-    for key, example in (("compile_topology", "v5e-256"), ("launch_image", "the image built from the Dockerfile")):
-        if key not in changed:
-            raise Refusal(f"launch needs {key}, such as {example}.")
     if not changed.keys() & keys_with(Trait.NAMES_DATA):
         raise Refusal("No data is named. Set grain_train_files, or dataset_type=synthetic to time the job.")
-    if "://" not in output and not output.startswith("/"):
-        raise Refusal(f"base_output_directory={output} would be lost with the container. Use a gs:// folder.")
-    if "://" not in output:
-        console.warn(f"a restart resumes only if {output} is a volume that every host shares.")
     if config.data.hf_access_token:
         raise Refusal(
-            "hf_access_token would be readable in the manifest. Give the pods HF_TOKEN from a Secret instead."
+            "hf_access_token would be readable in the manifest. Give the job HF_TOKEN from a Secret, by launch_secrets."
         )
-    for_xpk = sorted(changed.keys() & _XPK_KEYS)
-    if for_xpk and not config.launch.launch_cluster:
-        raise Refusal(f"{for_xpk[0]} is for XPK. Set launch_cluster too, or leave it out to print the JobSet.")
+    backend = config.launch.backend
+    for key, backends in _BACKENDS_OF.items():
+        if key in changed and backend not in backends:
+            fix = "set launch_cluster" if backends[0] == "xpk" else f"set launch_backend={backends[0]}"
+            raise Refusal(f"{key} is for {' and '.join(backends)}, but this is for {backend}. Leave it out, or {fix}.")
 
 
 def _try_out(config: Config, topology: Topology) -> None:
@@ -97,7 +165,7 @@ def _try_out(config: Config, topology: Topology) -> None:
         console.warn(f"the job is not compiled first. That needs {topology.missing_compiler}")
 
 
-def _command(config: Config) -> list[str]:
+def _arguments(config: Config) -> list[str]:
     """Returns every setting as an argument, since the image has none of the user's YAML files."""
     name = config.run.model_name
     model_name = name if (ROOT / "configs" / "models" / f"{name}.yml").exists() else "default"
@@ -112,7 +180,7 @@ def _command(config: Config) -> list[str]:
     sent["model_name"] = model_name
     if path := sent.get("tokenizer_path"):
         sent["tokenizer_path"] = path.removeprefix(f"{ROOT}/")
-    return ["maxloom", "train", *(f"{key}={_as_argument(value)}" for key, value in sent.items())]
+    return [f"{key}={_as_argument(value)}" for key, value in sent.items()]
 
 
 def _as_argument(value: Any) -> str:

@@ -22,6 +22,7 @@ def run(request: Request) -> None:
     runs = [_read(folder, ambiguous=names.count(folder.path.name) > 1) for folder in folders]
     named_page = config.telemetry.report_path
     page = storage.locate(named_page) if named_page else folders[0].path / "report.html"
+    storage.check_replaceable(page, "report_path", rb"<!doctype html>.*Content-Security-Policy.*<title>")
     try:
         storage.write(page, render(runs, load(Request()).flat()).encode(errors="replace"))
     except OSError as error:
@@ -46,4 +47,4 @@ def _read(folder: RunFolder, ambiguous: bool) -> Run:
         raise Refusal(f"There is no run in {folder.path}. Check run_name, report_runs and base_output_directory.")
     name = str(folder.path) if ambiguous else folder.path.name
     records, events, samples = (read_records(folder.path / file) for file in (METRICS, EVENTS, SAMPLES))
-    return Run(name, records, events, folder.saved_keys(), samples)
+    return Run(name, records, events, folder.readable_keys(), samples)

@@ -33,7 +33,7 @@ def run(request: Request) -> None:
     jobs = jobs_without_data(config, find_target(config).devices)
     path = config.planning.compiled_trainstep_file
     if path:
-        saved_step.check_savable(jobs[0])
+        saved_step.check_savable(jobs[0], epath.Path(path))
     job, compiled = preview.compile_ahead(jobs)
     if path:
         saved_step.save_step(job, compiled, epath.Path(path))

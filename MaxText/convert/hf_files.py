@@ -4,18 +4,21 @@ import dataclasses
 import functools
 import json
 import re
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
+from etils import epath
 
-from MaxText import console, hub
+from MaxText import console, hub, storage
 from MaxText.convert import hf_config
 from MaxText.convert.hf_architectures import Architecture
-from MaxText.convert.hf_tensors import Tensors
+from MaxText.convert.hf_tensors import Tensors, WeightsFile
 from MaxText.errors import Refusal
+from MaxText.parallel import hosts
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -29,9 +32,9 @@ _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*")
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """A Hugging Face model. A file on the hub is downloaded when it is first asked for."""
+    """A Hugging Face model. A file on the hub is downloaded when it is first asked for, but not a pod's weights."""
 
-    location: str  # A folder, or hf://owner/name.
+    location: str  # A folder, on a disk or in a bucket, or hf://owner/name.
     token: str = dataclasses.field(default="", repr=False)
 
     @functools.cached_property
@@ -49,10 +52,14 @@ class Source:
         return self._json(GENERATION_CONFIG)
 
     def tensors(self) -> Tensors:
-        """Returns the model's tensors. None is read until it is asked for."""
+        """Returns the model's tensors. None is read until it is asked for. All hosts must call this together."""
         if self._file(_ADAPTER):
             console.warn_once(f"{self.location} also holds a PEFT adapter, which is not applied. Merge it first.")
-        return self._open(self._weight_map().values())
+        # A pod's hosts would each fetch the whole model, which may not even fit their disks.
+        is_alone = hosts.place()[1] == 1
+        tensors = self._open(self._weight_map().values(), may_download=is_alone)
+        tensors.are_read_together = not is_alone and any(hosts.gather(tensors.is_remote))
+        return tensors
 
     @functools.cached_property
     def _stated_config(self) -> dict[str, Any]:
@@ -71,7 +78,7 @@ class Source:
         """
         name = self._stated_config.get("transformers_weights")
         if not name:
-            name = _INDEX if not self._file(_WEIGHTS) and self._file(_INDEX) else _WEIGHTS
+            name = _INDEX if not self._has(_WEIGHTS) and self._file(_INDEX) else _WEIGHTS
         if not name.endswith(".json"):
             return {"": name}
         weight_map = (self._json(name) or {}).get("weight_map")
@@ -79,18 +86,30 @@ class Source:
             raise Refusal(f"{self.location} has no {name} with a weight_map. Fetch it again.")
         return weight_map
 
-    def _open(self, file_names: Iterable[str]) -> Tensors:
-        paths = []
+    def _open(self, file_names: Iterable[str], may_download: bool) -> Tensors:
+        files = []
         for name in sorted(set(file_names)):
-            path = self._file(name)
-            if path is None:
+            file = self._weights_file(name, may_download)
+            if file is None:
                 raise Refusal(
                     f"{self.location} has no {name}. Only safetensors files are read: "
                     "fetch it again, or save the model with save_pretrained."
                 )
-            paths.append(path)
+            files.append(file)
         quantization = self._stated_config.get("quantization_config") or {}
-        return Tensors(paths, quantization.get("weight_block_size", _FP8_BLOCK))
+        return Tensors(files, quantization.get("weight_block_size", _FP8_BLOCK))
+
+    def _has(self, name: str) -> bool:
+        return self._weights_file(name, may_download=False) is not None
+
+    def _weights_file(self, name: str, may_download: bool) -> WeightsFile | None:
+        if self._repository and not may_download:
+            found = hub.locate(self._repository, name, self.token)
+            if isinstance(found, hub.RemoteFile):
+                return WeightsFile(f"{self.location}/{name}", found.size, found.read, is_remote=True)
+            return WeightsFile.at(str(found)) if found else None
+        path = self._file(name)
+        return WeightsFile.at(str(path)) if path else None
 
     def _has_own_head(self, architecture: Architecture) -> bool:
         """Returns whether the files hold both a head and an embedding, and those differ. Only their shards are read."""
@@ -102,9 +121,9 @@ class Source:
             if not listed.keys() >= set(both):
                 return False
             file_names = [weight_map[listed[name]] for name in both]
-        if not all(map(self._file, file_names)):  # The shape alone may be wanted. Loading refuses this.
+        if not all(map(self._has, file_names)):  # The shape alone may be wanted. Loading refuses this.
             return False
-        tensors = self._open(file_names)
+        tensors = self._open(file_names, may_download=False)
         stored = architecture.usual_names(tensors.names)
         if any(name not in stored or tensors.fault(stored[name]) for name in both):
             return False
@@ -117,18 +136,23 @@ class Source:
         if path is None:
             return None
         try:
-            content = json.loads(path.read_bytes())
+            content = json.loads(storage.read(path))
         except ValueError as error:
             raise Refusal(f"{name} of {self.location} is not valid JSON: {error}.") from None
         if not isinstance(content, dict | None):
             raise Refusal(f"{name} of {self.location} should hold a JSON object.")
         return content
 
-    def _file(self, name: str) -> Path | None:
-        if not self.location.startswith("hf://"):
-            path = Path(self.location) / name
-            return path if path.is_file() else None
-        return hub.download(self.location.removeprefix("hf://").strip("/"), name, self.token)
+    def _file(self, name: str) -> epath.Path | None:
+        if self._repository:
+            copy = hub.download(self._repository, name, self.token)
+            return epath.Path(copy) if copy else None
+        path = epath.Path(self.location) / name
+        return path if storage.is_file(str(path)) else None
+
+    @property
+    def _repository(self) -> str:
+        return self.location.removeprefix("hf://").strip("/") if self.location.startswith("hf://") else ""
 
 
 def find(path: str, token: str = "") -> Source | None:
@@ -138,6 +162,9 @@ def find(path: str, token: str = "") -> Source | None:
     """
     if path.startswith("hf://"):
         return Source(path, token)
+    if storage.is_remote(path):
+        has_config = path.startswith("gs://") and storage.is_file(str(storage.locate(path) / CONFIG))
+        return Source(path.rstrip("/")) if has_config else None
     folder = Path(path).expanduser()
     if (folder / CONFIG).is_file():
         return Source(str(folder))
@@ -169,8 +196,26 @@ def write_tensors(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> No
         file_name = f"model-{index + 1:05d}-of-{len(shards):05d}.safetensors"
         (folder / str(index)).rename(folder / file_name)
         weight_map |= dict.fromkeys(names, file_name)
-    content = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
-    (folder / _INDEX).write_text(json.dumps(content, indent=2))
+    (folder / _INDEX).write_bytes(_index(weight_map, total_bytes))
+
+
+def upload_tensors(folder: epath.Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
+    """As `write_tensors`, for a bucket. That cannot rename, so the files' names do not hold their number."""
+    weight_map: dict[str, str] = {}
+    total_bytes = 0
+    for number, shard in enumerate(_shards(tensors), 1):
+        name = f"model-{number:05d}.safetensors"
+        with tempfile.TemporaryDirectory() as scratch:
+            safetensors.numpy.save_file(shard, Path(scratch, name), {"format": "pt"})
+            storage.upload(Path(scratch, name), folder / name)
+        weight_map |= dict.fromkeys(shard, name)
+        total_bytes += sum(tensor.nbytes for tensor in shard.values())
+        shard.clear()
+    storage.write(folder / _INDEX, _index(weight_map, total_bytes))
+
+
+def _index(weight_map: dict[str, str], total_bytes: int) -> bytes:
+    return json.dumps({"metadata": {"total_size": total_bytes}, "weight_map": weight_map}, indent=2).encode()
 
 
 def _shards(tensors: Iterable[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:

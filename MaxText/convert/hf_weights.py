@@ -48,7 +48,12 @@ def load_params(source: Source, model: Transformer) -> Tree:
     for link in all_links:
         links_by_path[link.path].append(link)
     shapes = trees.flat(model.abstract_params())
-    return trees.nested({path: _assemble(shapes[path], own, read_tensor) for path, own in links_by_path.items()})
+    return trees.nested(
+        {
+            path: _assemble(shapes[path], own, read_tensor, files.are_read_together)
+            for path, own in links_by_path.items()
+        }
+    )
 
 
 def tensors(params: Tree, model: Transformer, theirs: HfConfig) -> Iterator[tuple[str, np.ndarray]]:
@@ -123,8 +128,10 @@ def _check_unused(
         )
 
 
-def _assemble(wanted: jax.ShapeDtypeStruct, own_links: Sequence[Link], read_tensor: ReadTensor) -> jax.Array:
-    """Returns one of our weights. Only the tensors that this host's shards need are read, one at a time."""
+def _assemble(
+    wanted: jax.ShapeDtypeStruct, own_links: Sequence[Link], read_tensor: ReadTensor, reads_all: bool
+) -> jax.Array:
+    """Returns one of our weights, from one tensor at a time. Without `reads_all`, from those that this host needs."""
 
     def box_of(index: Any) -> Box:
         return tuple(range(size)[entry] for entry, size in zip(index, wanted.shape, strict=True))
@@ -135,7 +142,7 @@ def _assemble(wanted: jax.ShapeDtypeStruct, own_links: Sequence[Link], read_tens
         # The piece lies at one entry of some axes, such as its layer's, and spans the others.
         entries = {axis: entry for axis, entry in enumerate(link.index) if isinstance(entry, int)}
         holders = [box for box in boxes if all(entry in box[axis] for axis, entry in entries.items())]
-        if holders:
+        if holders or reads_all:
             piece = link.read(read_tensor(link.name))
             for box in holders:
                 _copy_into_shard(shards[box], box, piece, entries)

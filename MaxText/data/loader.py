@@ -13,6 +13,7 @@ from MaxText.data.batch import Batch, Batches, BatchWithState, HostShard, MixedS
 from MaxText.data.places import Handover
 from MaxText.errors import Refusal, RunFailure
 
+_REMEMBERED_TOKENS = 2**24  # Of one host's rows of streamed evaluation data. Each takes 20 bytes.
 _NEWEST_STATE_FORMAT = 2
 
 
@@ -124,14 +125,36 @@ class EvaluationLoader(Source):
     source: Source
     max_tokens: int  # 0 takes them all.
     hosts_per_reader: int = 1
+    is_streamed: bool = False
 
     def __post_init__(self) -> None:
+        self._passes: dict[HostShard, list[BatchWithState]] = {}
         self.packed = self.source.packed
         self.ends_unevenly = self.source.ends_unevenly and not self.max_tokens
 
     def batches(self, shard: HostShard, states: Sequence[State] = ()) -> Batches:
         with _failing_the_run():
-            yield from self._limited(shard) if self.max_tokens else self.source.batches(shard)
+            yield from self._remembered(shard) if self.is_streamed else self._read(shard)
+
+    def _read(self, shard: HostShard) -> Batches:
+        return self._limited(shard) if self.max_tokens else self.source.batches(shard)
+
+    def _remembered(self, shard: HostShard) -> Batches:
+        """Every host tokenizes all of a stream for its own few rows, so it keeps those for the next evaluation."""
+        if shard not in self._passes:
+            kept: list[BatchWithState] | None = []
+            with contextlib.closing(self._read(shard)) as batches:
+                for loaded in batches:
+                    if kept is not None and len(kept) * loaded.batch.inputs.size <= _REMEMBERED_TOKENS:
+                        kept.append(BatchWithState(loaded.batch, {}, {}, loaded.ended))
+                    else:
+                        kept = None
+                    if loaded.ended and kept:
+                        self._passes[shard] = kept
+                    yield loaded
+        yield from self._passes[shard]
+        while True:
+            yield self._passes[shard][-1]
 
     def _limited(self, shard: HostShard) -> Batches:
         """Every host reads the whole batch, so that all count the same targets."""

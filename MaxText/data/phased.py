@@ -42,7 +42,8 @@ class PhasedBatches:
         self._step = step
         self._gather = gather
         self._index = max(index for index, phase in enumerate(phases) if phase.start <= step)
-        self._batches = self._open(states)
+        self._states = states  # From which the current phase starts.
+        self._batches: Batches | None = None
         self._last: BatchWithState | None = None
 
     def __iter__(self) -> Self:
@@ -50,19 +51,24 @@ class PhasedBatches:
 
     def __next__(self) -> BatchWithState:
         if self._last and any(phase.start == self._step for phase in self._phases):
-            states = self._gather(self._last.state_to_save())
-            self._batches.close()
+            self._states = self._gather(self._last.state_to_save())
+            self.close()
             self._index += 1
-            self._batches = self._open(states)
-        self._last = next(self._batches)
+        self._last = next(self.open())
         self._step += 1
         if len(self._phases) == 1:
             return self._last
         return self._last._replace(metrics=self._last.metrics | {PHASE: self._index})
 
-    def close(self) -> None:
-        self._batches.close()
+    def open(self) -> Batches:
+        """Starts to read the current phase, unless that has begun."""
+        if self._batches is None:
+            phase = self._phases[self._index]
+            restarts = phase.restarts and phase.start == self._step
+            self._batches = phase.open(places.restarted(self._states) if restarts else self._states)
+        return self._batches
 
-    def _open(self, states: Sequence[State]) -> Batches:
-        phase = self._phases[self._index]
-        return phase.open(places.restarted(states) if phase.restarts and phase.start == self._step else states)
+    def close(self) -> None:
+        if self._batches is not None:
+            self._batches.close()
+            self._batches = None

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+import xxhash
 
 from MaxText.data.corpus.sample import Sampled
 from MaxText.evaluation.pace import Pace
@@ -30,6 +31,7 @@ class DocumentSet:
             self._bytes += text_bytes or 0
         self._has_loss = np.concatenate(has_loss)
         self._is_text = np.concatenate(is_text)
+        self.digest = xxhash.xxh3_64_hexdigest(np.concatenate([query.tokens for query in self._queries]).tobytes())
 
     def metrics(self, scorer: Scorer, params: Tree, pace: Pace) -> dict[str, float]:
         nats = -np.concatenate([scores.logprobs for scores in scorer(params, self._queries, pace, self.name)])

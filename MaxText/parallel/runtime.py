@@ -12,9 +12,9 @@ from typing import Any
 
 import jax
 
-from MaxText import console, private
-from MaxText.errors import Refusal
-from MaxText.parallel import compiler_flags, heap, launchers
+from MaxText import console, private, storage
+from MaxText.errors import Refusal, RunFailure, with_true_exit_code
+from MaxText.parallel import compiler_flags, gpu_shares, heap, hosts, launchers
 from MaxText.parallel.hardware import GPU_MEMORY_FRACTION
 from MaxText.pyconfig.sections.cluster import RuntimeKeys
 
@@ -41,8 +41,11 @@ def start(keys: RuntimeKeys) -> list[Any]:
     jax.config.update("jax_compilation_cache_dir", os.path.expanduser(keys.jax_cache_dir) or None)
     asked = keys.hardware.removesuffix("_multiprocess")
     tpu_chips = private.count_tpu_chips()
-    _prepare(keys, _expected_platform(asked, tpu_chips), tpu_chips)
+    platform = _expected_platform(asked, tpu_chips)
+    _prepare(keys, platform, tpu_chips)
     launchers.join(keys, tpu_chips, may_exit=not is_guest())
+    if platform == "gpu":
+        gpu_shares.choose()
     try:
         devices = jax.devices(None if asked == "auto" else asked)
     except RuntimeError as error:
@@ -50,11 +53,18 @@ def start(keys: RuntimeKeys) -> list[Any]:
             f"hardware={keys.hardware}, but JAX finds no such device: {str(error).splitlines()[0]}\n"
             "Set hardware=cpu, or install JAX for the device with ./setup.sh DEVICE=gpu or DEVICE=tpu."
         ) from None
+    if jax.process_count() > 1 and not private.coordinator_client():
+        raise Refusal(
+            f"This is one of {jax.process_count()} hosts of a pod, which cannot work together unless they join. "
+            "Leave skip_jax_distributed_system out."
+        )
     if jax.process_index():
         console.mute()
     if devices[0].platform == "cpu":
         _check_for_an_idle_gpu(asked)
         _avoid_the_cache_on_several_cpus(keys)
+    if devices[0].platform == "gpu":
+        avoid_an_unshared_cache(keys)
     return devices
 
 
@@ -66,7 +76,8 @@ def as_guest() -> Iterator[None]:
     absl_level = logging.getLogger("absl").level
     token = _is_guest.set(True)
     try:
-        with heap.left_alone(), _root_logger_left_alone(), warnings.catch_warnings():  # Imports add filters.
+        # Imports add filters for warnings.
+        with with_true_exit_code(Refusal), heap.left_alone(), _root_logger_left_alone(), warnings.catch_warnings():
             yield
     finally:
         _is_guest.reset(token)
@@ -163,4 +174,18 @@ def _avoid_the_cache_on_several_cpus(keys: RuntimeKeys) -> None:
     # only the first process caches. JAX 0.10 does not show this.
     if keys.jax_cache_dir and jax.process_count() > 1 and jax.__version_info__ >= (0, 11):
         console.say("note: jax_cache_dir is not used by several CPU processes, which it can deadlock.")
+        jax.config.update("jax_enable_compilation_cache", False)
+
+
+def avoid_an_unshared_cache(keys: RuntimeKeys) -> None:
+    """GPU hosts share the work of autotuning. One that has the program in a cache would leave the others waiting."""
+    folders = hosts.gather(keys.jax_cache_dir)
+    if len(folders) == 1 or not any(folders):
+        return
+    try:
+        is_shared = len(set(folders)) == 1 and hosts.shares(storage.locate(keys.jax_cache_dir))
+    except (OSError, RunFailure):  # The first host cannot write there.
+        is_shared = False
+    if not is_shared:
+        console.say("note: jax_cache_dir is not used, since the hosts do not share it. Name a shared folder.")
         jax.config.update("jax_enable_compilation_cache", False)

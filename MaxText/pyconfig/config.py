@@ -9,7 +9,7 @@ from typing import Any, get_type_hints
 from pydantic import TypeAdapter, ValidationError
 
 from MaxText.errors import Refusal
-from MaxText.pyconfig import plugin_keys
+from MaxText.pyconfig import limits, plugin_keys
 from MaxText.pyconfig.files import defaults
 from MaxText.pyconfig.section import Section
 from MaxText.pyconfig.sections.checkpoint import CheckpointKeys, GuardKeys
@@ -143,6 +143,7 @@ def build(keys: Mapping[str, Any], given: frozenset[str] = frozenset(), unbuilt_
     config = Config(**sections, plugin_keys=plugin_keys.values_in(keys), given=given, unbuilt_notes=unbuilt_notes)
     usual = _default_values()
     values = config.flat(secrets=True)
+    limits.check(values)
     for section in sections.values():
         for key, reason in section.refused.items():
             if values[key] != usual[key]:

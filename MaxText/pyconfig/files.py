@@ -14,10 +14,22 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 ROOT = _PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent
 CONFIGS = ROOT / "configs"
 BASE = CONFIGS / "base.yml"
+_TEXT_FIELDS = ("name", "files", "tokenizer")  # Within the entries of a list.
 
 
 class _Loader(yaml.SafeLoader):
     """YAML's safe loader, which here refuses a key that is set twice instead of keeping the last."""
+
+    key = ""  # The key whose value the text is. Empty for a file of keys.
+    keeps_text = False  # Whether a value that its key takes as text stays as typed, where YAML would see a number.
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        if self.keeps_text and self.key:
+            _keep_text(self.key, node)
+        elif self.keeps_text and isinstance(node, yaml.MappingNode):
+            for key, value in node.value:
+                _keep_text(str(key.value), value)
+        return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
@@ -32,10 +44,27 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
-def parse_yaml(content: str | bytes, origin: str) -> Any:
+def _keep_text(key: str, node: yaml.Node) -> None:
+    """Marks as text the values of a key that takes text: 1.10 is no 1.1, 12:30 no 750, and `no` is a word."""
+    if not isinstance(defaults().get(key), str | list) and key not in _TEXT_FIELDS:
+        return
+    if isinstance(node, yaml.MappingNode):  # An entry of data_mixture, eval_sets or phases.
+        for field, value in node.value:
+            _keep_text(str(field.value), value)
+    elif isinstance(node, yaml.SequenceNode):
+        for entry in node.value:
+            _keep_text(key, entry)
+    elif node.tag.endswith((":int", ":float", ":bool")):
+        node.tag = "tag:yaml.org,2002:str"
+
+
+def parse_yaml(content: str | bytes, origin: str, keeps_text: bool = False, key: str = "") -> Any:
     """Returns the value of a YAML text. PyYAML decodes bytes as UTF-8, or as UTF-16 after a byte order mark."""
     try:
-        return yaml.load(content, _Loader)
+        loader = _Loader(content)
+        loader.keeps_text = keeps_text
+        loader.key = key
+        return loader.get_single_data()
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise Refusal(f"{origin}{line} is not valid YAML: {error.problem}.") from None
@@ -50,7 +79,7 @@ def read_keys(path: Path) -> dict[str, Any]:
         content = path.read_bytes()
     except OSError as error:
         raise Refusal(f"{path} cannot be read: {error.strerror}.") from None
-    keys = parse_yaml(content, str(path))
+    keys = parse_yaml(content, str(path), keeps_text=path != BASE)
     if not isinstance(keys, dict | None):
         raise Refusal(f"{path} should hold 'key: value' lines, but holds a {type(keys).__name__}.")
     return {str(key): value for key, value in (keys or {}).items()}

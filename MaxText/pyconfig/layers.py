@@ -48,6 +48,9 @@ def load(request: Request, implied: Mapping[str, Any] | None = None) -> Config:
         given |= layer.given
 
     keys |= {key: _as_text(keys[key]) for key in OWNERS if OWNERS[key].model_fields[key].annotation is str}
+    for key, default in defaults().items():
+        if isinstance(default, list) and isinstance(keys[key], str) and key != "plugins":  # A list of one.
+            keys[key] = [keys[key]] if keys[key] else []
     if given & {aliases.WANDB_SWITCH, aliases.WANDB_NAME}:
         given.add("wandb_project")
     _settle_wandb(keys)
@@ -103,7 +106,9 @@ def _chain(path: Path, children: tuple[Path, ...] = ()) -> list[_Layer]:
     if len(keys) < _KEYS_IN_A_COPY:
         return [*ancestors, layer]
     # Whoever copies base.yml has chosen only the lines that they edited.
-    edited = {key for key, value in layer.keys.items() if key not in defaults() or value != defaults()[key]}
+    edited = {
+        key for key, value in layer.keys.items() if key not in defaults() or not same_value(key, value, defaults()[key])
+    }
     if not edited and not parent:
         return []
     return [*ancestors, dataclasses.replace(layer, given=frozenset(edited))]

@@ -5,6 +5,7 @@ import re
 from MaxText.pyconfig.aliases import RENAMED
 from MaxText.pyconfig.config import OWNERS
 from MaxText.pyconfig.files import BASE
+from MaxText.pyconfig.limits import LIMITS
 
 _KEY_LINE = re.compile(r"(\w+):(.*?)  # (.*)")
 _PREFACE = """\
@@ -21,7 +22,10 @@ Every command takes `[CONFIG] key=value...`. Later sources win:
 
 A `model_name` preset goes in just below the source that names it. Values replace whole; only a preset's
 `logical_axis_rules` merge, replacing their namesakes and moving to the end. On the command line a list is
-`key=[a,b]` or `key=a,b`.
+`key=[a,b]` or `key=a,b`, and in YAML a lone value is a list of one. Whole numbers must fit 64 bits, and others float32.
+
+A key that takes text keeps it as typed: `run_name: 1.10` is the folder `1.10`. Version 0.1.0 made that `1.1`, so
+rename such a folder to resume it.
 
 A key *works*, or is a *hint* (it has no effect in this design, and a start-up line says so), or is *refused*
 (changing it is an error).
@@ -67,6 +71,8 @@ def _table_row(key: str, default: str, meaning: str) -> str:
     if reason := section.hints.get(key) or section.refused.get(key):
         kind = "hint" if key in section.hints else "refused"
         meaning += f" *{reason[0].upper()}{reason[1:]}.*"
+    if key in LIMITS:
+        meaning += f" At most {LIMITS[key]:,}."
     shown = f"`{default.strip()}`" if default.strip() else "see `base.yml`"
     meaning = meaning.replace("<", "&lt;").replace("|", "\\|")
     return f"| `{key}` | {shown} | {kind} | {meaning} |"

@@ -43,5 +43,5 @@ def value_from_text(key: str, text: str) -> Any:
 def list_from_text(key: str, text: str) -> Any:
     """Returns the list that is written as `[a,b]` or as `a,b`."""
     if text.lstrip().startswith("["):
-        return parse_yaml(text, f"The value of {key}")
+        return parse_yaml(text, f"The value of {key}", keeps_text=True, key=key)
     return text.split(",") if text else []

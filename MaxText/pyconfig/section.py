@@ -2,11 +2,14 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from MaxText.errors import Refusal
 from MaxText.pyconfig.files import defaults
 from MaxText.pyconfig.traits import Trait, Without
+
+_LARGEST_INT = 2**63 - 1
+_LARGEST_FLOAT = 3.4e38  # What float32 holds.
 
 
 def _not_a_bool(value: Any) -> Any:
@@ -15,8 +18,15 @@ def _not_a_bool(value: Any) -> Any:
     return value
 
 
-Int = Annotated[int, BeforeValidator(_not_a_bool)]
-Float = Annotated[float, BeforeValidator(_not_a_bool), Field(allow_inf_nan=False)]
+def _fits(value: Any) -> Any:
+    limit = _LARGEST_INT if isinstance(value, int) else _LARGEST_FLOAT
+    if abs(value) > limit:
+        raise ValueError(f"should be at most {limit:.2g}")
+    return value
+
+
+Int = Annotated[int, BeforeValidator(_not_a_bool), AfterValidator(_fits)]
+Float = Annotated[float, BeforeValidator(_not_a_bool), Field(allow_inf_nan=False), AfterValidator(_fits)]
 Positive = Annotated[Int, Field(gt=0)]
 Count = Annotated[Int, Field(ge=0)]
 CountOrUnset = Annotated[Int, Field(ge=-1)]  # -1 stands for unset.

@@ -366,7 +366,7 @@ groups:
   - verdict: refused
     reason: it would change which data is read, or its order; see data_mixture and shuffle_buffer_size
     defaults: {
-      num_data_replicas_per_process: 1, data_replica_index: 0, hf_name: "",
+      num_data_replicas_per_process: 1, data_replica_index: 0,
       grain_train_mixture_config_path: "", grain_shuffle_buffer_size: 100, mmap_eod_id: 0, mmap_split_sentences: false,
       mmap_npy_split: "", olmo_index_path: "", olmo_path_remap_from: "", olmo_path_remap_to: "",
       olmo_apply_ngram_filter: true, train_shard_in_read: false, train_interleave_cycle_length: -1,

@@ -1,6 +1,8 @@
 """Runs the compiler on a job's programs, and turns what goes wrong there into messages."""
 
 import contextlib
+import contextvars
+import functools
 import os
 import re
 import shutil
@@ -22,6 +24,7 @@ from MaxText.parallel.hardware import GIB
 from MaxText.run.folder import RunFolder
 from MaxText.run.job import Job
 
+_side_job: contextvars.ContextVar[Callable[[], object] | None] = contextvars.ContextVar("side_job", default=None)
 _UNITS = {"K": 2**10, "M": 2**20, "G": GIB, "T": 2**40}
 
 
@@ -39,6 +42,18 @@ class OutOfMemory(Refusal):
 
 class CompilerError(Refusal):
     """The compiler has rejected a program for another reason than its size."""
+
+
+@contextlib.contextmanager
+def meanwhile(work: Callable[[], object]) -> Iterator[None]:
+    """Calls `work` once: as soon as the compiler runs, which leaves Python idle, or else at the end."""
+    once = functools.cache(work)
+    token = _side_job.set(once)
+    try:
+        yield
+    finally:
+        _side_job.reset(token)
+    once()
 
 
 def compile_step(job: Job) -> Any:
@@ -103,6 +118,8 @@ def _interruptibly(work: Callable[[], Any]) -> Any:
 
     thread = threading.Thread(target=run, name=COMPILER_THREAD, daemon=True)
     thread.start()
+    if side_job := _side_job.get():
+        side_job()
     while thread.is_alive():
         thread.join(0.1)  # A signal that another thread has received wakes no wait.
     return result.result()

@@ -11,7 +11,7 @@ from MaxText.plugins import extensions_of
 from MaxText.pyconfig import Config, Request, Trait, keys_with
 from MaxText.pyconfig.config import SECTIONS
 from MaxText.pyconfig.files import CONFIGS, defaults, read_keys
-from MaxText.pyconfig.phases import ROPE_KEYS
+from MaxText.pyconfig.phases import ROPE_KEYS, VARYING_KEYS
 from MaxText.run.folder import RunFolder
 from MaxText.run.inputs.loader import implied_by_data
 from MaxText.tokenizer import Tokenizer, locate
@@ -53,7 +53,8 @@ def config_for_trained(request: Request, also_implied: Mapping[str, Any] | None 
         if config.phases.phases:  # These are the keys that the run began with, and its phases have moved on from them.
             chosen_now = set() if "phases" in request.overrides else request.overrides.keys()
             first = run.saved_keys()
-            of_phase = {key: saved[key] for key in saved if saved[key] != first[key] and key not in chosen_now}
+            varying = (VARYING_KEYS & saved.keys() & first.keys()) - chosen_now
+            of_phase = {key: saved[key] for key in varying if saved[key] != first[key]}
     config = pyconfig.load(request, implied)
     return with_vocabulary(config.replace(**of_phase, load_parameters_path=path, load_full_state_path=""))
 
@@ -160,7 +161,7 @@ def _keys_from_first_start(path: str, config: Config) -> dict[str, Any]:
     if not config.run.run_name:
         return {}
     run = RunFolder.named(config.run)
-    if not trees.saved_steps(run.checkpoints) or not run.config.exists() or path not in run.saved_keys().values():
+    if not trees.has_steps(run.checkpoints) or not run.config.exists() or path not in run.saved_keys().values():
         return {}
     saved = run.saved_keys()
     keys = of_sections(saved, *ARCHITECTURE, "tokenizer") | {"max_target_length": saved["max_target_length"]}

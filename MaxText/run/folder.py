@@ -7,14 +7,16 @@ from typing import Any
 import yaml
 from etils import epath
 
-from MaxText import storage
-from MaxText.checkpoint import integrity, trees
+from MaxText import console, storage
+from MaxText.checkpoint import integrity
 from MaxText.checkpoint.store import metadata_of
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Config
 from MaxText.pyconfig.files import parse_yaml
-from MaxText.pyconfig.phases import VARYING_KEYS
 from MaxText.pyconfig.sections.run import RunKeys
+
+# Keys from all over the file, so that one which was cut short lacks some.
+_IN_EVERY_CONFIG = {"run_name", "vocab_size", "num_experts", "use_dpo", "tokenizer_path", "serve_port", "batches_file"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,19 +61,33 @@ class RunFolder:
         return self.path / "origin.json"
 
     def saved_keys(self) -> dict[str, Any]:
-        return parse_yaml(self.config.read_text(), str(self.config))
+        """Returns the keys of the latest start, as they hold for step 0."""
+        keys = self.readable_keys()
+        if keys.keys() >= _IN_EVERY_CONFIG:
+            return keys
+        if own := self.metadata_at(str(self.path)).get("keys"):
+            console.warn_once(f"{self.config} is damaged, so the keys of the newest checkpoint are used.")
+            return own
+        raise Refusal(f"{self.config} is damaged. Restore it, or write it anew by running the command that made it.")
+
+    def readable_keys(self) -> dict[str, Any]:
+        """Returns whatever keys config.yml has, which may be few or none if it is damaged."""
+        with contextlib.suppress(Refusal):
+            if isinstance(keys := parse_yaml(storage.read(self.config), str(self.config)), dict):
+                return keys
+        return {}
 
     def keys_at(self, path: str) -> dict[str, Any]:
-        """Returns the keys as they were for the checkpoint that a path names. `saved_keys` has those of step 0."""
-        own = self.metadata_at(path).get("keys", {})
-        return self.saved_keys() | {key: own[key] for key in VARYING_KEYS & own.keys()}
+        """Returns the keys of the checkpoint that a path names. A later phase or resume may have had others."""
+        return self.metadata_at(path).get("keys") or self.saved_keys()
 
     def metadata_at(self, path: str) -> dict[str, Any]:
         """Returns what a checkpoint says of the run; for the whole run, the newest. Nothing is verified yet."""
         folder = storage.locate(path)
         candidates = [folder.parent if folder.name == "items" else folder]
         if folder in (self.path, self.checkpoints):
-            candidates = [self.checkpoints / str(step) for step in reversed(trees.saved_steps(self.checkpoints))]
+            numbered = [child for child in storage.children(self.checkpoints) if child.name.isdecimal()]
+            candidates = sorted(numbered, key=lambda child: -int(child.name))
         for checkpoint in filter(integrity.is_complete, candidates):
             with contextlib.suppress(ValueError):  # The damage is reported when the checkpoint is read.
                 return metadata_of(checkpoint)

@@ -58,7 +58,7 @@ def of_weights(config: Config, encoder: Tokenizer | None) -> Origin:
 
 def keep_with_training(folder: RunFolder, config: Config, encoder: Tokenizer | None) -> None:
     """Writes a run's origin, as training changes it. Once there is a checkpoint, its first weights are not needed."""
-    has_checkpoint = bool(trees.saved_steps(folder.checkpoints))
+    has_checkpoint = trees.has_steps(folder.checkpoints)
     origin = _of_run(folder, config) if has_checkpoint and folder.config.exists() else of_weights(config, encoder)
     eos_id = encoder.eos_id if encoder and config.tokenizer.add_eos else None
     trained = _trained(origin, config.batch.max_target_length, eos_id)

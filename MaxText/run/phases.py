@@ -25,13 +25,19 @@ def build_jobs(config: Config, devices: Sequence[Any], packed: bool = True) -> l
     return jobs
 
 
-def plan_phases(config: Config, devices: int) -> tuple[list[Phase], list[BatchPlan], int]:
-    """Returns the phases that the run reaches, their batches, and the number of steps in the whole run."""
+def plan_phases(config: Config, devices: int, micro_is_open: bool = False) -> tuple[list[Phase], list[BatchPlan], int]:
+    """Returns the phases that the run reaches, their batches, and the number of steps in the whole run.
+
+    With `micro_is_open`, a `global_batch_size` need not fit the micro batch, since that is yet to be chosen.
+    """
     every = phases.resolve(config, devices)
     plans = []
     for phase in every:
+        own = phase.config
+        if micro_is_open and own.batch.global_batch_size:
+            own = own.replace(per_device_batch_size=1 / devices, gradient_accumulation_steps=1)
         try:
-            plans.append(batch_plan(phase.config, devices))
+            plans.append(batch_plan(own, devices))
         except Refusal as refusal:
             raise of_phase(refusal, phase.start) from None
     steps = count_steps(config, plans[0], {phase.start: plan for phase, plan in zip(every[1:], plans[1:], strict=True)})

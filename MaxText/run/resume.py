@@ -37,6 +37,7 @@ class Start(NamedTuple):
     data_states: list[State] = []  # One for each host that saved. Empty: the data starts at its beginning.
     eval_loss: float | None = None
     eval_pending: bool = False
+    metadata: dict[str, Any] = {}  # Of the run's own checkpoint, if it resumes one.
 
 
 def find_start(
@@ -60,6 +61,7 @@ def find_start(
         raise Refusal(f"This run holds parameters alone. Choose a new run_name, and add load_parameters_path={items}")
     changed = extensions.check_resume(job.config, job.train_step, identity, metadata)
     changed |= resume_check.check(job, identity, metadata)
+    resume_check.check_files(job.config, data[phase].corpora, metadata, changed)
     renewed = []
     if changed & {"optimizer", "opt_type", "trainable_parameters_mask"}:
         renewed.append(_OPTIMIZER)
@@ -75,7 +77,8 @@ def find_start(
     # The checkpoints after this one have the key too, so a job that is restarted does not start its data again.
     restarts = job.config.phases.restart_data and not metadata["keys"].get("restart_data")
     data_states = _data_states(job, data[phase], saved.data_states, changed, restarts)
-    return Start(state, saved.metadata["run_id"], data_states, saved.metadata["eval_loss"], saved.metadata["eval_owed"])
+    metadata = saved.metadata
+    return Start(state, metadata["run_id"], data_states, metadata["eval_loss"], metadata["eval_owed"], metadata)
 
 
 def _new_run(job: Job, data: Data) -> Start:

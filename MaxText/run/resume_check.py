@@ -1,13 +1,21 @@
 """Compares a run as it is started now with the run that wrote its checkpoint."""
 
 import difflib
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import xxhash
+
 from MaxText import console
+from MaxText.data.corpus.changes import Fingerprint
+from MaxText.data.corpus.corpus import Corpus
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Config, Trait, keys_with
+from MaxText.pyconfig.files import defaults
 from MaxText.pyconfig.phases import BATCH_SIZE_KEYS
+from MaxText.run.evaluation import Material
+from MaxText.run.inputs.loader import Data
 from MaxText.run.job import Job
 
 # Changing these is a usual part of resuming, and gets no note.
@@ -15,10 +23,19 @@ _UNREMARKABLE = {"run_name", "base_output_directory", "allow_resume_changes", "s
 # Where the content behind a key is the same as before, these further keys may differ too.
 _COVERED_BY_CONTENT = {
     "tokenizer_path": ("tokenizer_type",),
-    "hf_path": ("hf_data_dir",),
+    "hf_path": ("hf_name", "hf_revision", "hf_data_dir"),
     "grain_train_files": ("train_split", "token_file_dtype", "token_file_separator"),
     "data_mixture": ("train_split", "token_file_dtype", "token_file_separator"),
 }
+_OF_EVALUATION = (
+    "eval_steps",
+    "max_eval_tokens",
+    "eval_data_columns",
+    "eval_tasks",
+    "eval_tasks_limit",
+    "eval_tasks_num_fewshot",
+    "eval_prompts",
+)
 _MOST_CHANGES_SHOWN = 8
 
 
@@ -61,6 +78,61 @@ def check(job: Job, identity: Mapping[str, str], saved: Mapping[str, Any]) -> se
         console.say("note: changed since the checkpoint: " + "; ".join(noted))
     _warn_about_schedule(job, saved["steps"])
     return differences.keys() & guarded
+
+
+def check_files(config: Config, corpora: Sequence[Corpus], saved: Mapping[str, Any], changed: set[str]) -> None:
+    """The digest of a large corpus rests on a few of its files. This looks at every one."""
+    key = "data_mixture" if config.data.data_mixture else "grain_train_files"
+    for corpus in corpora:
+        before = saved.get("fingerprints", {}).get(corpus.name)
+        if not before or changed & {"data_mixture", "grain_train_files"}:
+            continue
+        before = Fingerprint(*before)
+        now = corpus.fingerprint
+        if (
+            now.kind == before.kind
+            and now.content != before.content
+            and key not in config.checkpoint.allow_resume_changes
+        ):
+            raise Refusal(_refusal_message(config.run.run_name, {key: f"the content of {corpus.key} has changed"}))
+        if now != before:
+            console.warn(
+                f"Files of {corpus.key} have been written or copied since the checkpoint, and are too large to be "
+                "compared whole. The run goes on from its place in them."
+            )
+
+
+def check_finished(job: Job, saved: Mapping[str, Any]) -> None:
+    """Refuses to hand out a finished run as the result of other settings of the optimizer."""
+    before = saved.get("keys", {})
+    now = job.config.flat("optimizer")
+    if changed := [f"{key}={before[key]}" for key, value in now.items() if before.get(key, value) != value]:
+        raise Refusal(
+            f"run_name={job.config.run.run_name} is finished, and was trained with {', '.join(changed)}.\n"
+            "Choose a new run_name to train with other values, or raise steps to go on with them."
+        )
+
+
+def describe_evaluation(config: Config, data: Data, material: Material) -> str:
+    """Returns a digest of all that decides what an evaluation finds in a given state."""
+    keys = {key: value for key, value in config.changed().items() if key in _OF_EVALUATION}
+    inputs = [keys, data.evaluation_digest, [(documents.name, documents.digest) for documents in material.sets]]
+    return xxhash.xxh3_64_hexdigest(json.dumps(inputs, sort_keys=True).encode())
+
+
+def evaluates_otherwise(config: Config, digest: str, saved: Mapping[str, Any]) -> bool:
+    """Returns whether the evaluation that a checkpoint holds answers another question than the keys ask now."""
+    if not saved:
+        return False
+    before = saved["keys"]
+    now = config.flat()
+    if before["eval_interval"] <= 0 < now["eval_interval"]:
+        return True
+    if "evaluated" in saved:
+        return saved["evaluated"] != digest
+    return any(
+        before.get(key, defaults()[key]) != now[key] for key in (*_OF_EVALUATION, "grain_eval_files", "eval_sets")
+    )
 
 
 def _check_plugin_keys_are_registered(config: Config, saved: Mapping[str, Any]) -> None:

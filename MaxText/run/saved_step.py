@@ -7,7 +7,7 @@ import jax
 from etils import epath
 from jax.experimental import serialize_executable
 
-from MaxText import __version__, console
+from MaxText import __version__, console, storage
 from MaxText.errors import Refusal
 from MaxText.parallel import hardware
 from MaxText.pyconfig import Trait, keys_with
@@ -20,7 +20,8 @@ _ADVICE = "Run train_compile again with the same keys, or leave compiled_trainst
 _DIFFERENCES_SHOWN = 6
 
 
-def check_savable(job: Job) -> None:
+def check_savable(job: Job, path: epath.Path) -> None:
+    storage.check_replaceable(path, "compiled_trainstep_file", rb'{"format": \d+, "packed": ')
     device = job.model.execution.layout.device
     if device.platform == "gpu" and hardware.is_described(device):
         raise Refusal(

@@ -4,6 +4,7 @@ from typing import Any
 
 from MaxText.parallel import runtime
 from MaxText.pyconfig import Config
+from MaxText.run import agreement
 from MaxText.run.inputs import lingua
 from MaxText.run.planning.auto_config import auto_configure
 
@@ -11,6 +12,7 @@ from MaxText.run.planning.auto_config import auto_configure
 def start_for_training(config: Config) -> tuple[Config, list[Any]]:
     """Joins the other processes. Returns the keys as settled for this hardware, and the devices of all hosts."""
     devices = runtime.start(config.runtime)
+    agreement.check_settings(config)
     config = lingua.fit_batch(config, len(devices))
     if config.planning.auto_config:
         config = auto_configure(config, devices)

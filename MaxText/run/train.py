@@ -9,16 +9,20 @@ from typing import Any
 import jax
 
 from MaxText import console, storage, tokenizer
-from MaxText.checkpoint import lock, trees
+from MaxText.checkpoint import lock, store, trees
 from MaxText.checkpoint.manager import Checkpoints
 from MaxText.data.batch import BatchWithState
 from MaxText.data.phased import PhaseData, PhasedBatches
 from MaxText.data.prefetch import Prefetcher
-from MaxText.errors import MaxloomError, Refusal
+from MaxText.errors import LostPeer, MaxloomError, Refusal
 from MaxText.parallel import hosts
 from MaxText.pyconfig import Config
-from MaxText.run import extensions, origin, phases, resume_check, train_evaluation
+from MaxText.run import agreement, extensions, idle_keys, origin, phases, resume_check, train_evaluation
+from MaxText.run.compile import meanwhile
+from MaxText.run.divergences import Divergences
+from MaxText.run.evaluation import Material
 from MaxText.run.folder import RunFolder
+from MaxText.run.inputs import hub_revision
 from MaxText.run.inputs.loader import Data, open_phases
 from MaxText.run.job import Job
 from MaxText.run.planning import fit, tuning
@@ -52,7 +56,7 @@ def train_run(config: Config) -> Progress:
     _check_keys(config)
     events = EventLog(config.telemetry, folder.path)
     stop = Stop()
-    with contextlib.ExitStack() as stack:
+    with hosts.noticing_lost_peers(), contextlib.ExitStack() as stack:
         watchdog = stack.enter_context(contextlib.closing(Watchdog(config.telemetry)))
         config, devices = start_for_training(config)
         jobs = phases.build_jobs(config, devices)  # Refuses a bad shape or mesh before any data is read.
@@ -69,15 +73,18 @@ def train_run(config: Config) -> Progress:
                 jobs = phases.build_jobs(config, devices, packed=False)
             material = train_evaluation.read_material(jobs, data)
             intervals = [part.interval for part in train_evaluation.RunEvaluation(jobs, data, material).parts()]
+            agreement.check_inputs(data, material)
             phases.describe(jobs)
+            idle_keys.announce(jobs[0], data[0])
             hosts.from_first(_claim, folder, config, stop, stack)
+            if config.checkpoint.enable_checkpointing:
+                agreement.check_folder_is_shared(folder)
+            divergences = Divergences(folder, jobs[0], data)
+            divergences.check()
             checkpoints = _open_checkpoints(jobs[0], folder, intervals, stop, events, stack)
             start = find_start(jobs, data, checkpoints, events.checkpoint)
-        steps = range(int(start.state.step), jobs[0].steps)
-        eval_pending = start.eval_pending and bool(intervals)
-        progress = Progress(steps.start, eval_loss=start.eval_loss, eval_pending=eval_pending)
-        has_work = bool(steps) or eval_pending
-        if not has_work or has_reached(start.eval_loss, config.run.target_eval_loss):
+        steps, progress = _work_left(jobs, data, material, start, evaluates=bool(intervals))
+        if not steps and not progress.eval_pending:
             console.say(f"The run is already finished, after {steps.start} steps.")
             return progress
 
@@ -86,22 +93,27 @@ def train_run(config: Config) -> Progress:
             reader = PhasedBatches(list(map(_reading, jobs, data)), steps.start, start.data_states, hosts.gather)
             stack.callback(reader.close)
             now = phases.index_at(jobs, steps.start)
-            jobs[now:], compiled = fit.steps_for_run(jobs[now:], folder)
+            with meanwhile(reader.open):
+                jobs[now:], compiled = fit.steps_for_run(jobs[now:], folder)
             evaluations = train_evaluation.RunEvaluation(jobs, data, material).parts()
-            callbacks = _callbacks(jobs, compiled[1:], data, evaluations, start, profiler, checkpoints)
+            descriptions = [_description(jobs[: i + 1], own, material, start) for i, own in enumerate(data)]
+            callbacks = _callbacks(jobs, compiled[1:], descriptions, evaluations, profiler, checkpoints)
             batches = _started(reader, config.run.reuse_example_batch)
             hosts.from_first(_write_settings, folder, config, jobs[now:], data[0])
-            attempt = Attempt(folder.path, start.run_id, steps, eval_pending, config.flat())
+            attempt = Attempt(folder.path, start.run_id, steps, progress.eval_pending, config.flat())
             cost = jobs[now].step_cost()
             recorder = Recorder(config.telemetry, attempt, cost, events, watchdog.feed, stop.fail, lambda: stop.evicted)
             stack.enter_context(recorder)
 
         stack.enter_context(stop.on_signals())
-        return Loop(compiled[0], batches, steps, start.state, progress, callbacks, recorder, stop).run()
+        with divergences.recording(progress), hosts.noticing_lost_peers():
+            return Loop(compiled[0], batches, steps, start.state, progress, callbacks, recorder, stop).run()
 
 
 def _check_keys(config: Config) -> None:
     resume_check.check_allowed_names(config)
+    if config.checkpoint.enable_checkpointing:
+        store.check_path(RunFolder.named(config.run).checkpoints)
     train_evaluation.check_keys(config)
     if config.checkpoint.use_ema and not config.checkpoint.load_parameters_path:
         raise Refusal(
@@ -111,12 +123,29 @@ def _check_keys(config: Config) -> None:
         raise Refusal("reuse_example_batch repeats one batch, but phases or the ramp-up change it. Keep one.")
 
 
+def _work_left(
+    jobs: Sequence[Job], data: Sequence[Data], material: Material, start: Start, evaluates: bool
+) -> tuple[range, Progress]:
+    """Returns the steps to run, and where the run stands. A finished run may still owe an evaluation on new data."""
+    config = jobs[0].config
+    done = int(start.state.step)
+    evaluated = resume_check.describe_evaluation(config, data[phases.index_at(jobs, done - 1)], material)
+    is_stale = evaluates and resume_check.evaluates_otherwise(config, evaluated, start.metadata)
+    progress = Progress(
+        done, eval_loss=start.eval_loss, eval_pending=evaluates and start.eval_pending, eval_is_stale=is_stale
+    )
+    if done < jobs[0].steps and not has_reached(start.eval_loss, config.run.target_eval_loss):
+        return range(done, jobs[0].steps), progress
+    resume_check.check_finished(jobs[0], start.metadata)
+    progress.eval_pending |= is_stale
+    return range(done, done), progress
+
+
 def _callbacks(
     jobs: Sequence[Job],
     later_steps: Sequence[Any],
-    data: Sequence[Data],
+    descriptions: Sequence[dict[str, Any]],
     evaluations: Sequence[Periodic],
-    start: Start,
     profiler: Profiler,
     checkpoints: Checkpoints | None,
 ) -> list[Callback]:
@@ -128,7 +157,6 @@ def _callbacks(
     callbacks: list[Callback] = [Profiling(profiler), Evaluation(evaluations, config.run.target_eval_loss)]
     if user_callbacks := extensions.callbacks(config):
         callbacks.append(UserCallbacks(user_callbacks))
-    descriptions = [_description(jobs[: index + 1], data[index], start) for index in range(len(jobs))]
     callbacks.append(Checkpointing(checkpoints, lambda step: descriptions[phases.index_at(jobs, step)]))
     later = {}
     for index, train_step in enumerate(later_steps, len(jobs) - len(later_steps)):
@@ -137,11 +165,13 @@ def _callbacks(
     return [*callbacks, PhaseChanges(later)]
 
 
-def _description(jobs_so_far: Sequence[Job], data: Data, start: Start) -> dict[str, Any]:
+def _description(jobs_so_far: Sequence[Job], data: Data, material: Material, start: Start) -> dict[str, Any]:
     """Returns what the checkpoints of a phase say of the run. Their keys are those that hold in that phase."""
     job = jobs_so_far[-1]
     return resume_check.describe(job, data.identity) | {
         "run_id": start.run_id,
+        "fingerprints": {corpus.name: corpus.fingerprint for corpus in data.corpora},
+        "evaluated": resume_check.describe_evaluation(job.config, data, material),
         "extensions": extensions.describe(job.config, job.train_step, data.identity),
         "longest_length": max(each.config.batch.max_target_length for each in jobs_so_far),
     }
@@ -163,7 +193,7 @@ def _claim(folder: RunFolder, config: Config, stop: Stop, stack: contextlib.Exit
     """Locks the run's folder until `stack` closes."""
     with _refusing_bad_storage(folder):
         stack.enter_context(lock.hold(folder.path, stop.evict))
-    if not config.checkpoint.enable_checkpointing and trees.saved_steps(folder.checkpoints):
+    if not config.checkpoint.enable_checkpointing and trees.has_steps(folder.checkpoints):
         raise Refusal(
             f"{folder.path} has checkpoints, and enable_checkpointing=false would overwrite their config and metrics.\n"
             "Choose another run_name."
@@ -183,7 +213,7 @@ def _open_checkpoints(
         return None
     mesh = job.model.execution.layout.mesh
     checkpoints = Checkpoints(folder.checkpoints, keys, mesh, stop.fail, events.checkpoint, eval_intervals)
-    stack.callback(checkpoints.close)
+    stack.push(lambda _, error, __: checkpoints.close(wait=not isinstance(error, LostPeer)))
     return checkpoints
 
 
@@ -197,6 +227,7 @@ def _write_settings(folder: RunFolder, config: Config, jobs: Sequence[Job], data
     with _refusing_bad_storage(folder):
         origin.keep_with_training(folder, config, data.tokenizer)
         folder.write_config(config)
+        hub_revision.keep(folder, config, data.corpora)
         tuning.keep(jobs, folder)
         if data.tokenizer:
             tokenizer.save(data.tokenizer, folder.tokenizer)

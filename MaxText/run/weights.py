@@ -8,8 +8,8 @@ from MaxText.convert import hf_config, hf_files, hf_weights, orbax_weights, voca
 from MaxText.errors import Refusal
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
-from MaxText.pyconfig import Config
-from MaxText.pyconfig.phases import ROPE_KEYS
+from MaxText.pyconfig import Config, Trait, keys_with
+from MaxText.pyconfig.config import SECTIONS
 from MaxText.run.folder import RunFolder
 
 
@@ -47,14 +47,15 @@ def initial_params(config: Config, model: Transformer) -> Tree:
 
 
 def check_keys_were_its_own(path: str) -> None:
-    """A run's keys are read from its newest checkpoint. If that is damaged, an earlier phase's may take its place."""
+    """A run's keys are read from its newest checkpoint. If that is damaged, one with other keys may take its place."""
     run = RunFolder.holding(path)
     if run is None:
         return
     items = trees.find_items(path)
     assumed = run.keys_at(path)
     own = run.keys_at(str(items))
-    if differing := sorted(key for key in ROPE_KEYS if assumed.get(key) != own.get(key)):
+    deciding = {key for name in ("model", "positions", "experts") for key in SECTIONS[name].model_fields}
+    if differing := sorted(key for key in deciding & keys_with(Trait.GUARDED) if assumed.get(key) != own.get(key)):
         raise Refusal(f"The last sound checkpoint of {path} has another {differing[0]}. Name it: {items.parent}")
 
 
@@ -63,4 +64,4 @@ def _stored_vocab_size(source: hf_files.Source | None, path: str) -> int | None:
     if source:
         return hf_config.read(source.config).keys["vocab_size"]
     run = RunFolder.holding(path)
-    return run.saved_keys()["vocab_size"] if run else None
+    return run.keys_at(path)["vocab_size"] if run else None

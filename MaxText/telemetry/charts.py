@@ -1,5 +1,6 @@
 """Line charts as inline SVG, drawn by pygal."""
 
+import re
 from collections.abc import Sequence
 from html import escape
 from typing import Any, NamedTuple
@@ -124,7 +125,9 @@ def _svg(title: str, lines: Sequence[Line], axes: Axes) -> str:
     for index, (css_class, shade) in enumerate(looks):
         for group in drawing.iterfind(f".//g[@class='series serie-{index} color-{index}']"):
             group.attrib.update({"class": f"series {css_class}", "style": f"color:{shade}"})
-    content = etree.tostring(drawing, encoding="unicode")
+    content = re.sub(
+        r"^<g [^>]*?(?= class=)", "<g", etree.tostring(drawing, encoding="unicode")
+    )  # lxml adds namespaces.
     return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">{content}</svg>'
 
 
@@ -148,9 +151,10 @@ def _value_range(values: np.ndarray) -> tuple[float, float]:
 def _logarithmic_ticks(bottom: float, top: float) -> list[dict[str, Any]]:
     """Returns a few round values between two heights, evenly spaced on a logarithmic axis."""
     heights = np.linspace(bottom, top, 2 * _LOGARITHMIC_TICKS + 1)[1::2]
-    # With one digit more than the distance between two ticks has, rounding keeps them apart and inside.
-    digits = max(int(np.ceil(-np.log10(10 ** (heights[1] - heights[0]) - 1))), 0) + 2
-    values = [float(f"{10**height:.{digits}g}") for height in heights]
+    # With one digit more than the ratio of two ticks needs, rounding keeps them apart.
+    digits = max(int(np.ceil(-np.log10(10 ** (heights[1] - heights[0]) - 1))), 0) + 1
+    rounded = {float(f"{10**height:.{digits}g}") for height in heights}
+    values = sorted(value for value in rounded if bottom <= np.log10(value) <= top)
     return [{"value": float(np.log10(value)), "label": _number(value)} for value in values]
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from MaxText.telemetry.charts import Axes, Line, chart, colour
-from MaxText.telemetry.history import TOKENS, Run
+from MaxText.telemetry.history import Run
 from MaxText.telemetry.results import EMA, is_score
 
 _OF_STEPS = {
@@ -18,6 +18,7 @@ _OF_STEPS = {
 }
 _WITHOUT_NOISE = {"learning/current_learning_rate"}
 _SMOOTHED_SHARE = 0.01  # Of a curve's points, on each side of the one that is smoothed.
+_FLAT_SHARES = 0.02
 _SWITCHES = {"tokens": "Tokens on the horizontal axis", "smooth": "Smoothing", "log": "Log scale"}
 
 STYLE = "input + label { margin: 0 1.5em 0 .3em } .charts { margin-top: 1em }\n" + "".join(
@@ -92,13 +93,14 @@ def _lines(run: Run, metric: str, shade: str, view: View) -> Iterator[Line]:
 
 
 def _shares(run: Run, view: View) -> list[Line]:
-    """Returns a line for each source of a data mixture. A run with one source has nothing to show."""
-    prefix = f"{TOKENS}/"
-    lines = []
-    for index, metric in enumerate(sorted(name for name in run.metric_names if name.startswith(prefix))):
-        shares = [(step, tokens / run.tokens[step]) for step, tokens in run.series(metric) if run.tokens.get(step)]
-        lines.append(_line(run, metric.removeprefix(prefix), colour(index), shares, view)._replace(restarts=()))
-    return lines if any(share != 1 for line in lines for _, share in line.points) else []
+    """Returns a line for each source of a data mixture, or none if the shares stay as they are."""
+    lines = [
+        _line(run, name, colour(index), shares, view)._replace(restarts=())
+        for index, (name, shares) in enumerate(run.source_shares.items())
+    ]
+    # The first batches are too few to show the weights.
+    settled = [[share for _, share in line.points[len(line.points) // 4 :]] for line in lines if line.points]
+    return lines if any(np.ptp(shares) > _FLAT_SHARES for shares in settled) else []
 
 
 def _line(run: Run, label: str, shade: str, points: Sequence[tuple[float, float]], view: View) -> Line:

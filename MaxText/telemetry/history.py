@@ -57,6 +57,18 @@ class Run:
         weights = dict(self.series("learning/total_weights"))
         return dict(zip(weights, itertools.accumulate(weights.values()), strict=True))
 
+    @functools.cached_property
+    def source_shares(self) -> dict[str, list[tuple[float, float]]]:
+        """For each source of a data mixture, its share of the tokens so far, by step."""
+        prefix = f"{TOKENS}/"
+        return {
+            name.removeprefix(prefix): [
+                (step, own / self.tokens[step]) for step, own in self.series(name) if self.tokens.get(step)
+            ]
+            for name in sorted(self.metric_names)
+            if name.startswith(prefix)
+        }
+
     def series(self, metric: str) -> list[tuple[float, float]]:
         """Returns a metric's (step, value) pairs."""
         return [(record["step"], record[metric]) for record in self.records if metric in record]

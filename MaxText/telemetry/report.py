@@ -9,7 +9,7 @@ from typing import Any
 from MaxText.telemetry import charts, curves
 from MaxText.telemetry.charts import colour, legend
 from MaxText.telemetry.goodput import USES, Event
-from MaxText.telemetry.history import Run
+from MaxText.telemetry.history import TOKENS, Run
 
 _USE_COLOURS = dict(zip(USES, map(colour, (2, 0, 4, 1, 5, 3, 7, 6)), strict=True))
 _STYLE = """
@@ -20,7 +20,7 @@ h1 { font-size: 1.5em } h2 { font-size: 1.15em; margin-top: 1.8em }
 .note { font-size: .85em; margin: .2em 0 }
 .bar { display: flex; height: 22px; margin: .2em 0 .8em; border-radius: 3px; overflow: hidden }
 .table { overflow-x: auto; margin: .6em 0 } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { text-align: left; vertical-align: top; padding: .2em 1.4em .2em 0; min-width: 4em }
+th, td { text-align: left; vertical-align: top; padding: .2em 1.4em .2em 0; min-width: 7em }
 .samples td { white-space: pre-wrap }
 tr { border-bottom: 1px solid #8883 } td:first-child { white-space: nowrap }
 """
@@ -37,7 +37,7 @@ def render(runs: Sequence[Run], defaults: dict[str, Any]) -> str:
         f"<body><h1>{title}</h1>\n{_summary(runs)}\n{_differences(runs, defaults)}<h2>Curves</h2>{curves.render(runs)}"
         '<p class="note">An upright line is a restart if it is dashed, and a new phase if it is dotted. A dashed curve '
         "is that of the weights' moving average. A ring is a value that was not finite.</p>\n"
-        f"{_evaluations(runs)}"
+        f"{_evaluations(runs)}{_sources(runs)}"
         f"<h2>Goodput</h2>{_goodput(runs)}\n<h2>Starts and restarts</h2>{_attempts(runs)}\n"
         f"<h2>Configuration</h2>{_configuration(runs, defaults)}\n</body></html>\n"
     )
@@ -76,6 +76,19 @@ def _evaluations(runs: Sequence[Run]) -> str:
     if samples:
         page += f'<div class="samples">{_table(("Run", "Step", "Prompt", "Completion"), samples)}</div>'
     return f"<h2>Latest evaluation</h2>{page}\n" if page else ""
+
+
+def _sources(runs: Sequence[Run]) -> str:
+    """Returns each source's share of all the tokens of each run."""
+    names = sorted({name for run in runs for name, shares in run.source_shares.items() if shares})
+
+    def share(run: Run, name: str) -> str:
+        """A paused source logs nothing, so its last count is taken."""
+        counts = run.series(f"{TOKENS}/{name}")
+        return f"{counts[-1][1] / max(run.tokens.values()):.1%}" if run.source_shares.get(name) else "-"
+
+    rows = [[name, *(share(run, name) for run in runs)] for name in names]
+    return f"<h2>Sources</h2>{_table(['Source', *(run.name for run in runs)], rows)}\n" if rows else ""
 
 
 def _latest(run: Run, metric: str) -> str:

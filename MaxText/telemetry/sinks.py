@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 
 from etils import epath
 
-from MaxText import storage
+from MaxText import console, storage
 from MaxText.errors import Refusal
 from MaxText.pyconfig.sections.telemetry import TelemetryKeys
 from MaxText.telemetry.files import METRICS, SAMPLES, GrowingFile, parse_lines
@@ -58,6 +58,8 @@ def open_sinks(keys: TelemetryKeys, attempt: Attempt, stack: contextlib.ExitStac
     """Returns the sinks that the keys ask for. Those that need closing are put on `stack`."""
     # W&B is opened first, since it may refuse, and opening a file drops the records that this attempt will repeat.
     wandb = WandbSink(keys.wandb_project, attempt, stack) if keys.wandb_project else None
+    if keys.metrics_file:
+        _make_room(storage.locate(keys.metrics_file), attempt)
     paths = {storage.locate(path) for path in (attempt.folder / METRICS, keys.metrics_file) if path}
     sinks: list[Sink] = [JsonLinesSink(path, attempt) for path in paths]
     if attempt.keys.get("eval_prompts") or (attempt.folder / SAMPLES).exists():
@@ -179,6 +181,21 @@ class WandbSink:
     def write(self, entries: Sequence[Entry]) -> None:
         for entry in entries:
             self._run.log(entry.record | {"step": entry.step})
+
+
+def _make_room(path: epath.Path, attempt: Attempt) -> None:
+    """Refuses a `metrics_file` that holds no metrics. Those of another run are kept under that run's name."""
+    storage.check_replaceable(path, "metrics_file", rb'[^\n]*"step": [\d.]+, "run_name": ')
+    if not storage.is_file(str(path)):
+        return
+    content = storage.read(path)
+    first_line, first = next(parse_lines(content, path), (b"", {}))
+    name = first.get("run_name", attempt.folder.name)
+    if name != attempt.folder.name and not storage.read(attempt.folder / METRICS).startswith(first_line):
+        kept = path.with_name(f"{path.name}.{str(name).replace('/', '-')}")
+        storage.write(kept, content)
+        storage.write(path, b"")
+        console.warn(f"metrics_file={path} held the metrics of the run {name}. They are now in {kept}.")
 
 
 def _json_lines(entries: Sequence[Entry], run_name: str) -> bytes:

@@ -78,7 +78,7 @@ class Evaluation(Callback):
 
     def on_start(self, loop: Loop) -> None:
         for part in self.parts:
-            part.done_at = loop.progress.steps
+            part.done_at = None if loop.progress.eval_is_stale else loop.progress.steps
         if loop.progress.eval_pending:
             self._run(loop, self._due(loop, loop.progress.steps - 1) or self.parts)
 
@@ -136,6 +136,15 @@ class Checkpointing(Callback):
     checkpoints: Checkpoints | None  # None: nothing is saved.
     metadata: Callable[[int], dict[str, Any]]  # Gives what is saved with the checkpoint of a step.
     _due_since: int | None = None  # The step whose save has been put off.
+
+    def on_start(self, loop: Loop) -> None:
+        if self.checkpoints:
+            loop.stop.wants_save = self.checkpoints.time_is_up
+
+    def around_dispatch(self, loop: Loop, step: int) -> contextlib.AbstractContextManager[None]:
+        if self.checkpoints and loop.stop.save_is_due:  # The hosts' clocks differ, so they have voted on it.
+            self.checkpoints.make_due(step)
+        return contextlib.nullcontext()
 
     def needs_state(self, loop: Loop, step: int) -> bool:
         return self.checkpoints is not None and (self._due_since is not None or self.checkpoints.is_due(step))

@@ -27,6 +27,7 @@ class Progress:
     loss: float | None = None  # None until this attempt has read a step.
     eval_loss: float | None = None
     eval_pending: bool = False  # A stop has cut an evaluation short, so the next attempt begins with it.
+    eval_is_stale: bool = False  # The evaluation that this attempt has taken over was on other data.
     data_state: Callable[[], State] | None = None  # Gives the data's position. None until a step has been read.
     metrics: dict[str, Any] = dataclasses.field(default_factory=dict)  # Of that step, and of its evaluation.
 

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from MaxText import console
 from MaxText.model.weights import Tree, WeightSpec, path_name
 from MaxText.pyconfig.sections.optimizer import OptimizerKeys
 from MaxText.training.trainable import matching
@@ -38,7 +39,13 @@ def _decay_mask(patterns: Sequence[str], weights: Tree) -> Tree | None:
     if not patterns:
         return None
     names = jax.tree.map_with_path(lambda path, _: path_name(path), weights)
-    exempt = {name for pattern in patterns for name in matching(pattern, jax.tree.leaves(names), key="adamw_mask")}
+    exempt: set[str] = set()
+    for pattern in patterns:
+        found = matching(pattern, jax.tree.leaves(names), key="adamw_mask")
+        if not found:
+            example = jax.tree.leaves(names)[0].removeprefix("params/")
+            console.warn_once(f"adamw_mask's {pattern!r} has no effect: it matches no weight. One is named {example}.")
+        exempt |= found
     return jax.tree.map(lambda name: name not in exempt, names)
 
 

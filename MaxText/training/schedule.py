@@ -12,6 +12,7 @@ from MaxText.errors import Refusal
 from MaxText.pyconfig.files import defaults
 from MaxText.pyconfig.sections.optimizer import OptimizerKeys
 
+_LONGEST = 2**31 - 1  # The device counts the steps in 32 bits.
 _WSD_KEYS = ("wsd_decay_steps_fraction", "wsd_decay_steps", "wsd_decay_style")
 # The keys that shape the schedule.
 SCHEDULE_KEYS = {
@@ -46,6 +47,8 @@ class Rewarmup:
 def learning_rate_schedule(keys: OptimizerKeys, steps: int) -> optax.Schedule:
     """Returns a linear warmup from 0, then the decay that `lr_schedule_type` names, then 0."""
     length = steps if keys.learning_rate_schedule_steps == -1 else keys.learning_rate_schedule_steps
+    if length > _LONGEST:
+        raise Refusal(f"A schedule has {_LONGEST:,} steps at most. Lower steps, or learning_rate_schedule_steps.")
     warmup_steps = int(length * keys.warmup_steps_fraction) if keys.warmup_steps == -1 else keys.warmup_steps
     if warmup_steps > length:
         raise Refusal(f"warmup_steps={warmup_steps} is longer than the schedule's {length} steps. Lower it.")

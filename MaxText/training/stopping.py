@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import jax
 
+from MaxText import console
 from MaxText.errors import Interrupted, Refusal, RunFailure
 from MaxText.parallel import hosts
 
@@ -23,7 +24,10 @@ class Stop:
     def __init__(self) -> None:
         self.agreed = False  # A signal or a failure ends the run. It becomes true on all hosts before the same batch.
         self.evicted = False  # Another process has taken over the run's folder.
+        self.save_is_due = False  # Some host has wanted a save. It becomes true on all hosts before the same batch.
+        self.wants_save: Callable[[], bool] = lambda: False
         self._voter = ThreadPoolExecutor(1, "votes")
+        self._closed_streams = console.closed_streams()
         self._signal = 0
         self._signalled_at = 0.0
         self._failure: Exception | None = None
@@ -78,6 +82,8 @@ class Stop:
 
     @property
     def _has_reason(self) -> bool:
+        if console.closed_streams() > self._closed_streams:
+            self.fail(RunFailure("Nothing reads this run's output any more, so it stops. Send the output to a file."))
         return bool(self._signal or self._failure)
 
     def _note_signal(self, number: int, _: object) -> None:
@@ -102,6 +108,7 @@ class Stop:
             item = self._fetch(batches)
             if item is None:
                 break
+            self.save_is_due = self.wants_save()
             yield item
         self.agreed = self._has_reason
 
@@ -112,14 +119,16 @@ class Stop:
         still fetches the batch, since fetching may launch a collective that the other hosts take part in.
         """
 
-        def start_vote() -> Future[bool]:
-            return self._voter.submit(hosts.any_of, self._has_reason or requested(), "votes")
+        def start_vote() -> Future[set[str]]:
+            flags = {"stop": self._has_reason or requested(), "save": self.wants_save()}
+            return self._voter.submit(hosts.raised, [flag for flag, is_raised in flags.items() if is_raised], "votes")
 
         upcoming = self._fetch(batches)
         vote = start_vote()
-        while not vote.result() and upcoming is not None:
+        while "stop" not in vote.result() and upcoming is not None:
+            self.save_is_due = "save" in vote.result()
             current = upcoming
             upcoming = self._fetch(batches)
             vote = start_vote()
             yield current
-        self.agreed = vote.result() and any(hosts.gather(self._has_reason))
+        self.agreed = "stop" in vote.result() and any(hosts.gather(self._has_reason))

@@ -10,3 +10,4 @@ sa_block_kv_compute: 1024
 compiler_flags:  # More fast memory for the larger attention blocks, and gathers that overlap with compute.
   - --xla_tpu_scoped_vmem_limit_kib=49152
   - --xla_tpu_overlap_compute_collective_tc=true
+checkpoint_period_seconds: 1800

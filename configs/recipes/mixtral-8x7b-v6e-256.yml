@@ -9,3 +9,4 @@ remat_policy: full
 compiler_flags:  # More fast memory for the grouped matmuls, and gathers that overlap with compute.
   - --xla_tpu_scoped_vmem_limit_kib=81920
   - --xla_tpu_overlap_compute_collective_tc=true
+checkpoint_period_seconds: 1800

@@ -1,3 +1,4 @@
+from tests.buckets import bucket
 from tests.mishaps import run, unbroken
 
-__all__ = ["run", "unbroken"]
+__all__ = ["bucket", "run", "unbroken"]

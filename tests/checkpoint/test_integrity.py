@@ -69,6 +69,7 @@ def test_with_no_sound_checkpoint_the_run_starts_again_and_says_so(tmp_path, unb
     run = unbroken.copy(tmp_path, without=[0, 2, 4])
     run.checkpoint(5).rename(run.checkpoint("6.partial"))
     run.checkpoint(3).mkdir()
+    (run.checkpoint(3) / "about.json").write_text("{")
     run.checkpoint("1.removed").mkdir()
     assert run.train().metric() == unbroken.metric()
     assert "starts from its beginning" in capsys.readouterr().err

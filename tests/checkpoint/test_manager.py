@@ -74,14 +74,14 @@ def test_a_signal_cuts_an_evaluation_short_and_the_restart_makes_up_for_it(run):
     with mishaps.with_batches(interrupt, "evaluation"):
         run.train(143, **keys)
     assert (run.saved(), run.metric("eval/avg_loss")) == ([0, 2], [])
-    with mishaps.after_step(3, mock.Mock(side_effect=MemoryError)), pytest.raises(MemoryError):
-        run.train(**keys)
+    with mishaps.after_step(3, mock.Mock(side_effect=MemoryError)):
+        run.train(1, **keys)
     [made_up] = run.metric("eval/avg_loss")
     assert [made_up[0], *run.train(**keys).metric("eval/avg_loss")] == [2, made_up, (5, mock.ANY)]
 
 
 def test_a_signal_during_start_up_exits_at_once(run):
-    with mock.patch("MaxText.run.train.open_data", lambda *_: signal.raise_signal(signal.SIGTERM)):
+    with mock.patch("MaxText.run.train.open_phases", lambda *_: signal.raise_signal(signal.SIGTERM)):
         run.train(143)
     assert not run.path.exists()
 
@@ -90,8 +90,8 @@ def test_a_later_local_checkpoint_of_the_same_run_is_resumed(run, unbroken, caps
     local = run.folder / "disk" / "run" / "host_0"
     keys = {"enable_emergency_checkpoint": True, "local_checkpoint_directory": str(run.folder / "disk")}
     keys |= {"local_checkpoint_period": 1, "checkpoint_period": 100}
-    with mishaps.after_step(4, mock.Mock(side_effect=MemoryError)), pytest.raises(MemoryError):
-        run.train(**keys)
+    with mishaps.after_step(4, mock.Mock(side_effect=MemoryError)):
+        run.train(1, **keys)
     assert (run.saved(), sorted(os.listdir(local))) == ([0], ["2", "3"])
 
     stranger = unbroken.copy(run.folder / "other", without=[2, 4, 5])

@@ -36,7 +36,7 @@ def test_a_mixtures_files_may_move_but_its_weights_may_not_change(run, capsys):
 def test_an_allowed_change_of_data_starts_the_data_afresh(tmp_path, unbroken, capsys):
     keys = {"data_shuffle_seed": 1, "allow_resume_changes": ["data_shuffle_seed"]}
     run = unbroken.copy(tmp_path, without=[4, 5]).train(**keys)
-    assert "the data starts afresh, since data_shuffle_seed changed" in capsys.readouterr().out
+    assert "has other files, tokens or shuffling than before, so it starts at its beginning" in capsys.readouterr().out
     run.train(run_name="fresh", load_full_state_path=str(run.checkpoint(2)), **keys)
     assert run.metric()[3:] == kit.metric(tmp_path / "fresh") != unbroken.metric()[3:]
 

@@ -66,7 +66,7 @@ def test_a_plan_goes_on_after_a_layout_that_the_compiler_rejects(capsys, monkeyp
 
 @pytest.mark.parametrize(
     "keys",
-    [{"base_emb_dim": 2**20, "base_mlp_dim": 2**20}, {"per_device_batch_size": 10**10}, {"max_target_length": 10**11}],
+    [{"base_emb_dim": 2**20, "base_mlp_dim": 2**20}, {"per_device_batch_size": 10**6, "max_target_length": 10**6}],
     ids=str,
 )
 def test_a_job_that_is_far_too_large_is_refused_before_it_takes_memory(keys, tmp_path, capsys):

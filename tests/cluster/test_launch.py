@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 
@@ -9,6 +10,7 @@ from MaxText import cli
 from MaxText.cluster.submission import Submission
 from MaxText.parallel.topology import Topology
 from MaxText.pyconfig import Request, load
+from MaxText.run.config import config_for_training
 from tests import kit
 from tests.cluster.compilers import SMALL, marked, needs_tpu_compiler
 
@@ -20,6 +22,16 @@ JOB = {
     "dataset_type": "synthetic",
     "prompt": AWKWARD,
     "launch_compile": False,
+}
+EXTRAS = {
+    "launch_env": [f"NOTE={AWKWARD}"],
+    "launch_secrets": ["HF_TOKEN=hub/token"],
+    "launch_volumes": ["corpus:/data"],
+    "launch_grace_seconds": 77,
+    "launch_reservation": "ours",
+    "enable_emergency_checkpoint": True,
+    "local_checkpoint_directory": "/local",
+    "local_checkpoint_period": 10,
 }
 RECIPES = sorted(path.stem for path in (kit.ROOT / "configs" / "recipes").glob("*.yml"))
 
@@ -44,6 +56,62 @@ def test_the_manifests_command_gives_the_config_back(recipe, capsys):
     assert (jobset["spec"]["failurePolicy"]["maxRestarts"], container["image"]) == (7, JOB["launch_image"])
 
 
+def pod_of(jobset):
+    return yaml.safe_load(jobset)["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]["spec"]
+
+
+def test_the_pod_gets_secrets_variables_volumes_and_a_grace_period(capsys):
+    launch("llama2-7b-v5e-256", **EXTRAS)
+    pod = pod_of(capsys.readouterr().out)
+    [container] = pod["containers"]
+    secret = {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "hub", "key": "token"}}}
+    assert container["env"] == [{"name": "NOTE", "value": AWKWARD.replace("$", "$$")}, secret]
+    assert [mount["mountPath"] for mount in container["volumeMounts"]] == ["/data", "/local"]
+    assert pod["volumes"][0]["persistentVolumeClaim"] == {"claimName": "corpus"} and "hostPath" in pod["volumes"][1]
+    assert (
+        pod["terminationGracePeriodSeconds"] == 77
+        and pod["nodeSelector"]["cloud.google.com/reservation-name"] == "ours"
+    )
+    assert "checkpoint_period_seconds=1800.0" in container["command"]
+
+
+def test_a_key_at_its_default_still_beats_what_the_weights_imply(tmp_path, capsys):
+    weights = kit.train(tmp_path, dropout_rate=0.1, steps=1).folder
+    keys = JOB | {
+        "compile_topology": "v5e-4",
+        "load_parameters_path": weights,
+        "dropout_rate": 0,
+        "sharding_tolerance": 9,
+    }
+    capsys.readouterr()
+    assert cli.main(["launch", *kit.arguments(keys)]) == 0
+    command = pod_of(capsys.readouterr().out)["containers"][0]["command"]
+    assert config_for_training(Request.parse(command[2:]), resumes=False).model.dropout_rate == 0
+
+
+def test_xpk_restarts_after_a_failure_and_gpudirect_gets_its_variables():
+    keys = kit.config(launch_cluster="c", launch_volumes=["corpus"], launch_options=["--priority=high"]).launch
+    arguments = Submission("x", ["true"], Topology("h200", 8, 2), keys, "/local").xpk_arguments()
+    assert {"--restart-on-exit-codes=1", "--storage=corpus", "--priority=high", "--ramdisk-directory=local"} <= set(
+        arguments
+    )
+    assert arguments[-1] == "--command=source /usr/local/gib/scripts/set_nccl_env.sh; true"
+
+
+def test_text_stays_text_in_slurms_script(tmp_path, capsys):
+    (tmp_path / "token").write_text("hf_secret\n")
+    keys = JOB | {"launch_backend": "slurm", "launch_dry_run": True, "launch_env": [f"NOTE={AWKWARD}"]}
+    keys |= {"launch_secrets": [f"HF_TOKEN={tmp_path}/token"], "launch_image": "", "launch_reservation": "ours"}
+    assert cli.main(["launch", "recipes/llama3.1-70b-h100-64", *kit.arguments(keys)]) == 0
+    script = capsys.readouterr().out
+    wanted = {"--nodes=8", "--gpus-per-node=8", "--requeue", "--signal=TERM@300", "--reservation=ours"}
+    assert wanted <= set(script.split()) and "hf_secret" not in script
+
+    stand_ins = 'srun() { printf "%s\\0" "$NOTE" "$HF_TOKEN" "$@"; }; squeue() { :; }\n'
+    words = subprocess.run(["bash", "-c", stand_ins + script], capture_output=True, text=True).stdout.split("\0")
+    assert words[:2] == [AWKWARD, "hf_secret"] and f"prompt={AWKWARD}" in words
+
+
 def test_text_stays_text_in_xpks_shell_command():
     keys = kit.config(launch_cluster="c", launch_project="p", launch_zone="z").launch
     arguments = Submission("x", ["printf", "%s", AWKWARD], Topology("v5e", 16), keys).xpk_arguments()
@@ -60,6 +128,9 @@ def test_text_stays_text_in_xpks_shell_command():
         ({"base_output_directory": "runs"}, "lost with the container"),
         ({"hf_access_token": "hf_secret"}, "from a Secret"),
         ({"launch_dry_run": True}, "launch_cluster"),
+        ({"launch_secrets": ["HF_TOKEN=hf_secret"]}, "as SECRET/KEY"),
+        ({"launch_volumes": ["/data"]}, "CLAIM:FOLDER"),
+        ({"launch_backend": "slurm"}, "launch_image is for xpk and jobset"),
     ],
 )
 def test_a_bad_job_is_not_submitted(keys, message, capsys):
@@ -96,7 +167,8 @@ def test_xpk_and_the_kubernetes_schema_accept(recipe, tmp_path, capfd):
     launch(recipe, launch_cluster="c", launch_project="p", launch_zone="us-central1-a", launch_dry_run=True)
     assert "kind: JobSet" in (output := capfd.readouterr().out)
     assert "maxloom train" in output
-    launch(recipe)
+    assert "operator: NotIn" in output and re.search(r"values:\s+(\[|- )1\b", output)
+    launch(recipe, **EXTRAS)
     job = yaml.safe_load(capfd.readouterr().out)["spec"]["replicatedJobs"][0]["template"]
     (tmp_path / "job.yaml").write_text(
         yaml.safe_dump({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "x"}} | job)

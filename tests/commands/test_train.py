@@ -33,7 +33,7 @@ def test_a_run_leaves_its_outputs_and_knows_when_it_is_finished(tmp_path, corpus
     output = capsys.readouterr().out
     assert len(re.findall(STEP_LINE, output)) == result.steps == 6
     assert "number parameters: 0.000 billion" in output
-    assert sorted(path.name for path in (run / "checkpoints").iterdir() if path.name.isdigit()) == ["0", "4", "5"]
+    assert sorted(path.name for path in (run / "checkpoints").iterdir() if path.name.isdigit()) == ["0", "3", "4", "5"]
     assert [step for step, _ in kit.metric(run, "eval/avg_loss")] == [3, 5]
     assert kit.metric(run)[-1][1] == result.loss < kit.metric(run)[0][1]
     assert (tmp_path / "copy.jsonl").read_text() == (run / "metrics.jsonl").read_text()

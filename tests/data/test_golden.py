@@ -40,7 +40,9 @@ def test_batches_and_positions_are_those_of_the_release(tmp_path, case):
     assert metrics[-1] == case["metrics"]
     assert data.identity == case["identity"]
     assert sorted(path.name for path in tmp_path.glob("runs/token_cache/v*")) == case["caches"]
-    if case["evaluation"]:
+    if limit := case["keys"].get("max_eval_tokens"):  # The release took them all from the first file, which was wrong.
+        assert samples.pairs(samples.until_the_end(data.evaluation, hosts=2)).total() == limit
+    elif case["evaluation"]:
         assert batch_digests(samples.until_the_end(data.evaluation, hosts=2)) == case["evaluation"]
     for step, saved in case["saved"].items():
         following = case["batches"][int(step) + 1 :]

@@ -79,7 +79,7 @@ def test_positions_that_do_not_fit_are_refused(tmp_path):
     for options, message in [
         ({"states": states[:1]}, "lacks the position of data stream 2"),
         ({"states": states, "rows": 6}, "6 rows cannot be shared by data_streams=4"),
-        ({"states": [{"format": 2}]}, "newer maxloom"),
+        ({"states": [{"format": 3}]}, "newer maxloom"),
     ]:
         with pytest.raises(Refusal, match=message):
             samples.take(source, 1, **options)

@@ -173,7 +173,7 @@ def test_eval_refuses_before_it_loads_weights(evaluated, texts, tmp_path):
     plain = evaluated.copy(tmp_path)
     config = plain.path / "config.yml"
     with mock.patch.object(Scorer, "__call__", side_effect=AssertionError):
-        with pytest.raises(api.Refusal, match="exists and holds no evaluation"):
+        with pytest.raises(api.Refusal, match="exists and holds something else"):
             evaluate(plain.path, eval_output_file=texts[0][0]["files"])
         with pytest.raises(api.Refusal, match="cannot be written"):
             evaluate(plain.path, eval_output_file=config / "scores.json")

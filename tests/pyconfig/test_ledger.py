@@ -1,28 +1,193 @@
-"""No key is accepted and ignored: each works and is tested, or is a hint that says so, or is refused."""
+"""No key is accepted and ignored: changing it changes something that a user sees, or gets a note or a refusal."""
 
+import functools
+import json
 import re
+import typing
 
 import pytest
 
 from MaxText.errors import Refusal
-from MaxText.pyconfig.config import OWNERS
-from tests import kit
+from MaxText.pyconfig.config import OWNERS, SECTIONS
+from tests import kit, mishaps
+from tests.pyconfig import observers
 
 HINTS = {key for key, section in OWNERS.items() if key in section.hints}
 REFUSED = {key for key, section in OWNERS.items() if key in section.refused}
-WORKING = OWNERS.keys() - HINTS - REFUSED
+OF_THE_STEP = (
+    "model positions experts precision quantization expert_kernel memory optimizer preference guards mesh pipeline"
+)
+OBSERVER_OF_SECTION = dict.fromkeys(OF_THE_STEP.split(), observers.step) | {
+    "decode": observers.decode,
+    "serve": observers.microbenchmark,
+    "launch": observers.launch,
+}
+OBSERVER_OF_KEY = {
+    "attention": observers.step,
+    "compile_topology": observers.launch,
+    "compile_topology_num_slices": observers.launch,
+    "batches_file": observers.command("inspect_data"),
+    "export_path": observers.on_weights("export"),
+    "average_checkpoints": observers.command("average"),
+    "force_unroll": observers.on_weights(
+        "generate_param_only_checkpoint", run_name="copy", checkpoint_storage_use_ocdbt=False
+    ),
+    "report_path": observers.on_weights("report", report_runs="../run"),
+    "report_runs": observers.on_weights("report", run_name="run", base_output_directory=".."),
+}
+EXPERTS = {"decoder_block": "deepseek", "num_experts": 4, "num_experts_per_tok": 2, "base_moe_mlp_dim": 16}
+LATENT = {"attention_type": "mla", "kv_lora_rank": 8, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8}
+# Keys that are set on both sides, so that a key is seen at work and not only in a note. The first match counts.
+CONTEXTS = {
+    "llama3_rope_.*": {"rope_type": "llama3.1", "llama3_rope_original_seq_len": 128},
+    "original_seq_len|rope_theta|rope_factor|beta_.*|mscale": {"rope_type": "yarn", "head_dim": 32},
+    "q_lora_rank|kv_lora_rank|qk_.*_head_dim|v_head_dim": LATENT,
+    "routed_bias_update_rate": EXPERTS | {"routed_bias": True},
+    "num_experts_per_tok|sparse_matmul|capacity_factor|use_random_routing|load_balance.*|base_moe.*": EXPERTS,
+    "first_num.*|shared_experts|routed_.*|norm_topk_prob|grouped_matmul|shard_exp_on_fsdp": EXPERTS,
+    "normalize_embedding_logits": {"logits_via_embedding": True},
+    "mtp_loss_scaling_factor": {"mtp_num_layers": 1},
+    "wsd_.*|warmup_steps_fraction": {"lr_schedule_type": "wsd", "steps": 100},
+    "num_epoch": {"steps": 12},
+    "text_encoding|lowercase": {"grain_train_files": "../upper.txt"},
+    "rebuild_token_cache": {"token_cache": False},
+    "sharding_tolerance": {"base_emb_dim": 36},
+    "launch_compile": {"auto_config": True, "launch_compile": False},
+    "dpo_.*": {"use_dpo": True},
+    "activations_in_float32|logits_dot_in_fp32|cast_logits_to_fp32|float32_.*": {
+        "dtype": "bfloat16",
+        "attention": "dot_product",
+    },
+    "enable_dropout": {"dropout_rate": 0.5},
+    "decode_seed|decode_sampling_temperature": {"decode_sampling_strategy": "weighted"},
+    "decode_sampling_nucleus_p": {"decode_sampling_strategy": "nucleus", "decode_sampling_nucleus_p": 0.99},
+    "decode_sampling_top_k": {"decode_sampling_strategy": "topk", "decode_sampling_top_k": 200},
+}
+# Where `other_value` would not know what to take.
+VALUES = {
+    "mlp_activations": ["gelu"],
+    "mesh_axes": list(reversed(kit.config().mesh.mesh_axes)),
+    "data_sharding": [["data"]],
+    "logical_axis_rules": [],
+    "phases": [{"start_step": 2, "restart_data": True}],
+    "eval_sets": [{"name": "set", "files": "absent"}],
+    "data_mixture": [{"name": "source", "files": "absent"}],
+    "adamw_mask": ["norm"],
+    "trainable_parameters_mask": ["norm"],
+    "special_markers": ["warp=<s>"],
+    "compiler_flags": ["--xla_no_such_flag"],
+    "launch_env": ["A=b"],
+    "launch_secrets": ["A=b/c"],
+    "launch_volumes": ["claim:/data"],
+    "launch_options": ["--priority=high"],
+    "decode_stop_strings": [" ", "e", "a", "r"],
+    "ar_cache_axis_order": "3,2,1,0",
+    "inference_microbenchmark_prefill_lengths": "4",
+    "inference_microbenchmark_stages": "prefill",
+    "text_encoding": "cp1251",
+    "checkpoint_period": 2,
+    "checkpoint_period_seconds": 1e-9,
+    "max_num_checkpoints_to_keep": 1,
+    "num_epoch": 1,
+    "decoder_block": "qwen3",
+    "make_vocab_size_divisible_by": 128,
+    "param_scan_axis": 0,
+    "token_file_separator": 7,
+    "sharding_tolerance": 9,
+    "average_checkpoints": ["one", "two"],
+    "compile_topology": "v5e-8",
+    **{f"{tensor}_quantization_calibration_method": "fixed,-224,224" for tensor in ("weight", "act", "bwd")},
+}
+# Keys that show only in timing, over a socket or on other hardware, by the file whose tests watch that.
+ELSEWHERE = {
+    "checkpoint/test_divergence.py": "max_checkify",
+    "checkpoint/test_hosts.py": "enable_single_replica_ckpt_restoring",
+    "checkpoint/test_integrity.py": "async_checkpointing",
+    "checkpoint/test_manager.py": "checkpoint_storage_target_data_file_size_bytes checkpoint_storage_use_zarr3",
+    "cluster/test_compile.py": "allow_split_physical_axes jax_debug_log_modules",
+    "commands/test_data_commands.py": "expansion_factor_real_data",
+    "commands/test_watching.py": "log_period",
+    "data/corpus/test_cache.py": "grain_worker_count",
+    "data/formats/test_hf.py": "hf_access_token",
+    "inference/test_decode.py": "decode_stream quantize_kvcache ar_cache_axis_order use_ragged_attention "
+    "inference_benchmark_test inference_microbenchmark_loop_iters",
+    "parallel/test_agreement.py": "jax_cache_dir skip_jax_distributed_system",
+    "parallel/test_hosts.py": "jax_distributed_initialization_timeout",
+    "serving/test_app.py": "serve_host serve_port serve_api_key serve_slots serve_max_queue serve_max_body_bytes "
+    "enable_model_warmup enable_jax_profiler",
+    "telemetry/test_goodput.py": "goodput_upload_interval_seconds step_deviation_interval_seconds",
+    "telemetry/test_sinks.py": "prometheus_port",
+    "telemetry/test_watchdog.py": "collect_stack_trace",
+}
+FILE_OF = {key: file for file, keys in ELSEWHERE.items() for key in keys.split()}
 
 
-def changed(key):
-    usual = kit.config().flat()[key]
-    if isinstance(usual, bool):
-        return {key: not usual}
-    return {key: 1 if isinstance(usual, int) else "other"}
+def other_value(key, context=()):
+    now = kit.config(**dict(context)).flat(secrets=True)[key]
+    annotation = OWNERS[key].model_fields[key].annotation
+    if key in VALUES:
+        return VALUES[key]
+    if isinstance(now, bool):
+        return not now
+    if typing.get_origin(annotation) is typing.Literal:
+        return next(value for value in reversed(typing.get_args(annotation)) if value != now)
+    if isinstance(now, int):
+        return 2 * now if now > 0 else 2
+    if isinstance(now, float):
+        return now / 2 if now > 0 else 0.5
+    return ["other"] if isinstance(now, list) else "other"
 
 
-def text_of(folder):
-    files = (path for path in (kit.ROOT / folder).rglob("*.py") if "sections" not in path.parts)
-    return "".join(path.read_text() for path in files)
+@pytest.fixture(scope="module")
+def has_effect(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ledger")
+    kit.write_corpus(folder / "corpus.jsonl")
+    (folder / "upper.txt").write_text("WARP and Weft, naïve " * 20)
+    places = mishaps.Run(folder, folder / "corpus.jsonl").train()
+
+    @functools.cache
+    def unchanged(observe, context):
+        first, second = (observe(json.loads(context), places) for _ in range(2))
+        assert first == second  # Or any key would seem to have an effect.
+        return first
+
+    def check(key, observe, values, context):
+        before = unchanged(observe, json.dumps(context))
+        seen = (observe(context | {key: value}, places) for value in values)
+        # A value of the wrong type says nothing of the key.
+        return any(
+            after != before and not re.search(rf"error: {key}=.*: (should|String should)", after) for after in seen
+        )
+
+    return check
+
+
+def working_keys():
+    for name, section in SECTIONS.items():
+        for number, key in enumerate(key for key in section.model_fields if key not in HINTS | REFUSED | set(FILE_OF)):
+            observe = OBSERVER_OF_KEY.get(key) or OBSERVER_OF_SECTION.get(name, observers.train)
+            yield pytest.param(
+                key, observe, id=key, marks=[pytest.mark.slow if number % 8 == 1 else pytest.mark.exhaustive]
+            )
+
+
+@pytest.mark.parametrize(("key", "observe"), list(working_keys()))
+def test_changing_a_key_shows(has_effect, key, observe):
+    context = next((keys for pattern, keys in CONTEXTS.items() if re.fullmatch(pattern, key)), {})
+    is_auto_switch = bool in typing.get_args(OWNERS[key].model_fields[key].annotation)
+    values = [True, False] if is_auto_switch else [other_value(key, context)]
+    assert has_effect(key, observe, values, context)
+
+
+def test_the_check_finds_a_key_that_nothing_reads(has_effect):
+    assert not has_effect("serve_max_queue", observers.step, [7], {})
+    assert has_effect("adam_b1", observers.step, [0.5], {})
+
+
+def test_the_other_keys_are_few_and_each_is_set_by_its_own_tests():
+    assert len(FILE_OF) <= 32
+    for key, file in FILE_OF.items():
+        assert re.search(rf"\b{key}\b", (kit.ROOT / "tests" / file).read_text()), key
 
 
 def test_only_google_hosted_services_are_refused_and_each_names_an_alternative():
@@ -30,16 +195,10 @@ def test_only_google_hosted_services_are_refused_and_each_names_an_alternative()
     for key in REFUSED:
         assert re.search("vertex|pathways|replicator|single_controller", key)
         with pytest.raises(Refusal, match=f"{key} cannot be changed.*; (use|point|start) "):
-            kit.config(**changed(key))
+            kit.config(**{key: other_value(key)})
 
 
 def test_each_of_the_few_hints_is_announced():
     assert len(HINTS) <= 15
     for key in HINTS:
-        assert [hint.split()[0] for hint in kit.config(**changed(key)).hints()] == [key]
-
-
-def test_every_working_key_is_named_by_a_test():
-    """Those of the mesh and of splash are built from their parts, in tests that cover each."""
-    named = set(re.findall(r"\w+", text_of("tests")))
-    assert not {key for key in WORKING - named if not re.fullmatch(r"(ici|dcn)_\w+_parallelism|sa_\w+", key)}
+        assert [hint.split()[0] for hint in kit.config(**{key: other_value(key)}).hints()] == [key]

@@ -66,7 +66,7 @@ def test_runs_overlay_and_names_stay_text(tmp_path, unbroken):
     assert not {"script", "img", "link", "iframe"} & {tag for tag, _ in page.tags}
     assert not {"src", "href", "onerror"} & {name for _, attributes in page.tags for name in attributes}
     assert "://" not in (tmp_path / "both.html").read_text()
-    expected = {HOSTILE, "</td><script>alert(1)</script>", "Evaluation loss", f"{HOSTILE}, step 5: 0.25", "1.5000"}
+    expected = {HOSTILE, "</td><script>alert(1)</script>", "Evaluation loss", "Sources", "1.5000"}
     assert expected | {f"{first.metric()[-1][1]:.4f}", "finished", "Lost steps"} <= set(page.texts)
     assert len(page.lines("restart")) == 4
     for line in page.lines()[:2]:  # Higher losses are drawn higher up, to scale.
@@ -85,7 +85,7 @@ def logged(folder, name, **keys):
         tokens = 10 * (step + 1) + 30 * max(step - 99, 0)
         loss = 0.97**step * (1.1 if step % 2 else 1 / 1.1)
         records.append({"step": step, "learning/loss": loss, "learning/phase": step // 100, "data/tokens": tokens})
-        records[-1]["data/tokens/only"] = tokens
+        records[-1] |= {"data/tokens/web": 0.75 * tokens, "data/tokens/code": 0.25 * tokens}
         if step % 100 == 99:
             records.append(
                 {"step": step, "eval/news/loss": 2.5, "eval/ema/news/loss": 2.25, "eval/tasks/quiz/acc": 0.5}
@@ -114,7 +114,7 @@ def test_the_switches_the_phases_the_evaluations_and_the_differing_keys(tmp_path
     assert bend("log", "smooth") < bend("log") / 4 < bend() / 40
 
     page = Page(text)
-    assert {"eval/news/loss", "eval/tasks/quiz/acc", "2.2500 (step 199)", HOSTILE} <= set(page.texts)
+    assert {"eval/news/loss", "eval/tasks/quiz/acc", "2.2500 (step 199)", "75.0%", HOSTILE} <= set(page.texts)
     assert len(page.lines("average")) == 2 and "Source shares" not in text
     differing = Page(text.split("Keys in which the runs differ")[1].split("<h2>")[0]).texts
     assert [cell for cell in differing if cell.strip()] == ["Key", "first", "second", "learning_rate", "0.1", "0.2"]

@@ -181,7 +181,10 @@ def test_the_batch_ramps_up_by_maxtexts_keys(tmp_path, mixture):
         ({"phases": [{"start_step": 2, "data_mixture": [{"name": "x", "files": "absent", "weight": 1}]}]}, "absent"),
         ({"phases": [{"start_step": 2, "data_mixture": [{"name": "x", "weight": 1}]}]}, "files"),
         ({"phases": [{"start_step": 60, "max_target_length": 8}]}, "the run ends after 6 steps"),
-        ({"phases": [{"start_step": 2, "per_device_batch_size": 10**9}]}, "In the phase from step 2"),
+        (
+            {"phases": [{"start_step": 2, "per_device_batch_size": 10**6, "max_target_length": 10**6}]},
+            "In the phase from step 2",
+        ),
         ({"enable_rampup_batch_size": True, "per_device_batch_size_start": 3}, "does not rise to"),
         ({"rewarmup_steps": 2}, "this one is new"),
         ({"use_ema": True}, "use_ema chooses the weights of load_parameters_path"),

@@ -13,18 +13,22 @@ import xxhash
 from tqdm import tqdm
 
 from MaxText import console
+from MaxText.data.corpus.changes import Watch
+from MaxText.data.corpus.checked_file import CheckedFile, Damage, sums_of, write_at
 from MaxText.data.corpus.corpus import Corpus, Position
 from MaxText.data.corpus.documents import Document, joined_loss_mask
 from MaxText.data.corpus.files import is_hashed_whole
 from MaxText.data.corpus.tokenize import Encoder, tokenize_entries
 from MaxText.data.order.packing import TokenShard
-from MaxText.errors import Refusal
+from MaxText.errors import Refusal, RunFailure
 
 _PLAIN_FORMAT = 1
 _MASKED_FORMAT = 2  # Has a loss mask as well.
 _BOUND = np.dtype("<i8")
 _COMMIT_TOKENS = 2**22  # An interrupted build loses no more than this.
 _PART_TOKENS = 2**20
+_VERIFIED_AT_ONCE = 2**27  # Tokens. That takes a fraction of a second.
+_BUILDS = 4
 
 Ledger = dict[str, Any]  # The content of ledger.json, which says how much of the other files is valid.
 
@@ -35,8 +39,8 @@ class TokenCache:
     def __init__(self, root: Path, corpus: Corpus, encoder: Encoder | None) -> None:
         self._corpus = corpus
         self._encoder = encoder if corpus.is_text else None
-        vocab_size = self._encoder.tokenizer.vocab_size if self._encoder else corpus.vocab_size
-        self._dtype = np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
+        self._vocab_size = self._encoder.tokenizer.vocab_size if self._encoder else corpus.vocab_size
+        self._dtype = np.dtype("<u2" if self._vocab_size <= 2**16 else "<u4")
         self._inputs = describe_corpus(corpus) | (self._encoder.describe(corpus) if self._encoder else {})
         # A cache of format 1 may have been made without regard to the mask columns, so those get another name.
         self._format = _MASKED_FORMAT if corpus.has_mask_columns else _PLAIN_FORMAT
@@ -51,43 +55,95 @@ class TokenCache:
         return self._ledger()["complete"]
 
     def open(self, workers: int, rebuild: bool = False) -> TokenShard:
-        """Returns the corpus's tokens, after building what is missing."""
+        """Returns the corpus's tokens, after building what is missing or damaged."""
         try:
-            if self.is_complete() and not rebuild:  # This takes no lock, so a read-only cache serves.
-                return self._map()
+            if not rebuild and (shard := self._sound_shard()):  # This takes no lock, so a read-only cache serves.
+                return shard
             with self._locked():
                 if rebuild:
-                    for path in (self._ledger_file, self._tokens_file, self._bounds_file, self._mask_file):
-                        path.unlink(missing_ok=True)  # Another run's maps of the old files stay valid.
-                if not self.is_complete():
+                    self._clear()
+                # Where locks do not reach other machines, one of those may clear the files in the middle of a build.
+                for _ in range(_BUILDS):
+                    if shard := self._sound_shard(clears_damage=True):
+                        return shard
                     self._build(workers)
-                return self._map()
         except OSError as error:
             raise Refusal(
                 f"The token cache {self.folder} cannot be written: {error.strerror}.\n"
                 "Set token_cache_dir to a folder with room, or token_cache=false."
             ) from None
+        raise RunFailure(f"The token cache {self.folder} is damaged as soon as it is written. Check the disk.")
 
-    def _map(self) -> TokenShard:
+    def _sound_shard(self, clears_damage: bool = False) -> TokenShard | None:
+        """Returns the tokens of a complete cache. An unfinished one is verified too, before it is built on."""
         ledger = self._ledger()
+        if not ledger["complete"] and not (clears_damage and ledger["tokens"]):
+            return None
         if not ledger["tokens"]:
             raise self._corpus.empty()
-        is_masked = ledger["format"] == _MASKED_FORMAT
-        return TokenShard(
-            tokens=_mapped(self._tokens_file, self._dtype, ledger["tokens"]),
-            bounds=_mapped(self._bounds_file, _BOUND, ledger["documents"] + 1),
-            loss_mask=_mapped(self._mask_file, np.dtype(bool), ledger["tokens"]) if is_masked else None,
-            name=str(self._tokens_file),
-        )
+        try:
+            shard = self._map(ledger)
+        except Damage as damage:
+            console.warn_once(f"The token cache {self.folder} is damaged, and is built again: {damage}.")
+            if clears_damage:
+                self._clear()
+            return None
+        if not ledger["complete"] and "sums" not in ledger:  # Checksums cannot begin in the middle.
+            self._clear()
+        return shard if ledger["complete"] else None
+
+    def _map(self, ledger: Ledger) -> TokenShard:
+        def checked(path: Path, dtype: np.dtype, count: int) -> CheckedFile:
+            return CheckedFile(path, dtype, count, ledger["sums"][path.name] if "sums" in ledger else None)
+
+        count = ledger["tokens"]
+        tokens = checked(self._tokens_file, self._dtype, count)
+        bounds = checked(self._bounds_file, _BOUND, ledger["documents"] + 1)
+        masks = [checked(self._mask_file, np.dtype(bool), count)] if ledger["format"] == _MASKED_FORMAT else []
+        # A large cache is verified as it is read. The index of its sequences needs all bounds now.
+        verified_now = count if not ledger["complete"] else min(count, _VERIFIED_AT_ONCE)
+        bounds.verify(0, len(bounds.values))
+        for file in (tokens, *masks):
+            file.verify(0, verified_now)
+        if "sums" not in ledger:
+            _check_plausible(tokens.values[:verified_now], bounds.values, count, self._vocab_size)
+
+        def watch() -> None:
+            try:
+                for file in (tokens, *masks):
+                    file.watch()
+                if bounds.watch():
+                    bounds.verify(0, len(bounds.values))
+            except Damage as damage:
+                raise self._given_up(damage) from None
+
+        def verify(start: int, stop: int) -> None:
+            try:
+                for file in (tokens, *masks):
+                    file.verify(start, stop)
+                if "sums" not in ledger and tokens.values[start:stop].max() >= self._vocab_size:
+                    raise Damage("it has an id beyond the vocabulary")
+            except Damage as damage:
+                raise self._given_up(damage) from None
+
+        mask = masks[0].values if masks else None
+        return TokenShard(tokens.values, bounds.values, mask, str(self._tokens_file), watch=Watch(watch), verify=verify)
+
+    def _given_up(self, damage: Damage) -> RunFailure:
+        """Has the next start build the cache again, and returns the error that ends this one."""
+        with contextlib.suppress(OSError):
+            self._ledger_file.unlink()
+        return RunFailure(f"The token cache {self.folder} is damaged: {damage}. Start again, and it is built anew.")
+
+    def _clear(self) -> None:
+        self._ledger_file.unlink(missing_ok=True)
+        for path in (self._tokens_file, self._bounds_file, self._mask_file):
+            path.unlink(missing_ok=True)  # Another run's maps of the old files stay valid.
+            sums_of(path).unlink(missing_ok=True)
 
     def _ledger(self) -> Ledger:
-        """Returns the saved ledger if the files hold all that it counts, and else that of an empty cache."""
-        with contextlib.suppress(OSError, ValueError):
-            ledger = json.loads(self._ledger_file.read_text())
-            if all(path.stat().st_size >= size for path, size in self._valid_bytes(ledger).items()):
-                return ledger
-            console.warn_once(f"The token cache {self.folder} was cut short, and is not used as it is.")
-        return {
+        """Returns the saved ledger, or else that of an empty cache."""
+        empty = {
             "format": self._format,
             "dtype": self._dtype.str,
             "inputs": self._inputs,
@@ -96,26 +152,23 @@ class TokenCache:
             "position": Position(),
             "complete": False,
         }
-
-    def _valid_bytes(self, ledger: Ledger) -> dict[Path, int]:
-        sizes = {
-            self._tokens_file: ledger["tokens"] * self._dtype.itemsize,
-            self._bounds_file: (ledger["documents"] + 1) * _BOUND.itemsize,
-        }
-        if ledger["format"] == _MASKED_FORMAT:
-            sizes[self._mask_file] = ledger["tokens"]
-        return sizes
+        try:
+            ledger = dict(json.loads(self._ledger_file.read_bytes()))
+            stated = ledger.pop("xxh3_64", None)
+            if stated == _checksum(ledger) or (stated is None and ledger.keys() == empty.keys()):
+                return ledger
+        except OSError:
+            return empty | {"sums": {}}
+        except (ValueError, TypeError):
+            pass
+        console.warn_once(f"The token cache {self.folder} is damaged, and is built again: its ledger is not sound.")
+        return empty | {"sums": {}}
 
     def _build(self, workers: int) -> None:
         corpus = self._corpus
         ledger = self._ledger()
         going_on = f", going on after {ledger['tokens']:,} tokens" if ledger["tokens"] else ""
         console.say(f"data: tokenizing {corpus.key} into {self.folder}{going_on}")
-        # This drops what an interrupted build left uncommitted. In an empty cache, it makes the first bound: a 0.
-        for path, size in self._valid_bytes(ledger).items():
-            with open(path, "ab") as file:
-                file.truncate(size)
-
         entries = corpus.entries(Position(*ledger["position"]), epochs=1, seed=None)
         pending: list[Document] = []
         pending_tokens = 0
@@ -131,35 +184,36 @@ class TokenCache:
         self._commit(pending, ledger | {"complete": True})
 
     def _commit(self, documents: Sequence[Document], ledger: Ledger) -> Ledger:
-        """Appends the documents to the files, and only then saves a ledger that counts them. Returns that ledger."""
+        """Adds the documents to the files, and only then saves a ledger that counts them. Returns that ledger."""
+        tokens = ledger["tokens"]
         if ledger["format"] == _PLAIN_FORMAT and any(document.loss_mask is not None for document in documents):
             ledger = ledger | {"format": _MASKED_FORMAT}
-            self._start_mask(ledger["tokens"])
+            # The tokens before the first masked document all have a loss.
+            write_at(self._mask_file, 0, (part.tobytes() for part in _in_parts(np.broadcast_to(True, tokens))))
         ids = [document.tokens for document in documents]
         sizes = [len(each) for each in ids]
-        _append(self._tokens_file, (part.astype(self._dtype) for each in ids for part in _in_parts(each)))
-        _append(self._bounds_file, [ledger["tokens"] + np.cumsum(sizes, dtype=_BOUND)])
+        bounds = tokens + np.cumsum([0, *sizes], dtype=_BOUND)
+        parts = {
+            self._tokens_file: (tokens * self._dtype.itemsize, _joined_parts(ids, self._dtype)),
+            self._bounds_file: (ledger["documents"] * _BOUND.itemsize, iter([bounds.tobytes()])),
+        }
         if ledger["format"] == _MASKED_FORMAT:
-            _append(self._mask_file, [joined_loss_mask(documents)])
+            parts[self._mask_file] = (tokens, iter([joined_loss_mask(documents).tobytes()]))
+        sums = {path.name: write_at(path, offset, content) for path, (offset, content) in parts.items()}
 
-        ledger = ledger | {"tokens": ledger["tokens"] + sum(sizes), "documents": ledger["documents"] + len(documents)}
-        draft = self.folder / "ledger.tmp"
-        draft.write_text(json.dumps(ledger))
+        ledger = ledger | {"tokens": int(bounds[-1]), "documents": ledger["documents"] + len(documents), "sums": sums}
+        draft = self.folder / f"ledger.{os.urandom(8).hex()}.tmp"
+        draft.write_text(json.dumps(ledger | {"xxh3_64": _checksum(ledger)}))
         draft.replace(self._ledger_file)
         return ledger
 
-    def _start_mask(self, tokens: int) -> None:
-        """Writes the mask of the tokens that came before the first masked document: they all have a loss."""
-        with open(self._mask_file, "wb") as file:
-            for start in range(0, tokens, _COMMIT_TOKENS):
-                file.write(np.ones(min(_COMMIT_TOKENS, tokens - start), bool).tobytes())
-
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        """Of the hosts and runs that share the folder, one builds and the others wait."""
+        """Of the hosts and runs that share the folder, one builds and the others wait. Without locks, all build."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with open(self.folder / "lock", "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            with contextlib.suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
 
@@ -185,8 +239,16 @@ def describe_corpus(corpus: Corpus) -> dict[str, object]:
     return described
 
 
-def _mapped(path: Path, dtype: np.dtype, count: int) -> np.ndarray:
-    return np.asarray(np.memmap(path, dtype, "r", shape=(count,)))
+def _checksum(ledger: Ledger) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(ledger, sort_keys=True).encode())
+
+
+def _check_plausible(first_tokens: np.ndarray, bounds: np.ndarray, count: int, vocab_size: int) -> None:
+    """A cache of version 0.1.0 has no checksums, so only what cannot be right is found."""
+    if bounds[0] != 0 or bounds[-1] != count or (bounds[1:] < bounds[:-1]).any():
+        raise Damage("its documents' bounds are out of order")
+    if first_tokens.max() >= vocab_size:
+        raise Damage("it has an id beyond the vocabulary")
 
 
 def _in_parts(ids: Any) -> Iterator[np.ndarray]:
@@ -195,11 +257,16 @@ def _in_parts(ids: Any) -> Iterator[np.ndarray]:
         yield ids[start : start + _PART_TOKENS]
 
 
-def _append(path: Path, arrays: Iterable[np.ndarray]) -> None:
-    with open(path, "ab", buffering=2**20) as file:
-        file.writelines(values.tobytes() for values in arrays)
-        file.flush()
-        os.fsync(file.fileno())
+def _joined_parts(documents: Iterable[Any], dtype: np.dtype) -> Iterator[bytes]:
+    """Yields the documents' ids in pieces of a good size for writing."""
+    pending = bytearray()
+    for ids in documents:
+        for part in _in_parts(ids):
+            pending += part.astype(dtype).tobytes()
+            if len(pending) >= _PART_TOKENS:
+                yield bytes(pending)
+                pending.clear()
+    yield bytes(pending)
 
 
 def _progress_bar(total_bytes: int) -> tqdm:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
+from MaxText.data.corpus.changes import Fingerprint, Watch, check_unchanged
 from MaxText.data.corpus.documents import MASK_COLUMNS, Document, as_documents, as_text
 from MaxText.data.corpus.files import File, content_digest
 from MaxText.data.corpus.holdout import Holdout
@@ -82,6 +83,10 @@ class Corpus:
         return xxhash.xxh3_128_hexdigest(repr([digest, readings]).encode())
 
     @functools.cached_property
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint.of(list(filter(_is_stored, self.files)))
+
+    @functools.cached_property
     def has_mask_columns(self) -> bool:
         """Whether its first record has a cell that masks tokens."""
         if self.is_text or self.has_token_files:
@@ -124,7 +129,7 @@ class Corpus:
 
     def token_shard(self, file: File) -> TokenShard:
         """Returns the documents of a token file that are on this side of the holdout."""
-        shard = table.open_tokens(file)
+        shard = table.open_tokens(file)._replace(watch=Watch.of([file, *file.side_files]), is_remote=file.remote)
         if not self.holdout:
             return shard
         if self._is_cut(file):
@@ -148,11 +153,22 @@ class Corpus:
         for index in range(start.block, len(blocks)):
             block = blocks[index]
             cursor = Cursor(start.offset, start.number) if index == start.block else Cursor()
-            for record in table.read(block, self.columns, cursor):
+            for record in self._unchanged_records(block, cursor):
                 if content := self._content(block.file, record):
                     bytes_read = min(max(record.progress * block.file.size - block.start, 0), block.size)
                     progress = start.epoch + (bytes_before[index] + bytes_read) / bytes_before[-1]
                     yield Entry(content, Position(start.epoch, index, *record.after), progress)
+
+    def _unchanged_records(self, block: Part, cursor: Cursor) -> Iterator[Record]:
+        """A file that has been cut would simply end early, and a rewritten one would be read from a wrong place."""
+        check = check_unchanged if _is_stored(block.file) else lambda file: None
+        check(block.file)
+        try:
+            yield from table.read(block, self.columns, cursor)
+        except Refusal:
+            check(block.file)  # That would be the true cause.
+            raise
+        check(block.file)
 
     def _blocks(self, share: int, shares: int, seed: int | None) -> list[Part]:
         """Returns the parts of files that make up one of `shares` equal runs of the corpus's bytes."""
@@ -213,3 +229,8 @@ class Corpus:
         if table.is_token_file(file):
             return documents if self.holdout.keeps_stored(file.size, np.array([record.after.offset]))[0] else []
         return [document for document in documents if self.holdout.keeps(document.tokens.tobytes())]
+
+
+def _is_stored(file: File) -> bool:
+    """Returns whether the file is one on a disk or in a bucket, and does not stand for a part of a data set."""
+    return file.format not in ("hf", "dataset")

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import mmap
 import os
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -19,7 +20,9 @@ _HASHED_WHOLE = 2**29  # Bytes of a corpus. Hashing this many on a local disk ta
 _NAMED_FILES = 8
 _SAMPLED_FILES = 16
 _SAMPLE_BYTES = 2**16
-_FETCHED_ITEMS = 2**14  # The fewest that are asked of a bucket at a time.
+_FETCHED_BYTES = 2**15  # The fewest that are asked of a bucket at a time.
+_ARRAYS_REMEMBERED = 16
+_of_thread = threading.local()  # What each thread has last fetched of an array, since threads read far apart.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +89,6 @@ class StoredArray:
         self._offset = offset  # In bytes.
         self._count = count
         self._last_map: Callable[[], np.ndarray | None] = lambda: None  # Weak, so that `_mapped` can close it.
-        self._fetched = (0, np.empty(0, dtype))  # The first index and the values, as one so that threads see a pair.
 
     def __len__(self) -> int:
         return self._count
@@ -95,12 +97,15 @@ class StoredArray:
         if not self._remote:
             return self._map()[wanted]
         start, stop, _ = wanted.indices(self._count)
-        first, values = self._fetched
+        fetched = _of_thread.__dict__.setdefault("fetched", {})
+        first, values = fetched.pop(self, (0, np.empty(0, self._dtype)))
         if not first <= start <= stop <= first + len(values):
             # The documents of a sequence follow each other, so it pays to fetch more than one.
             first = start
-            values = self._fetch(start, min(max(stop, start + _FETCHED_ITEMS), self._count))
-            self._fetched = (first, values)
+            values = self._fetch(start, min(max(stop, start + _FETCHED_BYTES // self._dtype.itemsize), self._count))
+        fetched[self] = (first, values)
+        if len(fetched) > _ARRAYS_REMEMBERED:
+            del fetched[next(iter(fetched))]
         return values[start - first : stop - first]
 
     def _map(self) -> np.ndarray:
@@ -113,6 +118,8 @@ class StoredArray:
     def _fetch(self, start: int, stop: int) -> np.ndarray:
         size = self._dtype.itemsize
         content = storage.read_range(self._file.path, self._offset + start * size, self._offset + stop * size)
+        if len(content) < (stop - start) * size:
+            raise Refusal(f"{self._file.path} has been cut short since it was opened. Restore it, and start again.")
         return np.frombuffer(content, self._dtype)
 
 
@@ -162,10 +169,14 @@ def content_digest(files: Sequence[File]) -> str:
                     digest.update(block)
         return digest.hexdigest()
     stride = -(-len(files) // _SAMPLED_FILES)
-    for file in files[::stride]:
-        if file.size:
-            for start in (0, file.size // 2, max(file.size - _SAMPLE_BYTES, 0)):
-                digest.update(storage.read_range(file.path, start, min(start + _SAMPLE_BYTES, file.size)))
+    samples = [
+        (file.path, start, min(start + _SAMPLE_BYTES, file.size))
+        for file in files[::stride]
+        if file.size
+        for start in (0, file.size // 2, max(file.size - _SAMPLE_BYTES, 0))
+    ]
+    for content in storage.each(lambda sample: storage.read_range(*sample), samples):
+        digest.update(content)
     return digest.hexdigest()
 
 

@@ -28,6 +28,7 @@ from MaxText.tokenizer.superset import SupersetTokenizer
 # A chunk is what the tokenizer gets in one call. It ends at either limit.
 _CHUNK_CHARS = 2**15
 _CHUNK_ENTRIES = 256
+_PARALLEL_BYTES = 2**20  # Less is tokenized in the time that it takes to import Grain.
 _CHUNKS_PER_WORKER = 8  # That are read at a time, where threads share the tokenizing.
 _MARK_CHARS = 64  # Enough for the name of BOS or EOS.
 _NO_IDS = np.empty(0, np.int32)
@@ -195,7 +196,7 @@ def tokenize_entries(
         encoded = zip(encoder.encode(corpus, chunk), chunk, strict=True)
         return [TokenizedEntry([Document(ids)], entry.after, entry.progress) for ids, entry in encoded]
 
-    if workers <= 1:
+    if workers <= 1 or corpus.size < _PARALLEL_BYTES:
         for chunk in _groups(entries, chunks=1, min_entries=1):
             yield from tokenize(chunk)
         return

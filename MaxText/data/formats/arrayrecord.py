@@ -1,9 +1,13 @@
 """ArrayRecord files of tf.train.Example, read through Grain."""
 
+import collections
 import contextlib
+import functools
 import shutil
 import tempfile
+import threading
 from collections.abc import Iterator
+from typing import IO
 
 from MaxText import storage
 from MaxText.data.corpus.files import File
@@ -11,6 +15,8 @@ from MaxText.data.formats import tf_example
 from MaxText.data.formats.records import Columns, Cursor, Part, Record, damaged
 
 _RECORDS_PER_READ = 256
+_COPIES_KEPT = 4
+_locks: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
 
 
 def read(part: Part, columns: Columns, cursor: Cursor) -> Iterator[Record]:
@@ -35,8 +41,16 @@ def _on_local_disk(file: File) -> Iterator[str]:
     if not file.remote:
         yield file.path
         return
-    with tempfile.NamedTemporaryFile() as copy:
-        with storage.open_bytes(file.path) as stream:
-            shutil.copyfileobj(stream, copy, 2**24)
-        copy.flush()
-        yield copy.name
+    with _locks[file.path]:  # Streams that share the file wait for one copy.
+        copy = _copy(file.path, file.version)
+    yield copy.name
+
+
+@functools.lru_cache(_COPIES_KEPT)
+def _copy(path: str, version: str) -> IO[bytes]:
+    """Returns a temporary file, which is removed once it is neither remembered nor in use."""
+    copy = tempfile.NamedTemporaryFile()  # noqa: SIM115
+    with storage.open_bytes(path) as stream:
+        shutil.copyfileobj(stream, copy, 2**24)
+    copy.flush()
+    return copy

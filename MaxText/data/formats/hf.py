@@ -15,7 +15,9 @@ from MaxText.errors import Refusal
 _NOMINAL_SIZE = 2**30  # `datasets` does not tell the size of a shard.
 
 
-def find(path: str, folder: str, files: str, split: str, token: str) -> tuple[list[File], str]:
+def find(
+    path: str, folder: str, files: str, split: str, token: str, name: str = "", revision: str = ""
+) -> tuple[list[File], str]:
     """Returns a file for each shard of the stream, and a digest of what the stream reads."""
     try:
         import datasets
@@ -25,7 +27,9 @@ def find(path: str, folder: str, files: str, split: str, token: str) -> tuple[li
         raise Refusal("dataset_type=hf needs hf_path: the name of a data set, or a loader such as parquet or json.")
     patterns = [pattern.strip() for pattern in files.split(",")] if files else None
     try:
-        builder = datasets.load_dataset_builder(path, data_dir=folder or None, data_files=patterns, token=token or None)
+        builder = datasets.load_dataset_builder(
+            path, name or None, folder or None, patterns, revision=revision or None, token=token or None
+        )
         stream = builder.as_streaming_dataset(split)
         origins = [str(origin) for origin in (builder.config.data_files or {}).get(split, ())]
     except Exception as error:  # The library raises many kinds, and so do those below it.
@@ -40,8 +44,8 @@ def find(path: str, folder: str, files: str, split: str, token: str) -> tuple[li
         version = ""
     shards = []
     for index in range(stream.num_shards):
-        name = origins[index] if len(origins) == stream.num_shards else f"shard {index} of {path}"
-        shards.append(File(name, _NOMINAL_SIZE, "hf", version, functools.partial(_rows, stream, index, token)))
+        place = origins[index] if len(origins) == stream.num_shards else f"shard {index} of {[*origins, path][0]}"
+        shards.append(File(place, _NOMINAL_SIZE, "hf", version, functools.partial(_rows, stream, index, token)))
     return shards, digest
 
 

@@ -60,7 +60,8 @@ def decompressed(file: File, folder: str) -> File:
             yield from iter(functools.partial(stream.read, 2**20), b"")
 
     unpacked = write_once(os.path.join(folder, f"{content_digest([file])}.bin"), blocks())
-    return dataclasses.replace(file, path=unpacked.path, size=unpacked.size)
+    # It has no version: its name tells its content, and another host may write it again.
+    return dataclasses.replace(file, path=unpacked.path, size=unpacked.size, version="")
 
 
 def open_tokens(file: File) -> TokenShard:

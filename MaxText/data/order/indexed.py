@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from MaxText import console
+from MaxText import console, storage
 from MaxText.data import grain_ops
 from MaxText.data.batch import Batch, Batches, BatchWithState, HostShard, MixedSource, State
 from MaxText.data.order.mixing import Interleaving
@@ -16,6 +16,7 @@ from MaxText.data.usage import usage_metrics
 
 _FORMAT = 1
 _FORMAT_WITH_STARTS = 2
+_REMOTE_BATCHES_AT_ONCE = 8
 _epoch_key = functools.lru_cache(1024)(hash_seed)  # It is the same for a whole epoch of a corpus.
 
 
@@ -67,12 +68,19 @@ class IndexedSource(MixedSource):
             before = given
             mixture = self._mixture(self.epochs, before, starts)
 
+        # A row in a bucket takes several requests in turn, and one that fails is tried again only after a second.
+        is_remote = any(sequences.is_remote for sequences in self._sequences)
+        workers = max(self.workers, _REMOTE_BATCHES_AT_ONCE) if is_remote else self.workers
+
         def load(end: int, numbers: Sequence[int]) -> BatchWithState:
             batch = Batch.padding(len(numbers), self._packing.length)
-            for row, number in enumerate(numbers):
-                if number < mixture.total:
-                    corpus, number_in_corpus = mixture.locate(number)
+
+            def write(row: int) -> None:
+                if numbers[row] < mixture.total:
+                    corpus, number_in_corpus = mixture.locate(numbers[row])
                     self._sequences[corpus].write(self._shuffled(corpus, starts[corpus], number_in_corpus), batch, row)
+
+            list((storage.each if is_remote else map)(write, range(len(numbers))))
             done = min(end, mixture.total)
             state = lasting | {"rows": done, "passes": self.epochs, "before": before}
             ended = end - shard.total >= mixture.total
@@ -81,7 +89,7 @@ class IndexedSource(MixedSource):
                 batch, state, self._metrics(counts, starts), ended, lambda: self._positions(counts, starts)
             )
 
-        yield from grain_ops.host_batches(shard, first, load, self.workers)
+        yield from grain_ops.host_batches(shard, first, load, workers)
 
     def state_at(self, positions: Sequence[State | None], rows: int) -> State:
         starts = [self._start_at(slot, position) for slot, position in enumerate(positions)]

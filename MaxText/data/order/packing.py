@@ -15,7 +15,7 @@ import bisect
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +36,9 @@ class TokenShard(NamedTuple):
     loss_mask: Any = None  # bool [tokens], true where a token has a loss as a target. None: all have.
     name: str = ""  # For messages.
     keeps: Callable[[np.ndarray], np.ndarray] | None = None  # From documents' first places to whether each counts.
+    watch: Callable[[], None] | None = None  # Is called before its files are read, and raises if they have changed.
+    verify: Callable[[int, int], None] | None = None  # Is called with each range of tokens before it is used.
+    is_remote: bool = False  # Each slice is a request to a bucket.
 
     def sizes(self, bounds: np.ndarray) -> np.ndarray:
         """Returns the sizes of the documents between some of the bounds. One that does not count has size 0."""
@@ -112,8 +115,18 @@ class Piece(NamedTuple):
 class PackedSequences:
     """The sequences that some shards of documents make, in order."""
 
-    def __init__(self, shards: Sequence[TokenShard], packing: Packing, skip: int = 0, vocab_size: int = 0) -> None:
-        """The first `skip` units are left out. With a `vocab_size`, the ids are checked as they are read."""
+    def __init__(
+        self,
+        shards: Sequence[TokenShard],
+        packing: Packing,
+        skip: int = 0,
+        vocab_size: int = 0,
+        scan: Callable[..., Iterable[Any]] = map,
+    ) -> None:
+        """The first `skip` units are left out. With a `vocab_size`, the ids are checked as they are read.
+
+        `scan` works as `map` does, and may share out the reading of the documents' bounds.
+        """
         self.packing = packing
         self.documents = 0
         self.tokens = 0
@@ -123,18 +136,17 @@ class PackedSequences:
         self._vocab_size = vocab_size
         self._positions = np.arange(packing.length, dtype=np.int32)
 
-        self._first_groups: list[int] = []  # The number of each shard's first group of documents.
+        self.is_remote = any(shard.is_remote for shard in shards)
+
+        groups = [-(-(len(shard.bounds) - 1) // _GROUP) for shard in shards]
+        self._first_groups = [0, *itertools.accumulate(groups[:-1])]  # The number of each shard's first group.
+        stretches = [(shard, first) for shard in shards for first in range(0, len(shard.bounds) - 1, _SCAN)]
         group_units = [np.zeros(1, np.int64)]
-        groups = 0
-        for shard in shards:
-            self._first_groups.append(groups)
-            for first in range(0, len(shard.bounds) - 1, _SCAN):
-                sizes = shard.sizes(shard.bounds[first : first + _SCAN + 1])
-                group_units.append(np.add.reduceat(packing.units(sizes), np.arange(0, len(sizes), _GROUP)))
-                groups += len(group_units[-1])
-                self.documents += int(np.count_nonzero(sizes))
-                self.tokens += int(sizes.sum())
-                self.targets += int(packing.targets(sizes).sum())
+        for documents, tokens, targets, units in scan(self._scanned, stretches):
+            self.documents += documents
+            self.tokens += tokens
+            self.targets += targets
+            group_units.append(np.asarray(units, np.int64))
         # The index, [groups + 1]. Its memoryview gives Python's integers, which are much quicker to search and add.
         self._units_before = np.concatenate(group_units).cumsum().data
         self._total_units = self._units_before[-1]
@@ -146,6 +158,13 @@ class PackedSequences:
 
     def __len__(self) -> int:
         return self._count
+
+    def _scanned(self, stretch: tuple[TokenShard, int]) -> tuple[int, int, int, list[int]]:
+        """Returns the documents, tokens and targets in a stretch of a shard, and the units in each of its groups."""
+        shard, first = stretch
+        sizes = shard.sizes(shard.bounds[first : first + _SCAN + 1])
+        units = np.add.reduceat(self.packing.units(sizes), np.arange(0, len(sizes), _GROUP))
+        return int(np.count_nonzero(sizes)), int(sizes.sum()), int(self.packing.targets(sizes).sum()), units.tolist()
 
     def write(self, number: int, batch: Batch, row: int) -> list[Piece]:
         """Writes sequence `number` into a row of the batch that is still padding. Returns what it is made of."""
@@ -185,6 +204,7 @@ class PackedSequences:
         checked = 0
         while unit < end:
             shard, first_document, token_bounds, unit_bounds = self._group_with(unit)
+            spans = []
             while unit < end and unit < unit_bounds[-1]:
                 # The piece reaches from `unit` to the end of the document that has it, or else of the sequence.
                 index = bisect.bisect_right(unit_bounds, unit) - 1
@@ -194,7 +214,10 @@ class PackedSequences:
                 )
                 loss_mask = None if shard.loss_mask is None else shard.loss_mask[span]
                 pieces.append(Piece(first_document + index, shard.tokens[span], loss_mask))
+                spans.append(span)
                 unit += units
+            if shard.verify:
+                shard.verify(spans[0].start, spans[-1].stop)
             if self._vocab_size:
                 self._check(pieces[checked:], shard)
                 checked = len(pieces)
@@ -213,6 +236,8 @@ class PackedSequences:
         group = bisect.bisect_right(self._units_before, unit) - 1
         shard_index = bisect.bisect_right(self._first_groups, group) - 1
         shard = self._shards[shard_index]
+        if shard.watch:
+            shard.watch()
         first_document = (group - self._first_groups[shard_index]) * _GROUP
         bounds = shard.bounds[first_document : first_document + _GROUP + 1]
         units = self.packing.units(shard.sizes(bounds)).tolist()

@@ -1,7 +1,7 @@
 """Saving, resuming, and the guards on an update."""
 
 from MaxText.errors import Refusal
-from MaxText.pyconfig.section import Count, Positive, Section
+from MaxText.pyconfig.section import Count, NonNegative, Positive, Section
 from MaxText.pyconfig.traits import Trait
 
 
@@ -11,6 +11,7 @@ class CheckpointKeys(Section):
     enable_checkpointing: bool
     async_checkpointing: bool
     checkpoint_period: Positive
+    checkpoint_period_seconds: NonNegative
     max_num_checkpoints_to_keep: Count
     load_parameters_path: str
     load_full_state_path: str

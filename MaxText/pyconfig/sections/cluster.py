@@ -1,5 +1,6 @@
 """Processes, devices and how the work is spread over them."""
 
+import re
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
@@ -133,6 +134,7 @@ class LaunchKeys(Section):
 
     traits = {Trait.LAUNCH_ONLY}
 
+    launch_backend: Literal["auto", "xpk", "jobset", "slurm"]
     launch_cluster: str
     launch_image: str
     launch_project: str
@@ -140,3 +142,24 @@ class LaunchKeys(Section):
     launch_max_restarts: Count
     launch_dry_run: bool
     launch_compile: bool
+    launch_grace_seconds: Annotated[Positive, Field(le=65535)]
+    launch_env: tuple[str, ...]
+    launch_secrets: tuple[str, ...]
+    launch_volumes: tuple[str, ...]
+    launch_reservation: Annotated[str, Field(pattern=r"^[\w./-]*$")]
+    launch_options: tuple[str, ...]
+
+    @property
+    def backend(self) -> str:
+        if self.launch_backend != "auto":
+            return self.launch_backend
+        return "xpk" if self.launch_cluster else "jobset"
+
+    def check(self) -> None:
+        for key, form in (("launch_env", "NAME=VALUE"), ("launch_secrets", "NAME=SOURCE")):
+            for entry in getattr(self, key):
+                if not re.match(r"[A-Za-z_]\w*=", entry, re.ASCII):
+                    raise Refusal(f"An entry of {key} is not {form}. Check it, and the commas between them.")
+        for option in self.launch_options:
+            if not re.fullmatch(r"--[a-z][-a-z0-9]*(=.*)?", option):
+                raise Refusal(f"launch_options has {option!r}. Write each as --name or --name=value.")

@@ -86,6 +86,8 @@ class DataKeys(Section):
     eval_dataset_name: Annotated[str, FREE_ON_RESUME]
     eval_split: Annotated[str, FREE_ON_RESUME]
     hf_path: Annotated[str, Trait.NAMES_DATA]
+    hf_name: str
+    hf_revision: str
     hf_data_dir: str
     hf_train_files: str
     hf_eval_split: Annotated[str, FREE_ON_RESUME]

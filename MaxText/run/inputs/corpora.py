@@ -20,6 +20,7 @@ from MaxText.data.formats.dataset import Dataset
 from MaxText.data.formats.records import Columns
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Config
+from MaxText.run.inputs import hub_revision
 
 DATASET = "dataset"  # Stands where a key would, for the data set that `api.train` is given.
 
@@ -34,7 +35,15 @@ _SOURCE_TYPES = {
 # The keys that have a meaning only beside one of those.
 _COMPANION_KEYS = {
     "dataset_path": ("dataset_name", "train_split", "eval_dataset_name", "eval_split"),
-    "hf_path": ("hf_data_dir", "hf_train_files", "train_split", "hf_eval_split", "hf_eval_files"),
+    "hf_path": (
+        "hf_name",
+        "hf_revision",
+        "hf_data_dir",
+        "hf_train_files",
+        "train_split",
+        "hf_eval_split",
+        "hf_eval_files",
+    ),
     "grain_train_files": ("train_split",),
     "data_mixture": ("data_mixture_unit", "train_split"),
     "load_lingua_state_path": ("lingua_data_root",),
@@ -155,15 +164,19 @@ def _train_corpora(config: Config, dataset: Dataset | None) -> list[Corpus]:
     if key == "data_mixture":
         return _mixture_corpora(config)
     if key == "hf_path":
-        files, digest = hf.find(
-            keys.hf_path, keys.hf_data_dir, keys.hf_train_files, keys.train_split, keys.hf_access_token
-        )
+        files, digest = _hf_files(config, keys.hf_train_files, keys.train_split)
         return [_corpus(config, "train", key, files, digest)]
     if key == "dataset_path":
         files = tfds.find(keys.dataset_path, keys.dataset_name, keys.train_split, "dataset_name", "train_split")
     else:
         files = _find(config, "train", key, keys.grain_train_files)
     return [_corpus(config, "train", key, files)]
+
+
+def _hf_files(config: Config, patterns: str, split: str) -> tuple[list[File], str]:
+    keys = config.data
+    revision = hub_revision.to_read(config)
+    return hf.find(keys.hf_path, keys.hf_data_dir, patterns, split, keys.hf_access_token, keys.hf_name, revision)
 
 
 def _mixture_corpora(config: Config) -> list[Corpus]:
@@ -192,7 +205,7 @@ def _eval_corpus(config: Config, source: str) -> Corpus:
         return _corpus(config, "eval", "eval_dataset_name", files)
     if source == "hf_path" and (keys.hf_eval_files or keys.hf_eval_split):
         split = "train" if keys.hf_eval_files else keys.hf_eval_split  # The library puts named files in that split.
-        files, digest = hf.find(keys.hf_path, keys.hf_data_dir, keys.hf_eval_files, split, keys.hf_access_token)
+        files, digest = _hf_files(config, keys.hf_eval_files, split)
         return _corpus(config, "eval", "hf_eval_files" if keys.hf_eval_files else "hf_eval_split", files, digest)
     named = "hf_eval_split, hf_eval_files" if source == "hf_path" else "grain_eval_files"
     raise Refusal(f"eval_interval is set, but there is no evaluation data. Set {named} or eval_holdout_fraction.")

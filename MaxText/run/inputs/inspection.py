@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import json
+import os
 import time
 from collections.abc import Mapping, Sequence
 from typing import IO
@@ -11,7 +12,7 @@ from typing import IO
 import numpy as np
 from etils import epath
 
-from MaxText import console
+from MaxText import console, storage
 from MaxText.data import usage
 from MaxText.data.batch import Batch, BatchPlan, BatchWithState, HostShard
 from MaxText.data.phased import PhaseData, PhasedBatches
@@ -66,6 +67,9 @@ def inspect(config: Config) -> None:
     if not hosts.is_first():
         return
     path = config.inspect.batches_file
+    read = {os.path.realpath(file.path) for own in data for corpus in own.corpora for file in corpus.files}
+    if path and os.path.realpath(os.path.expanduser(path)) in read:
+        raise Refusal(f"batches_file={path} is one of the files that are read. Name another.")
     with _create(path) if path else contextlib.nullcontext() as file:
         rows = _read_phases(reached, plans, data, range(first, steps), file)
     if path:
@@ -126,6 +130,7 @@ def _read(
 
 def _create(path: str) -> IO[str]:
     file = epath.Path(path).expanduser()
+    storage.check_replaceable(file, "batches_file", rb'{"step": \d+, "inputs": ')
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         return file.open("w")

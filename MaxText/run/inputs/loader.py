@@ -55,6 +55,7 @@ class Data(NamedTuple):
     identity: Mapping[str, str] = {}
     first_step: int = 0  # Where a run without a checkpoint starts.
     corpora: Sequence[Corpus] = ()  # Those of `train`, where it is a mixture in which each keeps its place.
+    evaluation_digest: str = ""  # Of the content of `evaluation`.
 
 
 def implied_by_data(config: Config) -> dict[str, Any]:
@@ -161,6 +162,7 @@ def _open_each(configs: Sequence[Config], plans: Sequence[BatchPlan], dataset: D
             evaluation=evaluation.evaluation_loader() if evaluation else None,
             tokenizer=training.encoder.tokenizer if training.encoder else None,
             corpora=training.corpora,
+            evaluation_digest=" ".join(corpus.digest for corpus in evaluation.corpora) if evaluation else "",
         )
         for training, evaluation in open_splits(configs, plans, evaluated, dataset)
     ]

@@ -4,13 +4,14 @@ import dataclasses
 import functools
 import json
 import os
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from MaxText import console
+from MaxText import console, storage
 from MaxText.data.batch import Source
 from MaxText.data.corpus.cache import TokenCache
 from MaxText.data.corpus.corpus import Corpus
@@ -77,7 +78,9 @@ class Split:
             source = dataclasses.replace(self._mixture_of(sampled), is_spread=True)
         else:
             source = self._streamed()
-        return EvaluationLoader(source, self.config.data.max_eval_tokens, self.config.data.expansion_factor_real_data)
+        keys = self.config.data
+        is_streamed = isinstance(source, StreamedSource)
+        return EvaluationLoader(source, keys.max_eval_tokens, keys.expansion_factor_real_data, is_streamed)
 
     def indexed(self) -> IndexedSource:
         """Returns the source that reads by index, after building the caches that are missing."""
@@ -147,7 +150,10 @@ class Split:
                 "of member, and a cache cannot hold that. Stream it, with token_cache=auto."
             )
         if corpus.has_token_files:
-            sequences = PackedSequences(_token_shards(corpus), self._packing, vocab_size=corpus.vocab_size)
+            # The loader's own thread cannot talk to other hosts. Hosts whose copies differ are refused later.
+            is_main = threading.current_thread() is threading.main_thread()
+            scan = _shared_out if is_main and len(set(hosts.gather(corpus.digest))) == 1 else storage.each
+            sequences = PackedSequences(_token_shards(corpus), self._packing, 0, corpus.vocab_size, scan)
         else:
             workers = keys.grain_worker_count if "grain_worker_count" in self.config.given else _cores()
             shard = self._cache(corpus).open(workers, keys.rebuild_token_cache)
@@ -236,13 +242,17 @@ def _digest_of(inputs: Any) -> str:
 
 def _token_shards(corpus: Corpus) -> list[TokenShard]:
     checked_ids = _CHECKED_IDS // min(len(corpus.files), _CHECKED_FILES)
-    shards = []
-    for index, file in enumerate(corpus.files):
-        shard = corpus.token_shard(file)
-        if index < _CHECKED_FILES:
-            check_ids(shard.tokens[:checked_ids], corpus.vocab_size, file.path)
-        shards.append(shard)
+    shards = storage.each(corpus.token_shard, corpus.files)
+    first = shards[:_CHECKED_FILES]
+    storage.each(lambda shard: check_ids(shard.tokens[:checked_ids], corpus.vocab_size, shard.name), first)
     return shards
+
+
+def _shared_out(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    """Returns `work(item)` for each item. Each host does a share, with many requests at a time, and all get all."""
+    index, count = hosts.place()
+    shares = hosts.gather(storage.each(work, items[index::count])) if count > 1 else [storage.each(work, items)]
+    return [shares[number % count][number // count] for number in range(len(items))]
 
 
 def _warn_of_doubled_marks(corpus: Corpus, shard: TokenShard, encoder: Encoder) -> None:

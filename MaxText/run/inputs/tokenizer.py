@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import xxhash
 
 from MaxText import console, tokenizer
+from MaxText.checkpoint import trees
 from MaxText.data.corpus.cache import describe_corpus
 from MaxText.data.corpus.corpus import Corpus, Position
 from MaxText.errors import Refusal
@@ -84,6 +85,7 @@ def _given(config: Config) -> Tokenizer | None:
     if _weights_path(config) and not tokenizer.is_named(keys):
         run = RunFolder.holding(_weights_path(config))
         if run and (kept := tokenizer.load_saved(run.tokenizer)):
+            _check_it_was_not_replaced(run, _weights_path(config))
             return kept
     if not tokenizer.is_named(keys) and not keys.superset_tokenizers:
         return None
@@ -98,6 +100,13 @@ def _given(config: Config) -> Tokenizer | None:
         raise
     differs = kept and tokenizer.digest(kept) != tokenizer.digest(named)
     return kept if kept and differs and _began_without_side_files(config, kept) else named
+
+
+def _check_it_was_not_replaced(run: RunFolder, path: str) -> None:
+    """A run keeps one tokenizer: that of its latest start."""
+    own, newest = (run.metadata_at(each).get("identity", {}).get("tokenizer_path") for each in (path, str(run.path)))
+    if own and newest and own != newest:
+        raise Refusal(f"{run.path} has changed its tokenizer since {path}. Set tokenizer_path to the earlier one.")
 
 
 def _began_without_side_files(config: Config, kept: Tokenizer) -> bool:
@@ -120,8 +129,7 @@ def _kept_with_run(config: Config) -> Tokenizer | None:
     if not config.run.run_name:
         return None
     run = RunFolder.named(config.run)
-    has_checkpoint = run.checkpoints.exists() and any(step.name.isdigit() for step in run.checkpoints.iterdir())
-    return tokenizer.load_saved(run.tokenizer) if has_checkpoint else None
+    return tokenizer.load_saved(run.tokenizer) if trees.has_steps(run.checkpoints) else None
 
 
 def _trained(config: Config, corpora: Sequence[Corpus]) -> Tokenizer:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from MaxText import console
+from MaxText.checkpoint import trees
 from MaxText.data.batch import BatchPlan, plan_batches
 from MaxText.errors import Refusal
 from MaxText.kernels.devices import compute_capability
@@ -31,7 +32,7 @@ def auto_configure(config: Config, devices: Sequence[Any]) -> Config:
         )
     folder = RunFolder.named(config.run)
     file = folder.path / "auto_config.json"
-    resumed = hosts.is_first() and file.exists() and any(folder.checkpoints.glob("[0-9]*"))
+    resumed = hosts.is_first() and file.exists() and trees.has_steps(folder.checkpoints)
     saved = hosts.gather(json.loads(file.read_text()) if resumed else {})[0]
     target = Target(list(devices), None)
     asked = {"learning_rate": config.optimizer.learning_rate, "global_batch_size": config.batch.global_batch_size}

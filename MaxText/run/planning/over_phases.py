@@ -15,7 +15,7 @@ _OF_A_PHASE = ("remat_policy", "per_device_batch_size", "gradient_accumulation_s
 
 def choose_layouts(config: Config, target: Target) -> dict[str, Any]:
     """Returns the overrides of the whole run. With several phases, they include `phases`, written anew."""
-    reached, plans, steps = phases.plan_phases(config, len(target.devices))
+    reached, plans, steps = phases.plan_phases(config, len(target.devices), micro_is_open=True)
     if len(reached) == 1:
         return choose_layout(config, target)
 

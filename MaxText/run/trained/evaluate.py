@@ -131,19 +131,10 @@ def _check_output(path: str) -> None:
     file = storage.locate(path)
     if file.is_dir():
         raise Refusal(f"eval_output_file={path} is a folder. Name a file.")
-    content = storage.read(file) if file.exists() else b"{}"
-    if not _holds_results(content):
-        raise Refusal(f"eval_output_file={path} exists and holds no evaluation, so it is kept. Name another file.")
+    storage.check_replaceable(file, "eval_output_file", rb'\s*{\s*("eval/|})')
     if not file.exists():
         _write(path, "{}")
         file.unlink()
-
-
-def _holds_results(content: bytes) -> bool:
-    try:
-        return all(name.startswith("eval/") for name in dict(json.loads(content or b"{}")))
-    except (ValueError, TypeError):
-        return False
 
 
 def _write(path: str, text: str) -> None:

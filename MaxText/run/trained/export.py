@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from etils import epath
 from safetensors import SafetensorError
 
 from MaxText import console, storage, tokenizer
@@ -30,7 +31,7 @@ from MaxText.tokenizer import Tokenizer
 from MaxText.tokenizer.prepared import PreparedTokenizer
 
 
-def export(config: Config) -> Path:
+def export(config: Config) -> epath.Path:
     """Writes the model as a Hugging Face folder at `export_path`, and returns that folder."""
     target = _export_folder(config.export.export_path)
     model = build_model(config, runtime.start(config.runtime))
@@ -54,7 +55,10 @@ def export(config: Config) -> Path:
     files[hf_files.CONFIG] = json.dumps(fields, indent=2).encode()
     if source.generation_config is not None:
         files[hf_files.GENERATION_CONFIG] = json.dumps(source.generation_config, indent=2).encode()
-    _write_folder(target, tensors, files)
+    if storage.is_remote(target):
+        _upload_folder(target, tensors, files)
+    else:
+        _write_folder(Path(target), tensors, files)
     console.say(f"exported: {fields['architectures'][0]} to {target}")
     return target
 
@@ -101,6 +105,18 @@ def _write_folder(target: Path, tensors: Iterable[tuple[str, np.ndarray]], files
         raise RunFailure(f"{target} cannot be written: {error}. Check export_path and the free space.") from None
 
 
+def _upload_folder(target: epath.Path, tensors: Iterable[tuple[str, np.ndarray]], files: Mapping[str, bytes]) -> None:
+    try:
+        hf_files.upload_tensors(target, tensors)
+        # config.json goes last, since no program takes a folder without it for a model.
+        for name in sorted(files, key=lambda name: name == hf_files.CONFIG):
+            storage.write(target / name, files[name])
+    except Exception as error:  # Storage clients share no base class.
+        with contextlib.suppress(Exception):
+            storage.remove(target)
+        raise RunFailure(f"{target} cannot be written: {storage.reason(error)}. Check export_path.") from None
+
+
 def write_parameters(config: Config) -> None:
     """Writes the weights of `load_parameters_path` as the run `run_name`."""
     model = build_model(config, runtime.start(config.runtime))
@@ -115,7 +131,7 @@ def write_weights(config: Config, model: Transformer, params: Tree) -> None:
 
 
 def check_is_free(folder: RunFolder) -> None:
-    if hosts.from_first(trees.saved_steps, folder.checkpoints):
+    if hosts.from_first(trees.has_steps, folder.checkpoints):
         raise Refusal(f"{folder.path} has checkpoints already, and nothing is overwritten. Choose another name.")
 
 
@@ -138,11 +154,11 @@ def write_as_new_run(folder: RunFolder, config: Config, tree: Tree) -> None:
     console.say(f"parameters: written to {folder.checkpoints / '0' / 'items'}")
 
 
-def _export_folder(path: str) -> Path:
-    if not path or "://" in path:
-        raise Refusal("export needs a local folder to write to. Add export_path=FOLDER.")
-    target = Path(path).expanduser().resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+def _export_folder(path: str) -> epath.Path:
+    if not path:
+        raise Refusal("export needs a folder to write to, on a disk or in a bucket. Add export_path=FOLDER.")
+    target = storage.locate(path)
+    if storage.is_file(str(target)) or storage.children(target):
         raise Refusal(f"export_path={path} is not empty, and nothing is overwritten. Name a new folder, or remove it.")
     return target
 

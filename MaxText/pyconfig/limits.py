@@ -1,0 +1,74 @@
+"""The largest values of the keys that size something. Far above any real job, they keep a typo from filling memory."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from MaxText.errors import Refusal
+
+_BY_LIMIT = {
+    2**10: (
+        "global_parameter_scale",
+        "grain_worker_count",
+        "mtp_num_layers",
+        "shared_experts",
+    ),
+    2**12: (
+        "base_num_decoder_layers",
+        "first_num_dense_layers",
+        "num_layers_per_pipeline_stage",
+        "num_pipeline_repeats",
+    ),
+    2**16: (
+        "base_num_kv_heads",
+        "base_num_query_heads",
+        "capacity_factor",
+        "compile_topology_num_slices",
+        "data_streams",
+        "head_dim",
+        "num_experts",
+        "num_pipeline_microbatches",
+        "num_slices",
+        "qk_nope_head_dim",
+        "qk_rope_head_dim",
+        "serve_port",
+        "serve_slots",
+        "v_head_dim",
+    ),
+    2**20: (
+        "base_emb_dim",
+        "eval_per_device_batch_size",
+        "gradient_accumulation_steps",
+        "jax_distributed_initialization_timeout",
+        "kv_lora_rank",
+        "make_vocab_size_divisible_by",
+        "per_device_batch_size",
+        "q_lora_rank",
+    ),
+    2**24: (
+        "base_mlp_dim",
+        "base_moe_mlp_dim",
+        "global_batch_size",
+        "max_new_tokens",
+        "max_prefill_predict_length",
+        "max_target_length",
+        "trainable_position_size",
+        "vocab_size",
+    ),
+    # The device counts in 32 bits, and so do the system's timers.
+    2**31 - 1: (
+        "decode_sampling_top_k",
+        "heartbeat_reporting_interval_in_seconds",
+        "rewarmup_steps",
+        "sliding_window_size",
+        "stack_trace_interval_seconds",
+        "warmup_steps",
+        "wsd_decay_steps",
+    ),
+}
+LIMITS = {key: limit for limit, keys in _BY_LIMIT.items() for key in keys}
+
+
+def check(keys: Mapping[str, Any]) -> None:
+    for key, limit in LIMITS.items():
+        if keys[key] > limit:
+            raise Refusal(f"{key}={keys[key]} is above its limit of {limit:,}. Lower it.")
