@@ -84,7 +84,8 @@ class TrainingLoader(Source):
     def _completed(self, loaded: BatchWithState, kind: str, carried: State | None) -> BatchWithState:
         """Adds to a source's batch what only the run as a whole knows."""
         # A host without rows says that its data has ended, and unless it can end, no host would tell it otherwise.
-        loaded = loaded._replace(ended=loaded.ended and self.ends_unevenly)
+        if loaded.ended and not self.ends_unevenly:
+            loaded = loaded._replace(ended=False)
         if not loaded.state:
             return loaded
         state = loaded.state | {"masks": True} if self.has_mask_columns else loaded.state

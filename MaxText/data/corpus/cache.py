@@ -100,17 +100,19 @@ class TokenCache:
         tokens = checked(self._tokens_file, self._dtype, count)
         bounds = checked(self._bounds_file, _BOUND, ledger["documents"] + 1)
         masks = [checked(self._mask_file, np.dtype(bool), count)] if ledger["format"] == _MASKED_FORMAT else []
+        by_token = (tokens, *masks)
+        has_sums = "sums" in ledger
         # A large cache is verified as it is read. The index of its sequences needs all bounds now.
         verified_now = count if not ledger["complete"] else min(count, _VERIFIED_AT_ONCE)
         bounds.verify(0, len(bounds.values))
-        for file in (tokens, *masks):
+        for file in by_token:
             file.verify(0, verified_now)
-        if "sums" not in ledger:
+        if not has_sums:
             _check_plausible(tokens.values[:verified_now], bounds.values, count, self._vocab_size)
 
         def watch() -> None:
             try:
-                for file in (tokens, *masks):
+                for file in by_token:
                     file.watch()
                 if bounds.watch():
                     bounds.verify(0, len(bounds.values))
@@ -119,9 +121,9 @@ class TokenCache:
 
         def verify(start: int, stop: int) -> None:
             try:
-                for file in (tokens, *masks):
+                for file in by_token:
                     file.verify(start, stop)
-                if "sums" not in ledger and tokens.values[start:stop].max() >= self._vocab_size:
+                if not has_sums and stop > verified_now and tokens.values[start:stop].max() >= self._vocab_size:
                     raise Damage("it has an id beyond the vocabulary")
             except Damage as damage:
                 raise self._given_up(damage) from None

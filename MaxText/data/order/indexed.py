@@ -74,13 +74,12 @@ class IndexedSource(MixedSource):
 
         def load(end: int, numbers: Sequence[int]) -> BatchWithState:
             batch = Batch.padding(len(numbers), self._packing.length)
-
-            def write(row: int) -> None:
-                if numbers[row] < mixture.total:
-                    corpus, number_in_corpus = mixture.locate(numbers[row])
-                    self._sequences[corpus].write(self._shuffled(corpus, starts[corpus], number_in_corpus), batch, row)
-
-            list((storage.each if is_remote else map)(write, range(len(numbers))))
+            write = functools.partial(self._write, mixture, starts, batch)
+            if is_remote:
+                storage.each(lambda row: write(row, numbers[row]), range(len(numbers)))
+            else:
+                for row, number in enumerate(numbers):
+                    write(row, number)
             done = min(end, mixture.total)
             state = lasting | {"rows": done, "passes": self.epochs, "before": before}
             ended = end - shard.total >= mixture.total
@@ -90,6 +89,11 @@ class IndexedSource(MixedSource):
             )
 
         yield from grain_ops.host_batches(shard, first, load, workers)
+
+    def _write(self, mixture: Interleaving, starts: Sequence[_Start], batch: Batch, row: int, number: int) -> None:
+        if number < mixture.total:
+            corpus, number_in_corpus = mixture.locate(number)
+            self._sequences[corpus].write(self._shuffled(corpus, starts[corpus], number_in_corpus), batch, row)
 
     def state_at(self, positions: Sequence[State | None], rows: int) -> State:
         starts = [self._start_at(slot, position) for slot, position in enumerate(positions)]

@@ -78,7 +78,7 @@ class Packing:
         """Returns the number of targets in documents of these sizes."""
         if self.truncated:
             sizes = np.minimum(sizes, self.length + 1)
-        return sizes if self.joined else np.maximum(sizes - 1, 0)
+        return sizes if self.joined else sizes - np.sign(sizes)  # An empty document has none either.
 
     def units(self, sizes: np.ndarray) -> np.ndarray:
         """Returns the number of units in documents of these sizes."""
@@ -101,7 +101,7 @@ class _Group(NamedTuple):
     shard: TokenShard
     first_document: int  # Its number in the shard.
     token_bounds: list[int]  # Where each document begins among the shard's tokens, and where the last ends.
-    unit_bounds: list[int]  # The same among all units.
+    unit_bounds: Sequence[int]  # The same among all units.
 
 
 class Piece(NamedTuple):
@@ -176,15 +176,15 @@ class PackedSequences:
         loss_weights.fill(1)
         start = 0
         for segment_id, (_, tokens, loss_mask) in enumerate(segments, 1):
-            stop = start + len(tokens) - 1
-            slots = slice(start, stop)
+            size = len(tokens) - 1
+            slots = slice(start, start + size)
             inputs[slots] = tokens[:-1]
             targets[slots] = tokens[1:]
-            positions[slots] = self._positions[: stop - start]
+            positions[slots] = self._positions[:size]
             segment_ids[slots] = segment_id
             if loss_mask is not None:
                 loss_weights[slots] = loss_mask[1:]
-            start = stop
+            start += size
         if start < len(loss_weights):
             loss_weights[start:] = 0
         return pieces
@@ -205,7 +205,8 @@ class PackedSequences:
         while unit < end:
             shard, first_document, token_bounds, unit_bounds = self._group_with(unit)
             spans = []
-            while unit < end and unit < unit_bounds[-1]:
+            end_in_group = min(end, unit_bounds[-1])
+            while unit < end_in_group:
                 # The piece reaches from `unit` to the end of the document that has it, or else of the sequence.
                 index = bisect.bisect_right(unit_bounds, unit) - 1
                 units = min(unit_bounds[index + 1], end) - unit
@@ -240,9 +241,10 @@ class PackedSequences:
             shard.watch()
         first_document = (group - self._first_groups[shard_index]) * _GROUP
         bounds = shard.bounds[first_document : first_document + _GROUP + 1]
-        units = self.packing.units(shard.sizes(bounds)).tolist()
-        unit_bounds = list(itertools.accumulate(units, initial=self._units_before[group]))
-        return _Group(shard, first_document, bounds.tolist(), unit_bounds)
+        units = np.empty(len(bounds), np.int64)
+        units[0] = self._units_before[group]
+        units[1:] = self.packing.units(shard.sizes(bounds))
+        return _Group(shard, first_document, bounds.tolist(), np.add.accumulate(units).tolist())
 
 
 def _concatenated(pieces: Sequence[Piece]) -> Piece:

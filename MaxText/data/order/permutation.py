@@ -29,12 +29,16 @@ def shuffled(index: int, count: int, key: int | None) -> int:
         left = index >> half_bits
         right = index & half_mask
         for round_number in range(_ROUNDS):
-            hashed = ((((right << 2) | round_number) ^ key) * 0x9E3779B97F4A7C15) & _LOW_64_BITS
-            hashed = ((hashed ^ (hashed >> 29)) * 0xBF58476D1CE4E5B9) >> 32
-            left, right = right, left ^ (hashed & half_mask)
+            left, right = right, left ^ (_scrambled(((right << 2) | round_number) ^ key) & half_mask)
         index = (left << half_bits) | right
         if index < count:
             return index
+
+
+@functools.lru_cache(2**14)  # An epoch asks for few values: four times the root of its length.
+def _scrambled(value: int) -> int:
+    value = (value * 0x9E3779B97F4A7C15) & _LOW_64_BITS
+    return ((value ^ (value >> 29)) * 0xBF58476D1CE4E5B9) >> 32
 
 
 def spread(index: int, count: int) -> int:
