@@ -43,13 +43,13 @@ def write_tasks(folder: Path) -> None:
     )
 
 
-def maxloom_words(folder: str, dtype: str) -> list[str]:
-    keys = [f"load_parameters_path=hf://{MODEL}", f"dtype={dtype}", f"max_target_length={CONTEXT}"]
+def maxloom_words(folder: str) -> list[str]:
+    keys = [f"load_parameters_path=hf://{MODEL}", "dtype=float32", f"max_target_length={CONTEXT}"]
     return ["-m", "MaxText", "eval", *keys, "eval_tasks=endings,manual", f"eval_tasks_dir={folder}", "jax_cache_dir="]
 
 
-def harness_words(folder: str, dtype: str) -> list[str]:
-    model = ["--model=hf", f"--model_args=pretrained={MODEL},dtype={dtype},max_length={CONTEXT}", "--device=cpu"]
+def harness_words(folder: str) -> list[str]:
+    model = ["--model=hf", f"--model_args=pretrained={MODEL},dtype=float32,max_length={CONTEXT}", "--device=cpu"]
     tasks = ["--tasks=endings,manual", f"--include_path={folder}"]
     return ["-m", "lm_eval", *model, *tasks, f"--batch_size={_HARNESS_BATCH}"]
 

@@ -128,15 +128,14 @@ def evaluate(options: argparse.Namespace) -> None:
     """Whole commands, with loading and compilation, on the tasks that `evaluation.py` writes."""
     with tempfile.TemporaryDirectory() as folder:
         evaluation.write_tasks(Path(folder))
-        for dtype in ("float32", "bfloat16"):
-            sides = {
-                "maxloom": with_maxloom(sys.executable, *evaluation.maxloom_words(folder, dtype)),
-                "the harness's hf": program(torch_python(), *evaluation.harness_words(folder, dtype)),
-            }
-            rounds = measure(options, sides)
-            show(rounds, f"s in {dtype}", lambda run: run.seconds)
-            for name, run in rounds[0].items():
-                print(f"  {name}: {evaluation.scores(run.output)}")
+        sides = {
+            "maxloom": with_maxloom(sys.executable, *evaluation.maxloom_words(folder)),
+            "the harness's hf": program(torch_python(), *evaluation.harness_words(folder)),
+        }
+        rounds = measure(options, sides)
+    show(rounds, "seconds", lambda run: run.seconds)
+    for name, run in rounds[0].items():
+        print(f"  {name}: {evaluation.scores(run.output)}")
 
 
 def scaling(options: argparse.Namespace) -> None:
