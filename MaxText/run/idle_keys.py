@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from MaxText import console
+from MaxText import console, tokenizer
 from MaxText.pyconfig import Config
 from MaxText.run.inputs.loader import Data
 from MaxText.run.job import Job
@@ -76,6 +76,8 @@ def _of_step(job: Job) -> Reasons:
 
 
 def _of_data(config: Config, data: Data) -> Reasons:
+    if tokenizer.is_named(config.tokenizer) or data.tokenizer is None:
+        yield ["max_corpus_chars"], "no tokenizer is trained"
     formats = {file.format for corpus in data.corpora for file in corpus.files}
     if formats and formats <= {"text", "tokens", "megatron", "litdata"}:
         yield ["train_data_columns"], "the training files have no columns"

@@ -110,6 +110,7 @@ def test_a_checkpoint_is_due_by_elapsed_time(run, unbroken):
     assert run.copy(run.folder / "again", without=[5]).train().metric() == unbroken.metric()
 
 
+@pytest.mark.slow
 def test_an_older_checkpoint_keeps_its_own_keys_and_outlives_a_damaged_config(tmp_path, unbroken, capsys):
     tokens = [[1, 2, 3, 4]]
     wanted = kit.load(unbroken.checkpoint(2)).logits(tokens)

@@ -33,6 +33,7 @@ def test_the_mean_is_that_of_each_tensor_and_opens_as_a_run(evaluated, tmp_path,
     assert len(model.generate("warp", 2)) == 1
 
 
+@pytest.mark.slow
 def test_checkpoints_that_do_not_belong_together_are_refused(evaluated, tmp_path, capsys):
     other = mishaps.Run(tmp_path / "other", evaluated.corpus).train(rope_max_timescale=50, steps=1)
     cases = {
@@ -48,6 +49,7 @@ def test_checkpoints_that_do_not_belong_together_are_refused(evaluated, tmp_path
         kit.load(other.path, use_ema=True)
 
 
+@pytest.mark.slow
 def test_the_moving_average_is_exported_with_the_frozen_weights(evaluated, tmp_path):
     run = mishaps.Run(tmp_path, evaluated.corpus).train(ema_decay=0.5, trainable_parameters_mask=["token_embedder"])
     keys = {"load_parameters_path": run.path, "use_ema": True, "export_path": tmp_path / "hf"}

@@ -86,6 +86,7 @@ def test_scores_depend_on_neither_batch_nor_mesh(evaluated, texts, devices, keys
     assert {name: metrics[name] for name in wanted} == pytest.approx(wanted, rel=1e-5) and len(wanted) == 6
 
 
+@pytest.mark.slow
 def test_evaluating_changes_no_loss_and_compiles_nothing_after_the_first_time(evaluated, tmp_path):
     plain = mishaps.Run(tmp_path / "plain", evaluated.corpus).train(ema_decay=0.5)
     assert plain.metric() == evaluated.metric()
@@ -107,6 +108,7 @@ def test_evaluating_changes_no_loss_and_compiles_nothing_after_the_first_time(ev
     assert set(steps) == {-1} and len(watched.metric("eval/woven/loss")) == 6
 
 
+@pytest.mark.slow
 def test_a_signal_in_an_evaluation_leaves_it_to_the_next_attempt(evaluated, tmp_path):
     run = mishaps.Run(tmp_path, evaluated.corpus)
     with mishaps.after_step(3, lambda: signal.raise_signal(signal.SIGTERM)):
@@ -134,6 +136,7 @@ def test_a_capped_evaluation_draws_evenly_from_all_files(evaluated, tmp_path, ca
         assert (metrics[name] - low) / (high - low) == pytest.approx(0.5, abs=0.12)
 
 
+@pytest.mark.slow
 def test_each_source_of_a_mixture_gets_the_loss_of_its_holdout(tmp_path):
     for name in ("first", "second"):
         kit.write_corpus(tmp_path / f"{name}.jsonl", 60, seed=len(name))

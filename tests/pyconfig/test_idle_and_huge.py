@@ -32,6 +32,7 @@ def test_each_key_without_effect_is_named(tmp_path, capsys, monkeypatch):
         "async_checkpointing": False,
         "train_data_columns": ["body"],
         "profiler_steps": 2,
+        "max_corpus_chars": 9,
         "dump_hlo_upload_all": True,
         "stack_trace_interval_seconds": 5,
         "auto_config_reference_batch": 8,

@@ -104,14 +104,14 @@ ELSEWHERE = {
     "checkpoint/test_hosts.py": "enable_single_replica_ckpt_restoring",
     "checkpoint/test_integrity.py": "async_checkpointing",
     "checkpoint/test_manager.py": "checkpoint_storage_target_data_file_size_bytes checkpoint_storage_use_zarr3",
-    "cluster/test_compile.py": "allow_split_physical_axes jax_debug_log_modules",
+    "cluster/test_compile.py": "allow_split_physical_axes jax_cache_dir jax_debug_log_modules",
     "commands/test_data_commands.py": "expansion_factor_real_data",
     "commands/test_watching.py": "log_period",
     "data/corpus/test_cache.py": "grain_worker_count",
     "data/formats/test_hf.py": "hf_access_token",
     "inference/test_decode.py": "decode_stream quantize_kvcache ar_cache_axis_order use_ragged_attention "
     "inference_benchmark_test inference_microbenchmark_loop_iters",
-    "parallel/test_agreement.py": "jax_cache_dir skip_jax_distributed_system",
+    "parallel/test_agreement.py": "skip_jax_distributed_system",
     "parallel/test_hosts.py": "jax_distributed_initialization_timeout",
     "serving/test_app.py": "serve_host serve_port serve_api_key serve_slots serve_max_queue serve_max_body_bytes "
     "enable_model_warmup enable_jax_profiler",

@@ -133,6 +133,7 @@ def test_a_killed_run_ends_as_the_unbroken_one_and_two_hosts_get_its_batches(tmp
 
 
 @pytest.mark.parametrize("mode", [samples.CACHED, samples.STREAMED], ids=["cached", "streamed"])
+@pytest.mark.slow
 def test_a_branch_and_a_changed_resume_keep_each_place(tmp_path, mixture, mode):
     stable = Run(tmp_path / "stable", {"data_mixture": mixture(a=1, b=1)} | mode).train()
     state = str(stable.checkpoint(3))
@@ -151,6 +152,7 @@ def test_a_branch_and_a_changed_resume_keep_each_place(tmp_path, mixture, mode):
     np.testing.assert_array_equal(afresh.batches[4], stable.batches[0])
 
 
+@pytest.mark.slow
 def test_a_branch_rewarms_with_the_optimizers_state_and_resumes_inside_the_ramp(tmp_path, mixture):
     keys = {"data_mixture": mixture(a=1), "lr_schedule_type": "constant", "warmup_steps": 0}
     stable = Run(tmp_path / "stable", keys).train(steps=2)
@@ -163,6 +165,7 @@ def test_a_branch_rewarms_with_the_optimizers_state_and_resumes_inside_the_ramp(
     assert branch.copy(tmp_path, up_to=2).train().metric() == branch.metric()
 
 
+@pytest.mark.slow
 def test_the_batch_ramps_up_by_maxtexts_keys(tmp_path, mixture):
     keys = {"enable_rampup_batch_size": True, "per_device_batch_size_start": 4, "per_device_batch_size_increment": 2}
     run = Run(tmp_path, keys | {"data_mixture": mixture(a=1), "global_rampup_samples": 24, "steps": 7}).train()
