@@ -11,7 +11,7 @@ from tests import kit
 SMALLER = {"base_emb_dim": 16, "head_dim": 4, "base_mlp_dim": 16, "base_num_decoder_layers": 1}
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_page_runs_from_its_first_command_to_its_last(tmp_path):
     blocks = re.findall(r"```sh\n(.*?)```", (kit.ROOT / "docs" / "project.md").read_text(), re.DOTALL)
     outputs = {}

@@ -107,8 +107,14 @@ def test_a_resume_on_either_side_of_a_boundary_is_exact(tmp_path, unbroken, last
     assert_same_state(resumed.checkpoint(8), unbroken.checkpoint(8))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("mode", [samples.CACHED, samples.STREAMED], ids=["cached", "streamed"])
+@pytest.mark.parametrize(
+    "mode",
+    [
+        pytest.param(samples.CACHED, marks=pytest.mark.exhaustive),
+        pytest.param(samples.STREAMED, marks=pytest.mark.slow),
+    ],
+    ids=["cached", "streamed"],
+)
 def test_a_killed_run_ends_as_the_unbroken_one_and_two_hosts_get_its_batches(tmp_path, mixture, mode):
     keys = three_phases(mixture) | mode | {"async_checkpointing": False}
     unbroken = Run(tmp_path / "unbroken", keys)
