@@ -19,7 +19,7 @@ from tests import buckets, kit  # noqa: E402
 from tests.data import samples  # noqa: E402
 
 ROWS = 16
-LENGTH = 512
+LENGTH = 32  # Short, so that the step itself takes next to no time.
 PLUGIN = """
 import time
 
@@ -37,7 +37,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name, buckets.serving(Path(name)) as bucket:
         folder = Path(name)
         rng = np.random.default_rng(0)
-        documents = [rng.integers(264, size=size).tolist() for size in rng.integers(2, 400, 20_000)]
+        documents = [rng.integers(264, size=size).tolist() for size in rng.integers(2, 40, 100_000)]
         samples.write(folder / "data", "megatron", 8, documents)
         for path in (folder / "data").iterdir():
             bucket.files.pipe_file(f"looms/data/{path.name}", path.read_bytes())
