@@ -28,7 +28,12 @@ def find(
     patterns = [pattern.strip() for pattern in files.split(",")] if files else None
     try:
         builder = datasets.load_dataset_builder(
-            path, name or None, folder or None, patterns, revision=revision or None, token=token or None
+            path,
+            name=name or None,
+            data_dir=folder or None,
+            data_files=patterns,
+            revision=revision or None,
+            token=token or None,
         )
         stream = builder.as_streaming_dataset(split)
         origins = [str(origin) for origin in (builder.config.data_files or {}).get(split, ())]
