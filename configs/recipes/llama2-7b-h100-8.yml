@@ -1,4 +1,4 @@
-# Compiled for this hardware, not timed on it. compile_topology_num_slices counts the hosts.
+# Not timed on this hardware; check the fit with train_compile. compile_topology_num_slices counts the hosts.
 model_name: llama2-7b
 hardware: gpu
 compile_topology: h100-8

@@ -1,4 +1,4 @@
-# Eight hosts. Compiled for this hardware, not timed on it.
+# Eight hosts. Neither compiled nor timed at this size; check the fit with train_compile.
 model_name: llama3.1-70b
 hardware: gpu
 compile_topology: h100-64
