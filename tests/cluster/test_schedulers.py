@@ -31,7 +31,7 @@ TaskPlugin=task/none
 MpiDefault=none
 SlurmdParameters=config_overrides
 SelectType=select/cons_tres
-SchedulerParameters=requeue_delay=1,sched_interval=1,batch_sched_delay=0
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 NodeName={host} NodeAddr=127.0.0.1 CPUs=2
@@ -112,7 +112,11 @@ def test_a_slurm_job_is_preempted_and_warned_and_ends_with_the_unbroken_losses(t
 
     def wait_for_steps(after):
         def has_them():
-            subprocess.run(["scontrol", "update", f"job={job}", "StartTime=now"], capture_output=True)  # No delay.
+            if output_of("squeue", "--noheader", f"--jobs={job}", "--format=%T") == "PENDING":
+                # A requeued job would wait two minutes. One that starts in the second of its requeue is killed,
+                # as Slurm takes its new credential for the revoked one.
+                time.sleep(3)
+                subprocess.run(["scontrol", "update", f"job={job}", "StartTime=now"], capture_output=True)
             return log.exists() and "completed step" in log.read_text().partition(after)[2]
 
         wait_until(has_them)
