@@ -203,8 +203,24 @@ adamw_mask: []  # Regular expressions; weights whose path matches one do not dec
 mu_dtype: ""  # Type of the first moment. Empty: weight_dtype.
 grad_dtype: float32  # Or bfloat16: float32 gradients are cast to it before clipping, which saves memory. Micro batches add in float32.
 trainable_parameters_mask: []  # Regular expressions; if any is given, only weights whose path matches one train. The rest have no optimizer state.
+frozen_weight_dtype: ""  # Type in which frozen matrices and embeddings are kept. Empty: weight_dtype.
 z_loss_multiplier: 0.0  # Weight of the squared log-partition in the loss.
 ema_decay: 0.0  # When positive, also keep and evaluate an average of the weights, which decays by this in each step.
+
+## Conversations
+use_sft: false  # Supervised fine-tuning: train on conversations, written out by the chat template.
+sft_train_on_completion_only: true  # Only the assistant's turns have a loss. false: every token has.
+use_chat_template: false  # Take plain text as turns of a conversation: the pairs of DPO, and the prompts of decode.
+chat_template: ""  # A Jinja template. Empty: the tokenizer's own; in training, a default one if it has none.
+chat_template_path: ""  # Instead, a Jinja file, a JSON file with the field chat_template, or a model's folder or hub name.
+
+## LoRA
+enable_lora: false  # Freeze the model, and train low-rank adapters beside its matrices.
+lora_rank: 0  # The adapters' rank. 0: 8.
+lora_alpha: 0.0  # An adapter's output is multiplied by this over the rank. 0: the rank.
+lora_module_path: ""  # Regular expression; only matrices whose path matches it get an adapter. Empty: all in the layers.
+hf_lora_adapter_path: ""  # A PEFT adapter, as a folder or hub name, to apply to load_parameters_path.
+export_adapter: false  # export writes the adapters alone, for PEFT, instead of the merged model.
 
 ## Preference tuning
 use_dpo: false  # Train on chosen and rejected answers with DPO.
@@ -461,6 +477,7 @@ launch_options: []  # Further options for sbatch or xpk, such as --partition=gpu
 ## Decoding
 prompt: I love to  # Text to continue.
 prompts_file: ""  # Prompts to continue instead: one per line, or in a .jsonl file as strings or objects with a prompt.
+system_prompt: ""  # The system turn that chat, or decode with use_chat_template, begins with.
 max_prefill_predict_length: 64  # Longest prompt. decode emits up to max_target_length minus this, plus one, tokens.
 max_new_tokens: -1  # When 0 or more, the length of a completion instead. For eval_prompts, -1 means 64.
 decode_sampling_strategy: greedy  # greedy, weighted, nucleus or topk.

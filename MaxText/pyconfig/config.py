@@ -17,6 +17,7 @@ from MaxText.pyconfig.sections.cluster import LaunchKeys, MeshKeys, PipelineKeys
 from MaxText.pyconfig.sections.data import DataKeys, InspectKeys, TokenizerKeys
 from MaxText.pyconfig.sections.evaluation import EvaluationKeys
 from MaxText.pyconfig.sections.execution import AttentionKeys, ExpertKernelKeys, MemoryKeys
+from MaxText.pyconfig.sections.fine_tuning import ChatKeys, LoraKeys
 from MaxText.pyconfig.sections.inference import DecodeKeys, ServeKeys
 from MaxText.pyconfig.sections.model import ExpertKeys, ExportKeys, ModelKeys, PositionKeys
 from MaxText.pyconfig.sections.optimizer import OptimizerKeys
@@ -46,6 +47,8 @@ class Config:
     expert_kernel: ExpertKernelKeys
     memory: MemoryKeys
     optimizer: OptimizerKeys
+    chat: ChatKeys
+    lora: LoraKeys
     preference: PreferenceKeys
     tokenizer: TokenizerKeys
     data: DataKeys

@@ -15,6 +15,7 @@ _BY_LIMIT = {
     2**12: (
         "base_num_decoder_layers",
         "first_num_dense_layers",
+        "lora_rank",
         "num_layers_per_pipeline_stage",
         "num_pipeline_repeats",
     ),

@@ -40,7 +40,7 @@ both with different values is refused.
 {renamed}
 | `enable_wandb=true` with `wandb_project_name` | `wandb_project` |
 
-`compile_xla_flags` is one string, with spaces between the flags. In YAML, the `dpo.` keys may be nested under `dpo:`.
+`compile_xla_flags` is one string, with spaces between the flags. In YAML, the `dpo.` and `lora.` keys may be nested.
 
 `MaxText/pyconfig/unbuilt.yml` lists MaxText's keys that maxloom does not build. One of them is accepted quietly when
 its value asks for nothing new, as its default usually does. Otherwise it is a hint if it only tunes a kernel, a

@@ -330,12 +330,8 @@ groups:
       distill_beta_end: null, distill_beta_schedule: constant,
     }
   - verdict: refused
-    reason: maxloom has no supervised fine-tuning, chat templates or adapters
-    defaults: {
-      lora_input_adapters_path: "", hf_lora_adapter_path: "", use_chat_template: false, chat_template_path: "",
-      chat_template: "", use_sft: false, sft_train_on_completion_only: false,
-      lora.enable_lora: false, lora.lora_rank: 0, lora.lora_alpha: 0.0, lora.lora_module_path: "",
-    }
+    reason: one adapter is served at a time, which load_parameters_path or hf_lora_adapter_path names
+    defaults: {lora_input_adapters_path: ""}
   - verdict: refused
     reason: maxloom has no DiLoCo; replicas agree after every step
     defaults: {

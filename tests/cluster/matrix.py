@@ -65,6 +65,8 @@ FEATURES = {
     "mtp": switch(mtp_num_layers=1),
     "optimizer": {name: {"opt_type": name} for name in ("adamw", "adam_pax", "sgd", "muon")},
     "dpo": switch(use_dpo=True),
+    "sft": switch(use_sft=True),
+    "lora": switch(enable_lora=True, frozen_weight_dtype="bfloat16"),
     "quantization": {"none": {}, **{kind: {"quantization": kind} for kind in ("int8", "fp8", "fp8_full")}},
     "bfloat16_grads": switch(grad_dtype="bfloat16"),
     "remat": {"auto": {}, "full": {"remat_policy": "full"}, "offload": {"remat_policy": "minimal_offloaded"}},
@@ -78,6 +80,8 @@ FEATURES = {
 EXCLUSIONS = [
     {("dpo", "on"), ("mtp", "on")},
     {("dpo", "on"), ("packing", "off")},
+    {("dpo", "on"), ("sft", "on")},
+    {("sft", "on"), ("packing", "off")},
     {("experts_on_fsdp", "on"), ("expert", "on")},
     {("experts_on_fsdp", "on"), ("experts", "dense")},
     # Without a GPU, Mosaic compiles for Hopper alone.

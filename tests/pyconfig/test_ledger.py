@@ -15,7 +15,7 @@ from tests.pyconfig import observers
 HINTS = {key for key, section in OWNERS.items() if key in section.hints}
 REFUSED = {key for key, section in OWNERS.items() if key in section.refused}
 OF_THE_STEP = (
-    "model positions experts precision quantization expert_kernel memory optimizer preference guards mesh pipeline"
+    "model positions experts precision quantization expert_kernel memory optimizer lora preference guards mesh pipeline"
 )
 OBSERVER_OF_SECTION = dict.fromkeys(OF_THE_STEP.split(), observers.step) | {
     "decode": observers.decode,
@@ -28,6 +28,8 @@ OBSERVER_OF_KEY = {
     "compile_topology_num_slices": observers.launch,
     "batches_file": observers.command("inspect_data"),
     "export_path": observers.on_weights("export"),
+    "export_adapter": observers.on_weights("export", export_path="exported"),
+    "hf_lora_adapter_path": observers.decode,
     "average_checkpoints": observers.command("average"),
     "force_unroll": observers.on_weights(
         "generate_param_only_checkpoint", run_name="copy", checkpoint_storage_use_ocdbt=False
@@ -53,6 +55,9 @@ CONTEXTS = {
     "rebuild_token_cache": {"token_cache": False},
     "sharding_tolerance": {"base_emb_dim": 36},
     "launch_compile": {"auto_config": True, "launch_compile": False},
+    "use_sft|sft_.*|chat_template.*": {"use_sft": True, "grain_train_files": "../chat.jsonl", "max_target_length": 64},
+    "lora_.*": {"enable_lora": True},
+    "frozen_weight_dtype": {"enable_lora": True},
     "dpo_.*": {"use_dpo": True},
     "activations_in_float32|logits_dot_in_fp32|cast_logits_to_fp32|float32_.*": {
         "dtype": "bfloat16",
@@ -74,6 +79,8 @@ VALUES = {
     "data_mixture": [{"name": "source", "files": "absent"}],
     "adamw_mask": ["norm"],
     "trainable_parameters_mask": ["norm"],
+    "lora_module_path": "query",
+    "chat_template": "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}{{ eos_token }}{% endfor %}",
     "special_markers": ["warp=<s>"],
     "compiler_flags": ["--xla_no_such_flag"],
     "launch_env": ["A=b"],
@@ -143,6 +150,7 @@ def has_effect(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ledger")
     kit.write_corpus(folder / "corpus.jsonl")
     (folder / "upper.txt").write_text("WARP and Weft, naïve " * 20)
+    (folder / "chat.jsonl").write_text('{"prompt": "warp?", "completion": "weft"}')
     places = mishaps.Run(folder, folder / "corpus.jsonl").train()
 
     @functools.cache

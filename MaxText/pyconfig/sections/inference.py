@@ -23,6 +23,7 @@ class DecodeKeys(Section):
 
     prompt: Annotated[str, Without(Trait.PER_CALL)]
     prompts_file: Annotated[str, Without(Trait.PER_CALL)]
+    system_prompt: Annotated[str, Without(Trait.PER_CALL)]
     max_prefill_predict_length: Positive
     max_new_tokens: CountOrUnset
     decode_sampling_strategy: Literal["greedy", "weighted", "nucleus", "topk"]

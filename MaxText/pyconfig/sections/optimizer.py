@@ -40,5 +40,6 @@ class OptimizerKeys(Section):
     mu_dtype: Literal["", "float32", "bfloat16"]
     grad_dtype: Literal["float32", "bfloat16"]
     trainable_parameters_mask: Annotated[tuple[str, ...], Trait.GUARDED]
+    frozen_weight_dtype: Annotated[Literal["", "float32", "bfloat16"], Trait.GUARDED]
     z_loss_multiplier: NonNegative
     ema_decay: Rate
