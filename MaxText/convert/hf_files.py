@@ -22,7 +22,8 @@ from MaxText.parallel import hosts
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
-_ADAPTER = "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SHARD_BYTES = 4 * 2**30
@@ -53,13 +54,25 @@ class Source:
 
     def tensors(self) -> Tensors:
         """Returns the model's tensors. None is read until it is asked for. All hosts must call this together."""
-        if self._file(_ADAPTER):
-            console.warn_once(f"{self.location} also holds a PEFT adapter, which is not applied. Merge it first.")
         # A pod's hosts would each fetch the whole model, which may not even fit their disks.
         is_alone = hosts.place()[1] == 1
         tensors = self._open(self._weight_map().values(), may_download=is_alone)
         tensors.are_read_together = not is_alone and any(hosts.gather(tensors.is_remote))
         return tensors
+
+    @property
+    def is_adapter_alone(self) -> bool:
+        return not self._file(CONFIG) and self.adapter_config() is not None
+
+    def adapter_config(self) -> dict[str, Any] | None:
+        """Returns the fields of PEFT's adapter_config.json, if there is one."""
+        return self._json(ADAPTER_CONFIG)
+
+    def adapter_tensors(self) -> Tensors:
+        file = self._weights_file(ADAPTER_WEIGHTS, may_download=True)
+        if file is None:
+            raise Refusal(f"{self.location} has no {ADAPTER_WEIGHTS}. Save the adapter with save_pretrained.")
+        return Tensors([file])
 
     @functools.cached_property
     def _stated_config(self) -> dict[str, Any]:
@@ -156,17 +169,18 @@ class Source:
 
 
 def find(path: str, token: str = "") -> Source | None:
-    """Returns the Hugging Face model that a path names, or None if it names something else.
+    """Returns the Hugging Face model or PEFT adapter that a path names, or None if it names something else.
 
     A bare owner/name is taken for a model on the hub only if there is no local folder `owner`.
     """
     if path.startswith("hf://"):
         return Source(path, token)
+    configs = (CONFIG, ADAPTER_CONFIG)
     if storage.is_remote(path):
-        has_config = path.startswith("gs://") and storage.is_file(str(storage.locate(path) / CONFIG))
+        has_config = path.startswith("gs://") and any(storage.is_file(str(storage.locate(path) / x)) for x in configs)
         return Source(path.rstrip("/")) if has_config else None
     folder = Path(path).expanduser()
-    if (folder / CONFIG).is_file():
+    if any((folder / name).is_file() for name in configs):
         return Source(str(folder))
     if _HUB_NAME.fullmatch(path) and not folder.parent.exists():
         return Source(f"hf://{path}", token)

@@ -1,15 +1,19 @@
 """Parameters in Orbax checkpoints, ours or MaxText's: under either's names, stacked on either axis or one per layer."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from etils import epath
 
 from MaxText import console
 from MaxText.checkpoint import trees
+from MaxText.checkpoint.store import metadata_of
 from MaxText.errors import Refusal
+from MaxText.model.lora import DOWN, UP, Adapters, is_adapter
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree, WeightSpec
 
@@ -44,20 +48,25 @@ class Arrangement:
 
 
 class StoredWeights:
-    """A checkpoint's weights, as a model takes them. With `use_ema`, each that has a moving average is read as that."""
+    """A checkpoint's weights, as a model takes them. With `use_ema`, each that has a moving average is read as that.
+
+    Adapters in the checkpoint are added to their matrices, unless the model has the same ones.
+    """
 
     def __init__(self, path: str, model: Transformer, use_ema: bool = False) -> None:
         self.items = trees.find_items(path)
-        self._model = model
         shapes = trees.stored_shapes(self.items)
         stored = trees.flat(shapes.get("params", {}).get("params", {}))
         self._averaged = trees.flat(shapes.get("buffers", {}).get("ema", {})).keys() if use_ema else set()
         if use_ema and not self._averaged:
             raise Refusal(f"use_ema=true, but {self.items} holds no average. Leave it out, or train with ema_decay.")
-        # Those that can be read. A multi-token prediction module that the checkpoint lacks is not among them.
-        self.weights: dict[str, WeightSpec] = trees.flat(model.weights)
+        self.adapters = _adapters_of(self.items) if any(map(is_adapter, stored)) else None
+        self.is_merged = self.adapters not in (None, model.adapters)
+        model = model.with_adapters(self.adapters)
+        self._model = model
+        self._stored: dict[str, WeightSpec] = trees.flat(model.weights)
         if not any(name.startswith("mtp/") for name in stored):
-            self.weights = _without_mtp(self.weights)
+            self._stored = _without_mtp(self._stored)
         elif "mtp" not in model.weights:
             console.say("note: the checkpoint's multi-token prediction module is left out, since mtp_num_layers=0.")
             stored = _without_mtp(stored)
@@ -65,22 +74,41 @@ class StoredWeights:
         # If even the best arrangement does not fit, `trees.restore` says how.
         layer_axes = (model.execution.layer_axis, 1 - model.execution.layer_axis, None)
         arrangements = [Arrangement(family_names, axis) for axis in layer_axes for family_names in (False, True)]
-        self._arrangement = min(arrangements, key=lambda each: _misfit(each.all_places(model, self.weights), stored))
-        wanted = self._arrangement.all_places(model, self.weights)
+        self._arrangement = min(arrangements, key=lambda each: _misfit(each.all_places(model, self._stored), stored))
+        wanted = self._arrangement.all_places(model, self._stored)
         unused = sorted(stored.keys() - wanted.keys())
         if unused and wanted.keys() <= stored.keys():
             raise Refusal(
                 f"{self.items} holds {len(unused)} weight(s) that this model would not use, such as "
                 f"{', '.join(unused[:3])}.\nUse the keys that it was saved with."
             )
+        # Those that can be read. A multi-token prediction module that the checkpoint lacks is not among them.
+        self.weights = {name: form for name, form in self._stored.items() if not (self.is_merged and is_adapter(name))}
 
-    def read(self, names: Iterable[str], dtype: str) -> dict[str, jax.Array]:
-        """Returns these weights on the devices, by name."""
+    def read(self, names: Iterable[str], dtype: str = "") -> dict[str, jax.Array]:
+        """Returns these weights on the devices, by name. Without `dtype`, each has the type that the model gives it."""
+        abstract = trees.flat(self._model.abstract_params())
+        dtypes = {name: dtype or abstract[name].dtype for name in names}
+        adapted = [name for name in dtypes if self.is_merged and name + DOWN in self._stored]
+        arrays = self._read({name: dtypes[name] for name in dtypes if name not in adapted})
+        for name in adapted:  # One at a time, since the sum is taken in float32.
+            assert self.adapters is not None
+            parts = self._read(dict.fromkeys((name, name + DOWN, name + UP), "float32")).values()
+            merge = functools.partial(self.adapters.merged, self._stored[name])
+            arrays[name] = jax.jit(merge, out_shardings=abstract[name].sharding)(*parts).astype(dtypes[name])
+        return arrays
+
+    def _read(self, dtypes: dict[str, Any]) -> dict[str, jax.Array]:
+        if not dtypes:
+            return {}
         model = self._model
         arrangement = self._arrangement
-        weights = {name: self.weights[name] for name in names}
-        places = arrangement.all_places(model, weights)
-        wanted = {self._entry(place): _abstract(model, form, dtype) for place, form in places.items()}
+        weights = {name: self._stored[name] for name in dtypes}
+        wanted = {
+            self._entry(place): _abstract(model, form, dtypes[name])
+            for name, weight in weights.items()
+            for place, form in arrangement.places(model, name, weight).items()
+        }
         arrays = trees.flat(trees.restore(self.items, trees.nested(wanted)))
 
         def restacked(name: str, weight: WeightSpec) -> jax.Array:
@@ -88,7 +116,7 @@ class StoredWeights:
             if not weight.layers or arrangement.layer_axis == weight.layer_axis:
                 return parts[0]
             stacked = jnp.stack(parts, weight.layer_axis) if arrangement.layer_axis is None else parts[0].swapaxes(0, 1)
-            return jax.device_put(stacked, _abstract(model, weight, dtype).sharding)
+            return jax.device_put(stacked, _abstract(model, weight, dtypes[name]).sharding)
 
         return {name: restacked(name, weight) for name, weight in weights.items()}
 
@@ -97,9 +125,11 @@ class StoredWeights:
 
 
 def load_params(path: str, model: Transformer, use_ema: bool = False) -> Tree:
-    """Returns the model's weights. A multi-token prediction module that the checkpoint lacks is left out."""
+    """Returns the model's weights, but no adapters or multi-token prediction module that the checkpoint lacks."""
     stored = StoredWeights(path, model, use_ema)
-    return trees.nested(stored.read(stored.weights, model.execution.precision.weight_dtype))
+    if stored.is_merged:
+        console.say("note: the checkpoint's adapters are merged into its weights.")
+    return trees.nested(stored.read(stored.weights))
 
 
 def as_maxtext_stores(params: Tree, model: Transformer, unrolled: bool) -> Tree:
@@ -111,6 +141,13 @@ def as_maxtext_stores(params: Tree, model: Transformer, unrolled: bool) -> Tree:
         parts = jnp.unstack(leaves[name], axis=weight.layer_axis) if unrolled and weight.layers else [leaves[name]]
         stored |= zip(arrangement.places(model, name, weight), parts, strict=True)
     return trees.nested(stored)
+
+
+def _adapters_of(items: epath.Path) -> Adapters | None:
+    keys = metadata_of(items.parent).get("keys")
+    if not keys:
+        raise Refusal(f"{items} holds adapters, whose scale is kept beside it. Copy its whole step folder.")
+    return Adapters.from_keys(keys)
 
 
 def _without_mtp(leaves: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import jax
 from flax import nnx
 
 from MaxText.kernels.matmul import Matmul
+from MaxText.model.lora import Adapted
 from MaxText.model.weights import ZEROS, Init, declare
 
 
@@ -39,7 +40,8 @@ class Dense(nnx.Module):
             self.bias = declare(tuple(outputs.values()), tuple(outputs), ZEROS, "vector")
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = self.matmul(x, self.kernel[...], self.contracted)
+        kernel = self.kernel.get_value()
+        y = kernel.product(self.matmul, x) if isinstance(kernel, Adapted) else self.matmul(x, kernel, self.contracted)
         if self.has_bias:
             y += self.bias[...].astype(y.dtype)
         return y

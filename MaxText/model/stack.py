@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from MaxText.model.block import Block
 from MaxText.model.execution import Aux, Context, Execution, LayerCache
+from MaxText.model.lora import Adapters
 from MaxText.model.pipeline import Pipeline, count_microbatches, place_layers
 from MaxText.model.remat import rematerialized
 from MaxText.model.spec import GroupSpec, ModelSpec
@@ -18,11 +19,14 @@ from MaxText.model.weights import Blueprint, Tree
 class Stack:
     """The blocks of one `GroupSpec`. Here a *layer* is one repeat of its pattern, which is most often one block."""
 
-    def __init__(self, spec: GroupSpec, model: ModelSpec, execution: Execution) -> None:
+    def __init__(self, spec: GroupSpec, model: ModelSpec, execution: Execution, adapters: Adapters | None) -> None:
         self.spec = spec
+        self.adapters = adapters
         self.execution = execution
         self.blocks = {suffix: Blueprint(Block(block, model, execution)) for suffix, block in spec.pattern}
         layer = {name + suffix: part for suffix, block in self.blocks.items() for name, part in block.weights.items()}
+        if adapters:
+            layer = adapters.beside(layer, f"decoder/{spec.name}")
         self.weights: Tree = jax.tree.map(
             lambda weight: dataclasses.replace(weight, layers=spec.repeats, layer_axis=execution.layer_axis), layer
         )
@@ -60,6 +64,8 @@ class Stack:
         self, layer: Tree, x: jax.Array, context: Context, caches: Sequence[LayerCache] = ()
     ) -> tuple[jax.Array, list[Any], list[Aux]]:
         """Runs one layer, with a cache for each block or for none. Also returns each block's new cache and its aux."""
+        if self.adapters:
+            layer = self.adapters.attached(layer, self.weights)
         new_caches = []
         aux_by_block = []
         for index, (suffix, blueprint) in enumerate(self.blocks.items()):

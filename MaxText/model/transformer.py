@@ -2,9 +2,12 @@
 
 import dataclasses
 import math
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import traverse_util
 
 from MaxText.errors import Refusal
 from MaxText.kernels.cross_entropy import Head
@@ -12,25 +15,35 @@ from MaxText.kernels.dropout import dropout
 from MaxText.kernels.embedding import look_up
 from MaxText.model.execution import RESIDUAL, Aux, Context, Execution
 from MaxText.model.initial import initial_values
+from MaxText.model.lora import Adapters
 from MaxText.model.multi_token import Depth
 from MaxText.model.norm import Norm
 from MaxText.model.remat import rematerialized
 from MaxText.model.rope import sinusoids
 from MaxText.model.spec import ModelSpec
 from MaxText.model.stack import Stack
-from MaxText.model.weights import Blueprint, Init, Tree, WeightSpec
+from MaxText.model.weights import Blueprint, Init, Tree, WeightSpec, path_name
 
 
 class Transformer:
     """A decoder-only model. It holds no values: its methods are pure functions of `params`.
 
     `params` is a plain tree in the layout of a checkpoint, and `weights` is the same tree of `WeightSpec`s.
+    `dtypes` names the weights that are not kept in `weight_dtype`.
     """
 
-    def __init__(self, spec: ModelSpec, execution: Execution) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        execution: Execution,
+        adapters: Adapters | None = None,
+        dtypes: Mapping[str, str] | None = None,
+    ) -> None:
+        self.adapters = adapters
+        self.dtypes = dtypes or {}
         self.spec = spec
         self.execution = execution
-        self.stacks = {group.name: Stack(group, spec, execution) for group in spec.groups}
+        self.stacks = {group.name: Stack(group, spec, execution, adapters) for group in spec.groups}
         self.head = _build_head(spec, execution)
         self._final_norm = Blueprint(Norm(spec.embed, spec.norm))
 
@@ -52,21 +65,27 @@ class Transformer:
 
     def abstract_params(self) -> Tree:
         """Returns the parameters' shapes, types and shardings, without values."""
-        dtype = jnp.dtype(self.execution.precision.weight_dtype)
 
-        def abstract(weight: WeightSpec) -> jax.ShapeDtypeStruct:
+        def abstract(path: Any, weight: WeightSpec) -> jax.ShapeDtypeStruct:
+            dtype = jnp.dtype(self.dtypes.get(path_name(path), self.execution.precision.weight_dtype))
             sharding = self.execution.layout.sharding(weight.stored_axes, weight.stored_shape)
             return jax.ShapeDtypeStruct(weight.stored_shape, dtype, sharding=sharding)
 
-        return jax.tree.map(abstract, self.weights)
+        return jax.tree.map_with_path(abstract, self.weights)
 
-    def init(self, seed: int, only: str | None = None) -> Tree:
-        """Returns new parameters, already sharded: all of them, or `only` one entry of the tree."""
+    def with_adapters(self, adapters: Adapters | None) -> "Transformer":
+        """Returns the same model with these adapters instead of its own, or with none."""
+        if adapters == self.adapters:
+            return self
+        return Transformer(self.spec, self.execution, adapters, self.dtypes)
+
+    def init(self, seed: int, only: Collection[str] | None = None) -> Tree:
+        """Returns new parameters, already sharded: all of them, or `only` those with these names."""
         weights = self.weights
         abstract = self.abstract_params()
-        if only:
-            weights = {only: weights[only]}
-            abstract = {only: abstract[only]}
+        if only is not None:
+            weights = _named(weights, only)
+            abstract = _named(abstract, only)
         return initial_values(weights, abstract, seed, on_host=self.execution.layout.platform == "cpu")
 
     def hidden(self, params: Tree, inputs: jax.Array, context: Context) -> tuple[jax.Array, Aux]:
@@ -135,6 +154,11 @@ class Transformer:
         unquantized = dataclasses.replace(execution.matmul, quantized=None)
         one_hot = jax.nn.one_hot(ids, len(table), dtype=execution.dtype)
         return execution.beside_weights(unquantized(one_hot, table))
+
+
+def _named(tree: Tree, names: Collection[str]) -> Tree:
+    leaves = traverse_util.flatten_dict(tree, sep="/")
+    return traverse_util.unflatten_dict({name: leaves[name] for name in names}, sep="/")
 
 
 def _embedding_weight(spec: ModelSpec, entries: int) -> WeightSpec:

@@ -12,6 +12,7 @@ from MaxText.pyconfig import Config, Request, Trait, keys_with
 from MaxText.pyconfig.config import SECTIONS
 from MaxText.pyconfig.files import CONFIGS, defaults, read_keys
 from MaxText.pyconfig.phases import ROPE_KEYS, VARYING_KEYS
+from MaxText.run import adapters
 from MaxText.run.folder import RunFolder
 from MaxText.run.inputs.loader import implied_by_data
 from MaxText.tokenizer import Tokenizer, locate
@@ -30,6 +31,7 @@ def config_for_training(request: Request, resumes: bool = True) -> Config:
 
     Without `resumes`, the run's own folder is not looked at.
     """
+    request = adapters.with_base_named(request)
     config = pyconfig.load(request)
     has_dataset = "dataset" in extensions_of(config).replacements
     if not has_dataset and not config.changed().keys() & _NO_DEMO:
@@ -37,13 +39,17 @@ def config_for_training(request: Request, resumes: bool = True) -> Config:
         return pyconfig.load(request, read_keys(CONFIGS / "demo.yml"))
     implied = {}
     if path := _weights_path(config):
-        implied = _keys_for_tuning(path, config, _keys_from_first_start(path, config) if resumes else {})
+        first_start = _keys_from_first_start(path, config) if resumes else {}
+        implied = _keys_for_tuning(path, config, first_start) | _keys_of_adapter(config, first_start)
     return with_vocabulary(pyconfig.load(request, implied | implied_by_data(config)))
 
 
 def config_for_trained(request: Request, also_implied: Mapping[str, Any] | None = None) -> Config:
     """Returns the keys that open trained weights: those that a path names, else those of `run_name`."""
     config = pyconfig.load(request)
+    if config.checkpoint.load_parameters_path or not config.run.run_name:
+        request = adapters.with_base_named(request)
+        config = pyconfig.load(request)
     path = trained_path(config)
     implied = _keys_of_weights(path, config) | dict(also_implied or {})
     of_phase = {}
@@ -101,6 +107,14 @@ def _keys_for_tuning(path: str, config: Config, first_start: dict[str, Any]) -> 
         kept = {"add_bos", "vocab_size", *(ROPE_KEYS if RunFolder.holding(path) else ())}
         return implied | {key: first_start[key] for key in kept & implied.keys() & first_start.keys()}
     return implied | _room_for_own_tokenizer(path, implied, config)
+
+
+def _keys_of_adapter(config: Config, first_start: dict[str, Any]) -> dict[str, Any]:
+    """Returns the keys that a PEFT adapter implies. A run that has begun no longer needs its files."""
+    if first_start and config.lora.hf_lora_adapter_path and config.lora.enable_lora:
+        saved = RunFolder.named(config.run).saved_keys()
+        return {key: saved[key] for key in ("lora_rank", "lora_alpha") if key in saved}
+    return adapters.implied_by_adapter(config)
 
 
 def _room_for_own_tokenizer(path: str, implied: dict[str, Any], config: Config) -> dict[str, Any]:

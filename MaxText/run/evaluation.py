@@ -16,6 +16,7 @@ from MaxText.evaluation.tasks import Tasks
 from MaxText.inference.cache import CacheFormat
 from MaxText.inference.sampling import Sampler
 from MaxText.inference.text import StopTokens, encode_prompt
+from MaxText.model.lora import Adapters
 from MaxText.model.weights import Tree
 from MaxText.pyconfig import Config
 from MaxText.run.compile import compile_program
@@ -81,12 +82,14 @@ class Evaluator:
     material: Material
     size: BatchSize
     tuning: Tuning = dataclasses.field(default_factory=Tuning)
+    adapters: Adapters | None = None  # That the weights have.
 
     @classmethod
     def beside(cls, job: Job, material: Material) -> "Evaluator":
         """Returns the evaluator of a run in training. Its batches have one shape: that of the job's evaluation."""
         length = job.config.batch.max_target_length
-        return cls(job.config, job.devices, material, BatchSize(length, length, job.plan.evaluation), job.tuning)
+        size = BatchSize(length, length, job.plan.evaluation)
+        return cls(job.config, job.devices, material, size, job.tuning, job.model.adapters)
 
     def sets(self, params: Tree, pace: Pace) -> Results:
         metrics: dict[str, float] = {}
@@ -114,13 +117,14 @@ class Evaluator:
     def scorer(self) -> Scorer:
         # A loop over the layers compiles sooner, and without a backward pass it costs nothing.
         model = build_model(self.config.replace(**self.tuning.keys | {"scan_layers": True}), self.devices)
+        model = model.with_adapters(self.adapters)
         device = model.execution.layout.device
         return Scorer(model, self.size, lambda trace: compile_program(trace, device, self.tuning.compiler_options))
 
     @functools.cached_property
     def _writer(self) -> Writer:
         assert self.material.tokenizer is not None  # Tasks and prompts need one.
-        model = build_model(self.config, self.devices, packed=False)
+        model = build_model(self.config, self.devices, packed=False).with_adapters(self.adapters)
         execution = model.execution
         order_was_given = "ar_cache_axis_order" in self.config.given
         cache_format = CacheFormat.from_keys(self.config.decode, execution.layout, execution.dtype, order_was_given)

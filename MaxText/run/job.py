@@ -1,6 +1,7 @@
 """Builds the model and the step for a set of devices, real or only described. Nothing here touches one."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ from MaxText.parallel.layout import partition
 from MaxText.parallel.mesh import describe_mesh
 from MaxText.pyconfig import Config, Trait, keys_with
 from MaxText.run.execution import Tuning, build_model
-from MaxText.run.step import build_train_step
+from MaxText.run.step import build_train_step, model_to_train
 from MaxText.telemetry.recorder import StepCost
 from MaxText.training.step import TrainStep
 
@@ -67,7 +68,7 @@ class Job:
         return Batch(*(jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding) for x in Batch.padding(1, 1)))
 
     def step_cost(self) -> StepCost:
-        """Returns one device's work in a step. Frozen weights count as if they trained."""
+        """Returns one device's work in a step. Frozen weights count as if they trained, except under LoRA."""
         mesh = self.model.execution.layout.mesh
 
         def flops_of(model: Transformer) -> float:
@@ -77,6 +78,8 @@ class Job:
         if self.config.preference.use_dpo:
             forward_only.append(self.model)  # The reference model.
         flops = flops_of(self.model) + sum(flops_of(model) / 3 for model in forward_only)
+        if self.model.adapters:  # Of a matrix's three products, the one for its own gradient is not made.
+            flops -= cost.weight_flops(self.model.spec) / 3
         tokens = self.plan.tokens / mesh.size
         return StepCost(tokens, tokens * flops / 1e12, peak_tflops(mesh.devices.flat[0].device_kind))
 
@@ -93,6 +96,9 @@ class Job:
             f"model: {count:,} parameters, {len(self.model.spec.blocks)} layers, {execution.dtype}, attention="
             f"{execution.attention.name} scan_layers={memory.scan_layers} remat_policy={memory.remat_policy}"
         )
+        if self.train_step.freeze.names:
+            trainable = jax.tree.leaves(self.train_step.freeze.trainable(self.model.weights))
+            console.say(f"trainable: {sum(math.prod(weight.stored_shape) for weight in trainable):,} parameters")
         console.say(
             f"batch: {plan.tokens:,} tokens per step, as {plan.accumulation} x {plan.micro} rows of {plan.length}; "
             f"{self.steps:,} steps"
@@ -111,6 +117,7 @@ def build_job(
     check_weight_split(model.execution.layout, model.weights, config.mesh.sharding_tolerance)
     check_batch_split(model.execution.layout, plan.micro // _microbatches(config, model, plan))
     steps = steps or count_steps(config, plan)
+    model = model_to_train(config, model)
     return Job(config, devices, plan, steps, build_train_step(config, model, plan, steps), tuning)
 
 

@@ -5,8 +5,10 @@ import os
 import optax
 
 from MaxText import console
+from MaxText.checkpoint import trees
 from MaxText.data.batch import BatchPlan
 from MaxText.errors import Refusal
+from MaxText.model.lora import Adapters, is_adapter
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
 from MaxText.pyconfig import Config
@@ -24,10 +26,27 @@ from MaxText.training.trainable import Freeze
 from MaxText.training.user_objective import Teacher, UserLoss
 
 
+def model_to_train(config: Config, base: Transformer) -> Transformer:
+    """Returns the model with its adapters, and with its frozen weights in their own type."""
+    model = base.with_adapters(Adapters.from_keys(config.flat("lora")))
+    weights = trees.flat(model.weights)
+    dtypes = dict.fromkeys(filter(is_adapter, weights), "float32")
+    if model.adapters and not dtypes:
+        matrices = ", ".join(name for name, weight in weights.items() if weight.is_layer_matrix)
+        raise Refusal(f"lora_module_path={config.lora.lora_module_path} matches none of the matrices: {matrices}.")
+    if dtype := config.optimizer.frozen_weight_dtype:
+        frozen = Freeze.all_but(config.optimizer.trainable_parameters_mask, model.weights).names
+        if not frozen:
+            raise Refusal("frozen_weight_dtype is set, but nothing is frozen. Add enable_lora=true, or leave it out.")
+        # Norms and routers are small, and rounding them costs the most.
+        dtypes |= {name: dtype for name in frozen if weights[name].role in ("matrix", "embedding", "head")}
+    return Transformer(model.spec, model.execution, model.adapters, dtypes) if dtypes else model
+
+
 def build_train_step(config: Config, model: Transformer, plan: BatchPlan, steps: int) -> TrainStep:
     """Returns the step of a run that has this many steps in all."""
     freeze = Freeze.all_but(config.optimizer.trainable_parameters_mask, model.weights)
-    objective = _objective(config, model)
+    objective = _objective(config, model, freeze)
     optimizer, schedule = _optimizer(config, freeze.trainable(model.weights), steps)
     ramps = [(entry.start_step, entry.rewarmup_steps) for entry in config.phases.phases if entry.rewarmup_steps]
     return TrainStep(
@@ -47,13 +66,15 @@ def build_train_step(config: Config, model: Transformer, plan: BatchPlan, steps:
     )
 
 
-def _objective(config: Config, model: Transformer) -> Objective:
+def _objective(config: Config, model: Transformer, freeze: Freeze) -> Objective:
     z_loss = config.optimizer.z_loss_multiplier
     if users := extensions.objective(config):
         teachers = {name: _teacher(config, os.fspath(path), model) for name, path in users.teachers.items()}
         return UserLoss(model, z_loss, loss=users.loss, teachers=teachers)
     if config.preference.use_dpo:
-        return Preference(model, beta=config.preference.dpo_beta, smoothing=config.preference.dpo_label_smoothing)
+        keys = config.preference
+        shared = freeze if model.adapters else Freeze()
+        return Preference(model, beta=keys.dpo_beta, smoothing=keys.dpo_label_smoothing, shared=shared)
     return NextToken(model, z_loss)
 
 

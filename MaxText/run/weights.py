@@ -4,12 +4,14 @@ import dataclasses
 
 from MaxText import console
 from MaxText.checkpoint import trees
-from MaxText.convert import hf_config, hf_files, hf_weights, orbax_weights, vocabulary
+from MaxText.convert import hf_carry, hf_config, hf_files, hf_weights, orbax_weights, vocabulary
 from MaxText.errors import Refusal
+from MaxText.model.lora import is_adapter
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
 from MaxText.pyconfig import Config, Trait, keys_with
 from MaxText.pyconfig.config import SECTIONS
+from MaxText.run import adapters, origin
 from MaxText.run.folder import RunFolder
 
 
@@ -24,7 +26,8 @@ def load_params(config: Config, path: str, model: Transformer, use_ema: bool = F
     stored_size = min(_stored_vocab_size(source, path) or size, size)
     stored = model
     if stored_size < size:
-        stored = Transformer(dataclasses.replace(model.spec, vocab_size=stored_size), model.execution)
+        spec = dataclasses.replace(model.spec, vocab_size=stored_size)
+        stored = Transformer(spec, model.execution, model.adapters, model.dtypes)
     params = hf_weights.load_params(source, stored) if source else orbax_weights.load_params(path, stored, use_ema)
     console.say(f"weights: {'their moving average, ' if use_ema else ''}loaded from {path}")
     if stored_size < size:
@@ -38,12 +41,28 @@ def initial_params(config: Config, model: Transformer) -> Tree:
     seed = config.run.init_weights_seed
     path = config.checkpoint.load_parameters_path
     if not path:
+        if config.lora.hf_lora_adapter_path:
+            raise Refusal("hf_lora_adapter_path needs its base. Set load_parameters_path.")
         return model.init(seed)
     params = load_params(config, path, model, config.checkpoint.use_ema)
     if "mtp" in model.weights and "mtp" not in params:
         console.say("note: they have no multi-token prediction module, so that starts from random weights.")
-        params |= model.init(seed, only="mtp")
-    return params
+    if config.lora.hf_lora_adapter_path:
+        if any(map(is_adapter, trees.flat(params))):
+            raise Refusal(f"{path} has adapters of its own. Leave hf_lora_adapter_path out, or export it first.")
+        params = adapters.with_peft_adapter(config, model, params, _as_transformers_has_it(config, model))
+    elif (source := hf_files.find(path, config.data.hf_access_token)) and source.adapter_config():
+        console.warn_once(f"{path} also holds a PEFT adapter, which is not applied. Add hf_lora_adapter_path={path}.")
+    leaves = trees.flat(params)
+    if lacking := [name for name in trees.flat(model.weights) if name not in leaves]:
+        leaves |= trees.flat(model.init(seed, only=lacking))
+    return trees.nested(leaves)
+
+
+def _as_transformers_has_it(config: Config, model: Transformer) -> hf_config.HfConfig:
+    source = origin.of_weights(config, None)
+    length = source.context_length or config.batch.max_target_length
+    return hf_config.read(hf_carry.write(config.flat(), model.spec, source.config, length))
 
 
 def check_keys_were_its_own(path: str) -> None:

@@ -9,6 +9,7 @@ from MaxText.data.batch import Batch
 from MaxText.model.execution import Aux, Context, is_mean
 from MaxText.model.weights import Tree
 from MaxText.training.objective import NextToken, Sums
+from MaxText.training.trainable import Freeze
 
 
 def pair_losses(margins: jax.Array, smoothing: float) -> jax.Array:
@@ -25,9 +26,10 @@ class Preference(NextToken):
 
     beta: float = 0.1
     smoothing: float = 0.0
+    shared: Freeze = Freeze()  # The weights that the reference shares with the policy, and so needs no copy of.
 
     def initial_buffers(self, params: Tree) -> Tree:
-        return {"reference": params}
+        return {"reference": self.shared.trainable(params)}
 
     def buffers_for(self, buffers: Tree, batch: Batch) -> Tree:
         return buffers
@@ -40,24 +42,27 @@ class Preference(NextToken):
         is_pair = _is_pair(batch)
         sequences = jax.tree.map(lambda x: x.reshape(2 * len(x), -1), batch)
         hidden, aux, log_probs = self._forward(params, sequences, dropout_key)
-        _, _, reference_log_probs = self._forward(jax.lax.stop_gradient(buffers["reference"]), sequences, None)
+        reference = self.shared.merge(buffers["reference"], params)
+        _, _, reference_log_probs = self._forward(jax.lax.stop_gradient(reference), sequences, None)
 
         def total_loss(log_probs: jax.Array) -> tuple[jax.Array, jax.Array]:
-            chosen, rejected = (self.beta * (log_probs - reference_log_probs)).reshape(-1, 2).T
-            margins = chosen - rejected
-            return jnp.sum(pair_losses(margins, self.smoothing) * is_pair), margins
+            rewards = (self.beta * (log_probs - reference_log_probs)).reshape(-1, 2)
+            return jnp.sum(pair_losses(rewards[:, 0] - rewards[:, 1], self.smoothing) * is_pair), rewards
 
         # The fused head differentiates only a weighted sum of cross-entropies. By the chain rule, that sum has the
         # gradient of our loss if a token's weight is -d(loss)/d(log-probability of its sequence).
-        (loss, margins), slopes = jax.value_and_grad(total_loss, has_aux=True)(log_probs)
+        (loss, rewards), slopes = jax.value_and_grad(total_loss, has_aux=True)(log_probs)
         token_weights = -slopes[:, None] * sequences.loss_weights
         surrogate = model.head.loss(hidden, model.head_kernel(params), sequences.targets, token_weights).objective
-        objective = loss + (
-            surrogate - jax.lax.stop_gradient(surrogate)
-        )  # The value of one, the gradient of the other.
+        # The value of the loss, with the gradient of the surrogate.
+        objective = loss + (surrogate - jax.lax.stop_gradient(surrogate))
 
+        chosen, rejected = rewards.T * is_pair
         metrics = {name: value * is_pair.sum() for name, value in aux.items() if is_mean(name)}
-        metrics["learning/dpo_reward_accuracy"] = jnp.sum((margins > 0) & is_pair).astype(jnp.float32)
+        metrics["learning/dpo_reward_accuracy"] = jnp.sum(chosen > rejected).astype(jnp.float32)
+        metrics["learning/dpo_reward_chosen"] = chosen.sum()
+        metrics["learning/dpo_reward_rejected"] = rejected.sum()
+        metrics["learning/dpo_reward_margin"] = (chosen - rejected).sum()
         if not model.spec.moe:
             return Sums(objective, loss, metrics)
         balance = model.spec.moe.balance_weight * aux["moe_balance"].mean() / 2  # A pair has two sequences.

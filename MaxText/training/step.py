@@ -158,9 +158,10 @@ class TrainStep:
         """Returns the model's weights with their moving averages in their places, or None if none are kept."""
         if not self.ema_decay:
             return None
-        dtype = self.model.execution.precision.weight_dtype
-        averages = jax.tree.map(lambda leaf: leaf.astype(dtype), state.buffers["ema"])
-        return self.freeze.merge(averages, state.params["params"])
+        params = state.params["params"]
+        trainable = self.freeze.trainable(params)
+        averages = jax.tree.map(lambda leaf, like: leaf.astype(like.dtype), state.buffers["ema"], trainable)
+        return self.freeze.merge(averages, params)
 
     @property
     def _scales_loss(self) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from flax import traverse_util
 
 from MaxText.errors import Refusal
+from MaxText.model.lora import is_adapter
 from MaxText.model.weights import Tree
 
 
@@ -18,11 +19,11 @@ class Freeze:
 
     @classmethod
     def all_but(cls, patterns: Sequence[str], weights: Tree) -> "Freeze":
-        """Reads `trainable_parameters_mask`. Without a pattern, every weight trains."""
-        if not patterns:
-            return cls()
+        """Reads `trainable_parameters_mask`. Adapters always train; with neither, every weight does."""
         names = list(_by_name(weights))
-        trainable: set[str] = set()
+        trainable = set(filter(is_adapter, names))
+        if not patterns and not trainable:
+            return cls()
         for pattern in patterns:
             found = matching(pattern, names, key="trainable_parameters_mask")
             if not found:

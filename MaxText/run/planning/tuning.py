@@ -175,7 +175,8 @@ def _estimated_bytes(job: Job, keys: dict[str, Any]) -> float:
         tokens *= 2 / stages  # A stage has its share of the layers, but also keeps what it computes in the bubble.
     work = estimates.Workload.of(model, plan.rows, job.config.batch.max_target_length)
     memory = job.config.memory.model_copy(update=keys)
-    gradients = estimates.shard_bytes(model.abstract_params()) * min(plan.accumulation, 2)
+    trainable = job.train_step.freeze.trainable(model.abstract_params())
+    gradients = estimates.shard_bytes(trainable) * min(plan.accumulation, 2)
     state = estimates.shard_bytes(job.train_step.abstract_state)
     return state + gradients + estimates.temporary_bytes(work, memory, layout.platform, tokens, mesh)
 

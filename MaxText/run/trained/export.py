@@ -21,7 +21,7 @@ from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
 from MaxText.parallel import hosts, runtime
 from MaxText.pyconfig import Config
-from MaxText.run import origin
+from MaxText.run import adapters, origin
 from MaxText.run.execution import build_model
 from MaxText.run.folder import RunFolder
 from MaxText.run.inputs.tokenizer import tokenizer_of_trained
@@ -29,6 +29,8 @@ from MaxText.run.origin import Origin
 from MaxText.run.weights import initial_params
 from MaxText.tokenizer import Tokenizer
 from MaxText.tokenizer.prepared import PreparedTokenizer
+
+_Tensors = Iterable[tuple[str, np.ndarray]]
 
 
 def export(config: Config) -> epath.Path:
@@ -38,6 +40,9 @@ def export(config: Config) -> epath.Path:
     encoder = tokenizer_if_any(config)
     source = origin.of_weights(config, encoder)
     fields = hf_carry.write(config.flat(), model.spec, source.config, _context_length(config, source))
+    if config.lora.export_adapter:
+        _export_adapter(target, adapters.peft_files(config, model, fields), encoder, config)
+        return target
     params = initial_params(config, model)
     _tell_what_is_left_out(model.spec, encoder, source)
     if not source.config:
@@ -55,12 +60,17 @@ def export(config: Config) -> epath.Path:
     files[hf_files.CONFIG] = json.dumps(fields, indent=2).encode()
     if source.generation_config is not None:
         files[hf_files.GENERATION_CONFIG] = json.dumps(source.generation_config, indent=2).encode()
-    if storage.is_remote(target):
-        _upload_folder(target, tensors, files)
-    else:
-        _write_folder(Path(target), tensors, files)
+    _publish(target, tensors, files)
     console.say(f"exported: {fields['architectures'][0]} to {target}")
     return target
+
+
+def _export_adapter(
+    target: epath.Path, files: dict[str, bytes], encoder: PreparedTokenizer | None, config: Config
+) -> None:
+    if hosts.is_first():
+        _publish(target, None, files | (hf_tokenizer.files(encoder, config.tokenizer.add_bos) if encoder else {}))
+        console.say(f"exported: the adapters to {target}")
 
 
 def _context_length(config: Config, source: Origin) -> int:
@@ -90,12 +100,20 @@ def _tell_what_is_left_out(spec: ModelSpec, encoder: Tokenizer | None, source: O
         console.warn("The model has no tokenizer, so none is written. Set tokenizer_path to add one.")
 
 
-def _write_folder(target: Path, tensors: Iterable[tuple[str, np.ndarray]], files: Mapping[str, bytes]) -> None:
+def _publish(target: epath.Path, tensors: _Tensors | None, files: Mapping[str, bytes]) -> None:
+    if storage.is_remote(target):
+        _upload_folder(target, tensors, files)
+    else:
+        _write_folder(Path(target), tensors, files)
+
+
+def _write_folder(target: Path, tensors: _Tensors | None, files: Mapping[str, bytes]) -> None:
     draft = target.with_name(f".{target.name}.partial")  # So that no half-written model has the final name.
     try:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
-        hf_files.write_tensors(draft, tensors)
+        if tensors:
+            hf_files.write_tensors(draft, tensors)
         for name, content in files.items():
             (draft / name).parent.mkdir(exist_ok=True)
             (draft / name).write_bytes(content)
@@ -105,11 +123,12 @@ def _write_folder(target: Path, tensors: Iterable[tuple[str, np.ndarray]], files
         raise RunFailure(f"{target} cannot be written: {error}. Check export_path and the free space.") from None
 
 
-def _upload_folder(target: epath.Path, tensors: Iterable[tuple[str, np.ndarray]], files: Mapping[str, bytes]) -> None:
+def _upload_folder(target: epath.Path, tensors: _Tensors | None, files: Mapping[str, bytes]) -> None:
     try:
-        hf_files.upload_tensors(target, tensors)
-        # config.json goes last, since no program takes a folder without it for a model.
-        for name in sorted(files, key=lambda name: name == hf_files.CONFIG):
+        if tensors:
+            hf_files.upload_tensors(target, tensors)
+        # The config goes last, since no program takes a folder without it for a model.
+        for name in sorted(files, key=lambda name: name in (hf_files.CONFIG, hf_files.ADAPTER_CONFIG)):
             storage.write(target / name, files[name])
     except Exception as error:  # Storage clients share no base class.
         with contextlib.suppress(Exception):
