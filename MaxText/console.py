@@ -31,6 +31,13 @@ def say(message: str) -> None:
         _write(message, sys.stdout)
 
 
+def say_once(message: str) -> None:
+    """Prints a line, unless this process has printed the same one."""
+    if message not in _said:
+        _said.add(message)
+        say(message)
+
+
 def warn(message: str) -> None:
     """Prints a warning to standard error, on every host."""
     _write(f"warning: {message}", sys.stderr)

@@ -11,7 +11,8 @@ from MaxText.errors import Refusal
 from MaxText.pyconfig import Request, load, phases
 from MaxText.run import extensions
 from MaxText.run.config import config_for_training
-from MaxText.run.inputs.corpora import cache_root, source_key
+from MaxText.run.inputs.cache_folder import cache_root
+from MaxText.run.inputs.corpora import source_key
 from MaxText.run.inputs.loader import has_loss_evaluation, open_splits
 
 MAIN_KEYS = ("grain_train_files", "data_mixture", "tokenizer_path", "token_cache_dir", "grain_worker_count")

@@ -1,4 +1,4 @@
-"""Serve OpenAI-compatible completions from a run, or from load_parameters_path.
+"""Serve OpenAI-compatible completions and chat from a run, or from load_parameters_path.
 
 maxloom serve run_name=demo serve_port=8000
 curl localhost:8000/v1/completions -d '{"prompt": "def ", "max_tokens": 32}'
@@ -18,8 +18,9 @@ from MaxText.pyconfig import Request
 from MaxText.pyconfig.sections.inference import ServeKeys
 from MaxText.run.config import config_for_trained
 from MaxText.run.trained.model import LoadedModel
-from MaxText.serving.completions import ServedModel
+from MaxText.serving.choices import ServedModel
 from MaxText.serving.scheduler import Scheduler
+from MaxText.tokenizer.chat.template import ChatTemplate
 
 
 @heap.left_alone()  # A server lives long, and should hand back what a burst of requests took.
@@ -32,7 +33,11 @@ def run(request: Request) -> None:
 
     config = config_for_trained(request)
     keys = config.serve
-    for key in sorted(key for key in config.changed() if key.startswith(("decode_", "prompt", "max_prefill"))):
+    for key in sorted(
+        key
+        for key in config.changed()
+        if key.startswith(("decode_", "prompt", "max_prefill", "max_new", "system_", "use_chat"))
+    ):
         console.warn(f"{key} has no effect on serve, where each request brings its own settings.")
     with _bound_socket(keys) as listener:
         model = LoadedModel(config)
@@ -65,12 +70,14 @@ MAIN_KEYS = (
 
 def _describe(model: LoadedModel) -> ServedModel:
     config = model.config
-    spec = model.runner.model.spec
     name = config.run.run_name or config.checkpoint.load_parameters_path.removeprefix("hf://")
-    max_length = config.batch.max_target_length
-    if spec.learned_positions:
-        max_length = min(max_length, spec.learned_positions)
-    return ServedModel(name, model.tokenizer, model.encode, spec.vocab_size, max_length, model.stop_tokens)
+    vocab_size = model.runner.model.spec.vocab_size
+    chat = None
+    try:
+        chat = model.chat if ChatTemplate.of(model.tokenizer) else None
+    except Refusal as refusal:
+        console.warn(f"{refusal} Only /v1/completions is served.")
+    return ServedModel(name, model.tokenizer, model.encode, vocab_size, model.context_length, model.stop_tokens, chat)
 
 
 def _bound_socket(keys: ServeKeys) -> socket.socket:

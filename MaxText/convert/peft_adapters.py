@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,24 +16,41 @@ from MaxText.convert.hf_links import Link, links
 from MaxText.convert.hf_tensors import Tensors
 from MaxText.errors import Refusal
 from MaxText.model.lora import DOWN, UP, Adapters
+from MaxText.model.spec import ModelSpec
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import WeightSpec
 
 _PREFIX = "base_model.model."
-_TENSOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<factor>[AB])\.weight")
+_TENSOR = re.compile(r"(?P<prefix>base_model\.model\.|)(?P<module>.+)\.lora_[AB]\.weight")
+_INNER = ".base_layer"  # Ends the name of a module's first adapted parameter, where it has two.
 # Settings under which an adapter is more than a sum of two factors' product and the unchanged weights.
-_OTHER_METHODS = ("use_dora", "lora_bias", "use_qalora", "layer_replication", "alora_invocation_tokens", "arrow_config")
-_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_OTHER_METHODS = (
+    "use_dora",
+    "lora_bias",
+    "use_qalora",
+    "use_bdlora",
+    "layer_replication",
+    "alora_invocation_tokens",
+    "arrow_config",
+    "kasa_config",
+)
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 _MERGE_IT = "Merge it in PEFT with merge_and_unload, and load the merged model."
 
 Arrays = dict[str, np.ndarray]
 
 
 class Factors(NamedTuple):
-    """One module's adapter. It adds `up @ down` to the module's [outputs, inputs]."""
+    """One module's adapter. It adds `scale * up @ down` to the module's [outputs, inputs]."""
 
     down: np.ndarray  # [rank, inputs]
-    up: np.ndarray  # [outputs, rank], times the scale.
+    up: np.ndarray  # [outputs, rank]
+    alpha: float
+    is_stabilized: bool  # The scale follows the root of the rank.
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / len(self.down) ** (0.5 if self.is_stabilized else 1)
 
 
 def settings(source: Source) -> dict[str, Any]:
@@ -51,20 +68,24 @@ def settings(source: Source) -> dict[str, Any]:
     return {"r": 8, "lora_alpha": 8} | fields
 
 
-def read(source: Source) -> dict[str, Factors]:
+def read(source: Source, spec: ModelSpec, theirs: HfConfig) -> dict[str, Factors]:
     """Returns an adapter's factors, by module."""
     fields = settings(source)
     files = source.adapter_tensors()
-    found = {}
+    modules = []
     for name in files.names:
         match = _TENSOR.fullmatch(name)
         if not match:
             raise Refusal(f"{source.location} holds {name}, which is no linear module's LoRA factor. {_MERGE_IT}")
-        if match["factor"] == "A":
-            down, up = _pair(source, files, name)
-            found[match["module"]] = Factors(down, up * _scale(fields, match["module"], rank=len(down)))
-    if 2 * len(found) != len(files.names) or not found:
-        raise Refusal(f"{source.location} lacks some of its LoRA factors. Fetch or save it again.")
+        modules.append((match["prefix"], match["module"]))
+    if not modules:
+        raise Refusal(f"{source.location} holds no LoRA factors. Save it again.")
+    found: dict[str, Factors] = {}
+    for prefix, module in dict.fromkeys(modules):
+        down, up = _pair(source, files, prefix + module)
+        factors = Factors(down, up, _alpha(fields, module), bool(fields.get("use_rslora")))
+        is_stacked = spec.moe and module.removesuffix(_INNER).endswith(".experts")
+        found |= dict(_by_expert(fields, module, factors, spec, theirs)) if is_stacked else {module: factors}
     return found
 
 
@@ -80,7 +101,7 @@ def fill(ours: Arrays, factors: Mapping[str, Factors], model: Transformer, their
     filled = set()
     for name, stored in usual.items():
         module = stored.removesuffix(".weight")
-        down, up = factors[module]
+        down, up, *_ = factors[module]
         rank = len(down)
         own_links = by_module.get(name.removesuffix(".weight"))
         if not own_links:
@@ -95,7 +116,7 @@ def fill(ours: Arrays, factors: Mapping[str, Factors], model: Transformer, their
                 raise Refusal(f"The adapter's {module} does not fit this model. Name its base in load_parameters_path.")
             own_down, own_up = _pieces(ours, link, weights[link.path])
             own_down[..., :rank] = down.T.reshape(*link.inputs, rank)
-            own_up[:rank] = from_rank.read(up) / model.adapters.scale
+            own_up[:rank] = from_rank.read(up) * (factors[module].scale / model.adapters.scale)
             filled.add(link.path)
     return filled
 
@@ -158,8 +179,8 @@ def _fields(
     }
 
 
-def _pair(source: Source, files: Tensors, down_name: str) -> tuple[np.ndarray, np.ndarray]:
-    names = (down_name, down_name.replace(".lora_A.", ".lora_B."))
+def _pair(source: Source, files: Tensors, module: str) -> tuple[np.ndarray, np.ndarray]:
+    names = (f"{module}.lora_A.weight", f"{module}.lora_B.weight")
     for name in names:
         if fault := files.fault(name) if name in files.names else "not stored":
             raise Refusal(f"{name} of {source.location}: {fault}. Fetch or save it again.")
@@ -167,11 +188,31 @@ def _pair(source: Source, files: Tensors, down_name: str) -> tuple[np.ndarray, n
     return down, up
 
 
-def _scale(fields: Mapping[str, Any], module: str, rank: int) -> float:
+def _alpha(fields: Mapping[str, Any], module: str, parameter: str = "") -> float:
     """PEFT takes a module's alpha from the first pattern that matches the end of its name."""
+    name = f"{module.removesuffix(_INNER)}.{parameter}" if parameter else module
     patterns = fields.get("alpha_pattern") or {}
-    matching = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
-    return next(matching, fields["lora_alpha"]) / (math.sqrt(rank) if fields.get("use_rslora") else rank)
+    matching = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", name))
+    return next(matching, fields["lora_alpha"])
+
+
+def _by_expert(
+    fields: Mapping[str, Any], module: str, stacked: Factors, spec: ModelSpec, theirs: HfConfig
+) -> Iterator[tuple[str, Factors]]:
+    """Yields each expert's factors. `transformers` 5 holds all experts in two parameters, and PEFT adapts those."""
+    assert spec.moe is not None
+    experts = spec.moe.experts
+    inputs = stacked.down.shape[1]
+    is_inward = (inputs, len(stacked.up)) == (spec.embed, 2 * spec.moe.hidden)
+    alpha = _alpha(fields, module, "gate_up_proj" if is_inward else "down_proj")
+    layer = module.removesuffix(_INNER).rsplit(".", 2)[0]
+    downs = stacked.down.reshape(experts, -1, inputs)
+    ups = stacked.up.reshape(len(stacked.up), -1, experts)
+    ours = ("wi_0", "wi_1") if is_inward else ("wo",)
+    for matrix, own_ups in zip(ours, np.split(ups, len(ours)), strict=True):
+        for expert in range(experts):
+            name = f"{layer}.{theirs.architecture.parts[f'MoeBlock_0/{matrix}'].format(expert)}"
+            yield name, stacked._replace(down=downs[expert], up=own_ups[..., expert], alpha=alpha)
 
 
 def _links_by_module(model: Transformer, theirs: HfConfig) -> dict[str, list[Link]]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 TOKENS = "data/tokens"
 EPOCHS = "data/passes"
+TOO_LONG = "data/too_long"  # Streamed conversations or pairs that were left out or cut.
 
 
 def usage_metrics(names: Sequence[str], tokens: Sequence[float], epochs: Sequence[float]) -> dict[str, float]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from MaxText.inference.cache import CacheFormat, KVCache
 from MaxText.inference.runner import LogProbs, Prefill, Runner
-from MaxText.inference.sampling import Sampler
+from MaxText.inference.sampling import Nudges, Sampler
 
 _SHORTEST_PROMPT = 16
 _SHORTEST_CACHE = 128
@@ -29,6 +29,7 @@ class Generation:
     on_token: Callable[[int], bool] = lambda token: False  # Gets each new token, and returns whether to stop.
     wants_logprobs: bool = False
     wants_prompt_logprobs: bool = False
+    nudges: Nudges | None = None
 
     tokens: list[int] = dataclasses.field(default_factory=list)
     # One for each token that they are wanted for: the prompt's but the first, and then the new ones.
@@ -147,10 +148,22 @@ class Engine:
         samplers = [generation.sampler if generation else Sampler() for generation in generations]
         counts = [len(generation.tokens) if generation else 0 for generation in generations]
         with_logprobs = any(generation and generation.wants_logprobs for generation in generations)
-        tokens, logprobs = self._runner.sample(hidden, index, samplers, counts, with_logprobs)
+        tokens, logprobs = self._runner.sample(
+            hidden, index, samplers, counts, with_logprobs, self._nudges(generations)
+        )
         for slot, generation in enumerate(generations):
             if generation is None or generation.finish_reason:  # Another thread may have cancelled it.
                 continue
             if logprobs and generation.wants_logprobs:
                 generation.logprobs.append(logprobs.of_token(slot))
             generation.add(int(tokens[slot]))
+
+    def _nudges(self, generations: Sequence[Generation | None]) -> np.ndarray | None:
+        if not any(generation and generation.nudges for generation in generations):
+            return None
+        vocab_size = self._runner.model.spec.vocab_size
+        nudges = np.zeros((len(generations), vocab_size), np.float32)
+        for slot, generation in enumerate(generations):
+            if generation and generation.nudges:
+                nudges[slot] = generation.nudges.after(generation.tokens, vocab_size)
+        return nudges

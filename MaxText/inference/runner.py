@@ -91,11 +91,22 @@ class Runner:
         return self._forward(ids, positions, caches)
 
     def sample(
-        self, hidden: jax.Array, index: int, samplers: Sequence[Sampler], counts: Sequence[int], with_logprobs: bool
+        self,
+        hidden: jax.Array,
+        index: int,
+        samplers: Sequence[Sampler],
+        counts: Sequence[int],
+        with_logprobs: bool,
+        nudges: np.ndarray | None = None,
     ) -> tuple[np.ndarray, LogProbs | None]:
-        """Returns the tokens [batch] that follow `hidden[:, index]`. `counts` is as for `Sampler.__call__`."""
+        """Returns the tokens [batch] that follow `hidden[:, index]`. `counts` is as for `Sampler.__call__`.
+
+        `nudges` [batch, vocabulary] change the draw, but not the log-probabilities.
+        """
         sampler = Sampler.stack(samplers)
-        result = self._sample(self._outer, hidden, index, sampler, np.array(counts), with_logprobs=with_logprobs)
+        result = self._sample(
+            self._outer, hidden, index, sampler, np.array(counts), nudges, with_logprobs=with_logprobs
+        )
         return jax.device_get(result)
 
     def logprobs(self, hidden: jax.Array, targets: np.ndarray) -> LogProbs:
@@ -149,10 +160,11 @@ class Runner:
         index: jax.Array,
         sampler: Sampler,
         counts: jax.Array,
+        nudges: jax.Array | None,
         with_logprobs: bool,
     ) -> tuple[jax.Array, LogProbs | None]:
         logits = self.model.execution.layout.pin(self._compute_logits(params, hidden[:, index]), jax.P())
-        tokens = sampler(logits, counts)
+        tokens = sampler(logits if nudges is None else logits + nudges, counts)
         return tokens, _logprobs_of(tokens, logits) if with_logprobs else None
 
     def _compute_logprobs(self, params: Tree, hidden: jax.Array, targets: jax.Array) -> LogProbs:

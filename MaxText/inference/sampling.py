@@ -1,6 +1,6 @@
 """Samples the next token. Every sequence has its own settings, so one program serves any mix of requests."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,9 +19,10 @@ class Sampler(NamedTuple):
     top_k: Any = 0  # 0: all tokens.
     top_p: Any = 1.0
     seed: Any = 0
+    known: Any = 0  # Only ids below this are drawn, since a model may have more than its tokenizer. 0: any.
 
     @classmethod
-    def from_keys(cls, keys: DecodeKeys) -> "Sampler":
+    def from_keys(cls, keys: DecodeKeys, known: int = 0) -> "Sampler":
         _check_keys(keys)
         strategy = keys.decode_sampling_strategy
         return cls(
@@ -29,6 +30,7 @@ class Sampler(NamedTuple):
             top_k=keys.decode_sampling_top_k if strategy == "topk" else 0,
             top_p=keys.decode_sampling_nucleus_p if strategy == "nucleus" else 1.0,
             seed=keys.decode_seed,
+            known=known,
         )
 
     @classmethod
@@ -39,6 +41,7 @@ class Sampler(NamedTuple):
             top_k=np.array([sampler.top_k for sampler in samplers]).astype(np.int32),
             top_p=np.array([sampler.top_p for sampler in samplers]).astype(np.float32),
             seed=np.array([sampler.seed for sampler in samplers]).astype(np.uint32),
+            known=np.array([sampler.known for sampler in samplers]).astype(np.int32),
         )
 
     def __call__(self, logits: jax.Array, counts: jax.Array) -> jax.Array:
@@ -47,6 +50,8 @@ class Sampler(NamedTuple):
         `counts` [batch] says how many tokens each sequence has generated. A draw depends on that and the seed alone,
         so a sequence gets the same tokens whichever others share its batch.
         """
+        known = self.known[:, None]
+        logits = jnp.where((jnp.arange(logits.shape[-1]) < known) | (known == 0), logits, -jnp.inf)
         greedy = logits.argmax(-1)
 
         def draw() -> jax.Array:
@@ -71,7 +76,23 @@ class Sampler(NamedTuple):
         in_nucleus = (probs.cumsum(-1) - probs < top_p) | (top_p >= 1)
         in_top_k = (jnp.arange(logits.shape[-1]) < top_k) | (top_k == 0)
         lowest_kept = jnp.where(in_nucleus & in_top_k, ranked, jnp.inf).min(-1, keepdims=True)
+        lowest_kept = jnp.minimum(lowest_kept, ranked[:, :1])  # However small the nucleus, the likeliest is in it.
         return jnp.where(logits >= lowest_kept, logits, -jnp.inf)
+
+
+class Nudges(NamedTuple):
+    """What is added to one sequence's logits before a token is drawn."""
+
+    bias: Mapping[int, float]  # By token.
+    frequency_penalty: float = 0.0  # Subtracted for each time that a token has been generated.
+    presence_penalty: float = 0.0  # Subtracted once.
+
+    def after(self, tokens: Sequence[int], vocab_size: int) -> np.ndarray:
+        """Returns float32 [vocabulary], for a sequence that has generated these tokens."""
+        counts = np.bincount(np.array(tokens, np.int64), minlength=vocab_size)
+        nudges = -(self.frequency_penalty * counts + self.presence_penalty * (counts > 0)).astype(np.float32)
+        nudges[list(self.bias)] += list(self.bias.values())
+        return nudges
 
 
 def _check_keys(keys: DecodeKeys) -> None:

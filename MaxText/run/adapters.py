@@ -54,7 +54,7 @@ def implied_by_adapter(config: Config) -> dict[str, Any]:
 def with_peft_adapter(config: Config, model: Transformer, params: Tree, theirs: HfConfig) -> Tree:
     """Returns the weights with `hf_lora_adapter_path`: in the model's own adapters, or else merged."""
     source = _source(config)
-    factors = peft_adapters.read(source)
+    factors = peft_adapters.read(source, model.spec, theirs)
     rank = max(len(pair.down) for pair in factors.values())
     adapters = model.adapters or Adapters(rank, alpha=rank)
     adapted = model.with_adapters(adapters)

@@ -14,7 +14,9 @@ from MaxText.pyconfig.files import CONFIGS, defaults, read_keys
 from MaxText.pyconfig.phases import ROPE_KEYS, VARYING_KEYS
 from MaxText.run import adapters
 from MaxText.run.folder import RunFolder
+from MaxText.run.inputs.chat_template import DEFAULT_TOKENS
 from MaxText.run.inputs.loader import implied_by_data
+from MaxText.run.inputs.tokenizer import size_with_template
 from MaxText.tokenizer import Tokenizer, locate
 
 _NO_DEMO = keys_with(Trait.NAMES_DATA) | {
@@ -41,7 +43,9 @@ def config_for_training(request: Request, resumes: bool = True) -> Config:
     if path := _weights_path(config):
         first_start = _keys_from_first_start(path, config) if resumes else {}
         implied = _keys_for_tuning(path, config, first_start) | _keys_of_adapter(config, first_start)
-    return with_vocabulary(pyconfig.load(request, implied | implied_by_data(config)))
+    config = with_vocabulary(pyconfig.load(request, implied | implied_by_data(config)))
+    size = size_with_template(config)
+    return config if size == config.model.vocab_size else config.replace(vocab_size=size)
 
 
 def config_for_trained(request: Request, also_implied: Mapping[str, Any] | None = None) -> Config:
@@ -62,6 +66,8 @@ def config_for_trained(request: Request, also_implied: Mapping[str, Any] | None 
             varying = (VARYING_KEYS & saved.keys() & first.keys()) - chosen_now
             of_phase = {key: saved[key] for key in varying if saved[key] != first[key]}
     config = pyconfig.load(request, implied)
+    if run and saved.get("use_sft") and 0 < saved["vocab_size"] - config.model.vocab_size <= len(DEFAULT_TOKENS):
+        of_phase["vocab_size"] = saved["vocab_size"]  # The keys of its training do not count the template's tokens.
     return with_vocabulary(config.replace(**of_phase, load_parameters_path=path, load_full_state_path=""))
 
 

@@ -142,4 +142,5 @@ def _prompt(config: Config, tokenizer: PreparedTokenizer, text: str) -> Prompt:
             f"eval_prompts has {text!r:.60} of {len(tokens)} tokens, which leaves too few new ones in "
             f"max_target_length={length}. Shorten it, or lower max_new_tokens."
         )
-    return Prompt(tokens, new_tokens, Sampler.from_keys(config.decode), config.decode.decode_stop_strings)
+    sampler = Sampler.from_keys(config.decode, tokenizer.vocab_size)
+    return Prompt(tokens, new_tokens, sampler, config.decode.decode_stop_strings)

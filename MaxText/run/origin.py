@@ -11,6 +11,7 @@ from MaxText.errors import Refusal
 from MaxText.pyconfig import Config
 from MaxText.run.folder import RunFolder
 from MaxText.tokenizer import Tokenizer
+from MaxText.tokenizer.chat.encoder import ChatEncoder
 
 _FORMAT = 1
 _EOS = "eos_token_id"
@@ -56,14 +57,19 @@ def of_weights(config: Config, encoder: Tokenizer | None) -> Origin:
     return _for_other_tokenizer(origin, _tokenizer_at(path, config), encoder)
 
 
-def keep_with_training(folder: RunFolder, config: Config, encoder: Tokenizer | None) -> None:
+def keep_with_training(folder: RunFolder, config: Config, encoder: Tokenizer | None, chat: ChatEncoder | None) -> None:
     """Writes a run's origin, as training changes it. Once there is a checkpoint, its first weights are not needed."""
     has_checkpoint = trees.has_steps(folder.checkpoints)
     origin = _of_run(folder, config) if has_checkpoint and folder.config.exists() else of_weights(config, encoder)
-    eos_id = encoder.eos_id if encoder and config.tokenizer.add_eos else None
-    trained = _trained(origin, config.batch.max_target_length, eos_id)
-    if trained.generation != origin.generation:
-        console.say(f"note: documents end with token {eos_id}, so the model's generation config now stops there too.")
+    ends = [encoder.eos_id] if encoder and config.tokenizer.add_eos else []
+    if chat:
+        ends = [*chat.end_ids]
+    trained = _trained(origin, config.batch.max_target_length, None)
+    for token in ends:
+        if (stopping := trained.stopping_at(token)) != trained:
+            what = "turns" if chat else "documents"
+            console.say(f"note: {what} end with token {token}, so the model's generation config now stops there too.")
+            trained = stopping
     save(trained, folder)
 
 

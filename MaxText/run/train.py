@@ -22,7 +22,7 @@ from MaxText.run.compile import meanwhile
 from MaxText.run.divergences import Divergences
 from MaxText.run.evaluation import Material
 from MaxText.run.folder import RunFolder
-from MaxText.run.inputs import hub_revision
+from MaxText.run.inputs import chat_template, hub_revision
 from MaxText.run.inputs.loader import Data, open_phases
 from MaxText.run.job import Job
 from MaxText.run.planning import fit, tuning
@@ -225,9 +225,11 @@ def _started(batches: PhasedBatches, reuse_first: bool) -> Iterator[BatchWithSta
 
 def _write_settings(folder: RunFolder, config: Config, jobs: Sequence[Job], data: Data) -> None:
     with _refusing_bad_storage(folder):
-        origin.keep_with_training(folder, config, data.tokenizer)
+        chat = chat_template.encoder_in(data.corpora)
+        origin.keep_with_training(folder, config, data.tokenizer, chat)
         folder.write_config(config)
         hub_revision.keep(folder, config, data.corpora)
+        chat_template.keep_date(folder, chat)
         tuning.keep(jobs, folder)
         if data.tokenizer:
             tokenizer.save(data.tokenizer, folder.tokenizer)

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible completion server."""
+"""The OpenAI-compatible server of completions and chat."""

@@ -1,6 +1,7 @@
 """The HTTP routes."""
 
 import asyncio
+import functools
 import hmac
 import json
 import time
@@ -17,7 +18,9 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from MaxText.pyconfig.sections.inference import ServeKeys
-from MaxText.serving.completions import Choice, Chunk, CompletionRequest, HttpError, ServedModel
+from MaxText.serving import chat_completions, completions
+from MaxText.serving.choices import Choice, Chunk, Emit, ServedModel, Work
+from MaxText.serving.requests import ChatRequest, CompletionRequest, GenerationRequest, HttpError
 from MaxText.serving.scheduler import Scheduler
 
 _FAILED = "Generation failed; the server's log has the cause."
@@ -45,10 +48,12 @@ class Server:
 
     def app(self) -> Starlette:
         routes = [
-            Route("/health", lambda request: JSONResponse({"status": "ok"})),
+            Route("/health", _health),
             Route("/metrics", self._guarded(self._metrics)),
             Route("/v1/models", self._guarded(self._models)),
+            Route("/v1/models/{name:path}", self._guarded(self._one_model)),
             Route("/v1/completions", self._guarded(self._complete), methods=["POST"]),
+            Route("/v1/chat/completions", self._guarded(self._chat), methods=["POST"]),
         ]
         return Starlette(routes=routes, exception_handlers={HTTPException: _no_route})
 
@@ -60,7 +65,7 @@ class Server:
                 self._check_api_key(request)
                 response = await handle(request)
             except HttpError as error:
-                response = JSONResponse(_error(error.status, str(error)), error.status)
+                response = JSONResponse(error.body(), error.status)
             except ClientDisconnect:
                 response = Response(status_code=499)
             self._requests.labels(response.status_code).inc()
@@ -72,23 +77,54 @@ class Server:
         key = self._keys.serve_api_key
         given = request.headers.get("authorization", "").encode("latin-1")
         if key and not hmac.compare_digest(given, f"Bearer {key}".encode()):
-            raise HttpError(401, "The API key is missing or wrong. Send it as Authorization: Bearer KEY.")
+            message = "The API key is missing or wrong. Send it as Authorization: Bearer KEY."
+            raise HttpError(401, message, code="invalid_api_key")
 
     async def _metrics(self, request: Request) -> Response:
         text = prometheus_client.generate_latest(self._registry)
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
     async def _models(self, request: Request) -> Response:
+        return JSONResponse({"object": "list", "data": [self._description()]})
+
+    async def _one_model(self, request: Request) -> Response:
+        if request.path_params["name"] != self._model.name:
+            raise HttpError(404, f"The only model here is {self._model.name}.", "model", "model_not_found")
+        return JSONResponse(self._description())
+
+    def _description(self) -> dict[str, Any]:
         model = {"id": self._model.name, "object": "model", "created": self._started, "owned_by": "maxloom"}
-        return JSONResponse({"object": "list", "data": [model | {"max_model_len": self._model.max_length}]})
+        return model | {"max_model_len": self._model.max_length}
 
     async def _complete(self, request: Request) -> Response:
-        """Answers /v1/completions. Any `model` is taken for the one that is served, whose name the answer gives."""
-        asked = CompletionRequest.parse(await self._json_body(request))
+        asked = await run_in_threadpool(CompletionRequest.parse, await self._body(request))
+        count = len(asked.prompts) * completions.candidates_per_prompt(asked)
+        make_work = functools.partial(completions.work_for, asked, self._model)
+        return await self._answer(request, asked, count, make_work, self._head("cmpl", "text_completion"))
+
+    async def _chat(self, request: Request) -> Response:
+        asked = await run_in_threadpool(ChatRequest.parse, await self._body(request))
+        make_work = functools.partial(chat_completions.work_for, asked, self._model)
+        head = self._head("chatcmpl", "chat.completion.chunk" if asked.stream else "chat.completion")
+        return await self._answer(request, asked, asked.n, make_work, head)
+
+    def _head(self, prefix: str, kind: str) -> dict[str, Any]:
+        """Any `model` in a request is taken for the one that is served, whose name the answer gives."""
+        name = self._model.name
+        return {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": name}
+
+    async def _answer(
+        self,
+        request: Request,
+        asked: GenerationRequest,
+        count: int,
+        make_work: Callable[[Emit], Work],
+        head: dict[str, Any],
+    ) -> Response:
+        """Runs a request's `count` completions. What may take long is done in other threads."""
         queue_size = self._keys.serve_max_queue
-        count = len(asked.prompts) * asked.n
         if count > queue_size:
-            raise HttpError(400, f"The request asks for {count} completions, but serve_max_queue={queue_size}.")
+            raise HttpError(400, f"The request asks for {count} completions, but serve_max_queue={queue_size}.", "n")
 
         queue: asyncio.Queue[Chunk] = asyncio.Queue()
         loop = asyncio.get_running_loop()
@@ -96,36 +132,22 @@ class Server:
         def emit(chunk: Chunk) -> None:
             loop.call_soon_threadsafe(queue.put_nowait, chunk)
 
-        choices = await run_in_threadpool(self._choices, asked, emit)  # Tokenizing would block other requests.
-        if not self._scheduler.submit([(choice.generation, choice.finish) for choice in choices]):
-            raise HttpError(429, f"The queue is full, at serve_max_queue={queue_size}. Try again later.")
-        watcher = asyncio.create_task(_cancel_on_disconnect(request, choices))
-        chunks = self._chunks(queue, choices, watcher)
-        head = {
-            "id": f"cmpl-{uuid.uuid4().hex}",
-            "object": "text_completion",
-            "created": int(time.time()),
-            "model": self._model.name,
-        }
+        work = await run_in_threadpool(make_work, emit)
+        if not self._scheduler.submit([(choice.generation, choice.finish) for choice in work.choices]):
+            message = f"The queue is full, at serve_max_queue={queue_size}. Try again later."
+            raise HttpError(429, message, code="rate_limit_exceeded")
+        watcher = asyncio.create_task(_cancel_on_disconnect(request, work.choices))
+        chunks = self._chunks(queue, work.choices, watcher)
         if asked.stream:
-            return StreamingResponse(_server_sent_events(head, chunks, asked, choices), media_type="text/event-stream")
+            return StreamingResponse(_server_sent_events(head, chunks, asked, work), media_type="text/event-stream")
 
-        completions = sorted([chunk async for chunk in chunks], key=lambda chunk: chunk["index"])
-        finish_reasons = {completion["finish_reason"] for completion in completions}
+        finished = sorted([chunk async for chunk in chunks], key=lambda chunk: chunk["index"])
+        finish_reasons = {chunk["finish_reason"] for chunk in finished}
         if "cancelled" in finish_reasons:
             raise ClientDisconnect()
         if "error" in finish_reasons:
             raise HttpError(500, _FAILED)
-        return JSONResponse(head | {"choices": completions, "usage": _usage(choices, asked.n)})
-
-    def _choices(self, asked: CompletionRequest, emit: Callable[[Chunk], None]) -> list[Choice]:
-        """Returns `n` choices for each prompt, in the prompts' order."""
-        choices: list[Choice] = []
-        for prompt in asked.prompts:
-            ids = self._model.ids(prompt, asked.max_tokens)
-            for _ in range(asked.n):
-                choices.append(Choice(len(choices), ids, asked, self._model, emit))
-        return choices
+        return Response(await run_in_threadpool(_whole_answer, head, finished, work), media_type="application/json")
 
     async def _chunks(
         self, queue: asyncio.Queue[Chunk], choices: list[Choice], watcher: asyncio.Task[None]
@@ -147,29 +169,38 @@ class Server:
             self._tokens.labels("prompt").inc(usage["prompt_tokens"])
             self._tokens.labels("completion").inc(usage["completion_tokens"])
 
-    async def _json_body(self, request: Request) -> Any:
+    async def _body(self, request: Request) -> bytearray:
         limit = self._keys.serve_max_body_bytes
         body = bytearray()
         async for piece in request.stream():
             body += piece
             if len(body) > limit:
                 raise HttpError(413, f"The body is over serve_max_body_bytes={limit}.")
-        try:
-            parsed = json.loads(body)
-            json.dumps(parsed, ensure_ascii=False).encode()  # Half of a surrogate pair is no text.
-        except (ValueError, RecursionError) as error:
-            raise HttpError(400, f"The body is not valid JSON text: {ascii(str(error))}.") from None
-        return parsed
+        return body
+
+
+async def _health(request: Request) -> Response:
+    """This needs no thread, so it answers even when all are busy."""
+    return JSONResponse({"status": "ok"})
+
+
+def _whole_answer(head: dict[str, Any], finished: list[Chunk], work: Work) -> str:
+    """Each choice is written by itself, since no other thread runs during a call of `json.dumps`."""
+    others = json.dumps(head | {"usage": _usage(work.choices, work.per_prompt)})
+    return f'{others[:-1]}, "choices": [{", ".join(json.dumps(chunk) for chunk in work.select(finished))}]}}'
 
 
 async def _server_sent_events(
-    head: dict[str, Any], chunks: AsyncIterator[Chunk], asked: CompletionRequest, choices: list[Choice]
+    head: dict[str, Any], chunks: AsyncIterator[Chunk], asked: GenerationRequest, work: Work
 ) -> AsyncIterator[str]:
-    async for chunk in chunks:
-        event = _error(500, _FAILED) if chunk["finish_reason"] == "error" else head | {"choices": [chunk]}
-        yield f"data: {json.dumps(event)}\n\n"
     if asked.stream_options.include_usage:
-        yield f"data: {json.dumps(head | {'choices': [], 'usage': _usage(choices, asked.n)})}\n\n"
+        head = head | {"usage": None}
+    async for chunk in chunks:
+        event = HttpError(500, _FAILED).body() if chunk["finish_reason"] == "error" else head | {"choices": [chunk]}
+        yield f"data: {json.dumps(event)}\n\n"
+        await asyncio.sleep(0)  # Other requests get their turn, however many chunks are ready.
+    if asked.stream_options.include_usage:
+        yield f"data: {json.dumps(head | {'choices': [], 'usage': _usage(work.choices, work.per_prompt)})}\n\n"
     yield "data: [DONE]\n\n"
 
 
@@ -192,10 +223,7 @@ def _usage(choices: list[Choice], per_prompt: int) -> dict[str, int]:
     return {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
 
 
-def _error(status: int, message: str) -> dict[str, Any]:
-    return {"error": {"message": message, "type": "invalid_request_error" if status < 500 else "server_error"}}
-
-
 def _no_route(request: Request, error: Any) -> Response:
-    routes = "POST /v1/completions, and GET /v1/models, /health and /metrics"
-    return JSONResponse(_error(error.status_code, f"{error.detail}. The routes are {routes}."), error.status_code)
+    routes = "POST /v1/completions and /v1/chat/completions, and GET /v1/models, /health and /metrics"
+    body = HttpError(error.status_code, f"{error.detail}. The routes are {routes}.").body()
+    return JSONResponse(body, error.status_code)

@@ -17,7 +17,8 @@ class Scheduler:
         self._engine = make_engine()
         self._max_waiting = max_waiting
         self._changed = threading.Condition()  # Guards the next three.
-        self._waiting: collections.deque[Generation] = collections.deque()
+        # One queue for each request. They take turns, so that a large one does not hold up the others.
+        self._waiting: collections.deque[list[Generation]] = collections.deque()
         self._on_finish: dict[Generation, Callable[[], None]] = {}  # For each generation that waits or runs.
         self._closed = False
         self._thread = threading.Thread(target=self._work, name="scheduler", daemon=True)
@@ -29,7 +30,8 @@ class Scheduler:
 
     @property
     def waiting(self) -> int:
-        return len(self._waiting)
+        with self._changed:
+            return sum(map(len, self._waiting))
 
     def submit(self, jobs: Sequence[tuple[Generation, Callable[[], None]]]) -> bool:
         """Queues all the generations, or none if there is no room, and returns whether it has.
@@ -37,9 +39,9 @@ class Scheduler:
         Each generation's callback runs once, in the scheduler's thread, when the generation has a `finish_reason`.
         """
         with self._changed:
-            if len(self._waiting) + len(jobs) > self._max_waiting:
+            if self.waiting + len(jobs) > self._max_waiting:
                 return False
-            self._waiting.extend(generation for generation, _ in jobs)
+            self._waiting.append([generation for generation, _ in jobs])
             self._on_finish.update(jobs)
             self._changed.notify()
         return True
@@ -56,7 +58,10 @@ class Scheduler:
                 self._changed.wait_for(lambda: self._on_finish or self._closed)
                 if self._closed:
                     return
-                joining = self._waiting.popleft() if self._waiting and self._engine.has_room else None
+                joining = None
+                if self._waiting and self._engine.has_room:
+                    joining = self._waiting[0].pop(0)
+                    self._waiting.rotate(-1)
             self._step(joining)
             self._report_finished()
 
@@ -73,7 +78,8 @@ class Scheduler:
 
     def _report_finished(self) -> None:
         with self._changed:
-            self._waiting = collections.deque(waiting for waiting in self._waiting if not waiting.finish_reason)
+            left = ([each for each in queue if not each.finish_reason] for queue in self._waiting)
+            self._waiting = collections.deque(filter(None, left))
             finished = [generation for generation in self._on_finish if generation.finish_reason]
             callbacks = [self._on_finish.pop(generation) for generation in finished]
         for callback in callbacks:

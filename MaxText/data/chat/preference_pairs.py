@@ -27,31 +27,38 @@ class Pair(NamedTuple):
     prompt_length: int
 
 
+def pair_of_texts(texts: Sequence[Any], tokenizer: Tokenizer, keys: TokenizerKeys) -> Pair:
+    """Takes [prompt, chosen, rejected], or [chosen, rejected], where the prompt is whatever both begin with.
+
+    A refusal begins in the middle of a sentence.
+    """
+    if not all(isinstance(text, str) for text in texts):
+        raise Refusal(": the columns of a pair should each hold text, or else messages in every record.")
+    bos = [tokenizer.bos_id] if keys.add_bos and tokenizer.bos_id is not None else []
+    eos = [tokenizer.eos_id] if keys.add_eos and tokenizer.eos_id is not None else []
+    encoded = [ids.tolist() for ids in tokenizer.encode([as_text(text) for text in texts])]
+    has_prompt = len(encoded) == 3
+    prompt = bos + encoded[0] if has_prompt else bos
+    chosen = prompt + encoded[-2] + eos
+    rejected = prompt + encoded[-1] + eos
+    prompt_length = len(prompt if has_prompt else os.path.commonprefix([chosen, rejected]))
+    if max(len(chosen), len(rejected)) <= max(prompt_length, 1):
+        raise Refusal(" has no answer that differs from the other. Remove it.")
+    return Pair(np.array(chosen, np.int32), np.array(rejected, np.int32), prompt_length)
+
+
 def tokenize_pairs(
     records: Iterable[tuple[str, list[Any]]], tokenizer: Tokenizer, keys: TokenizerKeys, length: int, truncate: bool
 ) -> tuple[list[Pair], int]:
-    """Returns a pair for each record, and how many pairs were cut to sequences of `length`.
-
-    A record is its place, for messages, and its texts: [prompt, chosen, rejected], or [chosen, rejected], where the
-    prompt is whatever both begin with.
-    """
-    bos = [tokenizer.bos_id] if keys.add_bos and tokenizer.bos_id is not None else []
-    eos = [tokenizer.eos_id] if keys.add_eos and tokenizer.eos_id is not None else []
+    """Returns a pair for each record, and how many were cut to `length`. A record is its place and its texts."""
     max_tokens = length + 1  # The first is only an input, and the last only a target.
     pairs = []
     truncated = 0
     for place, texts in records:
-        if not all(isinstance(text, str) for text in texts):
-            raise Refusal(f"{place}: the columns of a pair should each hold text.")
         try:
-            encoded = [ids.tolist() for ids in tokenizer.encode([as_text(text) for text in texts])]
+            chosen, rejected, prompt_length = pair_of_texts(texts, tokenizer, keys)
         except Refusal as refusal:
             raise Refusal(f"{place}{refusal}") from None
-        has_prompt = len(encoded) == 3
-        prompt = bos + encoded[0] if has_prompt else bos
-        chosen = prompt + encoded[-2] + eos
-        rejected = prompt + encoded[-1] + eos
-        prompt_length = len(prompt if has_prompt else os.path.commonprefix([chosen, rejected]))
         longest = max(len(chosen), len(rejected))
         if longest > max_tokens:
             if not truncate or prompt_length >= max_tokens:
@@ -60,11 +67,7 @@ def tokenize_pairs(
                     f"but max_target_length={length}.\nRaise it, or set use_truncation=true to cut long answers."
                 )
             truncated += 1
-        if longest <= max(prompt_length, 1):
-            raise Refusal(f"{place} has no answer that differs from the other. Remove it.")
-        pairs.append(
-            Pair(np.array(chosen[:max_tokens], np.int32), np.array(rejected[:max_tokens], np.int32), prompt_length)
-        )
+        pairs.append(Pair(chosen[:max_tokens], rejected[:max_tokens], prompt_length))
     return pairs, truncated
 
 

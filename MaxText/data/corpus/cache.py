@@ -238,6 +238,8 @@ def describe_corpus(corpus: Corpus) -> dict[str, object]:
     }
     if files[0].encoding:
         described["encoding"] = files[0].encoding
+    if corpus.reader:
+        described["reader"] = corpus.reader.describe()
     return described
 
 

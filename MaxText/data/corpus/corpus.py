@@ -4,8 +4,8 @@ import bisect
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sized
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence, Sized
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import xxhash
@@ -24,6 +24,7 @@ from MaxText.errors import Refusal
 _MIN_BLOCK = 2**18  # Bytes of a file that are read in order, where the file allows jumps.
 _BLOCKS = 4096  # Of one stream's share, at most.
 _LARGE_DOCUMENT = 1 / 20  # A file of one document with more of its corpus than this is split by a holdout.
+_COLUMNAR = ("parquet", "arrow", "hf")
 
 
 class Position(NamedTuple):
@@ -43,6 +44,16 @@ class Entry(NamedTuple):
     progress: float  # In epochs.
 
 
+class Reader(Protocol):
+    """Makes documents of ids from records that are more than a text, such as conversations."""
+
+    def describe(self) -> dict[str, object]:
+        """Returns all that decides the documents, besides the records."""
+
+    def documents(self, columns: Columns, cells: Sequence[Any], is_columnar: bool) -> list[Document]:
+        """Returns a record's documents. A refusal begins in the middle of a sentence."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Corpus:
     """The files of one source, and how to read them."""
@@ -56,6 +67,8 @@ class Corpus:
     member: str = ""  # Its own tokenizer in a superset.
     holdout: Holdout | None = None
     known_digest: str = ""  # Where the content cannot be hashed as files, or has been already.
+    reader: Reader | None = None  # With one, the corpus counts as one of ids.
+    is_whole: bool = False  # No document is split between sequences.
 
     @property
     def has_token_files(self) -> bool:
@@ -89,7 +102,7 @@ class Corpus:
     @functools.cached_property
     def has_mask_columns(self) -> bool:
         """Whether its first record has a cell that masks tokens."""
-        if self.is_text or self.has_token_files:
+        if self.is_text or self.has_token_files or self.reader:
             return False
         for _, cells in itertools.islice(self.records(), 1):
             optional = dict(zip(self.columns.optional, cells[len(self.columns.names) :], strict=True))
@@ -205,6 +218,8 @@ class Corpus:
     def _content(self, file: File, record: Record) -> str | LongText | list[Document]:
         """Returns a record's content. It is empty if it has no tokens, or is on the other side of the holdout."""
         try:
+            if self.reader:
+                return self._read(self.reader, file, record)
             return self._text(file, record) if self.is_text else self._documents(file, record)
         except Refusal as refusal:
             raise Refusal(f"{table.place(file, record.after)}{refusal}") from None
@@ -217,6 +232,13 @@ class Corpus:
         if self._is_cut(file):
             return text[self.holdout.cut(len(text))]
         return text if self.holdout.keeps_text(text) else ""
+
+    def _read(self, reader: Reader, file: File, record: Record) -> list[Document]:
+        documents = reader.documents(self.columns, record.cells, is_columnar=file.format in _COLUMNAR)
+        for document in documents:
+            check_ids(document.tokens, self.vocab_size, "")
+        content = b"".join(document.tokens.tobytes() for document in documents)
+        return documents if not self.holdout or self.holdout.keeps(content) else []
 
     def _documents(self, file: File, record: Record) -> list[Document]:
         documents = as_documents(record.cells)

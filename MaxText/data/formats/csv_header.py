@@ -53,8 +53,9 @@ class Header(NamedTuple):
     def has_number(self) -> bool:
         return any(map(_NUMBER.fullmatch, self.names))
 
-    def has(self, column: str) -> bool:
-        return fold(column) in map(fold, self.names)
+    def has(self, columns: Columns) -> bool:
+        """Returns whether the line names the first of the columns, or one that may take its place."""
+        return not set(map(fold, self.names)).isdisjoint(map(fold, (columns.names[0], *columns.alternatives)))
 
 
 def find_header(file: File, columns: Columns, dialect: Dialect) -> Header | None:
@@ -63,15 +64,16 @@ def find_header(file: File, columns: Columns, dialect: Dialect) -> Header | None
     Unless the dialect names it, it is the first line with the column's name. A line with nothing but that name is the
     header of a single column, unless a wider header follows at once. It was a title then.
     """
-    column = columns.names[0]
     seen: list[Header] = []
     with decoding.open_text(file.path, file.encoding) as text:
         numbered = itertools.islice(enumerate(text.lines(), 1), max(dialect.header_line - 1, 0), None)
         lines = (
-            _split(text.decode(line), column, number, text.offset, dialect) for number, line in numbered if line.strip()
+            _split(text.decode(line), columns, number, text.offset, dialect)
+            for number, line in numbered
+            if line.strip()
         )
         for header in itertools.islice(lines, 1 if dialect.header_line else _MAX_TITLE_LINES):
-            if header.has(column):
+            if header.has(columns):
                 break
             seen.append(header)
         else:
@@ -83,7 +85,7 @@ def find_header(file: File, columns: Columns, dialect: Dialect) -> Header | None
         if len(header.filled) == 1 and not dialect.header_line:
             for following in itertools.islice(lines, _LINES_AFTER_LONE_NAME):
                 is_prose = any(name != name.strip() for name in following.names)  # As in "yes, text".
-                if following.has(column) and len(following.filled) > 1 and not is_prose:
+                if following.has(columns) and len(following.filled) > 1 and not is_prose:
                     seen.append(header)
                     header = following
                     break
@@ -132,7 +134,7 @@ def _absent(file: File, columns: Columns, line: Header) -> Refusal:
     return columns.absent(columns.names[0], line.names, file.path)
 
 
-def _split(line: str, column: str, number: int, end: int, dialect: Dialect) -> Header:
+def _split(line: str, columns: Columns, number: int, end: int, dialect: Dialect) -> Header:
     """Splits a line by the delimiter that brings out the column's name; of several, the one with most cells."""
     line = line[: 2**16].strip("\r\n").replace("\r", " ")
     splits = [
@@ -141,4 +143,4 @@ def _split(line: str, column: str, number: int, end: int, dialect: Dialect) -> H
         )
         for delimiter in _DELIMITERS
     ]
-    return max(splits, key=lambda split: (split.has(column), len(split.names)))
+    return max(splits, key=lambda split: (split.has(columns), len(split.names)))

@@ -42,7 +42,8 @@ def describe(dataset: Dataset, columns: Columns, for_cache: bool) -> DescribedDa
     count = _checked_length(dataset)
     sampled = range(0, count, -(-count // _SAMPLES))
     samples = [_cells(dataset, index, columns) for index in sampled]
-    sample_bytes = sum(_ITEM_BYTES + _size(cells[0]) for cells in samples)
+    contents = slice(None) if columns.alternatives else slice(1)
+    sample_bytes = sum(_ITEM_BYTES + sum(map(_size, cells[contents])) for cells in samples)
     size = sample_bytes * count // len(samples)
 
     everything = (_cells(dataset, index, columns) for index in range(count))
@@ -53,8 +54,8 @@ def describe(dataset: Dataset, columns: Columns, for_cache: bool) -> DescribedDa
         digest = _digest(count, samples)
         version = _digest(count, everything) if for_cache else ""
 
-    contents = (_cells(dataset, index, columns)[0] for index in range(count))
-    first = next((content for content in contents if _size(content)), "")
+    firsts = (_cells(dataset, index, columns)[0] for index in range(count))
+    first = next((content for content in firsts if _size(content)), "")
     return DescribedDataset(File("dataset", size, "dataset", version, dataset), digest, not _is_text(first))
 
 

@@ -38,21 +38,23 @@ class Columns(NamedTuple):
     key: str  # The key that names them, for messages.
     optional: tuple[str, ...] = ()  # Their cells follow the others.
     other_fix: str = ""  # What else may help where a column is absent, as the end of a sentence.
+    alternatives: tuple[str, ...] = ()  # Optional columns, any of which makes up for the lack of the first one.
 
     @property
     def hold_ids(self) -> bool:
-        """Whether token ids are wanted. Only those have optional columns."""
-        return bool(self.optional)
+        """Whether token ids are wanted. Only those come with a loss mask."""
+        return "loss_mask" in self.optional
 
     def match(self, present: Iterable[str], place: str) -> list[str | None]:
         """Returns the file's own spelling of each column. Letter case and surrounding space do not matter."""
         present = list(present)
+        is_replaced = not set(map(fold, present)).isdisjoint(map(fold, self.alternatives))
         matched: list[str | None] = []
         for name in (*self.names, *self.optional):
             found = [own for own in present if own == name] or [own for own in present if fold(own) == fold(name)]
             if len(found) > 1:
                 raise Refusal(f"{place} has the column {name} {len(found)} times. Rename all but one.")
-            if not found and name in self.names:
+            if not found and name in self.names and not is_replaced:
                 raise self.absent(name, present, place)
             matched.append(found[0] if found else None)
         return matched

@@ -39,7 +39,7 @@ _LONG_DOCUMENT = 2**18  # Tokens.
 _MAX_ENTRIES_WITHOUT_TARGET = 100_000  # In a row. A corpus of single tokens would give such entries for ever.
 
 
-class _Drawn(NamedTuple):
+class Drawn(NamedTuple):
     """An entry that the mixture has taken from one of its corpora."""
 
     source: int
@@ -123,7 +123,7 @@ class CorpusStreams:
         capacity = max(self.buffer_sequences // count, 1)
         per_sequence = self.packing.units_per_sequence
         draws = self._draws(index, count, origin, workers)
-        waiting = collections.deque[_Drawn]()  # Drawn, and not yet served in full.
+        waiting = collections.deque[Drawn]()  # Drawn, and not yet served in full.
         while True:
             units, data_ended = self._fill(waiting, draws, origin["skip"], capacity * per_sequence)
             sequences, sources = self._pack(waiting, origin["skip"])
@@ -134,11 +134,11 @@ class CorpusStreams:
             is_last = data_ended and size == len(sequences)
             positions_after = functools.partial(self._positions_after, origin, list(waiting))
             following = self._advance(origin, waiting, size * per_sequence, is_last)
-            yield Buffer(origin, sequences, order, sources, _epochs(origin), _epochs(following), positions_after)
+            yield Buffer(origin, sequences, order, sources, epochs_at(origin), epochs_at(following), positions_after)
             origin = following
 
     def _fill(
-        self, waiting: collections.deque[_Drawn], draws: Iterator[_Drawn], skip: int, wanted: int
+        self, waiting: collections.deque[Drawn], draws: Iterator[Drawn], skip: int, wanted: int
     ) -> tuple[int, bool]:
         """Draws entries into `waiting` until it has `wanted` units after the first `skip`.
 
@@ -167,24 +167,13 @@ class CorpusStreams:
                 raise self.corpora[drawn.source].empty()
         return units, False
 
-    def _pack(self, waiting: Sequence[_Drawn], skip: int) -> tuple[PackedSequences, list[int]]:
+    def _pack(self, waiting: Sequence[Drawn], skip: int) -> tuple[PackedSequences, list[int]]:
         """Returns the sequences of the waiting entries, and the source of each of their documents."""
         documents = [document for drawn in waiting for document in drawn.entry.documents]
         sources = [drawn.source for drawn in waiting for _ in drawn.entry.documents]
-        ids = [document.tokens for document in documents]
-        is_masked = any(document.loss_mask is not None for document in documents)
-        bounds = np.cumsum([0, *map(len, ids)])
-        # A long document waits through many buffers, and copying it for each would take quadratic time.
-        if any(len(each) > _LONG_DOCUMENT or not isinstance(each, np.ndarray) for each in ids):
-            masks = [np.broadcast_to(True, len(tokens)) if mask is None else mask for tokens, mask in documents]
-            starts = bounds.tolist()
-            shard = TokenShard(_EndToEnd(ids, starts), bounds, _EndToEnd(masks, starts) if is_masked else None)
-        else:
-            tokens = np.concatenate([*ids, []], dtype=np.int32, casting="unsafe")
-            shard = TokenShard(tokens, bounds, joined_loss_mask(documents) if is_masked else None)
-        return PackedSequences([shard], self.packing, skip), sources
+        return PackedSequences([as_shard(documents)], self.packing, skip), sources
 
-    def _advance(self, origin: State, waiting: collections.deque[_Drawn], units: int, is_last: bool) -> State:
+    def _advance(self, origin: State, waiting: collections.deque[Drawn], units: int, is_last: bool) -> State:
         """Takes the entries out of `waiting` that a buffer of `units` serves in full. Returns the next origin."""
         sources = list(origin["sources"])
         skip = origin["skip"] + units
@@ -207,7 +196,7 @@ class CorpusStreams:
         begun = waiting[0].source if skip else None
         return origin | {"buffer": origin["buffer"] + 1, "begun": begun, "skip": skip, "sources": sources}
 
-    def _draws(self, index: int, count: int, origin: State, workers: int) -> Iterator[_Drawn]:
+    def _draws(self, index: int, count: int, origin: State, workers: int) -> Iterator[Drawn]:
         """Yields the mixture's entries, each from the corpus furthest behind its weight, so no generator is saved."""
         readers = []
         for corpus, saved in zip(self.corpora, origin["sources"], strict=True):
@@ -237,7 +226,7 @@ class CorpusStreams:
             amount = max(sum(map(self._targets, sizes)), 1) if self.by_token else len(sizes)
             amounts[source] += amount
             due[source] = (amounts[source] + 0.5) / self.corpora[source].weight
-            yield _Drawn(source, entry, sum(map(self._units, sizes)), amount, size, starts)
+            yield Drawn(source, entry, sum(map(self._units, sizes)), amount, size, starts)
 
     def _unserved(
         self, documents: Sequence[Document], spans: Sequence[served.Span], first: int
@@ -254,7 +243,7 @@ class CorpusStreams:
             offset += len(document.tokens)
         return starts, parts
 
-    def _positions_after(self, origin: State, entries: Sequence[_Drawn], sequences: Sequence[int]) -> list[State]:
+    def _positions_after(self, origin: State, entries: Sequence[Drawn], sequences: Sequence[int]) -> list[State]:
         """Returns each corpus's position at the origin, with all that is served once these sequences are."""
         per_sequence = self.packing.units_per_sequence
         first = origin["skip"] + self.packing.overlap
@@ -285,7 +274,20 @@ class CorpusStreams:
         return functools.cache(lambda size: int(self.packing.units(np.array(size))))
 
 
-def _epochs(origin: State) -> list[float]:
+def as_shard(documents: Sequence[Document]) -> TokenShard:
+    ids = [document.tokens for document in documents]
+    is_masked = any(document.loss_mask is not None for document in documents)
+    bounds = np.cumsum([0, *map(len, ids)])
+    # A long document waits through many buffers, and copying it for each would take quadratic time.
+    if any(len(each) > _LONG_DOCUMENT or not isinstance(each, np.ndarray) for each in ids):
+        masks = [np.broadcast_to(True, len(tokens)) if mask is None else mask for tokens, mask in documents]
+        starts = bounds.tolist()
+        return TokenShard(_EndToEnd(ids, starts), bounds, _EndToEnd(masks, starts) if is_masked else None)
+    tokens = np.concatenate([*ids, []], dtype=np.int32, casting="unsafe")
+    return TokenShard(tokens, bounds, joined_loss_mask(documents) if is_masked else None)
+
+
+def epochs_at(origin: State) -> list[float]:
     return [source["passes"] for source in origin["sources"]]
 
 

@@ -10,7 +10,7 @@ from MaxText import console, storage
 from MaxText.data import grain_ops
 from MaxText.data.batch import Batch, Batches, BatchWithState, HostShard, MixedSource, State
 from MaxText.data.order.mixing import Interleaving
-from MaxText.data.order.packing import PackedSequences
+from MaxText.data.order.packing import Sequences
 from MaxText.data.order.permutation import hash_seed, shuffled, spread
 from MaxText.data.usage import usage_metrics
 
@@ -37,7 +37,7 @@ class IndexedSource(MixedSource):
     `before`, what each corpus had given when that or the mixture last changed. After the latter it also has `starts`.
     """
 
-    corpora: Mapping[str, PackedSequences]  # By name.
+    corpora: Mapping[str, Sequences]  # By name.
     weights: Sequence[float]  # Of each corpus, in sequences.
     seed: int | None  # None keeps the order.
     epochs: int  # 0 repeats for ever.
@@ -130,7 +130,7 @@ class IndexedSource(MixedSource):
         sequences = self._sequences[corpus]
         epoch, index = divmod(number, len(sequences))
         # A padded last sequence stays last, which keeps the count of tokens exact.
-        last_is_padded = self._packing.packing and sequences.targets % self._packing.length > 0
+        last_is_padded = sequences.is_full and sequences.targets % self._packing.length > 0
         count = len(sequences) - 1 if last_is_padded else len(sequences)
         if index >= count:
             return index
@@ -147,8 +147,8 @@ class IndexedSource(MixedSource):
             epochs.append(start.epochs + count / len(sequences))
         return usage_metrics(self._names, tokens, epochs)
 
-    def _tokens(self, sequences: PackedSequences, count: int) -> float:
-        # Without packing, a part of an epoch is counted by its mean sequence.
-        per_sequence = self._packing.length if self._packing.packing else sequences.targets / len(sequences)
+    def _tokens(self, sequences: Sequences, count: int) -> float:
+        # Where sequences have padding, a part of an epoch is counted by its mean sequence.
+        per_sequence = self._packing.length if sequences.is_full else sequences.targets / len(sequences)
         whole_epochs, rest = divmod(count, len(sequences))
         return whole_epochs * sequences.targets + rest * per_sequence

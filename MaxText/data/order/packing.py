@@ -16,7 +16,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -112,6 +112,25 @@ class Piece(NamedTuple):
     loss_mask: np.ndarray | None  # [size]
 
 
+class Sequences(Protocol):
+    """Sequences that can be read by their numbers."""
+
+    packing: Packing
+    documents: int
+    tokens: int
+    targets: int
+    is_remote: bool
+    is_full: bool  # Whether none but the last has padding.
+
+    def __len__(self) -> int: ...
+
+    def write(self, number: int, batch: Batch, row: int) -> list[Piece]:
+        """Writes sequence `number` into a row of the batch that is still padding. Returns what it is made of."""
+
+    def targets_of(self, pieces: Sequence[Piece]) -> list[int]:
+        """Returns how many of a sequence's targets each of its pieces has."""
+
+
 class PackedSequences:
     """The sequences that some shards of documents make, in order."""
 
@@ -134,8 +153,8 @@ class PackedSequences:
         self._shards = shards
         self._skip = skip
         self._vocab_size = vocab_size
-        self._positions = np.arange(packing.length, dtype=np.int32)
 
+        self.is_full = packing.packing
         self.is_remote = any(shard.is_remote for shard in shards)
 
         groups = [-(-(len(shard.bounds) - 1) // _GROUP) for shard in shards]
@@ -168,25 +187,8 @@ class PackedSequences:
 
     def write(self, number: int, batch: Batch, row: int) -> list[Piece]:
         """Writes sequence `number` into a row of the batch that is still padding. Returns what it is made of."""
-        inputs, targets, positions, segment_ids, loss_weights = [array[row] for array in batch]  # Each is [length].
         pieces = self._pieces(number)
-        segments = [_concatenated(pieces)] if self.packing.joined else pieces
-
-        # A segment of n tokens fills n - 1 slots: all but its last token are inputs, all but its first are targets.
-        loss_weights.fill(1)
-        start = 0
-        for segment_id, (_, tokens, loss_mask) in enumerate(segments, 1):
-            size = len(tokens) - 1
-            slots = slice(start, start + size)
-            inputs[slots] = tokens[:-1]
-            targets[slots] = tokens[1:]
-            positions[slots] = self._positions[:size]
-            segment_ids[slots] = segment_id
-            if loss_mask is not None:
-                loss_weights[slots] = loss_mask[1:]
-            start += size
-        if start < len(loss_weights):
-            loss_weights[start:] = 0
+        write_segments([_concatenated(pieces)] if self.packing.joined else pieces, [array[row] for array in batch])
         return pieces
 
     def targets_of(self, pieces: Sequence[Piece]) -> list[int]:
@@ -245,6 +247,32 @@ class PackedSequences:
         units[0] = self._units_before[group]
         units[1:] = self.packing.units(shard.sizes(bounds))
         return _Group(shard, first_document, bounds.tolist(), np.add.accumulate(units).tolist())
+
+
+def write_segments(segments: Sequence[Piece], arrays: Sequence[np.ndarray]) -> None:
+    """Writes segments into the arrays of one sequence, each [length], which are still padding."""
+    inputs, targets, positions, segment_ids, loss_weights = arrays
+    counting = _counting(len(inputs))
+    # A segment of n tokens fills n - 1 slots: all but its last token are inputs, all but its first are targets.
+    loss_weights.fill(1)
+    start = 0
+    for segment_id, (_, tokens, loss_mask) in enumerate(segments, 1):
+        size = len(tokens) - 1
+        slots = slice(start, start + size)
+        inputs[slots] = tokens[:-1]
+        targets[slots] = tokens[1:]
+        positions[slots] = counting[:size]
+        segment_ids[slots] = segment_id
+        if loss_mask is not None:
+            loss_weights[slots] = loss_mask[1:]
+        start += size
+    if start < len(loss_weights):
+        loss_weights[start:] = 0
+
+
+@functools.cache
+def _counting(length: int) -> np.ndarray:
+    return np.arange(length, dtype=np.int32)
 
 
 def _concatenated(pieces: Sequence[Piece]) -> Piece:

@@ -18,8 +18,8 @@ import numpy as np
 from MaxText import console
 from MaxText.data import grain_ops
 from MaxText.data.batch import Batch, Batches, BatchWithState, HostShard, MixedSource, State
-from MaxText.data.order.packing import PackedSequences
-from MaxText.data.usage import usage_metrics
+from MaxText.data.order.packing import Sequences
+from MaxText.data.usage import TOO_LONG, usage_metrics
 from MaxText.errors import Refusal
 
 _FORMAT = 1
@@ -31,13 +31,14 @@ class Buffer(NamedTuple):
     """The sequences that a stream shuffles together."""
 
     origin: State  # The position from which this buffer is made again.
-    sequences: PackedSequences
+    sequences: Sequences
     order: Sequence[int]  # The sequences to serve. Empty at the end of the data.
     sources: Sequence[int]  # The source of each document.
     epochs_before: Sequence[float]  # Of each source.
     epochs_after: Sequence[float]
     # Gives each source's position once these sequences are served. None where sources cannot start anywhere.
     positions_after: Callable[[Sequence[int]], list[State]] | None = None
+    too_long: int = 0  # The records up to its end that did not fit a sequence whole.
 
 
 class Streams(Protocol):
@@ -146,7 +147,10 @@ class StreamedSource(MixedSource):
         """A host sees only its own streams, which stand for the others."""
         tokens = np.array([stream.tokens for stream in streams]).sum(axis=0) * count / len(streams)
         epochs = np.array([stream.epochs() for stream in streams]).sum(axis=0) / len(streams)
-        return usage_metrics(self.streams.names, tokens.tolist(), epochs.tolist())
+        metrics = usage_metrics(self.streams.names, tokens.tolist(), epochs.tolist())
+        if too_long := sum(stream.progress[0].too_long for stream in streams):
+            metrics[TOO_LONG] = too_long * count / len(streams)
+        return metrics
 
 
 def _positions(progress: dict[str, tuple[Buffer, int]]) -> list[State]:

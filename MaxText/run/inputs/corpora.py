@@ -1,11 +1,9 @@
 """From the keys that name data to corpora."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Sequence
 
-from MaxText import console, storage
+from MaxText import console
 from MaxText.data.corpus.corpus import Corpus, Position
 from MaxText.data.corpus.documents import ID_COLUMNS
 from MaxText.data.corpus.files import File
@@ -20,7 +18,9 @@ from MaxText.data.formats.dataset import Dataset
 from MaxText.data.formats.records import Columns
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Config
-from MaxText.run.inputs import hub_revision
+from MaxText.pyconfig.files import defaults
+from MaxText.run.inputs import conversations, hub_revision
+from MaxText.run.inputs.cache_folder import cache_root
 
 DATASET = "dataset"  # Stands where a key would, for the data set that `api.train` is given.
 
@@ -61,6 +61,7 @@ _TRAINING_TWINS = {
     "tokenize_eval_data": "tokenize_train_data",
     "eval_dataset_name": "dataset_name",
 }
+_WITHOUT_DPO = {key: defaults()[key] for key in ("use_dpo", "dpo_beta", "dpo_label_smoothing")}
 
 
 def source_key(config: Config, dataset: Dataset | None = None) -> str:
@@ -98,7 +99,7 @@ def unused_format_keys(config: Config, corpora: Sequence[Corpus]) -> list[str]:
 
 def train_corpora(config: Config, dataset: Dataset | None = None) -> list[Corpus]:
     """Returns the corpora to train on: one, unless they are a mixture."""
-    return [_checked(corpus) for corpus in _train_corpora(config, dataset)]
+    return [_checked(corpus) for corpus in conversations.read_as_asked(config, _train_corpora(config, dataset))]
 
 
 def eval_corpora(config: Config, source: str, training: Sequence[Corpus]) -> list[Corpus]:
@@ -108,6 +109,8 @@ def eval_corpora(config: Config, source: str, training: Sequence[Corpus]) -> lis
         if keys.grain_eval_files or keys.hf_eval_files or keys.hf_eval_split:
             raise Refusal("eval_holdout_fraction is set, and evaluation data is named as well. Keep one.")
         return [held_out(config, corpus) for corpus in training]
+    if config.chat.use_sft or config.preference.use_dpo:
+        config = _like_training(config)
     return [_by_own_or_training_keys(config, lambda keys: _eval_corpus(keys, source))]
 
 
@@ -122,7 +125,7 @@ def named_eval_corpus(config: Config, key: str, patterns: str) -> Corpus:
     """Returns the corpus of one of `eval_sets`. No holdout applies to it."""
     config = config.replace(eval_holdout_fraction=0)
     if config.preference.use_dpo:  # Its columns are those of pairs.
-        config = config.replace(train_data_columns=["text"], eval_data_columns=["text"])
+        config = config.replace(train_data_columns=["text"], eval_data_columns=["text"], **_WITHOUT_DPO)
     return _by_own_or_training_keys(config, lambda keys: _corpus(keys, "eval", key, _find(keys, "eval", key, patterns)))
 
 
@@ -133,25 +136,11 @@ def held_out(config: Config, corpus: Corpus) -> Corpus:
     return dataclasses.replace(corpus, key=key, holdout=holdout, known_digest=corpus.digest)
 
 
-def read_records(config: Config, split: str, dataset: Dataset | None = None) -> Iterator[tuple[str, list[Any]]]:
-    """Yields each record's place and cells, in file order, for data of several columns. `split` is train or eval."""
+def unread_corpora(config: Config, split: str, dataset: Dataset | None = None) -> list[Corpus]:
+    """Returns the corpora of train or eval, before anything is known of their records."""
     if split == "train":
-        corpora = _train_corpora(config, dataset)
-    else:
-        corpora = [_eval_corpus(_like_training(config), source_key(config, dataset))]
-    for corpus in corpora:
-        yield from corpus.records()
-
-
-def cache_root(config: Config) -> Path:
-    """Returns the folder of the token caches. It is always local, since they are mapped into memory."""
-    folder = config.data.token_cache_dir
-    if storage.is_remote(folder):
-        raise Refusal(f"token_cache_dir={folder} cannot be mapped into memory. Name a local or mounted folder.")
-    if not folder:
-        runs = config.run.base_output_directory
-        folder = f"{'~/.cache/maxloom' if storage.is_remote(runs) else runs}/token_cache"
-    return Path(folder).expanduser().resolve()
+        return _train_corpora(config, dataset)
+    return [_eval_corpus(_like_training(config), source_key(config, dataset))]
 
 
 def _train_corpora(config: Config, dataset: Dataset | None) -> list[Corpus]:
@@ -190,9 +179,10 @@ def _mixture_corpora(config: Config) -> list[Corpus]:
 
 
 def _dataset_corpus(config: Config, dataset: Dataset) -> Corpus:
-    columns = Columns(config.data.train_data_columns, "train_data_columns", ID_COLUMNS)
+    of_chat = conversations.columns(config, "train")
+    columns = of_chat or Columns(config.data.train_data_columns, "train_data_columns", ID_COLUMNS)
     described = user_dataset.describe(dataset, columns, for_cache=config.data.token_cache is True)
-    return _corpus(config, "train", DATASET, [described.file], described.digest, described.has_ids)
+    return _corpus(config, "train", DATASET, [described.file], described.digest, described.has_ids and not of_chat)
 
 
 def _eval_corpus(config: Config, source: str) -> Corpus:
@@ -213,12 +203,16 @@ def _eval_corpus(config: Config, source: str) -> Corpus:
 
 def _by_own_or_training_keys(config: Config, make: Callable[[Config], Corpus]) -> Corpus:
     like_training = _like_training(config)
+
+    def checked(keys: Config) -> Corpus:
+        return _checked(conversations.read_as_asked(keys, [make(keys)], "eval")[0])
+
     try:
-        return _checked(make(config))
+        return checked(config)
     except Refusal:
         if like_training.data == config.data:
             raise
-    corpus = _checked(make(like_training))
+    corpus = checked(like_training)
     console.say(
         "eval data: its own keys are unset and their defaults do not fit, so it is read as the training data is"
     )
@@ -304,7 +298,7 @@ def _corpus(
 
 def _checked(corpus: Corpus) -> Corpus:
     """Reads the first record, so that a wrong column or format is refused before any work."""
-    if len(corpus.columns.names) != 1:
+    if len(corpus.columns.names) != 1 and not corpus.reader:
         raise Refusal(f"{corpus.columns.key}={list(corpus.columns.names)} should name one column.")
     if corpus.files[0].format == "tokens":  # Its layout has been checked, and its first document may be all of it.
         if not any(file.detail.count for file in corpus.files if file.format == "tokens"):

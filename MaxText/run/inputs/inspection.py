@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import json
 import os
 import time
@@ -31,6 +32,7 @@ _SAMPLE_SECONDS = 5
 
 _SHOWN_ROWS = 3
 _SHOWN_SEGMENTS = 4
+_SHOWN_RUNS = 8  # Of tokens with and without a loss, in one segment.
 _SHOWN_CHARS = 200
 _WRITTEN_ARRAYS = ("inputs", "targets", "segment_ids", "loss_weights")
 
@@ -145,14 +147,28 @@ def _write_rows(file: IO[str], step: int, batch: Batch) -> None:
 
 
 def _show_rows(batch: Batch, tokenizer: Tokenizer | None) -> None:
+    # The second half of a pair's row is numbered as a sequence of its own. Here it is to be a further segment.
+    is_real = batch.segment_ids > 0
+    batch = batch._replace(segment_ids=np.cumsum(is_real & (batch.positions == 0), axis=1) * is_real)
     for row, segment_ids in enumerate(batch.segment_ids[:_SHOWN_ROWS]):
         padding = np.count_nonzero(segment_ids == 0)
         console.say(f"row {row}: {segment_ids.max()} segment(s), {padding} slots of padding")
         for segment in range(1, min(segment_ids.max(), _SHOWN_SEGMENTS) + 1):
             inputs = batch.inputs[row, segment_ids == segment].tolist()
-            last_target = int(batch.targets[row, segment_ids == segment][-1])
-            text = _readable([*inputs, last_target], tokenizer)
-            console.say(f"  {text[:_SHOWN_CHARS]!r}{' ...' if len(text) > _SHOWN_CHARS else ''}")
+            ids = [*inputs, int(batch.targets[row, segment_ids == segment][-1])]
+            has_loss = [False, *(batch.loss_weights[row, segment_ids == segment] > 0)]
+            if all(has_loss[1:]):
+                console.say(f"  {_excerpt(ids, tokenizer)}")
+                continue
+            console.say(f"  segment {segment}:")
+            runs = itertools.groupby(zip(ids, has_loss, strict=True), key=lambda pair: pair[1])
+            for counts, run in itertools.islice(runs, _SHOWN_RUNS):
+                console.say(f"    {'loss   ' if counts else 'no loss'} {_excerpt([i for i, _ in run], tokenizer)}")
+
+
+def _excerpt(ids: list[int], tokenizer: Tokenizer | None) -> str:
+    text = _readable(ids, tokenizer)
+    return f"{text[:_SHOWN_CHARS]!r}{' ...' if len(text) > _SHOWN_CHARS else ''}"
 
 
 def _readable(ids: list[int], tokenizer: Tokenizer | None) -> str:
@@ -178,6 +194,8 @@ def _summarize(totals: _Totals, plan: BatchPlan) -> None:
     console.say(f"packing efficiency: {efficiency:.1%}; {segments_per_row:.1f} segments a row")
     if totals.targets_with_loss < totals.targets:
         console.say(f"loss mask: {totals.targets_with_loss / totals.targets:.1%} of the targets have a loss")
+    if too_long := totals.metrics.get(usage.TOO_LONG):
+        console.say(f"too long: {too_long:,.0f} of the records read so far")
     epochs = usage.by_source(totals.metrics, usage.EPOCHS)
     tokens = {name: value - totals.before.get(name, 0) for name, value in totals.metrics.items()}
     for name, own_epochs in epochs.items() if usage.TOKENS in tokens else ():

@@ -17,7 +17,7 @@ from MaxText.data.lingua import state as lingua_state
 from MaxText.data.synthetic import SyntheticSource
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Config, phases
-from MaxText.run.inputs import lingua
+from MaxText.run.inputs import chat_template, lingua, preferences
 from MaxText.run.inputs.corpora import (
     eval_corpora,
     names_eval_data,
@@ -26,7 +26,6 @@ from MaxText.run.inputs.corpora import (
     unused_format_keys,
     unused_keys,
 )
-from MaxText.run.inputs.preferences import open_pairs
 from MaxText.run.inputs.split import AllPhases, Split
 from MaxText.run.inputs.tokenizer import find_tokenizer, tokenizer_for
 from MaxText.tokenizer.prepared import PreparedTokenizer
@@ -102,11 +101,11 @@ def open_splits(
     everything = [*all_training.corpora, *all_evaluation.corpora]
     if unused := unused_format_keys(config, everything):
         console.warn(f"{', '.join(unused)} has no effect, since no file of the data has the format that it is for.")
-    tokenizer = tokenizer_for(config, training[0])
+    tokenizer = tokenizer_for(config, all_training.corpora if chat_template.encoder_in(everything) else training[0])
     if not tokenizer and any(corpus.is_text for corpus in everything):
         tokenizer = find_tokenizer(config)
     text_keys = sorted(config.changed().keys() & {"lowercase", "special_markers", "tokenizer_dropout"})
-    if text_keys and not any(corpus.is_text for corpus in all_training.corpora):
+    if text_keys and not any(corpus.is_text or corpus.reader for corpus in all_training.corpora):
         console.say(f"note: {', '.join(text_keys)} has no effect on training data that is token ids already.")
     encoder = _encoder(config, tokenizer, everything) if tokenizer else None
     return [
@@ -141,7 +140,11 @@ def _open_each(configs: Sequence[Config], plans: Sequence[BatchPlan], dataset: D
     config = configs[0]
     evaluated = has_loss_evaluation(config)
     if config.preference.use_dpo:
-        return [_open_preferences(own, dataset, evaluated) for own in configs]
+        preferences.check_keys(config)
+        if all(preferences.are_held_in_memory(own, dataset) for own in configs):
+            return [_open_preferences(own, dataset, evaluated) for own in configs]
+    else:
+        _check_chat_keys(config)
     if config.data.dataset_type == "synthetic" and dataset is None:
         return [_open_synthetic(own, evaluated) for own in configs]
 
@@ -168,6 +171,16 @@ def _open_each(configs: Sequence[Config], plans: Sequence[BatchPlan], dataset: D
     ]
 
 
+def _check_chat_keys(config: Config) -> None:
+    changed = config.changed()
+    if not config.chat.use_sft:
+        for key in sorted(changed.keys() & config.flat("chat").keys()):
+            raise Refusal(f"{key} has no effect on training without use_sft=true or use_dpo=true. Set one.")
+        return
+    for key in sorted(changed.keys() & {"mask_across_documents", "tokenizer_dropout", "load_lingua_state_path"}):
+        raise Refusal(f"{key} does not apply with use_sft=true, where each conversation stands alone. Leave it out.")
+
+
 def _each_once(by_phase: Sequence[Sequence[Corpus]]) -> list[Corpus]:
     return list({(corpus.name, corpus.digest): corpus for corpora in by_phase for corpus in corpora}.values())
 
@@ -182,11 +195,9 @@ def _open_synthetic(config: Config, evaluated: bool) -> Data:
 
 
 def _open_preferences(config: Config, dataset: Dataset | None, evaluated: bool) -> Data:
-    if config.data.dataset_type == "synthetic":
-        raise Refusal("use_dpo=true needs real pairs. Set grain_train_files instead of dataset_type=synthetic.")
     encoder = Encoder(find_tokenizer(config), config.tokenizer, config.data.data_shuffle_seed)
-    pairs = open_pairs(config, encoder.tokenizer, dataset, evaluated)
-    identity = {source_key(config, dataset): pairs.digest} | _tokenizer_identity(encoder)
+    pairs = preferences.open_pairs(config, encoder.tokenizer, dataset, evaluated)
+    identity = {source_key(config, dataset): pairs.digest} | pairs.marks | _tokenizer_identity(encoder)
     return Data(pairs.train, pairs.evaluation, encoder.tokenizer, identity)
 
 
@@ -240,7 +251,11 @@ def _identity(key: str, training: Split) -> dict[str, str]:
     ]
     digest = xxhash.xxh3_128_hexdigest(repr(sources).encode())
     keys = [key, "hf_train_files"] if key == "hf_path" else [key]
-    return dict.fromkeys(keys, digest) | _tokenizer_identity(encoder)
+    identity = dict.fromkeys(keys, digest) | _tokenizer_identity(encoder)
+    if chat := chat_template.encoder_in(training.corpora):
+        template = xxhash.xxh3_128_hexdigest(repr(chat.description["template"]).encode())
+        identity |= dict.fromkeys(("chat_template", "chat_template_path"), template)
+    return identity | ({preferences.READER: ""} if training.config.preference.use_dpo else {})
 
 
 def _tokenizer_identity(encoder: Encoder | None) -> dict[str, str]:

@@ -21,12 +21,14 @@ from MaxText.data.corpus.tokenize import Encoder
 from MaxText.data.loader import EvaluationLoader, TrainingLoader
 from MaxText.data.order.corpus_streams import CorpusStreams
 from MaxText.data.order.indexed import IndexedSource
-from MaxText.data.order.packing import PackedSequences, Packing, TokenShard, check_ids
+from MaxText.data.order.packing import PackedSequences, Packing, Sequences, TokenShard, check_ids
 from MaxText.data.order.streaming import StreamedSource
+from MaxText.data.order.whole import PairSequences, WholeSequences, as_pairs, report_too_long
+from MaxText.data.order.whole_streams import WholeStreams
 from MaxText.errors import Refusal
 from MaxText.parallel import hosts
 from MaxText.pyconfig import Config
-from MaxText.run.inputs.corpora import cache_root
+from MaxText.run.inputs.cache_folder import cache_root
 
 _SMALL_BYTES = 2**26  # token_cache=auto tokenizes this much before the first step, at most.
 # So many ids, from the start of so many token files, are checked before training. The rest are as they are read.
@@ -41,7 +43,7 @@ class AllPhases:
 
     corpora: Sequence[Corpus]
     rows: Sequence[int]  # Of each phase's batch.
-    packed: dict[Any, PackedSequences] = dataclasses.field(default_factory=dict)  # Those that are open already.
+    packed: dict[Any, Sequences] = dataclasses.field(default_factory=dict)  # Those that are open already.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Split:
         source: Source
         if self._is_indexed():
             source = dataclasses.replace(self.indexed(), is_spread=limit > 0)
-        elif limit:
+        elif limit and not self._are_pairs:
             sampled = {corpus.name: self._sampled(corpus, limit) for corpus in self.corpora}
             source = dataclasses.replace(self._mixture_of(sampled), is_spread=True)
         else:
@@ -91,7 +93,7 @@ class Split:
                 opened[names[corpus.name]] = self._packed(corpus)
         return self._mixture_of({name: opened[full_name] for name, full_name in names.items()})
 
-    def _mixture_of(self, packed: dict[str, PackedSequences]) -> IndexedSource:
+    def _mixture_of(self, packed: dict[str, Sequences]) -> IndexedSource:
         keys = self.config.data
         # It is sequences that alternate, so a weight in documents or tokens becomes one in sequences.
         weights = []
@@ -110,7 +112,10 @@ class Split:
         console.say(f"{self._name} data: streamed from {files:,} file(s)")
         if keys.rebuild_token_cache and self.is_training:
             console.say("note: rebuild_token_cache has no effect on streamed data. Set token_cache=true to build one.")
-        streams = CorpusStreams(
+        make_streams: Callable[..., CorpusStreams] = CorpusStreams
+        if any(corpus.is_whole for corpus in self.corpora):
+            make_streams = functools.partial(WholeStreams, are_pairs=self._are_pairs)
+        streams = make_streams(
             corpora=self.corpora,
             encoder=self.encoder,
             packing=self._packing,
@@ -123,7 +128,8 @@ class Split:
             later_rows=self.all_phases.rows[1:] if self.is_training else (),
             later_corpora=self.all_phases.corpora,
         )
-        return StreamedSource(streams, self._packing.length, self._packing.has_segments, keys.grain_worker_count)
+        rows = as_pairs(self._packing) if self._are_pairs else self._packing
+        return StreamedSource(streams, rows.length, rows.has_segments, keys.grain_worker_count)
 
     def _is_indexed(self) -> bool:
         keys = self.config.data
@@ -142,13 +148,14 @@ class Split:
         is_local = not any(file.remote for file in files)
         return all(hosts.gather(is_small and is_local))  # Only some hosts may have a cache, and all must read alike.
 
-    def _packed(self, corpus: Corpus) -> PackedSequences:
+    def _packed(self, corpus: Corpus) -> Sequences:
         keys = self.config.data
         if self._varies(corpus):
             raise Refusal(
                 f"{corpus.key} gets other tokens in each epoch, from tokenizer_dropout or a superset's random choice "
                 "of member, and a cache cannot hold that. Stream it, with token_cache=auto."
             )
+        sequences: Sequences
         if corpus.has_token_files:
             # The loader's own thread cannot talk to other hosts. Hosts whose copies differ are refused later.
             is_main = threading.current_thread() is threading.main_thread()
@@ -159,13 +166,13 @@ class Split:
             shard = self._cache(corpus).open(workers, keys.rebuild_token_cache)
             if self.encoder and corpus.is_text:
                 _warn_of_doubled_marks(corpus, shard, self.encoder)
-            sequences = PackedSequences([shard], self._packing)
+            sequences = self._sequences_of(corpus, shard)
         if not len(sequences):
             raise corpus.empty()
         self._describe(corpus, sequences)
         return sequences
 
-    def _sampled(self, corpus: Corpus, limit: int) -> PackedSequences:
+    def _sampled(self, corpus: Corpus, limit: int) -> Sequences:
         documents = [sampled.document for sampled in sample(corpus, self.encoder, limit, self._packing.length)]
         if not any(len(document.tokens) > 1 for document in documents):
             raise corpus.empty()
@@ -173,8 +180,20 @@ class Split:
         bounds = np.cumsum([0, *(len(document.tokens) for document in documents)])
         is_masked = any(document.loss_mask is not None for document in documents)
         shard = TokenShard(tokens, bounds, joined_loss_mask(documents) if is_masked else None)
-        sequences = PackedSequences([shard], self._packing)
+        sequences = self._sequences_of(corpus, shard)
         self._describe(corpus, sequences)
+        return sequences
+
+    def _sequences_of(self, corpus: Corpus, shard: TokenShard) -> Sequences:
+        if not corpus.is_whole:
+            return PackedSequences([shard], self._packing)
+        sequences = (PairSequences if self._are_pairs else WholeSequences)(shard, self._packing)
+        if sequences.too_long:
+            records = (len(shard.bounds) - 1) // (2 if self._are_pairs else 1)
+            count = f"In {corpus.key}, {sequences.too_long:,} of {records:,}"
+            if not len(sequences):
+                raise Refusal(report_too_long(count, self._are_pairs, self._packing))
+            console.warn(report_too_long(count, self._are_pairs, self._packing))
         return sequences
 
     def _digest(self, corpus: Corpus) -> str:
@@ -184,6 +203,8 @@ class Split:
         inputs += [keys.data_shuffle_seed, self._seed, keys.packing, keys.mask_across_documents, keys.use_truncation]
         if self.encoder and corpus.is_text:
             inputs += [self.encoder.describe(corpus), self.encoder.keys.tokenizer_dropout]
+        if corpus.is_whole:
+            inputs.append(corpus.reader.describe() if corpus.reader else "whole")
         return _digest_of(inputs)
 
     def _order_digest(self) -> str:
@@ -191,8 +212,11 @@ class Split:
         sources = [(corpus.name, corpus.weight, self._digest(corpus)) for corpus in self.corpora]
         return _digest_of([sources, self._packing.length, keys.data_mixture_unit, keys.shuffle_buffer_size])
 
-    def _describe(self, corpus: Corpus, sequences: PackedSequences) -> None:
+    def _describe(self, corpus: Corpus, sequences: Sequences) -> None:
         title = f"{self._name} data {corpus.name}".strip()
+        if isinstance(sequences, WholeSequences):
+            console.say(f"{title}: {_describe_whole(sequences)}")
+            return
         line = f"{title}: {sequences.documents:,} documents, {sequences.tokens:,} tokens, {len(sequences):,} sequences"
         first_tokens = 1 if self._packing.joined else sequences.documents  # They are no targets in any case.
         if truncated := sequences.tokens - first_tokens - sequences.targets:
@@ -204,6 +228,10 @@ class Split:
 
     def _cache(self, corpus: Corpus) -> TokenCache:
         return TokenCache(cache_root(self.config), corpus, self.encoder)
+
+    @property
+    def _are_pairs(self) -> bool:
+        return self.config.preference.use_dpo
 
     @property
     def _name(self) -> str:
@@ -233,6 +261,14 @@ def target_limit(config: Config, rows: int) -> int:
     """Returns the most targets that an evaluation takes from one set, in batches of `rows`. 0: all."""
     limits = [config.data.max_eval_tokens, config.run.eval_steps * rows * config.batch.max_target_length]
     return min((limit for limit in limits if limit > 0), default=0)
+
+
+def _describe_whole(sequences: WholeSequences) -> str:
+    if isinstance(sequences, PairSequences):
+        return f"{len(sequences):,} preference pairs"
+    filled = sequences.targets / (len(sequences) * sequences.packing.length)
+    tokens = sequences.targets + sequences.documents
+    return f"{sequences.documents:,} conversations, {tokens:,} tokens, {len(sequences):,} sequences, {filled:.0%} full"
 
 
 def _digest_of(inputs: Any) -> str:

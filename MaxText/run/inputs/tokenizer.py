@@ -2,6 +2,7 @@
 
 import heapq
 import json
+import math
 import os
 from collections.abc import Iterator, Sequence
 
@@ -14,8 +15,9 @@ from MaxText.data.corpus.corpus import Corpus, Position
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Config
 from MaxText.run.folder import RunFolder
-from MaxText.run.inputs.corpora import cache_root
-from MaxText.tokenizer import Tokenizer, sentence_piece
+from MaxText.run.inputs import chat_template
+from MaxText.run.inputs.cache_folder import cache_root
+from MaxText.tokenizer import Tokenizer, hf_folder, hugging_face, sentence_piece
 from MaxText.tokenizer.prepared import PreparedTokenizer, TextRules
 
 _EXCERPTS = 16  # Of a text that is longer than the budget.
@@ -23,7 +25,16 @@ _EXCERPTS = 16  # Of a text that is longer than the budget.
 
 def find_tokenizer(config: Config) -> PreparedTokenizer:
     """Returns the tokenizer that the keys name, or else the one that is kept with the loaded weights."""
-    return _prepared(config, _given(config) or tokenizer.load(config.tokenizer))
+    return _prepared(config, _with_template(config, _given(config) or tokenizer.load(config.tokenizer)))
+
+
+def size_with_template(config: Config) -> int:
+    """Returns the `vocab_size` that has room for the tokens of a default chat template, if the run needs one."""
+    size = config.model.vocab_size
+    found = _given(config) if config.chat.wants_template and size > 0 else None
+    if found is None or found.vocab_size > size:
+        return size
+    return max(size, chat_template.for_training(config, found, room=math.inf).vocab_size)
 
 
 def tokenizer_of_trained(config: Config) -> PreparedTokenizer:
@@ -32,7 +43,7 @@ def tokenizer_of_trained(config: Config) -> PreparedTokenizer:
     Weights may come with a tokenizer that has more tokens than they do, such as one for padding. Only a text that
     holds such a token is then at fault.
     """
-    found = _given(config) or tokenizer.load(config.tokenizer)
+    found = chat_template.with_named_template(config, _given(config) or tokenizer.load(config.tokenizer))
     is_own = config.tokenizer.tokenizer_path in ("", _weights_path(config)) or "tokenizer_path" not in config.given
     return PreparedTokenizer(found, config.tokenizer) if is_own else _prepared(config, found)
 
@@ -43,8 +54,10 @@ def tokenizer_for(config: Config, corpora: Sequence[Corpus]) -> PreparedTokenize
     Token ids need none. Text gets one of its own, unless something else has fixed the ids already: a named tokenizer,
     a preset, loaded weights, or token ids in the same mixture.
     """
+    if chat := chat_template.encoder_in(corpora):
+        return chat.tokenizer
     if given := _given(config):
-        return _prepared(config, given)
+        return _prepared(config, _with_template(config, given))
     texts = [corpus for corpus in corpora if corpus.is_text]
     if not texts:
         return None
@@ -82,11 +95,11 @@ def _weights_path(config: Config) -> str:
 def _given(config: Config) -> Tokenizer | None:
     """Returns the tokenizer that the keys name, directly or through the weights, if they do."""
     keys = config.tokenizer
-    if _weights_path(config) and not tokenizer.is_named(keys):
-        run = RunFolder.holding(_weights_path(config))
-        if run and (kept := tokenizer.load_saved(run.tokenizer)):
-            _check_it_was_not_replaced(run, _weights_path(config))
-            return kept
+    run = RunFolder.holding(_weights_path(config)) if _weights_path(config) else None
+    is_its_own = run and (not tokenizer.is_named(keys) or _was_given_a_template(run, config))
+    if run and is_its_own and (kept := tokenizer.load_saved(run.tokenizer)):
+        _check_it_was_not_replaced(run, _weights_path(config))
+        return kept
     if not tokenizer.is_named(keys) and not keys.superset_tokenizers:
         return None
     if config.data.load_lingua_state_path:
@@ -100,6 +113,18 @@ def _given(config: Config) -> Tokenizer | None:
         raise
     differs = kept and tokenizer.digest(kept) != tokenizer.digest(named)
     return kept if kept and differs and _began_without_side_files(config, kept) else named
+
+
+def _with_template(config: Config, found: Tokenizer) -> Tokenizer:
+    return chat_template.for_training(config, found, config.model.vocab_size) if config.chat.wants_template else found
+
+
+def _was_given_a_template(run: RunFolder, config: Config) -> bool:
+    """Returns whether the keys name the tokenizer of which a run keeps the form for chat."""
+    saved = run.readable_keys()
+    keys = config.tokenizer
+    is_same = (saved.get("tokenizer_path"), saved.get("tokenizer_type")) == (keys.tokenizer_path, keys.tokenizer_type)
+    return is_same and (run.tokenizer / hugging_face.FOR_EXPORT / hf_folder.TEMPLATE).exists()
 
 
 def _check_it_was_not_replaced(run: RunFolder, path: str) -> None:

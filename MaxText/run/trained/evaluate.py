@@ -53,7 +53,7 @@ def config_for_evaluation(request: Request) -> Config:
         saved = run.keys_at(path)
         implied = of_sections(saved, "evaluation") | {"eval_output_file": ""}
         if not saved["use_dpo"]:  # Its own data has pairs, whose loss needs the reference model.
-            implied |= of_sections(saved, "data")
+            implied |= of_sections(saved, "data", "chat") | {"chat_template": "", "chat_template_path": ""}
         implied |= {key: saved[key] for key in ("eval_steps", *_BATCH_KEYS)}
     config = config_for_trained(request, implied)
     if not _names_anything(config):

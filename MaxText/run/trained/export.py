@@ -28,6 +28,8 @@ from MaxText.run.inputs.tokenizer import tokenizer_of_trained
 from MaxText.run.origin import Origin
 from MaxText.run.weights import initial_params
 from MaxText.tokenizer import Tokenizer
+from MaxText.tokenizer.chat.encoder import ChatEncoder
+from MaxText.tokenizer.chat.template import ChatTemplate
 from MaxText.tokenizer.prepared import PreparedTokenizer
 
 _Tensors = Iterable[tuple[str, np.ndarray]]
@@ -47,7 +49,7 @@ def export(config: Config) -> epath.Path:
     _tell_what_is_left_out(model.spec, encoder, source)
     if not source.config:
         fields["bos_token_id"] = encoder.bos_id if encoder else None
-        fields["eos_token_id"] = encoder.eos_id if encoder else None
+        fields["eos_token_id"] = _stop_ids(encoder) if encoder else None
         fields["pad_token_id"] = None
     fields |= dict.fromkeys(("dtype", "torch_dtype"), config.precision.weight_dtype)
     tensors = hf_weights.tensors(params, model, hf_config.read(fields))
@@ -71,6 +73,15 @@ def _export_adapter(
     if hosts.is_first():
         _publish(target, None, files | (hf_tokenizer.files(encoder, config.tokenizer.add_bos) if encoder else {}))
         console.say(f"exported: the adapters to {target}")
+
+
+def _stop_ids(encoder: PreparedTokenizer) -> int | list[int] | None:
+    """Returns EOS, and for a chat model the tokens that end a turn as well."""
+    template = ChatTemplate.of(encoder)
+    ends = [token for token in ChatEncoder(encoder, template).end_ids if token != encoder.eos_id] if template else []
+    if not ends:
+        return encoder.eos_id
+    return ends if encoder.eos_id is None else [encoder.eos_id, *ends]
 
 
 def _context_length(config: Config, source: Origin) -> int:

@@ -1,14 +1,16 @@
 """A trained model, ready to score and to generate."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 
 from MaxText import console
 from MaxText.errors import Refusal
 from MaxText.inference.cache import CacheFormat
+from MaxText.inference.chat import Chat
 from MaxText.inference.engine import Engine, Generation
 from MaxText.inference.runner import Runner
 from MaxText.inference.sampling import Sampler
@@ -20,7 +22,10 @@ from MaxText.run import origin
 from MaxText.run.execution import build_model
 from MaxText.run.inputs.tokenizer import tokenizer_of_trained
 from MaxText.run.trained.quantize import params_for_inference
-from MaxText.tokenizer import Tokenizer
+from MaxText.tokenizer.chat.conversation import Conversation, messages_of
+from MaxText.tokenizer.chat.encoder import ChatEncoder
+from MaxText.tokenizer.chat.template import ChatTemplate
+from MaxText.tokenizer.prepared import PreparedTokenizer
 
 # Settings of a generation config that change even greedy text in `transformers`, and the value at which each is idle.
 _UNUSED_SETTINGS = {
@@ -37,6 +42,7 @@ _UNUSED_SETTINGS = {
     "forced_bos_token_id": None,
     "forced_eos_token_id": None,
 }
+_FEW_NEW_TOKENS = 16
 
 
 class LoadedModel:
@@ -54,7 +60,7 @@ class LoadedModel:
         self.runner = Runner(model, params_for_inference(config, model))
 
     @functools.cached_property
-    def tokenizer(self) -> Tokenizer:
+    def tokenizer(self) -> PreparedTokenizer:
         """Found on first use, since logits need none."""
         return tokenizer_of_trained(self.config)
 
@@ -67,8 +73,25 @@ class LoadedModel:
             console.say(f"note: the model's generation config has {', '.join(unused)}, which is not applied here.")
         return StopTokens.of(self.tokenizer, source.stop_ids(self.tokenizer))
 
+    @functools.cached_property
+    def chat(self) -> Chat:
+        template = ChatTemplate.of(self.tokenizer)
+        if template is None:
+            raise Refusal(
+                "The model has no chat template. Fine-tune it with configs/sft.yml, or set chat_template_path to the "
+                "one that it was trained with."
+            )
+        return Chat.of(ChatEncoder(self.tokenizer, template), self.stop_tokens.special | self.stop_tokens.ordinary)
+
+    @property
+    def context_length(self) -> int:
+        length = self.config.batch.max_target_length
+        return min(length, self.runner.model.spec.learned_positions or length)
+
     def encode(self, prompt: str) -> list[int]:
-        ids = encode_prompt(self.tokenizer, prompt, self.config.tokenizer.add_bos)
+        return self._checked(encode_prompt(self.tokenizer, prompt, self.config.tokenizer.add_bos))
+
+    def _checked(self, ids: list[int]) -> list[int]:
         vocab_size = self.runner.model.spec.vocab_size
         if max(ids) >= vocab_size:
             raise Refusal(
@@ -101,20 +124,74 @@ class LoadedModel:
         on_text: Callable[[str], None] = lambda text: None,
     ) -> list[str]:
         """Returns one completion for each prompt. Without `max_new_tokens`, the keys set the limit."""
+        if config.chat.use_chat_template:
+            conversations = [Conversation([{"role": "user", "content": prompt}]) for prompt in prompts]
+            return self.answer(config, conversations, max_new_tokens, on_text)
+        if config.decode.system_prompt:
+            raise Refusal("system_prompt is for a conversation. Add use_chat_template=true, or leave it out.")
         encoded = [self.encode(prompt) for prompt in prompts]
         if not encoded:
             return []
-        sampler = Sampler.from_keys(config.decode)
         if max_new_tokens is None:
             max_new_tokens = _new_tokens_by_keys(config, longest_prompt=max(map(len, encoded)))
         stops = config.decode.decode_stop_strings
         streams = [TextStream(self.tokenizer, ids, stops, on_text, self.stop_tokens) for ids in encoded]
+        self._generate(config, encoded, [max_new_tokens] * len(encoded), streams)
+        return [stream.close() for stream in streams]
+
+    def answer(
+        self,
+        config: Config,
+        conversations: Sequence[Conversation],
+        max_new_tokens: int | None,
+        on_text: Callable[[str], None] = lambda text: None,
+        on_cut: Callable[[], None] = lambda: None,
+    ) -> list[str]:
+        """Returns the assistant's next turn in each conversation. `on_cut` is called for each that meets its limit."""
+        encoded = [self._prompt_of(config, conversation) for conversation in conversations]
+        if not encoded:
+            return []
+        if max_new_tokens is None and config.decode.max_new_tokens != -1:
+            max_new_tokens = config.decode.max_new_tokens
+        limits = [self._room_after(ids) if max_new_tokens is None else max_new_tokens for ids in encoded]
+        stops = [*config.decode.decode_stop_strings, *self.chat.stops]
+        streams = [TextStream(self.tokenizer, [], stops, on_text, self.chat.stop_tokens) for _ in encoded]
+        generations = self._generate(config, encoded, limits, streams)
+        answers = [stream.close() for stream in streams]
+        for generation in generations:
+            if generation.finish_reason == "length":
+                on_cut()
+        return answers
+
+    def _prompt_of(self, config: Config, conversation: Conversation) -> list[int]:
+        chat = self.chat
+        try:
+            messages = messages_of(conversation.messages)
+            if (system := config.decode.system_prompt) and messages[0]["role"] != "system":
+                messages.insert(0, {"role": "system", "content": system})
+            ids = chat.prompt(dataclasses.replace(conversation, messages=messages))
+        except Refusal as refusal:
+            raise Refusal(f"messages{refusal}") from None
+        return self._checked(ids)
+
+    def _room_after(self, ids: Sequence[int]) -> int:
+        if len(ids) > self.context_length:
+            raise Refusal(
+                f"The conversation has {len(ids)} tokens, but the context has {self.context_length}. "
+                "Shorten it, or raise max_target_length."
+            )
+        return self.context_length - len(ids) + 1
+
+    def _generate(
+        self, config: Config, prompts: Sequence[list[int]], limits: Sequence[int], streams: Sequence[TextStream]
+    ) -> list[Generation]:
+        sampler = Sampler.from_keys(config.decode, self.tokenizer.vocab_size)
         generations = [
-            Generation(ids, max_new_tokens, sampler, on_token=stream.add)
-            for ids, stream in zip(encoded, streams, strict=True)
+            Generation(ids, limit, sampler, on_token=stream.add)
+            for ids, limit, stream in zip(prompts, limits, streams, strict=True)
         ]
         self.engine(config, min(len(prompts), self.slots(config))).run(generations)
-        return [stream.close() for stream in streams]
+        return generations
 
 
 def _new_tokens_by_keys(config: Config, longest_prompt: int) -> int:
@@ -123,12 +200,20 @@ def _new_tokens_by_keys(config: Config, longest_prompt: int) -> int:
         return config.decode.max_new_tokens
     prefill_length = config.decode.max_prefill_predict_length
     total_length = config.batch.max_target_length
+    is_set = "max_prefill_predict_length" in config.given | config.changed().keys()
+    if not is_set and prefill_length >= total_length:  # The default would leave a short model no room.
+        prefill_length = longest_prompt
     if not longest_prompt <= prefill_length <= total_length:
         raise Refusal(
             f"max_prefill_predict_length={prefill_length} should lie between the longest "
             f"prompt's {longest_prompt} tokens and max_target_length={total_length}."
         )
-    return total_length - prefill_length + 1
+    count = total_length - prefill_length + 1
+    if count < _FEW_NEW_TOKENS:
+        console.say_once(
+            f"note: max_target_length={total_length} leaves {count} new token(s). Set max_new_tokens for more."
+        )
+    return count
 
 
 def _changed_architecture_keys(config: Config) -> dict[str, Any]:
@@ -155,9 +240,30 @@ class Model:
 
     def generate(self, prompts: str | Sequence[str], max_new_tokens: int | None = None, **keys: Any) -> list[str]:
         """Returns one completion for each prompt. `keys` override the `decode_*` and cache keys for this call."""
+        config = self._for_call("generate", max_new_tokens, keys)
+        texts = [prompts] if isinstance(prompts, str) else list(prompts)
+        return self._loaded.complete(config, texts, max_new_tokens)
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        max_new_tokens: int | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **keys: Any,
+    ) -> str:
+        """Returns the text of the assistant's next turn, after messages such as {"role": "user", "content": "Hi"}.
+
+        Without `max_new_tokens`, it may fill the context. `keys` are as for `generate`.
+        """
+        config = self._for_call("chat", max_new_tokens, keys)
+        conversation = Conversation(cast(Any, messages), tools, chat_template_kwargs or {})
+        return self._loaded.answer(config, [conversation], max_new_tokens)[0]
+
+    def _for_call(self, method: str, max_new_tokens: int | None, keys: Mapping[str, Any]) -> Config:
         if others := ", ".join(sorted(keys.keys() - keys_with(Trait.PER_CALL))):
-            raise Refusal(f"generate does not take {others}. It takes max_new_tokens, and the sampling and cache keys.")
+            raise Refusal(f"{method} does not take {others}. It takes max_new_tokens, and the sampling and cache keys.")
         if max_new_tokens is not None and max_new_tokens < 0:
             raise Refusal(f"max_new_tokens={max_new_tokens} is negative.")
-        texts = [prompts] if isinstance(prompts, str) else list(prompts)
-        return self._loaded.complete(self._loaded.config.override(**keys), texts, max_new_tokens)
+        return self._loaded.config.override(**keys)

@@ -1,0 +1,1 @@
+"""Conversations as text and as ids, by a model's chat template."""
