@@ -37,7 +37,7 @@ def in_peft(adapter):
     import peft
 
     base = json.loads((adapter / "adapter_config.json").read_text())["base_model_name_or_path"]
-    return peft.PeftModel.from_pretrained(their_model(base), adapter).eval()
+    return peft.PeftModel.from_pretrained(their_model(base, dtype="float32"), adapter).eval()
 
 
 def random_adapter(model, folder, **settings):

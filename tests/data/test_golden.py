@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from MaxText.run.inputs import preferences
 from tests.data import samples
 
 GOLDEN = Path(__file__).with_name("golden")
@@ -31,7 +32,9 @@ def batch_digests(batches):
 
 
 @pytest.mark.parametrize("case", list(cases()))
-def test_batches_and_positions_are_those_of_the_release(tmp_path, case):
+def test_batches_and_positions_are_those_of_the_release(tmp_path, case, monkeypatch):
+    # A new run of DPO would read a prompt column that the release left out. One that has begun goes on as it did.
+    monkeypatch.setattr(preferences, "_newest_checkpoint", lambda config: {"identity": case["identity"]})
     data = samples.data(tmp_path, **case["keys"])
     batches, states, metrics = zip(*samples.take(data.train, len(case["batches"]), hosts=2), strict=True)
     assert batch_digests(batches) == case["batches"]

@@ -82,11 +82,48 @@ def test_echoed_log_probabilities_equal_those_of_the_logits(server, trained):
     logprobs = choices(server, prompt=ids, max_tokens=1, echo=True, logprobs=2)[0]["logprobs"]
     logits = kit.load(trained).logits([ids])[0]
     expected = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
-    assert (logprobs["tokens"][:7], logprobs["token_logprobs"][0]) == (["", *"abcxyz"], None)
+    assert (logprobs["tokens"][:7], logprobs["token_logprobs"][0]) == (["<s>", *"abcxyz"], None)
     np.testing.assert_allclose(
         logprobs["token_logprobs"][1:], [*expected[range(6), ids[1:]], expected[6].max()], atol=1e-4
     )
     assert logprobs["top_logprobs"][4]["d"] == pytest.approx(expected[3].max(), abs=1e-4)
+
+
+@pytest.mark.parametrize("top_p", [0, 1e-40])
+def test_the_smallest_nucleus_is_the_likeliest_token(server, top_p):
+    assert choices(server, prompt="abc", max_tokens=3, temperature=2, top_p=top_p)[0]["text"] == "def"
+
+
+def test_the_token_that_was_drawn_is_among_the_alternatives_and_best_of_picks_by_likelihood(server):
+    hot = {"prompt": "abc", "max_tokens": 4, "temperature": 3, "seed": 1, "logprobs": 0}
+    candidates = [choice["logprobs"] for choice in choices(server, n=5, **hot)]
+    for own in candidates:
+        assert [list(top.values()) for top in own["top_logprobs"]] == [[value] for value in own["token_logprobs"]]
+    ranked = sorted(candidates, key=lambda own: -np.mean(own["token_logprobs"]))
+    assert [choice["logprobs"] for choice in choices(server, n=2, best_of=5, **hot)] == ranked[:2] != candidates[:2]
+
+
+def test_a_bias_and_the_penalties_follow_their_formula(server, trained):
+    nudges = {"logit_bias": {"122": 9}, "frequency_penalty": 1.5, "presence_penalty": 0.5}
+    model = kit.load(trained)
+    made = []
+    for _ in range(8):
+        counts = np.bincount(made, minlength=264)
+        logits = model.logits([[256, *b"abc", *made]])[0, -1] - 1.5 * counts - 0.5 * (counts > 0)
+        logits[122] += 9
+        made.append(int(logits.argmax()))
+        if made[-1] == 257:
+            break
+    expected = bytes(token for token in made if token < 256).decode()
+    assert choices(server, prompt="abc", max_tokens=8, **nudges)[0]["text"] == expected != "defghijk"
+
+
+def test_a_small_request_does_not_wait_for_all_of_a_large_one(server):
+    large = {"prompt": "a", "n": 36, "max_tokens": 150, "logit_bias": {"257": -100}, "stream": True}
+    with contextlib.closing(send(server, large)) as connection:
+        connection.getresponse()
+        assert choices(server, prompt="abc", max_tokens=2)[0]["text"] == "de"
+        assert float(re.search(r"^maxloom_sequences_waiting (.*)", ask(server, path="/metrics")[1], re.M)[1]) > 0
 
 
 @pytest.mark.parametrize(
@@ -98,16 +135,23 @@ def test_echoed_log_probabilities_equal_those_of_the_logits(server, trained):
         ({}, {}, 400, "prompt: Field required"),
         ({"prompt": [999]}, {}, 400, "ids from 0 to 263"),
         ({"prompt": "a", "max_tokens": 10**6}, {}, 400, "context of 20000"),
-        ({"prompt": "a", "presence_penalty": 1}, {}, 400, "presence_penalty"),
+        ({"prompt": "a", "presence_penalty": 3}, {}, 400, "presence_penalty"),
         ({"prompt": "a", "n": 41}, {}, 400, "serve_max_queue=40"),
         ({"prompt": "a" * 60_000}, {}, 413, "serve_max_body_bytes=50000"),
-        ({"prompt": "a"}, {"path": "/v1/chat/completions"}, 404, "/v1/completions"),
+        ({"prompt": "a"}, {"path": "/v1/embeddings"}, 404, "/v1/completions"),
+        ({"messages": [{"role": "user", "content": "a"}]}, {"path": "/v1/chat/completions"}, 400, "no chat template"),
+        (None, {"path": "/v1/models/other"}, 404, "The only model here"),
+        ({"prompt": [0.5] * 9000}, {}, 400, "prompt: "),
+        ({"prompt": "a", "logit_bias": {"264": 1}}, {}, 400, "logit_bias"),
+        ({"prompt": "a", "n": 3, "best_of": 2}, {}, 400, "best_of"),
+        ({"prompt": "a", "n": 40, "max_tokens": 9000, "logprobs": 20}, {}, 400, "log-probabilities"),
     ],
 )
 def test_a_bad_request_gets_its_cause_and_the_server_carries_on(server, body, options, status, cause):
     answer = ask(server, body, **options)
     assert answer[0] == status
-    assert cause in json.loads(answer[1])["error"]["message"]
+    error = json.loads(answer[1])["error"]
+    assert cause in error["message"] and error.keys() == {"message", "type", "param", "code"}
     assert choices(server, prompt="abc", max_tokens=2)[0]["text"] == "de"
 
 

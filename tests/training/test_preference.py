@@ -16,6 +16,7 @@ from MaxText.run.inputs.loader import open_data
 from tests import kit
 
 COLUMNS = ["prompt", "chosen", "rejected"]
+REWARDS = ["chosen", "rejected", "margin"]
 
 
 def dpo_keys(tmp_path, **keys):
@@ -54,10 +55,22 @@ def test_loss_and_gradient_follow_the_formula_on_the_answers_alone(tmp_path):
 
 def test_two_columns_take_the_common_start_for_the_prompt_and_long_pairs_are_not_cut_silently(tmp_path):
     keys = dpo_keys(tmp_path, train_data_columns=COLUMNS[1:], enable_data_shuffling=False)
+    (tmp_path / "pairs.jsonl").write_text('{"chosen": " yes", "rejected": " no"}')
     batch = next(open_data(kit.config(**keys)).train.batches(HostShard.whole(1))).batch
     assert batch.targets[batch.loss_weights > 0].tolist() == [*b"yes", 257, *b"no", 257]
     with pytest.raises(Refusal, match="record 1 has 6 tokens.*\n.*use_truncation=true"):
         open_data(kit.config(max_target_length=4, **keys))
+
+
+@pytest.mark.parametrize("mode", [{}, {"token_cache": True}, {"token_cache": False}])
+@pytest.mark.parametrize("start", ["", "q:"], ids=["answers alone", "answers that repeat it"])
+def test_a_prompt_column_counts_once_whether_or_not_it_is_named(tmp_path, mode, start):
+    keys = {name: value for name, value in dpo_keys(tmp_path, **mode).items() if not name.endswith("columns")}
+    (tmp_path / "pairs.jsonl").write_text(json.dumps({"prompt": "q:", "chosen": start + "ab", "rejected": start + "c"}))
+    config = kit.config(base_output_directory=str(tmp_path), **keys)
+    batch = next(open_data(config).train.batches(HostShard.whole(1))).batch
+    assert batch.inputs[batch.segment_ids > 0].tolist() == [256, *b"q:ab", 256, *b"q:c"]
+    assert batch.targets[batch.loss_weights > 0].tolist() == [*b"ab", 257, *b"c", 257]
 
 
 @pytest.mark.slow
@@ -82,3 +95,6 @@ def test_dpo_starts_at_ln_2_learns_the_preference_and_resumes_bit_for_bit(tmp_pa
     assert losses[0][1] == pytest.approx(math.log(2), abs=1e-6)
     accuracy = kit.metric(tmp_path / "straight", "learning/dpo_reward_accuracy")
     assert accuracy[0][1] < accuracy[-1][1] == kit.metric(tmp_path / "straight", "eval/dpo_reward_accuracy")[-1][1] == 1
+    rewards = {name: kit.metric(tmp_path / "straight", f"learning/dpo_reward_{name}")[-1][1] for name in REWARDS}
+    assert rewards["margin"] == pytest.approx(rewards["chosen"] - rewards["rejected"], rel=1e-4)
+    assert rewards["margin"] > 0

@@ -53,8 +53,9 @@ def row_of(columns: Columns, cells: Sequence[Any], is_columnar: bool = False) ->
 def is_plain_text(row: Row, named: Sequence[str]) -> bool:
     """Returns whether a record is a document, and no conversation."""
     if len(named) == 1 and named[0] in row:
-        return isinstance(_decoded(row[named[0]]), str) and named[0] not in _TURNS
-    return _TEXT in row and not any(name in row for name in (*_TURNS, *named[1:], "completion", "output"))
+        return not _are_turns(_decoded(row[named[0]])) and named[0] not in _TURNS
+    has_others = any(name in row for name in (*_TURNS, *named[1:], "completion", "output"))
+    return _TEXT in row and not has_others and not _are_turns(_decoded(row[_TEXT]))
 
 
 def conversation_of(row: Row, named: Sequence[str]) -> tuple[Conversation, int]:
@@ -71,6 +72,10 @@ def conversation_of(row: Row, named: Sequence[str]) -> tuple[Conversation, int]:
             completion = _side(row[completion_name], ASSISTANT)
             conversation = _conversation(row, _side(question, "user") + completion)
             return conversation, len(conversation.messages) - len(completion)
+    if _are_turns(turns := _decoded(row.get(_TEXT))):
+        return _conversation(row, messages_of(turns)), 0
+    if _TEXT in row:
+        raise Refusal(" is plain text among conversations. Give it a file of its own, in data_mixture.")
     raise Refusal(" has an empty conversation. Give it messages, or a prompt and a completion, or remove it.")
 
 
@@ -163,11 +168,12 @@ def _turns(cell: Any) -> Any:
 def _decoded(cell: Any) -> Any:
     """Returns the turns that a text spells out. Any other text stays text, even if it is JSON."""
     value = _parsed(cell) if isinstance(cell, str) else cell
-    if value is cell:
-        return cell
+    return value if _are_turns(value) else cell
+
+
+def _are_turns(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else value
-    is_turn = isinstance(first, dict) and ({"role", "content"} <= first.keys() or {"from", "value"} <= first.keys())
-    return value if is_turn else cell
+    return isinstance(first, dict) and ({"role", "content"} <= first.keys() or {"from", "value"} <= first.keys())
 
 
 def _parsed(text: str) -> Any:

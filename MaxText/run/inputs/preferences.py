@@ -38,7 +38,7 @@ _NOT_IN_MEMORY = {
 _MOST_BYTES_IN_MEMORY = 2**26
 # Marks in a run's identity, which its checkpoints keep.
 READER = "preference_reader"  # Its pairs are read as a corpus.
-_WITH_PROMPTS = "preference_prompts"  # They are held in memory, with any prompt column.
+_WITH_PROMPTS = "preference_prompts"  # They are held in memory, with a prompt column that no key names.
 
 
 class Preferences(NamedTuple):
@@ -70,12 +70,12 @@ def are_held_in_memory(config: Config, dataset: Dataset | None) -> bool:
 def open_pairs(config: Config, tokenizer: Tokenizer, dataset: Dataset | None, evaluated: bool) -> Preferences:
     """Reads and tokenizes all the pairs."""
     keys = config.data
-    train = _read(config, tokenizer, "train", dataset)
+    train, has_prompts = _read(config, tokenizer, "train", dataset)
     held_out: list[Pair] = []
     if keys.eval_holdout_fraction:
         train, held_out = preference_pairs.hold_out(train, keys.eval_holdout_fraction, keys.data_shuffle_seed)
     elif evaluated:
-        held_out = _read(config, tokenizer, "eval", dataset)
+        held_out, _ = _read(config, tokenizer, "eval", dataset)
     if not train or (evaluated and not held_out):
         raise Refusal(f"There are {len(train)} pairs to train on and {len(held_out)} to evaluate. Name more data.")
     for_evaluation = f", and {len(held_out):,} for evaluation" if held_out else ""
@@ -87,21 +87,19 @@ def open_pairs(config: Config, tokenizer: Tokenizer, dataset: Dataset | None, ev
         train=PairSource(train, length, seed, keys.num_epoch),
         evaluation=PairSource(held_out, length, seed=None, epochs=1) if evaluated else None,
         digest=preference_pairs.digest(train),
-        marks={} if _began_without_prompts(config) else {_WITH_PROMPTS: ""},
+        marks={_WITH_PROMPTS: ""} if has_prompts else {},
     )
 
 
-def _read(config: Config, tokenizer: Tokenizer, split: str, dataset: Dataset | None) -> list[Pair]:
-    pairs, truncated = preference_pairs.tokenize_pairs(
-        _texts(config, split, dataset),
-        tokenizer,
-        config.tokenizer,
-        config.batch.max_target_length,
-        config.data.use_truncation,
-    )
-    if truncated:
-        console.warn(f"use_truncation cut the answers of {truncated} of {len(pairs)} {split} pairs.")
-    return pairs
+def _read(config: Config, tokenizer: Tokenizer, split: str, dataset: Dataset | None) -> tuple[list[Pair], bool]:
+    """Also returns whether any pair has a prompt from a column that the keys do not name."""
+    texts = list(_texts(config, split, dataset))
+    length = config.batch.max_target_length
+    pairs, cut = preference_pairs.tokenize_pairs(texts, tokenizer, config.tokenizer, length, config.data.use_truncation)
+    if cut:
+        console.warn(f"use_truncation cut the answers of {cut} of {len(pairs)} {split} pairs.")
+    named = conversations.named_columns(config, split)
+    return pairs, any(len(own) > len(named) for _, own in texts)
 
 
 def _texts(config: Config, split: str, dataset: Dataset | None) -> Iterator[tuple[str, list[Any]]]:

@@ -1,0 +1,101 @@
+"""/v1/chat/completions, through OpenAI's own client."""
+
+import json
+
+import pytest
+
+from MaxText.inference.chat import tool_calls_in
+from tests.chat import material
+from tests.chat.conftest import base
+from tests.chat.material import exchange, turn
+from tests.serving.test_app import serving
+
+__all__ = ["base"]
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def client_of(server):
+    import openai
+
+    return openai.OpenAI(base_url=f"http://{server[0]}:{server[1]}/v1", api_key="none", max_retries=0)
+
+
+@pytest.mark.peer
+def test_the_answer_is_the_greedy_one_of_transformers_whether_streamed_or_not():
+    import openai
+    import transformers
+
+    messages = [turn("system", "Be brief."), *exchange("Hi", "Hello!"), turn("user", "What is the capital of France?")]
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(SMOL)
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32")
+    made = model.generate(**prompt, max_new_tokens=30, do_sample=False)[0, prompt["input_ids"].shape[1] :]
+    expected = tokenizer.decode(made, skip_special_tokens=True)
+
+    with serving(f"hf://{SMOL}", dtype="float32", serve_slots=2) as server:
+        client = client_of(server)
+        asked = {"model": client.models.retrieve(SMOL).id, "messages": messages, "temperature": 0}
+        answer = client.chat.completions.create(**asked, logprobs=True, top_logprobs=2)
+        choice = answer.choices[0]
+        assert (choice.message.role, choice.message.content, choice.finish_reason) == ("assistant", expected, "stop")
+        assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (prompt["input_ids"].shape[1], len(made))
+        assert b"".join(bytes(entry.bytes) for entry in choice.logprobs.content).decode() == expected
+        assert all(entry.top_logprobs[0].token == entry.token for entry in choice.logprobs.content)
+        type(answer).model_validate(answer.to_dict())  # The client's classes are made from the specification.
+
+        *parts, last = client.chat.completions.create(**asked, stream=True, stream_options={"include_usage": True})
+        assert "".join(part.choices[0].delta.content or "" for part in parts) == expected
+        assert (parts[0].choices[0].delta.role, parts[-1].choices[0].finish_reason) == ("assistant", "stop")
+        assert len(parts) > 3 and last.usage == answer.usage
+        for part in parts:
+            type(part).model_validate(part.to_dict())
+        assert client.chat.completions.create(**asked, max_completion_tokens=2).choices[0].finish_reason == "length"
+
+        faults = {
+            "messages, turn 2 has the role 'robot'": {"messages": [turn("user", "a"), turn("robot", "b")]},
+            "messages has an empty conversation": {"messages": []},
+            "messages makes the chat template fail": {"messages": [turn("tool", {"a": 1})]},
+            "tools, which the chat template does not read": {"tools": material.TOOLS},
+            "exceed the context": {"max_tokens": 10**6},
+        }
+        for message, fields in faults.items():
+            with pytest.raises(openai.BadRequestError, match=message) as caught:
+                client.chat.completions.create(**asked | fields)
+            assert caught.value.param == "messages"
+
+
+@pytest.mark.peer
+def test_a_model_that_was_taught_a_call_makes_it_and_reads_its_result(base, tmp_path):
+    files = material.write(tmp_path / "calls.jsonl", [{"messages": material.WITH_CALLS, "tools": material.TOOLS}])
+    keys = {"max_target_length": 256, "per_device_batch_size": 1, "steps": 300}
+    with serving(material.tune(tmp_path, base, grain_train_files=files, **keys).folder) as server:
+        completions = client_of(server).chat.completions
+        asked = {"model": "any", "messages": material.WITH_CALLS[:1], "tools": material.TOOLS, "temperature": 0}
+        whole = completions.create(**asked).choices[0]
+        (delta,), (last,) = (part.choices for part in completions.create(**asked, stream=True))
+        for (call,), reason in (
+            (whole.message.tool_calls, whole.finish_reason),
+            (delta.delta.tool_calls, last.finish_reason),
+        ):
+            assert (call.function.name, json.loads(call.function.arguments), reason) == (
+                "go",
+                {"to": "é<"},
+                "tool_calls",
+            )
+        asked["messages"] += [whole.message, turn("tool", "arrived", tool_call_id=call.id)]
+        assert completions.create(**asked).choices[0].message.content == "We are there."
+
+
+@pytest.mark.parametrize(
+    ("answer", "text", "names"),
+    [
+        ('So.\n<tool_call>\n{"name": "a", "arguments": {}}\n</tool_call>', "So.", ["a"]),
+        ('{"name": "a", "parameters": {"x": 1}}', "", ["a"]),
+        ('<tool_call>{"name": "a"</tool_call> ', '<tool_call>{"name": "a"</tool_call> ', []),
+        ('{"name": "Ada"}', '{"name": "Ada"}', []),
+    ],
+)
+def test_only_a_well_formed_call_leaves_the_text(answer, text, names):
+    rest, calls = tool_calls_in(answer)
+    assert (rest, [call.name for call in calls]) == (text, names)
