@@ -65,7 +65,9 @@ def maxtext(keys: dict[str, Any], command: str = "train", **variables: str) -> C
 
 
 def torch_python() -> str | Path:
-    return os.environ.get("TORCH_PYTHON") or _environment("torch", "torch==2.13.0", "transformers", "lm-eval[hf]")
+    return os.environ.get("TORCH_PYTHON") or _environment(
+        "torch", "torch==2.13.0", "transformers", "lm-eval[hf]", "peft"
+    )
 
 
 def pytorch(shape: str, steps: int, *texts: Path) -> Command:

@@ -1,10 +1,10 @@
 """Measures maxloom beside its peers, on a quiet machine. The peers are installed on first use.
 
-  ./setup.sh python benchmarks/run.py wide deep odd moe overhead startup generate evaluate scaling tpu
+  ./setup.sh python benchmarks/run.py wide deep odd moe overhead startup generate evaluate tune scaling tpu
   ./setup.sh python benchmarks/run.py recipe quantized --text tinyshakespeare.txt
   ./setup.sh python benchmarks/run.py gpu-small gpu-1b
 
-$TORCH_PYTHON names a Python that already has torch and transformers, and for `evaluate` lm-eval[hf].
+$TORCH_PYTHON names a Python that already has torch and transformers, for `evaluate` lm-eval[hf], and for `tune` peft.
 """
 
 import argparse
@@ -138,6 +138,16 @@ def evaluate(options: argparse.Namespace) -> None:
         print(f"  {name}: {evaluation.scores(run.output)}")
 
 
+def tune(options: argparse.Namespace) -> None:
+    for method in ("sft", "lora"):
+        words = (HERE / "fine_tuning.py", method, "{folder}")
+        sides = {"maxloom": with_maxloom(sys.executable, words[0], "maxloom", *words[1:])}
+        for batches in ("padded", "sorted"):
+            sides[f"transformers, {batches}"] = program(torch_python(), words[0], batches, *words[1:])
+        rounds = measure(options, sides)
+        show(rounds, f"real tokens/s, {method}", lambda run: float(re.findall(r"^rate (.*)", run.output, re.M)[0]))
+
+
 def scaling(options: argparse.Namespace) -> None:
     base = SHAPES["deep"].keys() | {"per_device_batch_size": 1, "scan_layers": True, "remat_policy": "full"}
 
@@ -179,7 +189,7 @@ def tpu(options: argparse.Namespace) -> None:
 
 SUITES: dict[str, Callable[[argparse.Namespace], None]] = {
     **{name: functools.partial(speed, name=name) for name in ("wide", "deep", "odd", "moe", "gpu-small", "gpu-1b")},
-    **{suite.__name__: suite for suite in (overhead, startup, recipe, generate, evaluate, scaling, tpu)},
+    **{suite.__name__: suite for suite in (overhead, startup, recipe, generate, evaluate, tune, scaling, tpu)},
     "quantized": functools.partial(recipe, quantized=True),
 }
 

@@ -204,6 +204,7 @@ mu_dtype: ""  # Type of the first moment. Empty: weight_dtype.
 grad_dtype: float32  # Or bfloat16: float32 gradients are cast to it before clipping, which saves memory. Micro batches add in float32.
 trainable_parameters_mask: []  # Regular expressions; if any is given, only weights whose path matches one train. The rest have no optimizer state.
 frozen_weight_dtype: ""  # Type in which frozen matrices and embeddings are kept. Empty: weight_dtype.
+hf_weight_units: false  # Clip and update weights in the units of transformers. SFT and LoRA of its models imply it.
 z_loss_multiplier: 0.0  # Weight of the squared log-partition in the loss.
 ema_decay: 0.0  # When positive, also keep and evaluate an average of the weights, which decays by this in each step.
 

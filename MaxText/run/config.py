@@ -43,6 +43,7 @@ def config_for_training(request: Request, resumes: bool = True) -> Config:
     if path := _weights_path(config):
         first_start = _keys_from_first_start(path, config) if resumes else {}
         implied = _keys_for_tuning(path, config, first_start) | _keys_of_adapter(config, first_start)
+        implied["hf_weight_units"] = _has_hf_units(path, config, has_begun=bool(first_start))
     config = with_vocabulary(pyconfig.load(request, implied | implied_by_data(config)))
     size = size_with_template(config)
     return config if size == config.model.vocab_size else config.replace(vocab_size=size)
@@ -113,6 +114,15 @@ def _keys_for_tuning(path: str, config: Config, first_start: dict[str, Any]) -> 
         kept = {"add_bos", "vocab_size", *(ROPE_KEYS if RunFolder.holding(path) else ())}
         return implied | {key: first_start[key] for key in kept & implied.keys() & first_start.keys()}
     return implied | _room_for_own_tokenizer(path, implied, config)
+
+
+def _has_hf_units(path: str, config: Config, has_begun: bool) -> bool:
+    """Other runs from Hugging Face weights update them as they are stored, as MaxText and version 0.1.0 do."""
+    earlier = RunFolder.named(config.run) if has_begun else RunFolder.holding(path)
+    if earlier and (has_begun or earlier.readable_keys().get("hf_weight_units")):
+        return earlier.saved_keys().get("hf_weight_units", False)
+    is_tuning = config.chat.use_sft or config.lora.enable_lora
+    return is_tuning and hf_files.find(path, config.data.hf_access_token) is not None
 
 
 def _keys_of_adapter(config: Config, first_start: dict[str, Any]) -> dict[str, Any]:

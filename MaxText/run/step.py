@@ -6,6 +6,7 @@ import optax
 
 from MaxText import console
 from MaxText.checkpoint import trees
+from MaxText.convert import hf_config, hf_units
 from MaxText.data.batch import BatchPlan
 from MaxText.errors import Refusal
 from MaxText.model.lora import Adapters, is_adapter
@@ -23,6 +24,7 @@ from MaxText.training.preference import Preference
 from MaxText.training.schedule import Rewarmup, learning_rate_schedule
 from MaxText.training.step import TrainStep
 from MaxText.training.trainable import Freeze
+from MaxText.training.units import Units
 from MaxText.training.user_objective import Teacher, UserLoss
 
 
@@ -63,7 +65,18 @@ def build_train_step(config: Config, model: Transformer, plan: BatchPlan, steps:
         dropout_seed=config.run.init_weights_seed if config.run.enable_dropout else None,
         rewarmup=Rewarmup(config.optimizer.rewarmup_steps, ramps),
         ema_decay=config.optimizer.ema_decay,
+        units=_units(config, model),
     )
+
+
+def _units(config: Config, model: Transformer) -> Units:
+    if not config.optimizer.hf_weight_units:
+        return Units()
+    try:
+        theirs = hf_config.read(hf_config.write(config.flat(), model.spec))
+    except Refusal as refusal:
+        raise Refusal(f"{refusal}\nOr set hf_weight_units=false, which needs no such model.") from None
+    return Units(*hf_units.gains_and_offsets(model, theirs))
 
 
 def _objective(config: Config, model: Transformer, freeze: Freeze) -> Objective:

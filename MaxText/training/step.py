@@ -19,6 +19,7 @@ from MaxText.training.objective import Metrics, Objective, Sums
 from MaxText.training.schedule import Rewarmup
 from MaxText.training.state import TrainState, shard_like_params, shardings
 from MaxText.training.trainable import Freeze
+from MaxText.training.units import Units
 from MaxText.training.user_objective import Teacher
 
 
@@ -46,6 +47,7 @@ class TrainStep:
     dropout_seed: int | None = None  # None: no dropout.
     rewarmup: Rewarmup = Rewarmup()
     ema_decay: float = 0.0  # Of the average of the trainable parameters. 0: none is kept.
+    units: Units = Units()  # In which gradients are clipped and weights are updated.
 
     @functools.cached_property
     def abstract_state(self) -> TrainState:
@@ -75,6 +77,7 @@ class TrainStep:
         sums, grads = self.gradients(state, batch)
         means = jax.tree.map(lambda total: total / _divisor(weight), sums)
 
+        grads = self.units.scaled(grads)
         raw_grad_norm = _norm(grads)
         clip_factor = jnp.minimum(1, self.clip / raw_grad_norm) if self.clip else 1.0
         grads = jax.tree.map(lambda grad, param: (grad * clip_factor).astype(param.dtype), grads, trainable)
@@ -84,8 +87,9 @@ class TrainStep:
         if self.rewarmup:
             learning_rate *= self.rewarmup.factor(state.step, state.buffers.get("rewarmup_start"))
         opt_state = self._on_device(state.opt_state)
-        updates, new_opt_state = self.optimizer.update({"params": grads}, opt_state, {"params": trainable})
-        updates = jax.tree.map(lambda update: learning_rate * update, updates["params"])
+        seen = {"params": self.units.weights(trainable)}
+        updates, new_opt_state = self.optimizer.update({"params": grads}, opt_state, seen)
+        updates = jax.tree.map(lambda update: learning_rate * update, self.units.scaled(updates["params"]))
         updated = self.freeze.merge(optax.apply_updates(trainable, updates), params)
         updated = self.freeze.trainable(self.objective.adjusted(params, updated, sums.counts))
 

@@ -41,5 +41,6 @@ class OptimizerKeys(Section):
     grad_dtype: Literal["float32", "bfloat16"]
     trainable_parameters_mask: Annotated[tuple[str, ...], Trait.GUARDED]
     frozen_weight_dtype: Annotated[Literal["", "float32", "bfloat16"], Trait.GUARDED]
+    hf_weight_units: Annotated[bool, Trait.GUARDED]
     z_loss_multiplier: NonNegative
     ema_decay: Rate
