@@ -41,6 +41,11 @@ def with_base_named(request: Request) -> Request:
     return dataclasses.replace(request, overrides={**request.overrides, **named})
 
 
+def implied_layout(config: Config) -> dict[str, Any]:
+    """Keeps each layer in one block of memory. Otherwise unrolled layers would copy all frozen weights in each step."""
+    return {"param_scan_axis": 0} if config.lora.enable_lora and not config.checkpoint.load_full_state_path else {}
+
+
 def implied_by_adapter(config: Config) -> dict[str, Any]:
     """Returns the rank and the alpha under which an adapter goes on training as it did in PEFT."""
     if not (config.lora.enable_lora and config.lora.hf_lora_adapter_path):

@@ -38,13 +38,14 @@ def config_for_training(request: Request, resumes: bool = True) -> Config:
     has_dataset = "dataset" in extensions_of(config).replacements
     if not has_dataset and not config.changed().keys() & _NO_DEMO:
         console.say("*** No data was named, so this is the demo: a small model on Python's standard library. ***")
-        return pyconfig.load(request, read_keys(CONFIGS / "demo.yml"))
+        return pyconfig.load(request, read_keys(CONFIGS / "demo.yml") | adapters.implied_layout(config))
     implied = {}
     if path := _weights_path(config):
         first_start = _keys_from_first_start(path, config) if resumes else {}
         implied = _keys_for_tuning(path, config, first_start) | _keys_of_adapter(config, first_start)
         implied["hf_weight_units"] = _has_hf_units(path, config, has_begun=bool(first_start))
-    config = with_vocabulary(pyconfig.load(request, implied | implied_by_data(config)))
+    implied |= adapters.implied_layout(config) | implied_by_data(config)
+    config = with_vocabulary(pyconfig.load(request, implied))
     size = size_with_template(config)
     return config if size == config.model.vocab_size else config.replace(vocab_size=size)
 

@@ -105,3 +105,11 @@ def test_a_step_with_a_stand_in_for_cudnn_is_not_saved(tmp_path, capsys):
     keys = kit.TINY | SMALL | {"compile_topology": "h100-8", "compiled_trainstep_file": tmp_path / "step"}
     assert cli.main(["train_compile", *kit.arguments(keys)]) == 2
     assert "cannot run" in capsys.readouterr().err
+
+
+@pytest.mark.exhaustive
+def test_lora_on_llama_8b_takes_under_30_gib_of_one_h100(capsys):
+    keys = {"model_name": "llama3.1-8b", "enable_lora": True, "frozen_weight_dtype": "bfloat16"}
+    keys |= {"max_target_length": 2048, "per_device_batch_size": 1, "compile_topology": "h100-1"}
+    assert cli.main(["train_compile", str(kit.ROOT / "configs" / "sft.yml"), *kit.arguments(keys)]) == 0
+    assert float(re.findall(r"Peak memory: ([\d.]+) GiB", capsys.readouterr().out)[0]) < 30

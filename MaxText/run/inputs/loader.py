@@ -187,7 +187,7 @@ def _each_once(by_phase: Sequence[Sequence[Corpus]]) -> list[Corpus]:
 
 def _open_synthetic(config: Config, evaluated: bool) -> Data:
     used = {"dataset_type", "data_shuffle_seed"}
-    if unused := sorted(config.changed().keys() & (config.flat("data").keys() - used)):
+    if unused := sorted(config.changed().keys() & (config.flat("data", "chat").keys() - used)):
         console.say(f"note: {', '.join(unused)} has no effect on synthetic data.")
     train = SyntheticSource(config.model.vocab_size, config.batch.max_target_length, config.data.data_shuffle_seed)
     evaluation = dataclasses.replace(train, once=True) if evaluated else None

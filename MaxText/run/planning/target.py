@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from MaxText.parallel import compiler_flags, heap, runtime
 from MaxText.parallel.topology import Topology
 from MaxText.pyconfig import Config, Request, load
+from MaxText.run.adapters import implied_layout
 from MaxText.run.config import config_for_training
 from MaxText.run.job import Job, build_job
 from MaxText.run.phases import build_jobs
@@ -25,7 +26,7 @@ def config_for_planning(request: Request) -> Config:
     """As for training, but no data is needed, so there is no demo."""
     config = load(request)
     shaped_elsewhere = config.checkpoint.load_parameters_path or config.model.vocab_size == -1
-    return config_for_training(request, resumes=False) if shaped_elsewhere else config
+    return config_for_training(request, resumes=False) if shaped_elsewhere else load(request, implied_layout(config))
 
 
 def find_target(config: Config) -> Target:
