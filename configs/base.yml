@@ -205,6 +205,7 @@ grad_dtype: float32  # Or bfloat16: float32 gradients are cast to it before clip
 trainable_parameters_mask: []  # Regular expressions; if any is given, only weights whose path matches one train. The rest have no optimizer state.
 frozen_weight_dtype: ""  # Type in which frozen matrices and embeddings are kept. Empty: weight_dtype.
 hf_weight_units: false  # Clip and update weights in the units of transformers. SFT and LoRA of its models imply it.
+padding_idx: -1  # A token whose embedding gets no gradient as an input, as in PyTorch. Implied with hf_weight_units. -1: none.
 z_loss_multiplier: 0.0  # Weight of the squared log-partition in the loss.
 ema_decay: 0.0  # When positive, also keep and evaluate an average of the weights, which decays by this in each step.
 

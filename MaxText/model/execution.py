@@ -33,6 +33,7 @@ class Execution:
     layer_axis: int = 1  # Where a stored weight has its layers.
     packed: bool = True  # False promises one document per sequence, with any padding at its end.
     iota_embed: bool = False  # Embeds by a product with one-hot vectors instead of a gather.
+    padding_idx: int = -1  # The token whose embedding gets no gradient as an input.
     record_activations: bool = False
 
     @property

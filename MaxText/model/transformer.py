@@ -128,6 +128,8 @@ class Transformer:
         """Maps ids [batch, length], which the host has checked, to the first block's input [batch, length, embed]."""
         spec = self.spec
         x = self._look_up(params["token_embedder"]["embedding"], inputs)
+        if self.execution.padding_idx >= 0:
+            x = jnp.where((inputs == self.execution.padding_idx)[..., None], jax.lax.stop_gradient(x), x)
         if spec.sinusoidal_positions:
             x += sinusoids(context.positions, spec.embed).astype(x.dtype)
         if spec.learned_positions:

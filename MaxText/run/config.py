@@ -25,6 +25,7 @@ _NO_DEMO = keys_with(Trait.NAMES_DATA) | {
     "load_parameters_path",
     "load_full_state_path",
 }
+_WITHOUT_PADDING_IDX = ("gpt2", "gpt_neox")  # Their embeddings take no notice of pad_token_id.
 ARCHITECTURE = ("model", "positions", "experts")
 
 
@@ -43,7 +44,7 @@ def config_for_training(request: Request, resumes: bool = True) -> Config:
     if path := _weights_path(config):
         first_start = _keys_from_first_start(path, config) if resumes else {}
         implied = _keys_for_tuning(path, config, first_start) | _keys_of_adapter(config, first_start)
-        implied["hf_weight_units"] = _has_hf_units(path, config, has_begun=bool(first_start))
+        implied |= _keys_of_transformers(path, config, has_begun=bool(first_start))
     implied |= adapters.implied_layout(config) | implied_by_data(config)
     config = with_vocabulary(pyconfig.load(request, implied))
     size = size_with_template(config)
@@ -117,13 +118,23 @@ def _keys_for_tuning(path: str, config: Config, first_start: dict[str, Any]) -> 
     return implied | _room_for_own_tokenizer(path, implied, config)
 
 
-def _has_hf_units(path: str, config: Config, has_begun: bool) -> bool:
-    """Other runs from Hugging Face weights update them as they are stored, as MaxText and version 0.1.0 do."""
-    earlier = RunFolder.named(config.run) if has_begun else RunFolder.holding(path)
-    if earlier and (has_begun or earlier.readable_keys().get("hf_weight_units")):
-        return earlier.saved_keys().get("hf_weight_units", False)
+def _keys_of_transformers(path: str, config: Config, has_begun: bool) -> dict[str, Any]:
+    """Returns the keys with which SFT and LoRA update a Hugging Face model as `transformers` does.
+
+    Other runs update its weights as they are stored, as MaxText and version 0.1.0 do.
+    """
+    if earlier := RunFolder.named(config.run) if has_begun else RunFolder.holding(path):
+        saved = earlier.saved_keys()
+        return {key: saved[key] for key in ("hf_weight_units", "padding_idx") if key in saved}
+    source = hf_files.find(path, config.data.hf_access_token)
     is_tuning = config.chat.use_sft or config.lora.enable_lora
-    return is_tuning and hf_files.find(path, config.data.hf_access_token) is not None
+    is_wanted = config.optimizer.hf_weight_units if "hf_weight_units" in config.given else is_tuning
+    if source is None or not is_wanted:
+        return {}
+    padding: Any = source.config.get("pad_token_id")
+    has_padding = isinstance(padding, int) and source.config["model_type"] not in _WITHOUT_PADDING_IDX
+    size = hf_config.read(source.config).keys["vocab_size"]
+    return {"hf_weight_units": True, "padding_idx": padding % size if has_padding else -1}
 
 
 def _keys_of_adapter(config: Config, first_start: dict[str, Any]) -> dict[str, Any]:

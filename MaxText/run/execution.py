@@ -56,6 +56,7 @@ def build_model(config: Config, devices: Sequence[Any], tokens: int = 0, packed:
         layer_axis=config.model.param_scan_axis,
         packed=packed,
         iota_embed=config.model.use_iota_embed,
+        padding_idx=config.optimizer.padding_idx,
         record_activations=tokens > 0 and config.telemetry.record_internal_nn_metrics,
     )
     return Transformer(spec, execution)

@@ -47,6 +47,8 @@ def model_to_train(config: Config, base: Transformer) -> Transformer:
 
 def build_train_step(config: Config, model: Transformer, plan: BatchPlan, steps: int) -> TrainStep:
     """Returns the step of a run that has this many steps in all."""
+    if config.optimizer.padding_idx >= model.spec.vocab_size:
+        raise Refusal(f"padding_idx={config.optimizer.padding_idx} is no token of vocab_size={model.spec.vocab_size}.")
     freeze = Freeze.all_but(config.optimizer.trainable_parameters_mask, model.weights)
     objective = _objective(config, model, freeze)
     optimizer, schedule = _optimizer(config, freeze.trainable(model.weights), steps)

@@ -85,8 +85,6 @@ def test_losses_follow_theirs(size, has_adapters, tmp_path):
     keys = {"grain_train_files": files, "enable_data_shuffling": False, "packing": False, "max_target_length": 96}
     keys |= {"lr_schedule_type": "constant", "warmup_steps": 0, "learning_rate": rate, "adam_weight_decay": 0.1}
     theirs = their_model(source, dtype=torch.float32)
-    if size == "small":  # Its padding is the end of a turn too, whose row would not train. At this rate that shows.
-        theirs.get_input_embeddings().padding_idx = None
     if has_adapters:
         theirs = peft.get_peft_model(theirs, peft.LoraConfig(r=4, lora_alpha=8, target_modules="all-linear"))
         theirs.save_pretrained(tmp_path / "first")

@@ -42,5 +42,6 @@ class OptimizerKeys(Section):
     trainable_parameters_mask: Annotated[tuple[str, ...], Trait.GUARDED]
     frozen_weight_dtype: Annotated[Literal["", "float32", "bfloat16"], Trait.GUARDED]
     hf_weight_units: Annotated[bool, Trait.GUARDED]
+    padding_idx: Annotated[CountOrUnset, Trait.GUARDED]
     z_loss_multiplier: NonNegative
     ema_decay: Rate
