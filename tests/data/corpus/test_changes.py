@@ -1,5 +1,6 @@
 """Token caches that are damaged or built twice at once, and data that changes under a run."""
 
+import dataclasses
 import json
 import os
 import threading
@@ -140,3 +141,13 @@ def test_a_streamed_evaluation_is_tokenized_once(tmp_path):
     with mock.patch.object(Encoder, "encode", side_effect=AssertionError):
         np.testing.assert_array_equal(samples.until_the_end(source, hosts=2), first)
     assert samples.pairs(first) == samples.pairs_of(documents)
+
+
+def test_a_remote_array_record_shard_is_fetched_once_for_each_version(tmp_path):
+    keys, _ = samples.write(tmp_path / "data", "arrayrecord")
+    (corpus,) = samples.data(tmp_path, **keys).corpora
+    remote = mock.patch.object(files.File, "remote", True)
+    with remote, mock.patch.object(storage, "open_bytes", wraps=storage.open_bytes) as fetches:
+        assert list(corpus.records()) == list(corpus.records()) and fetches.call_count == 1
+        newer = dataclasses.replace(corpus.files[0], version="newer")
+        assert list(dataclasses.replace(corpus, files=(newer,)).records()) and fetches.call_count == 2
