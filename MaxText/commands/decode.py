@@ -39,6 +39,8 @@ def run(request: Request) -> None:
     keys = config.decode
     if keys.prompts_file and "prompt" in config.changed():
         raise Refusal("prompt and prompts_file are both set. Keep one.")
+    if (config.chat.chat_template or config.chat.chat_template_path) and not config.chat.use_chat_template:
+        console.warn("The chat template has no effect on decode without use_chat_template=true.")
     prompts = _read_prompts(keys.prompts_file) if keys.prompts_file else [keys.prompt]
     model = LoadedModel(config)
     if keys.hf_model_path:

@@ -66,7 +66,13 @@ class Head:
 
 
 def _sweep(
-    head: Head, z_loss: float, hidden: jax.Array, kernel: jax.Array, targets: jax.Array, weights: jax.Array | None
+    head: Head,
+    z_loss: float,
+    hidden: jax.Array,
+    kernel: jax.Array,
+    targets: jax.Array,
+    weights: jax.Array | None,
+    is_frozen: bool = False,
 ) -> tuple[jax.Array, jax.Array, Any]:
     """Returns each token's cross-entropy and logsumexp and, given weights, the gradients of hidden and kernel."""
     layout = head.layout
@@ -76,7 +82,7 @@ def _sweep(
     stored = layout.assign(("embed", "vocab"), kernel.shape)[0]
     scattered = tuple(axis for axis in stored if axis in batch + length)
     summed = tuple(axis for axis in batch + length if axis not in scattered)
-    shard = _Shard(head, z_loss, vocab, scattered, summed, kernel.dtype, kernel.shape[1] > head.vocab_size)
+    shard = _Shard(head, z_loss, vocab, scattered, summed, kernel.dtype, kernel.shape[1] > head.vocab_size, is_frozen)
 
     by_token = partition(batch, length)
     by_column = partition(scattered, vocab)
@@ -96,6 +102,7 @@ class _Shard:
     summed_axes: tuple[str, ...]  # Those that split only the tokens.
     kernel_dtype: jnp.dtype
     is_padded: bool
+    is_frozen: bool  # Nothing reads the kernel's gradient, so the compiler is free to drop it.
 
     def sweep(self, hidden: jax.Array, kernel: jax.Array, targets: jax.Array, weights: jax.Array | None) -> Any:
         """As `_sweep`."""
@@ -160,7 +167,7 @@ class _Shard:
             kernel_grad = lax.psum(kernel_grad, self.summed_axes)
         grads = self._across_vocab(lax.psum, hidden_grad), kernel_grad.astype(self.kernel_dtype)
         # Left free, the compiler puts the scatter last, and holds the whole gradient through the backward pass.
-        return lax.optimization_barrier(grads) if self.scattered_axes else grads
+        return lax.optimization_barrier(grads) if self.scattered_axes and not self.is_frozen else grads
 
     def _across_vocab(self, reduce: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
         return reduce(x, self.vocab_axes) if self.vocab_axes else x
@@ -197,16 +204,17 @@ def _loss(
     return _sums(z_loss, losses, logsumexp, weights)
 
 
-def _forward(
-    head: Head, z_loss: float, hidden: jax.Array, kernel: jax.Array, targets: jax.Array, weights: jax.Array
-) -> tuple[tuple[jax.Array, jax.Array], Any]:
-    losses, logsumexp, grads = _sweep(head, z_loss, hidden, kernel, targets, weights)
+def _forward(head: Head, z_loss: float, *primals: Any) -> tuple[tuple[jax.Array, jax.Array], Any]:
+    hidden, kernel, targets, weights = (primal.value for primal in primals)
+    losses, logsumexp, grads = _sweep(head, z_loss, hidden, kernel, targets, weights, not primals[1].perturbed)
     return _sums(z_loss, losses, logsumexp, weights), grads
 
 
-def _backward(head: Head, z_loss: float, grads: Any, upstream: tuple[jax.Array, jax.Array]) -> tuple[Any, ...]:
+def _backward(head: Head, z_loss: float, grads: Any, upstream: tuple[Any, Any]) -> tuple[Any, ...]:
+    if isinstance(upstream[0], jax.custom_derivatives.SymbolicZero):
+        return None, None, None, None
     hidden_grad, kernel_grad = ((grad * upstream[0]).astype(grad.dtype) for grad in grads)
     return hidden_grad, kernel_grad, None, None
 
 
-_loss.defvjp(_forward, _backward)
+_loss.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -29,7 +29,7 @@ def with_base_named(request: Request) -> Request:
     weights = config.checkpoint.load_parameters_path
     path = weights or config.lora.hf_lora_adapter_path
     source = hf_files.find(path, config.data.hf_access_token) if path else None
-    if source is None or (weights and not source.is_adapter_alone):
+    if source is None or (weights and not _is_adapter_alone(source)):
         return request
     if weights and config.lora.hf_lora_adapter_path:
         raise Refusal(f"load_parameters_path={path} is an adapter, as is hf_lora_adapter_path. Name a model there.")
@@ -39,6 +39,13 @@ def with_base_named(request: Request) -> Request:
     console.say(f"note: {path} is an adapter of {base}.")
     named = {"load_parameters_path": base, "hf_lora_adapter_path": path}
     return dataclasses.replace(request, overrides={**request.overrides, **named})
+
+
+def _is_adapter_alone(source: hf_files.Source) -> bool:
+    try:
+        return source.is_adapter_alone
+    except Refusal:  # A run that has begun needs its first weights no more. Any other is refused when it reads them.
+        return False
 
 
 def implied_layout(config: Config) -> dict[str, Any]:

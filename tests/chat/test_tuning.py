@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import re
 
 import jax
 import numpy as np
@@ -66,6 +67,17 @@ def test_frozen_weights_have_their_own_type_and_neither_a_state_nor_a_reference_
     assert types["MoeBlock_0/gate/kernel"] == "float32" and "MoeBlock_0/gate/kernel_lora_a" not in types
     kept = trees.flat({"optimizer": state.opt_state, "reference": state.buffers["objective"]})
     assert all(is_adapter(name) for name, leaf in kept.items() if leaf.ndim) and any("reference" in n for n in kept)
+
+
+@pytest.mark.slow
+def test_no_gradient_is_formed_for_a_frozen_matrix_or_head():
+    def products(**keys):
+        """The sizes of the results of the step's matrix products."""
+        text = kit.job(2, remat_policy="none", base_mlp_dim=56, **keys).lower().as_text()
+        shapes = re.findall(r"dot_general.*-> tensor<([\dx]+)xf32>", text)
+        return {math.prod(map(int, shape.split("x"))) for shape in shapes}
+
+    assert {32 * 56, 32 * 264} <= products() - products(**LORA)
 
 
 @pytest.mark.parametrize(
