@@ -68,8 +68,8 @@ def torch_python() -> str | Path:
     return os.environ.get("TORCH_PYTHON") or _environment("torch", "torch==2.13.0", "transformers", "lm-eval[hf]")
 
 
-def pytorch(shape: str, steps: int, *texts: Path) -> Command:
-    return program(torch_python(), HERE / "torch_peer.py", shape, steps, *texts)
+def pytorch(shape: str, steps: int, *arguments: Path | str) -> Command:
+    return program(torch_python(), HERE / "torch_peer.py", shape, steps, *arguments)
 
 
 def _arguments(keys: dict[str, Any]) -> list[str]:

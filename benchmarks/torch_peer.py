@@ -1,4 +1,4 @@
-"""The PyTorch peer: `transformers` Llama or Mixtral under `torch.compile`, bfloat16 autocast and fused AdamW."""
+"""The PyTorch peer: a `transformers` model under `torch.compile`, bfloat16 autocast and fused AdamW."""
 
 import argparse
 import json
@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig, MixtralConfig
-from workloads import RECIPE, SHAPES, Shape
+from transformers import AutoModelForCausalLM, LlamaConfig, MixtralConfig, Qwen3NextConfig
+from workloads import HYBRID_FIELDS, RECIPE, SHAPES, Shape
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Batch = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]  # Inputs, targets, and positions if it is packed.
@@ -27,6 +27,8 @@ def build_model(shape: Shape) -> torch.nn.Module:
     config = LlamaConfig(**sizes)
     if shape.experts > 1:
         config = MixtralConfig(**sizes, num_local_experts=shape.experts, num_experts_per_tok=2)
+    if shape is SHAPES["hybrid"]:
+        config = Qwen3NextConfig(**sizes, **HYBRID_FIELDS, head_dim=shape.width // shape.heads, num_experts=0)
     with torch.device(DEVICE):
         return AutoModelForCausalLM.from_config(config)
 
@@ -54,16 +56,16 @@ def packed_batches(path: Path, shape: Shape) -> Iterator[Batch]:
     return zip(*(array.split(shape.rows) for array in (inputs, targets, index - starts)), strict=True)
 
 
-def train(shape: Shape, steps: int, batches: Iterator[Batch], held_out: Path | None) -> None:
+def train(shape: Shape, steps: int, batches: Iterator[Batch], held_out: Path | None, eager: bool, dtype: str) -> None:
     model = build_model(shape)
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, RECIPE["adam_b2"]), weight_decay=0.1, fused=True)
 
     def loss_of(inputs: torch.Tensor, targets: torch.Tensor, positions: torch.Tensor | None) -> torch.Tensor:
-        with torch.autocast(DEVICE, torch.bfloat16):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=dtype == "bfloat16"):
             logits = model(inputs, position_ids=positions).logits
         return torch.nn.functional.cross_entropy(logits.float().flatten(0, 1), targets.flatten())
 
-    compiled = torch.compile(loss_of)
+    compiled = loss_of if eager else torch.compile(loss_of)
     earlier = None
     for step in range(steps + 1):
         if step < steps:
@@ -97,6 +99,8 @@ def main() -> None:
     parser.add_argument("steps", type=int)
     parser.add_argument("texts", type=Path, nargs="*", help="a text to train on, as bytes, and one to evaluate")
     parser.add_argument("--batches", type=Path, help="a batches_file to train on instead")
+    parser.add_argument("--eager", action="store_true", help="without torch.compile")
+    parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
     options = parser.parse_args()
     shape = SHAPES[options.shape]
     if options.batches:
@@ -105,7 +109,7 @@ def main() -> None:
         batches = random_windows(read_bytes(options.texts[0]), shape)
     else:
         batches = random_windows(torch.randint(shape.vocabulary, (10 * shape.tokens,), device=DEVICE), shape)
-    train(shape, options.steps, batches, options.texts[1] if options.texts else None)
+    train(shape, options.steps, batches, options.texts[1] if options.texts else None, options.eager, options.dtype)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The shapes that are measured. All use the llama block, AdamW with clipping, float32 weights and bfloat16 compute."""
+"""The shapes that are measured. All use AdamW with clipping, float32 weights and bfloat16 compute."""
 
 from typing import Any, NamedTuple
 
@@ -47,6 +47,7 @@ SHAPES = {
     "odd": Shape(5, 480, 6, 2, 1300, 10000, 5, 330),  # No power of two, and grouped queries.
     "moe": Shape(4, 384, 6, 6, 512, 8192, 4, 512, experts=8),
     "moe-dense": Shape(4, 384, 6, 6, 1024, 8192, 4, 512),  # As many active FLOPs as moe.
+    "hybrid": Shape(4, 384, 6, 2, 1024, 8192, 2, 1024),  # Qwen3-Next's block, without experts: see hybrid.py.
     "tiny": Shape(2, 64, 4, 4, 128, 512, 2, 128),
     "shakespeare": Shape(4, 128, 4, 4, 344, 258, 12, 64),
     "gpu-small": Shape(12, 768, 12, 12, 2048, 32000, 32, 1024),
@@ -54,6 +55,12 @@ SHAPES = {
     "rehearsal": Shape(1, 64, 2, 2, 128, 4096, 2, 128),
     "rehearsal-moe": Shape(1, 64, 2, 2, 64, 4096, 2, 128, experts=4),
     "gpu-1b": Shape(16, 2048, 16, 8, 7168, 32000, 8, 2048),
+}
+HYBRID_FIELDS = {
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
 }
 # nanoGPT's CPU budget.
 RECIPE = {"steps": 2000, "learning_rate": 1e-3, "warmup_steps": 100, "adam_b2": 0.99}

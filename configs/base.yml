@@ -42,7 +42,7 @@ eval_prompts: []  # Texts that each evaluation continues, by the decode_* keys.
 eval_output_file: ""  # eval writes its metrics here, as one JSON object.
 
 ## Model
-decoder_block: llama2  # Family, which settles this section's auto keys: default, llama2, mistral, mixtral, gemma, gemma2, gpt2, gpt3, gpt_neox, qwen3 or deepseek.
+decoder_block: llama2  # Family, which settles this section's auto keys: default, llama2, mistral, mixtral, gemma, gemma2, gpt2, gpt3, gpt_neox, qwen3, deepseek, qwen2, qwen3_moe, qwen3_next, olmo2, olmo3, phi3, glm4_moe, gemma3, gpt_oss or llama4.
 global_parameter_scale: 1  # Power of two that multiplies the parameter count, by doubling the base_* sizes in turn.
 base_emb_dim: 2048  # Width of the residual stream.
 base_num_query_heads: 16  # Query heads.
@@ -52,12 +52,16 @@ base_num_decoder_layers: 16  # Depth. For gemma2, pairs of a local and a global 
 head_dim: 128  # Size of one attention head.
 vocab_size: 32_000  # Rows of the embedding; at least the tokenizer's size. -1: exactly that size.
 make_vocab_size_divisible_by: 1  # Pads the embedding and head to a multiple of this. Padding gets no probability.
-mlp_activations: [silu, linear]  # One input projection per entry; their activated outputs are multiplied.
+mlp_activations: [silu, linear]  # One input projection per entry; their activated outputs are multiplied. [relu2] is ungated ReLU squared.
+mlp_activations_limit: -1.0  # When positive, the first input projection is cut off above this, and the others on both sides.
 normalization_layer_epsilon: 1.0e-5  # Added to the variance in every norm.
 norm_type: auto  # rms, or layer for LayerNorm with a bias.
+norm_position: auto  # pre normalises each branch's input, post only its output.
+scale_embeddings: auto  # Multiply the embeddings by the square root of the width.
 zero_centered_gamma: auto  # Norms scale by 1 + gamma, and gamma starts at 0.
 parallel_residual: auto  # Attention and the feed-forward layer both read the block's input.
 fold_query_scale: auto  # Keep 1/sqrt(head_dim) in the query weights, as MaxText does, instead of applying it at run time.
+query_pre_attn_scalar: 0.0  # When positive, scores are divided by the square root of this, and not of the head's size.
 init_method_std: 0.0  # When positive, NeMo's initialisation: this deviation, over sqrt(2 * layers) for a branch's last matrix.
 dropout_rate: 0.0  # Dropout on the embeddings and on each residual branch.
 attention_dropout_rate: 0.0  # Dropout on the attention weights.
@@ -67,21 +71,39 @@ fused_qkv: false  # Store query, key and value as one projection.
 fused_mlp: false  # Store the feed-forward input projections as one.
 param_scan_axis: 1  # Position of the layer axis in stacked weights: 0 or 1.
 use_iota_embed: false  # Look tokens up by a one-hot product, which shards well over the vocabulary.
-attention_type: global  # global, local_sliding or mla.
-token_mixers: []  # A pattern that repeats through the layers, of attention and the mixers that plug-ins add. Empty: attention.
+attention_type: global  # global, local_sliding, chunk or mla.
+attention_pattern: []  # A pattern that repeats through the layers, of global, local_sliding and chunk. Empty: the family's, or attention_type.
+token_mixers: []  # A pattern that repeats through the layers, of attention, gated_delta_net and the mixers that plug-ins add. Empty: the family's.
+inhomogeneous_layer_cycle_interval: 1  # qwen3_next: when over 1, every this many layers end with attention, instead of every 4.
+nope_layer_interval: -1  # When positive, every this many layers end with one that has no rotary positions.
+nope_layers: []  # Further layers without rotary positions, counted from 0.
 sliding_window_size: 0  # Keys that a query sees in a local layer, itself included.
+chunk_attn_window_size: 0  # In a chunk layer, a document is cut into chunks of this many tokens, and a query sees only its own.
+attention_sink: false  # Give each head a learned score that joins the softmax and has no value.
+attention_output_gate: auto  # Multiply attention's result by the sigmoid of one more projection.
+temperature_tuning: false  # In layers without rotary positions, multiply queries by 1 + scale * ln(1 + floor((position + 1) / interval)).
+temperature_tuning_scale: 0.1  # That scale.
+temperature_tuning_interval: 8192  # That interval.
 attn_logits_soft_cap: 0.0  # Bounds attention scores by cap * tanh(score / cap). 0: off.
 final_logits_soft_cap: 0.0  # The same bound on the output logits. 0: off.
 use_post_attn_norm: false  # Normalise the attention branch before adding it.
 use_post_ffw_norm: false  # Normalise the feed-forward branch before adding it.
-use_qk_norm: auto  # Normalise each query and key head.
+use_qk_norm: auto  # Normalise the queries and the keys.
+qk_norm_type: auto  # head: each head alone. all_heads: all together. weightless: each head after its rotation, without a scale, in rotary layers only.
 attention_bias: auto  # Biases on the attention projections.
-mlp_bias: auto  # Biases on the feed-forward projections. Routed experts have none.
+attention_output_bias: auto  # A bias on attention's output projection. auto: as attention_bias, except in qwen2 and glm4_moe.
+mlp_bias: auto  # Biases on the feed-forward projections. For routed experts, see routed_mlp_bias.
 q_lora_rank: 0  # MLA: rank of the query bottleneck. 0: a plain projection.
 kv_lora_rank: 512  # MLA: rank of the shared key and value latent.
 qk_nope_head_dim: 128  # MLA: query and key channels without rotation.
 qk_rope_head_dim: 64  # MLA: rotated query and key channels.
 v_head_dim: 128  # MLA: size of a value head.
+gdn_num_key_heads: 16  # Gated DeltaNet: query and key heads; must divide the value heads.
+gdn_num_value_heads: 32  # Gated DeltaNet: value heads, each with a state.
+gdn_key_head_dim: 128  # Gated DeltaNet: size of a query or key head.
+gdn_value_head_dim: 128  # Gated DeltaNet: size of a value head.
+gdn_conv_kernel_dim: 4  # Gated DeltaNet: tokens that its convolution spans.
+gdn_chunk_size: 64  # Gated DeltaNet: tokens that the kernel takes at a time. It changes results only by rounding.
 mtp_num_layers: 0  # Extra depths of multi-token prediction.
 mtp_loss_scaling_factor: 0.1  # Weight of their mean loss.
 
@@ -89,21 +111,26 @@ mtp_loss_scaling_factor: 0.1  # Weight of their mean loss.
 use_untrainable_positional_embedding: false  # Add sinusoidal positions to the embeddings.
 trainable_position_size: -1  # When positive, rows of a learned position table.
 use_rope: auto  # Rotate queries and keys by position. auto: except in the gpt2 and gpt3 blocks.
-rope_type: default  # Rotary variant: default, llama3.1 or yarn.
+rope_type: default  # Rotary variant: default, llama3.1, yarn or longrope.
 rope_min_timescale: 1  # Timescale of the fastest rotary channel.
 rope_max_timescale: 10_000  # Base of the rotary timescales.
+local_rope_max_timescale: -1  # When positive, local_sliding layers rotate with this base, and without any scaling.
 partial_rotary_factor: 1.0  # Share of each head that is rotated.
 rope_linear_scaling_factor: 1.0  # Divides positions before rotation.
 llama3_rope_factor: 8.0  # llama3.1: how much the slow channels are slowed.
 llama3_rope_low_freq_factor: 1.0  # llama3.1: channels that turn less often than this in the original context are fully slowed.
 llama3_rope_high_freq_factor: 4.0  # llama3.1: channels that turn more often than this keep their frequency.
 llama3_rope_original_seq_len: 8192  # llama3.1: context length before extension.
-original_seq_len: 4096  # YaRN: context length before extension.
+original_seq_len: 4096  # YaRN and LongRoPE: context length before extension.
 rope_theta: 10000.0  # YaRN: base of the timescales.
-rope_factor: 40  # YaRN: how many times longer the context is.
+rope_factor: 40  # YaRN and LongRoPE: how many times longer the context is.
 beta_fast: 32  # YaRN: channels that turn more often than this in the original context keep their frequency.
 beta_slow: 1  # YaRN: channels that turn less often than this are fully interpolated.
-mscale: 1.0  # YaRN: strength of the attention temperature correction.
+mscale: 1.0  # YaRN and LongRoPE: strength of the attention temperature correction.
+rope_truncate: true  # YaRN: round the ends of the ramp between beta_fast and beta_slow to whole channels.
+rope_interleave: true  # YaRN: pair neighbouring channels, and not those half a head apart.
+longrope_short_factor: []  # LongRoPE: how much each rotary pair is slowed in a document of up to original_seq_len tokens.
+longrope_long_factor: []  # LongRoPE: the same in a longer document.
 
 ## Mixture of experts
 num_experts: 1  # Routed experts per layer. 1: a dense feed-forward layer.
@@ -113,14 +140,21 @@ sparse_matmul: true  # Multiply the tokens in runs by expert. false: in buffers 
 capacity_factor: -1.0  # When positive, an expert takes this multiple of its even share of a row and drops the rest.
 use_random_routing: false  # For benchmarks: send each token to random experts, which loads them evenly.
 load_balance_loss_weight: 0.01  # Weight of the loss that spreads tokens over experts.
-base_moe_mlp_dim: 7168  # DeepSeek: hidden width of one expert. Other blocks use base_mlp_dim.
+base_moe_mlp_dim: 7168  # Hidden width of one expert in deepseek, glm4_moe, qwen3_moe, qwen3_next, gpt_oss and llama4. Other blocks use base_mlp_dim.
 first_num_dense_layers: 0  # Leading layers that stay dense.
-shared_experts: 1  # DeepSeek: experts that every token visits.
+interleave_moe_layer_step: 1  # Every this many layers end with one that has experts; the others stay dense.
+mlp_only_layers: []  # Further layers that stay dense, counted from 0.
+shared_experts: 1  # Experts that every token visits, in deepseek, glm4_moe, qwen3_next and llama4.
+base_shared_mlp_dim: 0  # When positive, the hidden width of the shared experts together, in any block.
+shared_expert_gate: auto  # Multiply the shared experts' output by a learned sigmoid of the token.
+routed_mlp_bias: auto  # Biases on the routed experts' projections.
+routed_weight_on_input: auto  # A routing weight multiplies its expert's input, instead of its output.
+router_logit_bias: auto  # A bias on the router's logits, learned by gradient.
 routed_scaling_factor: 1.0  # Multiplies the routed experts' weights.
-routed_score_func: ""  # softmax or sigmoid over all experts. Empty: softmax over the chosen ones.
-routed_bias: false  # Steer the choice of experts with a bias that is adjusted without gradient.
+routed_score_func: ""  # softmax or sigmoid over all experts. Empty: softmax over the chosen ones; in llama4 and glm4_moe, sigmoid.
+routed_bias: false  # Steer the choice of experts with a bias that is adjusted without gradient. In gpt_oss it means router_logit_bias, as in MaxText.
 routed_bias_update_rate: 0.001  # Step by which that bias rises for an underused expert and falls for an overused one.
-norm_topk_prob: auto  # Make the chosen experts' weights sum to 1. auto: unless routed_score_func is softmax.
+norm_topk_prob: auto  # Make the chosen experts' weights sum to 1. auto: unless routed_score_func is softmax or the block is llama4.
 n_routing_groups: -1  # When over 1, experts form this many groups, and a token chooses within its best ones.
 topk_routing_group: -1  # How many groups those are.
 

@@ -14,7 +14,7 @@ import numpy as np
 from MaxText import api, pyconfig
 from MaxText.checkpoint.trees import flat
 from MaxText.data.batch import Batch
-from MaxText.inference.cache import CacheFormat, KVCache
+from MaxText.inference.cache import CacheFormat, empty_cache
 from MaxText.inference.runner import Runner
 from MaxText.parallel import runtime
 from MaxText.run.job import build_job
@@ -166,7 +166,7 @@ def cached_logits(model, params, tokens, prompt, **form):
 
     @jax.jit
     def start(entries):
-        caches = (KVCache.empty(block.mixer, form, 1).resized(tokens.shape[1]) for block in model.spec.blocks)
+        caches = (empty_cache(block.mixer, form, 1).resized(tokens.shape[1]) for block in model.spec.blocks)
         return [cache.with_prompt(0, own, prompt) for cache, own in zip(caches, entries, strict=True)]
 
     pieces = [hidden]

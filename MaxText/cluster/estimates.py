@@ -12,7 +12,7 @@ from MaxText.cluster import remat_costs
 from MaxText.kernels.cross_entropy import CHUNK_LOGITS
 from MaxText.model import cost
 from MaxText.model.remat import kept_on_device, kept_tensors
-from MaxText.model.spec import AttentionSpec, ModelSpec
+from MaxText.model.spec import AttentionSpec, DeltaNetSpec, ModelSpec
 from MaxText.model.transformer import Transformer
 from MaxText.pyconfig.sections.execution import MemoryKeys
 
@@ -54,7 +54,8 @@ class Workload:
     @classmethod
     def of(cls, model: Transformer, sequences: int, length: int) -> "Workload":
         spec = model.spec
-        in_experts = sum(3 * block.moe.experts * block.moe.hidden * spec.embed for block in spec.blocks if block.moe)
+        routed = [block.moe for block in spec.blocks if block.moe]
+        in_experts = sum(moe.experts * cost.expert_weights(moe, spec.embed) for moe in routed)
         execution = model.execution
         return cls(
             spec, model.parameter_count, in_experts, sequences, length, execution.dtype.itemsize, execution.memory
@@ -139,6 +140,8 @@ def _meshes(work: Workload, devices: int) -> Iterator[MeshSizes]:
         split_by_tensor.update(part.hidden for part in (block.mlp, block.moe) if part)
         if isinstance(block.mixer, AttentionSpec):
             split_by_tensor.add(block.mixer.kv_heads)
+        elif isinstance(block.mixer, DeltaNetSpec):
+            split_by_tensor.add(block.mixer.key_heads)
     tensor_sizes = [size for size in _divisors(math.gcd(devices, *split_by_tensor)) if size <= _LARGEST_TENSOR_AXIS]
     expert_sizes = _divisors(spec.moe.experts if spec.moe else 1)
     for fsdp, tensor, expert in itertools.product(_divisors(devices), tensor_sizes, expert_sizes):

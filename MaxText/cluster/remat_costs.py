@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from MaxText.model import cost
 from MaxText.model.mixers import MIXERS
-from MaxText.model.spec import AttentionSpec, BlockSpec, ModelSpec
+from MaxText.model.spec import AttentionSpec, BlockSpec, DeltaNetSpec, ModelSpec
 
 LAYER_INPUT = "decoder_layer_input"
 _UNNAMED = ""  # Work that no policy can spare.
@@ -47,17 +47,22 @@ def _mixer_tensors(block: BlockSpec, embed: int, length: int) -> dict[str, Tenso
     mixer = block.mixer
     mixer_cost = MIXERS[mixer.kind].cost(mixer, embed, length)
     mixing_flops = mixer_cost.mixing_flops / 3  # The backward pass has twice the forward's.
-    if not isinstance(mixer, AttentionSpec):
+    if isinstance(mixer, AttentionSpec):
+        context = mixer.heads * mixer.value_dim
+        query = mixer.heads * mixer.head_dim + (context if mixer.output_gate else 0)
+        widths = query, mixer.kv_heads * mixer.head_dim, mixer.kv_heads * mixer.value_dim
+        tensors = {"context": TensorCost(context, mixing_flops)}
+    elif isinstance(mixer, DeltaNetSpec):  # Its backward pass needs the states, which have no name.
+        context = mixer.value_heads * mixer.value_dim
+        key = mixer.key_heads * mixer.key_dim
+        widths = key + context, key, context
+        tensors = {_UNNAMED: TensorCost(0, mixing_flops)}
+    else:
         return {_UNNAMED: TensorCost(0, 2 * mixer_cost.weights + mixing_flops)}
-    context = mixer.heads * mixer.value_dim
-    widths = {
-        "query_proj": mixer.heads * mixer.head_dim,
-        "key_proj": mixer.kv_heads * mixer.head_dim,
-        "value_proj": mixer.kv_heads * mixer.value_dim,
-    }
-    flops_per_value = 2 * (mixer_cost.weights - context * embed) / sum(widths.values())
-    tensors = {name: TensorCost(width, width * flops_per_value) for name, width in widths.items()}
-    tensors["context"] = TensorCost(context, mixing_flops)
+    # An output gate is kept with the queries.
+    flops_per_value = 2 * (mixer_cost.weights - context * embed) / sum(widths)
+    for name, width in zip(("query_proj", "key_proj", "value_proj"), widths, strict=True):
+        tensors[name] = TensorCost(width, width * flops_per_value)
     if block.residual == "sequential" or block.post_attention_norm:  # Otherwise nothing reads it again.
         tensors["out_proj"] = TensorCost(embed, 2 * context * embed)
     return tensors
@@ -72,7 +77,7 @@ def _feed_forward_tensors(block: BlockSpec, embed: int) -> dict[str, TensorCost]
     if block.moe:
         routed = cost.experts_run(block.moe) * block.moe.hidden
         first += routed
-        others += routed
+        others += routed * (len(block.moe.activations) - 1)
     tensors = {"mlpwi_0": TensorCost(first, 2 * embed * first), "mlpwi_1": TensorCost(others, 2 * embed * others)}
     if block.post_mlp_norm:  # Otherwise nothing reads it again.
         tensors["mlpwo"] = TensorCost(embed, 2 * embed * first)

@@ -1,29 +1,32 @@
 """Compares two architectures by what they compute, so that an import or an export loses nothing in silence."""
 
-import dataclasses
 from typing import Any
 
-from MaxText.model.spec import AttentionSpec, BlockSpec, ModelSpec
+from MaxText.model.spec import AttentionSpec, BlockSpec, DeltaNetSpec, ModelSpec, RopeSpec
 
 
 def differences(ours: ModelSpec, theirs: ModelSpec) -> list[str]:
     """Returns what `ours` does differently, leaving out conventions that a change of the weights makes up for."""
+    our_settings = settings(ours)
     their_settings = settings(theirs)
-    differing = {name: value for name, value in settings(ours).items() if value != their_settings.get(name)}
+    if their_settings.get("routed_bias"):  # Theirs may be 0.
+        our_settings.pop("routed_bias", None)
+    differing = {name: value for name, value in our_settings.items() if value != their_settings.get(name)}
     return [name if " " in name else f"{name}={value}" for name, value in differing.items()]
 
 
 def settings(spec: ModelSpec) -> dict[str, Any]:
     """Returns all that decides which function a model computes.
 
-    An entry is named after its key. One that no key holds is named by words that fit into "cannot have ...".
+    An entry is named after its key. One that no key holds is named by words that fit into "cannot have ...". Layers
+    differ only as `pattern.LayerKind` says, so each of the other settings is read from one layer that has it.
     """
-    # In `transformers`, layers differ in their windows and their experts alone. `_layer_pattern` notes any other way.
     first = spec.blocks[0]
     model = {
         "vocab_size": spec.vocab_size,
         "base_emb_dim": spec.embed,
         "final_logits_soft_cap": spec.logits_soft_cap,
+        "norm_position": "pre" if first.pre_norms else "post",
         "use_post_attn_norm": first.post_attention_norm,
         "use_post_ffw_norm": first.post_mlp_norm,
         "norm_type": "layer" if spec.norm.layer_norm else "rms",
@@ -32,66 +35,103 @@ def settings(spec: ModelSpec) -> dict[str, Any]:
         "use_untrainable_positional_embedding": spec.sinusoidal_positions,
         "logits_via_embedding": spec.tied_head,
         "residual": first.residual,
-        "these layers and windows": _layer_pattern(spec),
+        "these layers and windows": [_layer(block) for block in spec.blocks],
     }
-    return _attention_settings(first.attention) | _mlp_settings(spec) | model | _expert_settings(spec.blocks[-1])
+    mixers = _attention_settings(spec.attentions) | _delta_net_settings(spec)
+    return mixers | _mlp_settings(spec) | model | _expert_settings(spec)
 
 
-def _layer_pattern(spec: ModelSpec) -> list[tuple[bool, int, bool]]:
-    """Returns for each block whether it has experts, its window, and whether it is otherwise like the first."""
-
-    def remainder(block: BlockSpec) -> BlockSpec:
-        return dataclasses.replace(block, mixer=dataclasses.replace(block.attention, window=0), mlp=None, moe=None)
-
-    first = remainder(spec.blocks[0])
-    return [(bool(block.moe), block.attention.window, remainder(block) == first) for block in spec.blocks]
+def _layer(block: BlockSpec) -> tuple[Any, ...]:
+    mixer = block.mixer
+    reach = (mixer.window, mixer.chunked) if isinstance(mixer, AttentionSpec) else mixer.kind
+    return bool(block.moe), reach
 
 
-def _attention_settings(attention: AttentionSpec) -> dict[str, Any]:
-    rope = attention.rope
-    return {
+def _rounded(*values: float) -> list[str]:
+    """Numbers are compared to 9 digits, since the two sides reach them by different formulas."""
+    return [f"{value:.9g}" for value in values]
+
+
+def _rotation(rope: RopeSpec | None) -> list[str] | None:
+    return _rounded(*rope.frequencies, rope.amplitude, *rope.long_frequencies, rope.short_length) if rope else None
+
+
+def _attention_settings(attentions: list[AttentionSpec]) -> dict[str, Any]:
+    if not attentions:
+        return {}
+    attention = attentions[0]
+    qk_norm = max(each.qk_norm for each in attentions)
+    temperature = next((each.temperature for each in attentions if each.temperature), None)
+    scales = [each.query_scale or 1 for each in attentions]
+    found = {
         "base_num_query_heads": attention.heads,
         "base_num_kv_heads": attention.kv_heads,
         "head_dim": attention.head_dim,
         "attention_bias": attention.bias,
-        "use_qk_norm": attention.qk_norm,
+        "attention_output_bias": attention.output_bias,
+        "use_qk_norm": bool(qk_norm),
+        "attention_sink": attention.sinks,
+        "attention_output_gate": attention.output_gate,
+        "temperature_tuning": bool(temperature),
         "attn_logits_soft_cap": attention.soft_cap,
-        # Numbers are compared to 9 digits, since the two sides reach them by different formulas.
-        "these rotary positions": [f"{value:.9g}" for value in (*rope.frequencies, rope.amplitude)] if rope else None,
-        "this latent attention": (attention.latent, f"{attention.query_scale:.9g}") if attention.latent else None,
+        "these rotary positions": [_rotation(each.rope) for each in attentions],
+        "this latent attention": (attention.latent, _rounded(*scales)) if attention.latent else None,
+    }
+    if qk_norm:  # Without one, the query weights make up for another scale.
+        found |= {"qk_norm_type": qk_norm, "this scale of the scores": _rounded(scales[0])}
+    if temperature:
+        found |= {"temperature_tuning_scale": temperature.scale, "temperature_tuning_interval": temperature.interval}
+    return found
+
+
+def _delta_net_settings(spec: ModelSpec) -> dict[str, Any]:
+    mixer = next((block.mixer for block in spec.blocks if isinstance(block.mixer, DeltaNetSpec)), None)
+    if not mixer:
+        return {}
+    return {
+        "gdn_num_key_heads": mixer.key_heads,
+        "gdn_num_value_heads": mixer.value_heads,
+        "gdn_key_head_dim": mixer.key_dim,
+        "gdn_value_head_dim": mixer.value_dim,
+        "gdn_conv_kernel_dim": mixer.convolution,
     }
 
 
 def _mlp_settings(spec: ModelSpec) -> dict[str, Any]:
     """Returns the settings of the dense feed-forward layers; in a model that has none, those of its experts."""
-    first = spec.blocks[0]
-    mlp = first.mlp or spec.blocks[-1].mlp
-    widths = [layer.hidden for layer in (first.moe, mlp) if layer]
-    activations: tuple[str, ...] = ()
-    if mlp:
-        activations = mlp.activations
-    elif spec.moe:
-        activations = (spec.moe.activation, "linear")
+    dense = next((block.mlp for block in spec.blocks if not block.moe), None)
+    mlp = dense or spec.blocks[0].mlp
+    sized = dense or spec.moe
+    activated = mlp or spec.moe
+    assert sized and activated
     return {
-        "base_mlp_dim": widths[0],
-        "mlp_activations": [name.replace("swish", "silu") for name in activations],
+        "base_mlp_dim": sized.hidden,
+        "mlp_activations": [name.replace("swish", "silu") for name in activated.activations],
+        "mlp_activations_limit": activated.limit or -1.0,
         "mlp_bias": bool(mlp and mlp.bias),
     }
 
 
-def _expert_settings(block: BlockSpec) -> dict[str, Any]:
-    moe = block.moe
-    if not moe:
+def _expert_settings(spec: ModelSpec) -> dict[str, Any]:
+    block = next((block for block in spec.blocks if block.moe), None)
+    if not block or not block.moe:
         return {}
+    moe = block.moe
+    shared_width = block.mlp.hidden if block.mlp else 0
     return {
         "num_experts": moe.experts,
         "num_experts_per_tok": moe.top_k,
         "base_moe_mlp_dim": moe.hidden,
-        "shared_experts": block.mlp.hidden // moe.hidden if block.mlp else 0,
+        "shared_experts": shared_width // moe.hidden,
+        "base_shared_mlp_dim": shared_width,
+        "shared_expert_gate": block.gates_shared_experts,
         "routed_score_func": moe.score,
         "norm_topk_prob": moe.normalized,
         "routed_scaling_factor": moe.scale,
         "n_routing_groups": moe.groups,
         "topk_routing_group": moe.top_groups,
-        "routed_bias": moe.biased or moe.score == "sigmoid",  # DeepSeek-V3 always has one, which may be 0.
+        "routed_bias": moe.biased,
+        "router_logit_bias": moe.logit_bias,
+        "routed_mlp_bias": moe.expert_bias,
+        "routed_weight_on_input": moe.weighs_input,
     }

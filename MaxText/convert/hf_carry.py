@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from MaxText.convert import hf_config, hf_rope
+from MaxText.convert import hf_config, hf_layers, hf_rope
 from MaxText.convert.hf_architectures import ARCHITECTURES
 from MaxText.convert.hf_config import Fields
 from MaxText.model.spec import ModelSpec
@@ -42,11 +42,14 @@ def write(keys: Mapping[str, Any], spec: ModelSpec, source: Fields, context: int
     if theirs.architecture.rope_theta:
         rope = {field: value for field, value in new.items() if field in hf_rope.FIELDS}
         if not is_rope_new:
-            rope["rope_scaling"] = hf_rope.stated_scaling(source)
+            rope["rope_scaling"] = hf_rope.stated_scaling(source, theirs.architecture) or rope["rope_scaling"]
+        if hf_rope.ORIGINAL in theirs.architecture.usual and hf_rope.ORIGINAL in source:
+            rope.setdefault(hf_rope.ORIGINAL, source[hf_rope.ORIGINAL])
         fields = {field: value for field, value in fields.items() if field not in hf_rope.FIELDS} | rope
         fields[_CONTEXT] = new[_CONTEXT]
-    if "sliding_window" in changed:
-        fields.pop("layer_types", None)
+    if changed.keys() & hf_layers.FIELDS:  # These fields only make sense together.
+        fields = {field: value for field, value in fields.items() if field not in hf_layers.FIELDS}
+        fields |= {field: value for field, value in new.items() if field in hf_layers.FIELDS}
     if "num_nextn_predict_layers" in (*source, *new):
         fields["num_nextn_predict_layers"] = 0
     return _with_context(fields | changed | {"architectures": new["architectures"]}, context, is_rope_new)
@@ -57,4 +60,4 @@ def _with_context(fields: dict[str, Any], context: int, is_rope_new: bool) -> di
         return fields
     scaling = fields["rope_scaling"] or {}
     is_stretched = is_rope_new and hf_rope.ORIGINAL in scaling
-    return fields | {_CONTEXT: max(context, fields[_CONTEXT]) if is_stretched else context}
+    return hf_rope.without_implied(fields | {_CONTEXT: max(context, fields[_CONTEXT]) if is_stretched else context})

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from MaxText import console
-from MaxText.convert import comparison, hf_rope
+from MaxText.convert import comparison, hf_layers, hf_rope
 from MaxText.convert.hf_architectures import ARCHITECTURES, Architecture
 from MaxText.errors import Refusal
 from MaxText.model.families import model_spec
-from MaxText.model.spec import AttentionSpec, ModelSpec
+from MaxText.model.spec import ModelSpec, PluggedInSpec
 from MaxText.pyconfig.config import build
 from MaxText.pyconfig.files import defaults
 from MaxText.pyconfig.sections.model import ExpertKeys
@@ -26,10 +26,22 @@ _ACTIVATIONS = {
     "gelu_new": "gelu",
     "gelu_fast": "gelu",
     "gelu": "gelu_exact",
+    "quick_gelu": "quick_gelu",
+    "relu2": "relu2",
 }
 _NEVER_SUPPORTED = ("add_cross_attention", "use_bidirectional_attention", "per_layer_config")
 # Keys that are switched off by 0, where a config has null.
-_ZERO_IS_NULL = ("sliding_window_size", "attn_logits_soft_cap", "final_logits_soft_cap", "q_lora_rank")
+_ZERO_IS_NULL = (
+    "sliding_window_size",
+    "chunk_attn_window_size",
+    "attn_logits_soft_cap",
+    "final_logits_soft_cap",
+    "q_lora_rank",
+)
+# The text model in each multimodal one, and the fields around its config that speak of it.
+_TEXT_PARTS = {"gemma3": "gemma3_text", "llama4": "llama4_text"}
+_OF_THE_WHOLE = ("bos_token_id", "eos_token_id", "pad_token_id", "quantization_config", "transformers_weights")
+_SAME_AS = {"kimi_k2": "deepseek_v3"}
 
 Fields = Mapping[str, Any]  # The content of a config.json.
 Keys = dict[str, Any]
@@ -48,28 +60,56 @@ class HfConfig:
     @property
     def spec(self) -> ModelSpec:
         config = build(defaults() | self.keys)
-        return model_spec(config.model, config.positions, config.experts)
+        return model_spec(config.model, config.positions, config.experts, warns=False)
+
+
+def is_multimodal(fields: Fields) -> bool:
+    return str(fields.get("model_type")) in _TEXT_PARTS
+
+
+def text_model(fields: Fields) -> dict[str, Any]:
+    """Returns the config of the text model alone, under the model_type and the field names of `ARCHITECTURES`."""
+    kind = str(fields.get("model_type"))
+    text = dict(fields)
+    if kind in _TEXT_PARTS:
+        _require(isinstance(fields.get("text_config"), dict | None), fields, "text_config")
+        text = {field: fields[field] for field in _OF_THE_WHOLE if fields.get(field) is not None}
+        text = (fields.get("text_config") or {}) | text
+        if kind == "gemma3" and fields.get("tie_word_embeddings") is not None:  # Its head is outside the text model.
+            text["tie_word_embeddings"] = fields["tie_word_embeddings"]
+    kind = (_TEXT_PARTS | _SAME_AS).get(kind, kind)
+    if kind not in ARCHITECTURES:
+        return text
+    spellings = ARCHITECTURES[kind].spellings
+    return {spellings.get(field, field): value for field, value in text.items()} | {"model_type": kind}
 
 
 def read(fields: Fields) -> HfConfig:
     """Returns what a config.json says. Raises `Refusal` for a setting that we do not compute."""
+    fields = text_model(fields)
     architecture = _supported_architecture(fields)
+    fields = architecture.with_usual(fields)
     keys = _plain_keys(fields, architecture)
     keys["mlp_activations"] = _activations(fields, architecture)
-    if keys["logits_via_embedding"]:
-        keys["normalize_embedding_logits"] = architecture.gemma_style
+    if keys["logits_via_embedding"]:  # The older Gemmas keep the embeddings' scale in the table, which the head undoes.
+        keys["normalize_embedding_logits"] = keys["decoder_block"] in ("gemma", "gemma2")
     if 0 < keys.get("trainable_position_size", 0) < defaults()["max_target_length"]:
         keys["max_target_length"] = keys["trainable_position_size"]
-    keys |= _layer_keys(fields, keys)
     if architecture.is_latent:
+        _require(
+            fields.get("num_key_value_heads") in (None, keys["base_num_query_heads"]), fields, "num_key_value_heads"
+        )
+    if "n_routing_groups" in keys:
         keys = _deepseek_keys(fields, keys)
+    keys = hf_layers.read(fields, keys)
     rotary_gain = 1.0
     if architecture.rope_theta:
-        rope_keys, rotary_gain = hf_rope.read(fields, architecture)
+        rope_keys, rotary_gain = hf_rope.read(fields, architecture, has_windows=bool(keys.get("sliding_window_size")))
         keys |= rope_keys
-    is_gemma2 = fields["model_type"] == "gemma2"
-    query_scalar = fields.get("query_pre_attn_scalar", 256) if is_gemma2 else keys.get("head_dim", 1)
-    interleaved = architecture.is_latent and fields.get("rope_interleave", True)
+    query_scalar = keys.get("query_pre_attn_scalar") or keys.get("head_dim", 1)
+    if fields["model_type"] == "gemma2":
+        query_scalar = fields["query_pre_attn_scalar"]
+    interleaved = fields.get("rope_interleave", True) if architecture.is_latent else architecture.interleaved
     return HfConfig(architecture, keys, query_scalar**-0.5, rotary_gain, interleaved)
 
 
@@ -80,21 +120,21 @@ def write(keys: Mapping[str, Any], spec: ModelSpec, preferred: str = "") -> dict
     first, and then those of the model's own family.
     """
     check_mixers(spec)
-    attention = spec.blocks[0].attention  # The comparison notes any block that differs from the first.
     settled = _settled_keys(keys, spec)
+    heads = settled["base_num_query_heads"]
     own_first = sorted(ARCHITECTURES.items(), key=lambda item: item[1].keys["decoder_block"] != keys["decoder_block"])
     own_first.sort(key=lambda item: item[0] != preferred)
     lost_by_name = {}
     for kind, architecture in own_first:
-        if architecture.is_latent != bool(attention.latent):
+        if architecture.is_latent != (keys["attention_type"] == "mla"):
             continue
-        fields = _fields(kind, architecture, settled)
+        fields = _fields(kind, architecture, settled) | hf_layers.write(kind, spec)
         try:
             lost = comparison.differences(spec, read(fields).spec)
         except Refusal:
             continue
-        if architecture.whole_heads and spec.embed % attention.heads:
-            lost.append(f"{attention.heads} heads in a width of {spec.embed}")
+        if architecture.whole_heads and spec.embed % heads:
+            lost.append(f"{heads} heads in a width of {spec.embed}")
         if not lost:
             return fields
         lost_by_name[architecture.name] = lost
@@ -107,8 +147,8 @@ def write(keys: Mapping[str, Any], spec: ModelSpec, preferred: str = "") -> dict
 
 
 def check_mixers(spec: ModelSpec) -> None:
-    """Refuses a model with a token mixer other than softmax attention, such as a plug-in's."""
-    others = sorted({block.mixer.name for block in spec.blocks if not isinstance(block.mixer, AttentionSpec)})
+    """Refuses a model with a plug-in's token mixer."""
+    others = sorted({block.mixer.name for block in spec.blocks if isinstance(block.mixer, PluggedInSpec)})
     if others:
         raise Refusal(
             f"No Hugging Face model that maxloom reads or writes has the token mixer {others[0]}.\n"
@@ -124,12 +164,13 @@ def _require(supported: Any, fields: Fields, field: str) -> None:
 def _supported_architecture(fields: Fields) -> Architecture:
     kind = str(fields.get("model_type"))
     if kind not in ARCHITECTURES:
-        raise Refusal(f"config.json has model_type={kind}; supported are: {', '.join(ARCHITECTURES)}.")
+        known = ", ".join([*ARCHITECTURES, *_TEXT_PARTS, *_SAME_AS])
+        raise Refusal(f"config.json has model_type={kind}; supported are: {known}.")
     architecture = ARCHITECTURES[kind]
     for field in _NEVER_SUPPORTED:
         _require(not fields.get(field), fields, field)
     quantization = fields.get("quantization_config") or {"quant_method": "fp8"}
-    _require(quantization.get("quant_method") == "fp8", fields, "quantization_config")
+    _require(quantization.get("quant_method") in ("fp8", "mxfp4"), fields, "quantization_config")
     for field, value in architecture.only.items():
         _require(fields.get(field, value) == value, fields, field)
     return architecture
@@ -138,11 +179,16 @@ def _supported_architecture(fields: Fields) -> Architecture:
 def _plain_keys(fields: Fields, architecture: Architecture) -> Keys:
     """Returns the keys that the architecture's table gives, with a value for each field that is null."""
     keys = {key: fields.get(field, usual) for field, (key, usual) in architecture.fields.items()} | architecture.keys
-    if fields.get("embd_pdrop", keys.get("dropout_rate")) != keys.get("dropout_rate"):
+    if fields["model_type"] == "gpt2" and fields.get("embd_pdrop", keys.get("dropout_rate")) != keys.get(
+        "dropout_rate"
+    ):
         console.warn_once(f"embd_pdrop is not kept: training drops embeddings at dropout_rate={keys['dropout_rate']}.")
     for field, (key, _) in architecture.fields.items():
         _require(isinstance(keys[key], int | float | None), fields, field)
-        is_needed_size = key.startswith("base_") and key not in ("base_mlp_dim", "base_num_kv_heads")
+        is_needed_size = key.startswith(("base_", "gdn_", "query_pre")) and key not in (
+            "base_mlp_dim",
+            "base_num_kv_heads",
+        )
         if is_needed_size:
             _require(keys[key], fields, field)
 
@@ -156,6 +202,8 @@ def _plain_keys(fields: Fields, architecture: Architecture) -> Keys:
 
 
 def _activations(fields: Fields, architecture: Architecture) -> list[str]:
+    if "mlp_activations" in architecture.keys:
+        return architecture.keys["mlp_activations"]
     field, usual = architecture.activation
     name = fields.get(field) or usual
     _require(name in _ACTIVATIONS, fields, field)
@@ -164,30 +212,10 @@ def _activations(fields: Fields, architecture: Architecture) -> list[str]:
     return [_ACTIVATIONS[name], "linear"] if architecture.gated else [_ACTIVATIONS[name]]
 
 
-def _layer_keys(fields: Fields, keys: Keys) -> Keys:
-    """Returns the keys for the depth, and for which layers have a sliding window."""
-    layers = keys["base_num_decoder_layers"]
-    window = keys.get("sliding_window_size")
-    if keys["decoder_block"] == "gemma2":  # We count its layers in pairs.
-        _require(layers % 2 == 0, fields, "num_hidden_layers")
-        _require(window, fields, "sliding_window")
-        layer_types = ["sliding_attention", "full_attention"] * (layers // 2)
-        layer_keys: Keys = {"base_num_decoder_layers": layers // 2}
-    elif window:
-        layer_types = ["sliding_attention"] * layers
-        layer_keys = {"attention_type": "local_sliding"}
-    else:
-        layer_types = ["full_attention"] * layers
-        layer_keys = {}
-    _require(fields.get("layer_types") in (None, layer_types), fields, "layer_types")
-    return layer_keys
-
-
 def _deepseek_keys(fields: Fields, keys: Keys) -> Keys:
     """Returns all the keys, with the routing settled, and without those that this model has no layer for."""
-    _require(fields.get("num_key_value_heads") in (None, keys["base_num_query_heads"]), fields, "num_key_value_heads")
     is_grouped = keys["n_routing_groups"] > 1
-    if keys["routed_score_func"] == "softmax":
+    if keys.get("routed_score_func") == "softmax":
         method = fields.get("topk_method", "greedy")
         _require(method in ("greedy", "group_limited_greedy"), fields, "topk_method")
         is_grouped = is_grouped and method == "group_limited_greedy"
@@ -203,8 +231,12 @@ def _deepseek_keys(fields: Fields, keys: Keys) -> Keys:
 def _settled_keys(keys: Mapping[str, Any], spec: ModelSpec) -> Keys:
     """Returns the keys as they came out in the model: without `auto`, and after `global_parameter_scale`."""
     settled = {**keys, **comparison.settings(spec), "base_num_decoder_layers": len(spec.blocks)}
+    settled = {key: False if value == "auto" else value for key, value in settled.items()}  # No layer reads those.
     settled["parallel_residual"] = settled["residual"] != "sequential"
-    if not spec.moe:  # DeepSeek's classes always describe experts, even where no layer has them.
+    settled["query_pre_attn_scalar"] = settled["query_pre_attn_scalar"] or settled["head_dim"]
+    settled["base_shared_mlp_dim"] = settled["base_shared_mlp_dim"] or settled["base_moe_mlp_dim"]
+    settled["first_num_dense_layers"] = next((layer for layer, block in enumerate(spec.blocks) if block.moe), 0)
+    if not spec.moe:  # Some classes always describe experts, even where no layer has them.
         settled |= {
             "first_num_dense_layers": len(spec.blocks),
             "num_experts": 1,
@@ -222,7 +254,9 @@ def _fields(kind: str, architecture: Architecture, keys: Keys) -> dict[str, Any]
     for field, (key, _) in architecture.fields.items():
         fields[field] = None if key in _ZERO_IS_NULL and keys[key] == 0 else keys[key]
     activation_field, _ = architecture.activation
-    fields[activation_field] = next(name for name, ours in _ACTIVATIONS.items() if ours == keys["mlp_activations"][0])
+    if "mlp_activations" not in architecture.keys:
+        first = keys["mlp_activations"][0]
+        fields[activation_field] = next((name for name, ours in _ACTIVATIONS.items() if ours == first), first)
     if architecture.rope_theta:
         fields |= hf_rope.write(keys, architecture)
     if architecture.is_latent:
@@ -231,6 +265,6 @@ def _fields(kind: str, architecture: Architecture, keys: Keys) -> dict[str, Any]
         fields["query_pre_attn_scalar"] = keys["head_dim"]
     elif kind == "deepseek_v2":
         fields["topk_method"] = "group_limited_greedy" if keys["n_routing_groups"] > 1 else "greedy"
-    elif kind == "deepseek_v3":
+    elif kind in ("deepseek_v3", "glm4_moe"):
         fields["num_nextn_predict_layers"] = 0
     return fields

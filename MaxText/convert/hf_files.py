@@ -47,6 +47,11 @@ class Source:
             return fields | {"tie_word_embeddings": False}
         return fields
 
+    @property
+    def is_multimodal(self) -> bool:
+        """Whether `config` describes only the text part of the model."""
+        return hf_config.is_multimodal(self._whole_config)
+
     def generation_config(self) -> dict[str, Any] | None:
         """Returns the fields of generation_config.json, if there is one."""
         return self._json(GENERATION_CONFIG)
@@ -62,7 +67,7 @@ class Source:
         return tensors
 
     @functools.cached_property
-    def _stated_config(self) -> dict[str, Any]:
+    def _whole_config(self) -> dict[str, Any]:
         fields = self._json(CONFIG)
         if fields is None:
             raise Refusal(
@@ -70,6 +75,10 @@ class Source:
                 "Check the name and the network; a private model needs hf_access_token."
             )
         return fields
+
+    @functools.cached_property
+    def _stated_config(self) -> dict[str, Any]:
+        return hf_config.text_model(self._whole_config)
 
     def _weight_map(self) -> dict[str, str]:
         """Returns the file of each tensor, by the index. A single file is under the name "".

@@ -10,7 +10,7 @@ import numpy as np
 from MaxText.checkpoint.trees import flat
 from MaxText.convert.hf_config import HfConfig
 from MaxText.errors import Refusal
-from MaxText.model.spec import AttentionSpec, ModelSpec
+from MaxText.model.spec import AttentionSpec, DeltaNetSpec, MixerSpec, ModelSpec
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import WeightSpec
 
@@ -18,9 +18,18 @@ Index = tuple[int | slice, ...]
 
 _ALL = slice(None)
 _QKV = ("query", "key", "value")
-_JOINED_AXIS = {"by_kind": -3, "by_head": -2}  # The place of the 3 in [3, heads, channels] or [heads, 3, channels].
 _WITH_ROTARY_CHANNELS = ("query", "key", "query_norm", "key_norm", "wq_b", "wkv_a")
 _QUERY_PROJECTIONS = ("query", "wq_b")
+_PLAIN_NORMS = ("q_norm", "kv_norm", "output_norm")  # These never scale by 1 + gamma.
+_LEAVES = {"kernel": "weight", "scale": "weight", "bias": "bias", "logit_bias": "bias"}
+
+
+class Share(NamedTuple):
+    """Where a piece lies in a tensor that joins several: its outputs are cut into groups, and it has a part of each."""
+
+    groups: int
+    start: int  # Within a group.
+    group_size: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +45,10 @@ class Link:
     inputs: tuple[int, ...]  # The sizes of the piece's input axes. A vector has none. Their tensor has them as one.
     outputs: tuple[int, ...]  # The same for its output axes.
     inputs_first: bool = False  # Their matrix is [inputs, outputs], and not PyTorch's usual [outputs, inputs].
-    qkv_part: tuple[int, int] | None = None  # The axis and entry, where their tensor joins query, key and value.
+    share: Share | None = None
+    entry: int | None = None  # Their tensor stacks `entries` experts, and the piece is in this one.
+    entries: int = 0
+    is_convolution: bool = False  # Their tensor is [outputs, 1, inputs].
     order: Any = dataclasses.field(default_factory=lambda: _ALL)  # A permutation of the last axis.
     gain: Any = 1.0
     offset: float = 0.0
@@ -44,28 +56,35 @@ class Link:
     @property
     def their_shape(self) -> tuple[int, ...]:
         inputs = math.prod(self.inputs)
-        outputs = math.prod(self.outputs) * (3 if self.qkv_part else 1)
+        outputs = self.share.groups * self.share.group_size if self.share else math.prod(self.outputs)
+        stack = (self.entries,) if self.entries else ()
         if not self.inputs:
-            return (outputs,)
-        return (inputs, outputs) if self.inputs_first else (outputs, inputs)
+            return (*stack, outputs)
+        if self.is_convolution:
+            return outputs, 1, inputs
+        return (*stack, inputs, outputs) if self.inputs_first else (outputs, inputs)
 
     def read(self, tensor: np.ndarray) -> np.ndarray:
-        """Returns our piece, in float32, from their tensor."""
-        return self._view(tensor.astype(np.float32))[..., self.order] * np.float32(self.gain) + np.float32(self.offset)
+        """Returns our piece, in float32, from their tensor, or from its `entry`."""
+        piece = self._view(tensor).astype(np.float32).reshape(*self.inputs, *self.outputs)
+        return piece[..., self.order] * np.float32(self.gain) + np.float32(self.offset)
 
     def write(self, tensor: np.ndarray, piece: np.ndarray) -> None:
-        """Puts our piece into their tensor."""
-        self._view(tensor)[..., self.order] = (piece.astype(np.float32) - self.offset) / np.float32(self.gain)
+        """Puts our piece into their tensor, or into its `entry`."""
+        theirs = np.empty(piece.shape, np.float32)
+        theirs[..., self.order] = (piece.astype(np.float32) - self.offset) / np.float32(self.gain)
+        view = self._view(tensor)
+        view[...] = theirs.reshape(view.shape)
 
     def _view(self, tensor: np.ndarray) -> np.ndarray:
-        """Returns their tensor as [*inputs, *outputs]. That only splits axes, so it is a view that can be written."""
+        """Returns the piece's place in their tensor, inputs first. That only splits axes, so it can be written."""
         matrix = tensor if self.inputs_first else tensor.T
-        if not self.qkv_part:
-            return matrix.reshape(*self.inputs, *self.outputs)
-        axis, entry = self.qkv_part
-        outputs = list(self.outputs)
-        outputs.insert(axis + 1, 3)
-        return np.moveaxis(matrix.reshape(*self.inputs, *outputs), axis, 0)[entry]
+        if not self.share:
+            return matrix
+        groups, start, group_size = self.share
+        return matrix.reshape(*matrix.shape[:-1], groups, group_size)[
+            ..., start : start + math.prod(self.outputs) // groups
+        ]
 
 
 class _Piece(NamedTuple):
@@ -83,7 +102,7 @@ def links(model: Transformer, theirs: HfConfig) -> list[Link]:
     for group in model.spec.groups:
         for place, (suffix, block) in enumerate(group.pattern):
             weights = flat(model.stacks[group.name].blocks[suffix].weights)
-            for link in _block_links(weights, block.attention, model.spec, theirs):
+            for link in _block_links(weights, block.mixer, model.spec, theirs):
                 part, _, rest = link.path.partition("/")
                 path = f"decoder/{group.name}/{part}{suffix}/{rest}"
                 for repeat in range(group.repeats):
@@ -149,24 +168,58 @@ def _final_norm_links(spec: ModelSpec, theirs: HfConfig) -> Iterator[Link]:
         yield Link("decoder/decoder_norm/bias", (_ALL,), f"{module}.bias", (), (spec.embed,), gain=gain)
 
 
-def _block_links(
-    weights: dict[str, WeightSpec], attention: AttentionSpec, spec: ModelSpec, theirs: HfConfig
-) -> Iterator[Link]:
-    """Yields the links of one block. Their paths, indices and names are those within the block."""
+def _block_links(weights: dict[str, WeightSpec], mixer: MixerSpec, spec: ModelSpec, theirs: HfConfig) -> list[Link]:
+    """Returns the links of one block. Their paths, indices and names are those within the block."""
+    by_module: list[tuple[str, Link]] = []
     for path, weight in weights.items():
-        if weight.axes[0] == "exp":
-            yield from _expert_links(path, weight, theirs)
+        if path.startswith("MoeBlock_0/w"):
+            by_module += [(path.removesuffix("_bias"), link) for link in _expert_links(path, weight, theirs)]
+        elif path.rpartition("/")[2] not in _LEAVES:
+            by_module.append((path, _bare_link(path, weight, theirs)))
         else:
             for piece in _pieces(path, weight):
-                yield _piece_link(path, weight, piece, attention, spec, theirs)
+                by_module.append((piece.module, _piece_link(path, weight, piece, mixer, spec, theirs)))
+    sizes = {module: link.outputs for module, link in by_module}
+    return [dataclasses.replace(link, share=_share(module, sizes, mixer, theirs)) for module, link in by_module]
+
+
+def _share(module: str, outputs: dict[str, tuple[int, ...]], mixer: MixerSpec, theirs: HfConfig) -> Share | None:
+    """Returns where a module lies among those that they join with it. `outputs` has each module's sizes."""
+    joined = next((joined for joined in theirs.architecture.joined if module in joined.modules), None)
+    if joined is None:
+        return None
+    if missing := [name for name in joined.modules if name not in outputs]:
+        raise Refusal(
+            f"The keys leave the model no {missing[0]}, which {theirs.architecture.name} has. Leave them out."
+        )
+    first = outputs[joined.modules[0]]
+    heads = mixer.key_heads if isinstance(mixer, DeltaNetSpec) else first[0]
+    groups = {"whole": 1, "head": heads, "channel": math.prod(first)}[joined.by]
+    sizes = [math.prod(outputs[name]) // groups for name in joined.modules]
+    return Share(groups, start=sum(sizes[: joined.modules.index(module)]), group_size=sum(sizes))
 
 
 def _expert_links(path: str, weight: WeightSpec, theirs: HfConfig) -> Iterator[Link]:
-    """Yields a link for each expert of a weight [experts, inputs, outputs]. They have a tensor for each."""
-    experts, inputs, outputs = weight.shape
+    """Yields a link for each expert of a matrix [experts, inputs, outputs], or of a bias [experts, outputs]."""
+    experts, *inputs, outputs = weight.shape
+    module = _their_module(path.removesuffix("_bias"), theirs)
     for expert in range(experts):
-        name = _their_module(path, theirs).format(expert) + ".weight"
-        yield Link(path, (expert, _ALL, _ALL), name, (inputs,), (outputs,))
+        index: Index = (expert, _ALL, _ALL) if inputs else (expert, _ALL)
+        if theirs.architecture.stacks_experts:
+            name = module if inputs else f"{module}_bias"
+            yield Link(path, index, name, tuple(inputs), (outputs,), inputs_first=True, entry=expert, entries=experts)
+        else:
+            name = module.format(expert) + (".weight" if inputs else ".bias")
+            yield Link(path, index, name, tuple(inputs), (outputs,))
+
+
+def _bare_link(path: str, weight: WeightSpec, theirs: HfConfig) -> Link:
+    """Returns the link of a weight that is no module's kernel, scale or bias. `parts` has its tensor's whole name."""
+    whole = (_ALL,) * len(weight.shape)
+    name = _their_module(path, theirs)
+    if path.endswith("_conv"):
+        return Link(path, whole, name, weight.shape[:1], weight.shape[1:], is_convolution=True)
+    return Link(path, whole, name, (), weight.shape)
 
 
 def _pieces(path: str, weight: WeightSpec) -> list[_Piece]:
@@ -190,27 +243,26 @@ def _pieces(path: str, weight: WeightSpec) -> list[_Piece]:
 
 
 def _piece_link(
-    path: str, weight: WeightSpec, piece: _Piece, attention: AttentionSpec, spec: ModelSpec, theirs: HfConfig
+    path: str, weight: WeightSpec, piece: _Piece, mixer: MixerSpec, spec: ModelSpec, theirs: HfConfig
 ) -> Link:
-    architecture = theirs.architecture
     leaf = path.rpartition("/")[2]
     kind = piece.module.rpartition("/")[2]
-    their_leaf = "weight"
-    if leaf == "bias":
-        their_leaf = "e_score_correction_bias" if kind == "gate" else "bias"
-    is_joined = kind in _QKV and architecture.joined_qkv
-    is_latent_norm = kind in ("q_norm", "kv_norm")  # These never scale by 1 + gamma.
-    return Link(
+    their_leaf = "e_score_correction_bias" if (kind, leaf) == ("gate", "bias") else _LEAVES[leaf]
+    link = Link(
         path=path,
         index=piece.where,
         name=f"{_their_module(piece.module, theirs)}.{their_leaf}",
         inputs=weight.shape[: len(weight.input_axes)],
         outputs=piece.outputs,
-        inputs_first=architecture.inputs_first,
-        qkv_part=(_JOINED_AXIS[architecture.joined_qkv], _QKV.index(kind)) if is_joined else None,
-        order=_rotary_order(piece.outputs[-1], attention, theirs) if kind in _WITH_ROTARY_CHANNELS else _ALL,
-        gain=_query_gain(attention, theirs) if kind in _QUERY_PROJECTIONS else 1.0,
-        offset=_norm_offset(spec, theirs) if leaf == "scale" and not is_latent_norm else 0.0,
+        inputs_first=theirs.architecture.inputs_first,
+        offset=_norm_offset(spec, theirs) if leaf == "scale" and kind not in _PLAIN_NORMS else 0.0,
+    )
+    if not isinstance(mixer, AttentionSpec):
+        return link
+    return dataclasses.replace(
+        link,
+        order=_rotary_order(piece.outputs[-1], mixer, theirs) if kind in _WITH_ROTARY_CHANNELS else _ALL,
+        gain=_query_gain(mixer, theirs) if kind in _QUERY_PROJECTIONS else 1.0,
     )
 
 
@@ -221,13 +273,13 @@ def _their_module(module: str, theirs: HfConfig) -> str:
 
 
 def _embedding_gain(spec: ModelSpec, theirs: HfConfig) -> float:
-    """Returns the factor that Gemma applies to its embeddings at run time, and that we keep in the table."""
-    return spec.embed**0.5 if theirs.architecture.gemma_style else 1.0
+    """Returns the factor that they apply to their embeddings at run time, as far as we keep it in the table."""
+    return (spec.embed**0.5 if theirs.architecture.scales_embeddings else 1.0) / spec.embedding_scale
 
 
 def _norm_offset(spec: ModelSpec, theirs: HfConfig, gain: float = 1.0) -> float:
     """Returns what turns their gamma, times `gain`, into ours. Either side may scale by 1 + gamma."""
-    their_base = 1.0 if theirs.architecture.gemma_style else 0.0
+    their_base = 1.0 if theirs.architecture.zero_centered else 0.0
     our_base = 1.0 if spec.norm.zero_centered else 0.0
     return their_base * gain - our_base
 
@@ -252,4 +304,6 @@ def _query_gain(attention: AttentionSpec, theirs: HfConfig) -> Any:
     if attention.latent:
         is_rotary = np.arange(attention.head_dim) >= attention.head_dim - attention.latent.rotary_dim
         return np.where(is_rotary, theirs.rotary_gain, 1)
+    if attention.qk_norm:  # It would undo any factor. The comparison notes a different scale.
+        return 1.0
     return theirs.query_scale / (attention.query_scale or 1)

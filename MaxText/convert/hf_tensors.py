@@ -1,4 +1,4 @@
-"""The tensors in a model's safetensors files, read one at a time. FP8 ones are multiplied by their scales."""
+"""The tensors in a model's safetensors files, read one at a time. FP8 and MXFP4 ones are multiplied by their scales."""
 
 import functools
 import json
@@ -19,6 +19,10 @@ _FP8 = {"F8_E4M3": jnp.float8_e4m3fn, "F8_E5M2": jnp.float8_e5m2}
 _EXPONENTS = {"F8_E8M0": jnp.float8_e8m0fnu, "U8": jnp.float8_e8m0fnu}  # Scales that are powers of two.
 _DTYPES = _FLOATS | _FP8 | _EXPONENTS
 _SCALES = "_scale_inv"  # After the name of the weight that they multiply.
+# MXFP4 keeps a tensor [experts, inputs, outputs] as two, after its name: bytes [experts, outputs, blocks, 16], each
+# with two values, and an exponent for each block.
+_FP4_BLOCKS = "_blocks"
+_FP4_SCALES = "_scales"
 _LENGTH_BYTES = 8  # A file starts with the length of its header.
 _LONGEST_HEADER = 10**8
 _REQUEST_BYTES = 2**24
@@ -45,6 +49,13 @@ class Stored(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
 
+    def entry(self, index: int | None) -> "Stored":
+        """Returns where one entry of its first axis lies. None stands for all."""
+        if index is None:
+            return self
+        one = self._replace(shape=self.shape[1:])
+        return one._replace(offset=self.offset + index * _size(one))
+
 
 class Tensors:
     """The tensors of these files. `block` is the [rows, columns] that share an FP8 scale, if the config says."""
@@ -56,14 +67,22 @@ class Tensors:
         # If set, each host fetches a part of every tensor, and the devices pass the parts around. All must read alike.
         self.are_read_together = False
         scales = {name + _SCALES for name, stored in self._stored.items() if stored.dtype in _FP8}
+        self._fp4 = {name.removesuffix(_FP4_BLOCKS) for name in self._stored if name.endswith(_FP4_BLOCKS)}
+        parts = scales | {name + part for name in self._fp4 for part in (_FP4_BLOCKS, _FP4_SCALES)}
         # Activations are not quantized here, so their scales have no use.
-        self.names = [name for name in self._stored if name not in scales and not name.endswith(".activation_scale")]
+        self.names = [name for name in self._stored if name not in parts and not name.endswith(".activation_scale")]
+        self.names += sorted(self._fp4)
 
     def shape(self, name: str) -> tuple[int, ...]:
+        if name in self._fp4:
+            experts, outputs, blocks, size = self._stored[name + _FP4_BLOCKS].shape
+            return experts, 2 * blocks * size, outputs
         return self._stored[name].shape
 
     def fault(self, name: str) -> str | None:
         """Returns why a tensor cannot be read as floats, or None if it can."""
+        if name in self._fp4:
+            return self._fp4_fault(name)
         stored = self._stored[name]
         if stored.dtype in _FLOATS:
             return None
@@ -76,8 +95,12 @@ class Tensors:
             return f"{scales.shape} scales do not fit {stored.shape} in blocks of {self._block}"
         return None
 
-    def read(self, name: str) -> np.ndarray:
-        """Returns a tensor that has no `fault`."""
+    def read(self, name: str, entry: int | None = None) -> np.ndarray:
+        """Returns a tensor that has no `fault`, or one `entry` of a stack of experts."""
+        if name in self._fp4:
+            return self._fp4_values(name, entry)
+        if entry is not None:
+            return self._values(self._stored[name].entry(entry))
         values = self._values(self._stored[name])
         block = self._block_of(name) if self._stored[name].dtype in _FP8 else None
         if block is None:
@@ -85,6 +108,24 @@ class Tensors:
         rows, columns = values.shape
         scales = np.atleast_2d(self._values(self._stored[name + _SCALES]).astype(np.float32))
         return values.astype(np.float32) * scales.repeat(block[0], 0).repeat(block[1], 1)[:rows, :columns]
+
+    def _fp4_fault(self, name: str) -> str | None:
+        blocks = self._stored[name + _FP4_BLOCKS]
+        scales = self._stored.get(name + _FP4_SCALES)
+        if blocks.dtype != "U8" or len(blocks.shape) != 4:
+            return f"blocks of {blocks.dtype} {blocks.shape} are not MXFP4"
+        if scales is None or scales.dtype not in _EXPONENTS or scales.shape != blocks.shape[:-1]:
+            return (
+                f"quantized to MXFP4, without {blocks.shape[:-1]} exponents in {name.rpartition('.')[2]}{_FP4_SCALES}"
+            )
+        return None
+
+    def _fp4_values(self, name: str, entry: int | None) -> np.ndarray:
+        packed = self._values(self._stored[name + _FP4_BLOCKS].entry(entry)).view(np.uint8)
+        scales = self._values(self._stored[name + _FP4_SCALES].entry(entry)).astype(np.float32)
+        codes = np.stack([packed & 15, packed >> 4], axis=-1).reshape(*scales.shape, -1)
+        values = codes.view(jnp.float4_e2m1fn).astype(np.float32) * scales[..., None]
+        return values.reshape(*scales.shape[:-1], -1).swapaxes(-1, -2)
 
     def _values(self, stored: Stored) -> np.ndarray:
         size = _size(stored)

@@ -21,10 +21,11 @@ from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
 
 _NOT_WEIGHTS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$")  # Older files hold masks and frequencies.
+_NOT_TEXT = ("model.vision_tower.", "model.vision_model.", "model.multi_modal_projector.")
 _MOST_FAULTS_SHOWN = 4
 _ADVICE = "Leave the shape to its config.json, and check that the files belong to that."
 
-ReadTensor = Callable[[str], np.ndarray]
+ReadTensor = Callable[..., np.ndarray]  # Takes a name, and perhaps an entry of that tensor's first axis.
 Box = tuple[range, ...]  # The part of an array that one shard holds, by axis.
 
 
@@ -36,8 +37,8 @@ def load_params(source: Source, model: Transformer) -> Tree:
     all_links = links(model, theirs)
     stored_names = _stored_names(files.names, theirs)
 
-    def read_tensor(name: str) -> np.ndarray:
-        return files.read(stored_names[name])
+    def read_tensor(name: str, entry: int | None = None) -> np.ndarray:
+        return files.read(stored_names[name], entry)
 
     _check_fit(source, all_links, files, stored_names)
     _check_unused(source, stored_names.keys() - {link.name for link in all_links}, read_tensor, model, theirs)
@@ -70,7 +71,7 @@ def tensors(params: Tree, model: Transformer, theirs: HfConfig) -> Iterator[tupl
             piece = leaf[link.index]
             if not leaf.is_fully_addressable:
                 piece = multihost_utils.process_allgather(piece, tiled=True)
-            link.write(tensor, np.asarray(piece))
+            link.write(tensor if link.entry is None else tensor[link.entry], np.asarray(piece))
         yield name, tensor
     for name, shape in absent_tensors(model.spec, theirs).items():
         yield name, np.zeros(shape, dtype)
@@ -115,10 +116,14 @@ def _check_unused(
     placeholders = unused & absent_tensors(model.spec, theirs).keys()
     unused -= {name for name in placeholders if not read_tensor(name).any()}
 
-    # DeepSeek stores its multi-token prediction module as further layers.
-    mtp_depths = range(source.config.get("num_nextn_predict_layers") or 0)
+    if source.is_multimodal:
+        console.say(f"note: {source.location} is multimodal. Only its text model is loaded.")
+        unused -= {name for name in unused if name.startswith(_NOT_TEXT)}
+
+    # DeepSeek and GLM store their multi-token prediction modules as further layers, and Qwen under a name of its own.
+    mtp_depths = range(theirs.architecture.with_usual(source.config).get("num_nextn_predict_layers") or 0)
     mtp_prefixes = tuple(parts["layer"].format(len(theirs.spec.blocks) + depth) + "." for depth in mtp_depths)
-    of_mtp = {name for name in unused if name.startswith(mtp_prefixes)}
+    of_mtp = {name for name in unused if name.startswith((*mtp_prefixes, "model.mtp."))}
     if of_mtp:
         console.say(f"note: the multi-token prediction module of {source.location} is left out.")
     if rest := sorted(unused - of_mtp):
@@ -143,7 +148,7 @@ def _assemble(
         entries = {axis: entry for axis, entry in enumerate(link.index) if isinstance(entry, int)}
         holders = [box for box in boxes if all(entry in box[axis] for axis, entry in entries.items())]
         if holders or reads_all:
-            piece = link.read(read_tensor(link.name))
+            piece = link.read(read_tensor(link.name, link.entry))
             for box in holders:
                 _copy_into_shard(shards[box], box, piece, entries)
     return jax.make_array_from_callback(wanted.shape, wanted.sharding, lambda index: shards[box_of(index)])

@@ -1,7 +1,7 @@
-"""The KV cache: the keys and values of earlier tokens.
+"""What layers keep of earlier tokens: their keys and values, or a recurrent state.
 
-A layer's cache is [slots, length, kv_heads, channels], with one slot for each sequence that is being generated. The
-token at position p is kept at index p; in a sliding window, at p modulo the window.
+A layer's KV cache is [slots, length, kv_heads, channels], with one slot for each sequence that is being generated. The
+token at position p is kept at index p; in a window or a chunk, at p modulo its size.
 """
 
 import dataclasses
@@ -14,8 +14,8 @@ from jax import lax
 
 from MaxText.inference.quantized import Quantized, quantize
 from MaxText.kernels.attention import AttentionKernel
-from MaxText.kernels.attention.options import MASKED, AttentionOptions
-from MaxText.model.spec import AttentionSpec, MixerSpec
+from MaxText.kernels.attention.options import MASKED, AttentionOptions, chunk_segments
+from MaxText.model.spec import AttentionSpec, DeltaNetSpec, MixerSpec, PluggedInSpec
 from MaxText.parallel.layout import Layout
 from MaxText.pyconfig.sections.inference import DecodeKeys
 
@@ -70,16 +70,29 @@ class PromptCache(NamedTuple):
     """Stands in for a cache during prefill: attends through the usual kernel, and keeps the keys and values."""
 
     kernel: AttentionKernel
-    entries: Any = None  # The keys and the values, each [1, length, kv_heads, channels].
+    entries: Any = None  # The keys and the values, each [1, length, kv_heads, channels]; or what is `carried`.
 
     def attend(
-        self, query: jax.Array, key: jax.Array, value: jax.Array, positions: jax.Array, options: AttentionOptions
+        self,
+        query: jax.Array,
+        key: jax.Array,
+        value: jax.Array,
+        positions: jax.Array,
+        options: AttentionOptions,
+        sinks: jax.Array | None = None,
     ) -> tuple[jax.Array, "PromptCache"]:
-        return self.kernel(query, key, value, None, options), self._replace(entries=(key, value))
+        segments = chunk_segments(None, positions, options)
+        return self.kernel(query, key, value, segments, options, sinks=sinks), self._replace(entries=(key, value))
 
     def recent_inputs(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, "PromptCache"]:
         """The inputs take the place of the keys. The values, which no cache reads, are a single channel."""
         return x, positions, self._replace(entries=(x[:, :, None], x[:, :, None, :1]))
+
+    def carried(self) -> None:
+        return None
+
+    def carrying(self, inputs: jax.Array, state: jax.Array) -> "PromptCache":
+        return self._replace(entries=(inputs, state))
 
 
 class _OnlineSoftmax(NamedTuple):
@@ -96,11 +109,11 @@ class KVCache:
     """One layer's cache, for all slots. Latent attention stores no values: they are its keys' leading channels."""
 
     stored: list[list[jax.Array]]  # The keys, then any values; each as `CacheFormat.encode` gives it.
-    spec: MixerSpec = dataclasses.field(metadata={"static": True})
+    spec: AttentionSpec | PluggedInSpec = dataclasses.field(metadata={"static": True})
     format: CacheFormat = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def empty(cls, spec: MixerSpec, format: CacheFormat, slots: int) -> "KVCache":
+    def empty(cls, spec: AttentionSpec | PluggedInSpec, format: CacheFormat, slots: int) -> "KVCache":
         """Returns a cache of length 1."""
         return cls([format.encode(jnp.zeros((slots, 1, *shape))) for shape in spec.cached_shapes], spec, format)
 
@@ -128,7 +141,13 @@ class KVCache:
         return self._updated(kept, lambda old, new: lax.dynamic_update_slice(old, new, start))
 
     def attend(
-        self, query: jax.Array, key: jax.Array, value: jax.Array, positions: jax.Array, options: AttentionOptions
+        self,
+        query: jax.Array,
+        key: jax.Array,
+        value: jax.Array,
+        positions: jax.Array,
+        options: AttentionOptions,
+        sinks: jax.Array | None = None,
     ) -> tuple[jax.Array, "KVCache"]:
         """Adds one token to each slot, and attends from it to all that the slot holds.
 
@@ -139,7 +158,9 @@ class KVCache:
         indices = positions[:, 0] % self.length
         cache = self._updated([key, value], lambda old, new: self._set_tokens(old, new, indices))
         grouped_query = query.reshape(slots, key.shape[2], -1, channels)
-        output = cache._attend_to_stored(grouped_query, positions, options)
+        if options.chunked:  # The later indices still hold the chunk before.
+            positions %= options.window
+        output = cache._attend_to_stored(grouped_query, positions, options, sinks)
         return output.astype(query.dtype).reshape(slots, 1, heads, -1), cache
 
     def recent_inputs(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, "KVCache"]:
@@ -172,7 +193,9 @@ class KVCache:
             new = jnp.moveaxis(new, slot_axis, 0)
         return old.at[where].set(new, unique_indices=True, mode="promise_in_bounds")
 
-    def _attend_to_stored(self, query: jax.Array, positions: jax.Array, options: AttentionOptions) -> jax.Array:
+    def _attend_to_stored(
+        self, query: jax.Array, positions: jax.Array, options: AttentionOptions, sinks: jax.Array | None
+    ) -> jax.Array:
         """Maps `query` [slots, kv_heads, group, channels] to [slots, kv_heads, group, value channels]."""
         format = self.format
         block = min(format.block or self.length, self.length)
@@ -197,9 +220,55 @@ class KVCache:
 
         zeros = jnp.zeros((*query.shape[:-1], 1))
         start = _OnlineSoftmax(zeros + MASKED, zeros, jnp.zeros((*query.shape[:-1], value_channels)))
+        if sinks is not None:
+            start = start._replace(running_max=zeros + sinks.reshape(*query.shape[1:3], 1), denominator=zeros + 1)
         if block == self.length:
             result = add_block(0, start)
         else:
             blocks_in_use = jnp.minimum(positions.max(), self.length - 1) // block + 1
             result = lax.fori_loop(0, blocks_in_use, add_block, start)
         return result.weighted_values / result.denominator
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RecurrentCache:
+    """One Gated DeltaNet layer's cache, for all slots. Its size is fixed, and it is never quantized."""
+
+    inputs: jax.Array  # [slots, taps, channels]: what the convolution last saw.
+    state: jax.Array  # float32 [slots, heads, key_dim, value_dim]
+    layout: Layout = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def empty(cls, spec: DeltaNetSpec, format: CacheFormat, slots: int) -> "RecurrentCache":
+        inputs = jnp.zeros((slots, spec.convolution, spec.convolved_channels), format.dtype)
+        state = jnp.zeros((slots, spec.value_heads, spec.key_dim, spec.value_dim), jnp.float32)
+        return cls(inputs, state, format.layout).carrying(inputs, state)
+
+    def resized(self, length: int) -> "RecurrentCache":
+        return self
+
+    def with_prompt(self, slot: jax.Array, entries: tuple[jax.Array, jax.Array], length: jax.Array) -> "RecurrentCache":
+        """Returns the cache with what a prompt has left in one slot. `entries` are a `PromptCache`'s."""
+        inputs, state = entries
+        return self.carrying(self.inputs.at[slot].set(inputs[0]), self.state.at[slot].set(state[0]))
+
+    def carried(self) -> tuple[jax.Array, jax.Array]:
+        return self.inputs, self.state
+
+    def carrying(self, inputs: jax.Array, state: jax.Array) -> "RecurrentCache":
+        return dataclasses.replace(
+            self,
+            inputs=self.layout.constrain(inputs, ("cache_batch", None, None)),
+            state=self.layout.constrain(state, ("cache_batch", "cache_heads", None, None)),
+        )
+
+
+Cache = KVCache | RecurrentCache
+
+
+def empty_cache(spec: MixerSpec, format: CacheFormat, slots: int) -> Cache:
+    """Returns the kind of cache that a mixer needs."""
+    if isinstance(spec, DeltaNetSpec):
+        return RecurrentCache.empty(spec, format, slots)
+    return KVCache.empty(spec, format, slots)

@@ -7,16 +7,16 @@ from collections.abc import Callable, Iterable, Sequence
 import jax
 import numpy as np
 
-from MaxText.inference.cache import CacheFormat, KVCache
+from MaxText.inference.cache import CacheFormat, empty_cache
 from MaxText.inference.runner import LogProbs, Prefill, Runner
 from MaxText.inference.sampling import Sampler
 
 _SHORTEST_PROMPT = 16
 _SHORTEST_CACHE = 128
 
-_empty_cache = jax.jit(KVCache.empty, static_argnums=(0, 1, 2))
-_resized = jax.jit(KVCache.resized, static_argnums=1)
-_with_prompt = jax.jit(KVCache.with_prompt, donate_argnums=0)
+_empty_cache = jax.jit(empty_cache, static_argnums=(0, 1, 2))
+_resized = jax.jit(lambda cache, length: cache.resized(length), static_argnums=1)
+_with_prompt = jax.jit(lambda cache, *prompt: cache.with_prompt(*prompt), donate_argnums=0)
 
 
 @dataclasses.dataclass(eq=False)
@@ -66,7 +66,8 @@ class Engine:
         self._slots: list[Generation | None] = [None] * slots
         self._caches = [_empty_cache(block.mixer, format, slots) for block in runner.model.spec.blocks]
         self._cache_length = 0
-        self.prefill: Callable[[np.ndarray], Prefill] = runner.prefill  # `SavedPrompts` may take its place.
+        self._rope_switch = runner.model.spec.rope_switch
+        self.prefill: Callable[[np.ndarray, int], Prefill] = runner.prefill  # `SavedPrompts` may take its place.
 
     @property
     def running(self) -> list[Generation]:
@@ -93,7 +94,7 @@ class Engine:
         length = len(generation.prompt)
         self._runner.model.check_length(length + generation.max_new_tokens - 1)  # The last token is never fed back.
         ids = self._padded(generation.prompt)
-        prefill = self.prefill(ids)
+        prefill = self.prefill(ids, length)
         if generation.wants_prompt_logprobs:
             logprobs = self._runner.logprobs(prefill.hidden, targets=np.roll(ids[0], -1))
             generation.logprobs += [logprobs.of_token(index) for index in range(length - 1)]
@@ -105,12 +106,13 @@ class Engine:
             return
         slot = next(slot for slot, occupant in enumerate(self._slots) if not occupant or occupant.finish_reason)
         self._slots[slot] = generation
-        self._fit_caches()
-        layers = zip(self._caches, prefill.entries, strict=True)
-        self._caches = [_with_prompt(cache, slot, entries, length) for cache, entries in layers]
+        self._fill(slot, prefill, length)
 
     def step(self) -> None:
         """Adds one token to each running generation."""
+        for slot, generation in enumerate(self._slots):
+            if generation and not generation.finish_reason and generation.position == self._rope_switch:
+                self._read_again(slot, generation)
         self._slots = [None if generation and generation.finish_reason else generation for generation in self._slots]
         if not any(self._slots):
             return
@@ -128,6 +130,19 @@ class Engine:
             self.run([Generation(prompt, 2)])
             self.run([Generation(prompt, 2, wants_logprobs=True, wants_prompt_logprobs=True)])
             length *= 2
+
+    def _fill(self, slot: int, prefill: Prefill, length: int) -> None:
+        """Puts what the model has made of `length` tokens into a slot of every cache."""
+        self._fit_caches()
+        layers = zip(self._caches, prefill.entries, strict=True)
+        self._caches = [_with_prompt(cache, slot, entries, length) for cache, entries in layers]
+
+    def _read_again(self, slot: int, generation: Generation) -> None:
+        """A sequence that outgrows LongRoPE's short factors is rotated anew from its start, which voids its cache."""
+        tokens = generation.prompt + generation.tokens
+        prefill = self._runner.prefill(self._padded(tokens), len(tokens))
+        self._add_tokens([generation], prefill.hidden, len(tokens) - 1)
+        self._fill(slot, prefill, len(tokens))
 
     def _padded(self, prompt: list[int]) -> np.ndarray:
         """Returns the prompt as [1, length], padded to its bucket, but not past a learned table of positions."""

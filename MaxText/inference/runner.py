@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from MaxText.inference.cache import KVCache, PromptCache
+from MaxText.inference.cache import Cache, PromptCache
 from MaxText.inference.quantized import dequantize_tree, is_quantized
 from MaxText.inference.sampling import Sampler
 from MaxText.model.execution import RESIDUAL, Context
@@ -35,7 +35,7 @@ class Prefill(NamedTuple):
     """What the model has made of a prompt."""
 
     hidden: Any  # [1, padded length, embed], before the final norm.
-    entries: list[Any]  # Each block's keys and values.
+    entries: list[Any]  # Each block's keys and values, or its last inputs and its state.
 
 
 class Runner:
@@ -78,12 +78,14 @@ class Runner:
         hidden, _ = self._forward(ids, _positions_from_zero(ids))
         return np.asarray(self._logits(self._outer, hidden))
 
-    def prefill(self, ids: np.ndarray) -> Prefill:
-        """Runs the model over a prompt, `ids` [1, length]."""
-        hidden, entries = self._forward(ids, _positions_from_zero(ids), prefill=True)
+    def prefill(self, ids: np.ndarray, length: int | None = None) -> Prefill:
+        """Runs the model over a prompt, `ids` [1, padded length], of which `length` are not padding."""
+        positions = _positions_from_zero(ids)
+        segment_ids = (positions < (length or ids.shape[1])).astype(np.int32)
+        hidden, entries = self._forward(ids, positions, segment_ids=segment_ids, prefill=True)
         return Prefill(hidden, entries)
 
-    def advance(self, ids: np.ndarray, positions: np.ndarray, caches: list[KVCache]) -> tuple[jax.Array, list[KVCache]]:
+    def advance(self, ids: np.ndarray, positions: np.ndarray, caches: list[Cache]) -> tuple[jax.Array, list[Cache]]:
         """Feeds one token to each slot. `ids` and `positions` are [slots, 1].
 
         Returns the hidden states [slots, 1, embed] and the new caches. The old ones are donated, and so used up.
@@ -109,30 +111,34 @@ class Runner:
         return b"".join(np.asarray(sums(tree)).tobytes() for tree in trees)
 
     def _forward(
-        self, ids: np.ndarray, positions: np.ndarray, caches: Sequence[KVCache] = (), prefill: bool = False
+        self,
+        ids: np.ndarray,
+        positions: np.ndarray,
+        caches: Sequence[Cache] = (),
+        segment_ids: np.ndarray | None = None,
+        prefill: bool = False,
     ) -> tuple[jax.Array, list[Any]]:
         """Returns the last layer's output; and for each block its new cache, or in a prefill its keys and values."""
-        device_positions = jax.device_put(positions.astype(np.int32), self.model.execution.layout.sharding())
-        x = self._embed(self._outer, ids.astype(np.int32), device_positions)
+        replicated = self.model.execution.layout.sharding()
+        context = Context(*jax.device_put((positions.astype(np.int32), segment_ids), replicated))
+        x = self._embed(self._outer, ids.astype(np.int32), context.positions)
         results: list[Any] = []
         first_block = 0
         for name, weights in self._layers:
             end = first_block + len(self.model.stacks[name].blocks)
-            x, made = self._layer(
-                weights, x, device_positions, caches=caches[first_block:end], name=name, prefill=prefill
-            )
+            x, made = self._layer(weights, x, context, caches=caches[first_block:end], name=name, prefill=prefill)
             results += made
             first_block = end
         return x, results
 
     def _run_layer(
-        self, weights: Tree, x: jax.Array, positions: jax.Array, caches: Any, name: str, prefill: bool
+        self, weights: Tree, x: jax.Array, context: Context, caches: Any, name: str, prefill: bool
     ) -> tuple[jax.Array, Any]:
         stack = self.model.stacks[name]
         execution = self.model.execution
         if prefill:
             caches = [PromptCache(execution.attention)] * len(stack.blocks)
-        x, caches, _ = stack.once(dequantize_tree(weights, execution.dtype), x, Context(positions), caches)
+        x, caches, _ = stack.once(dequantize_tree(weights, execution.dtype), x, context, caches)
         x = execution.layout.constrain(x, RESIDUAL)
         if prefill:
             return x, [cache.entries for cache in caches]

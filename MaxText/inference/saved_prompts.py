@@ -14,6 +14,7 @@ from etils import epath
 from MaxText import console, storage
 from MaxText.errors import Refusal
 from MaxText.inference.runner import Prefill, Runner
+from MaxText.model.spec import DeltaNetSpec
 
 _FORMAT = 2
 # Format 1 named a file by a digest of Python objects, which no later release can repeat.
@@ -23,7 +24,8 @@ _FORMAT_1_NAME = re.compile(r"[0-9a-f]{32}\.safetensors")
 class SavedPrompts:
     """Takes the place of `Runner.prefill`, and either writes each result to a folder or reads it from there.
 
-    A file holds float32 arrays named 0, 1, 2...: the hidden states, and then each layer's keys and its values.
+    A file holds float32 arrays named 0, 1, 2...: the hidden states, and then each layer's keys and its values,
+    or its last inputs and its state.
     """
 
     def __init__(self, runner: Runner, model_keys: Mapping[str, Any], folder: str, read: bool) -> None:
@@ -31,28 +33,32 @@ class SavedPrompts:
         self._runner = runner
         self._folder = epath.Path(folder)
         self._read = read
+        self._is_recurrent = [isinstance(block.mixer, DeltaNetSpec) for block in runner.model.spec.blocks]
         description = json.dumps([model_keys, runner.model.execution.dtype.name], sort_keys=True)
         self._model_identity = description.encode() + runner.fingerprint()
 
-    def __call__(self, ids: np.ndarray) -> Prefill:
-        digest = xxhash.xxh3_128_hexdigest(self._model_identity + ids.tobytes())
+    def __call__(self, ids: np.ndarray, length: int) -> Prefill:
+        # A prompt may end in the id that pads it, which only these models tell apart.
+        knows_length = any(self._is_recurrent) or self._runner.model.spec.rope_switch
+        prompt = ids[:, :length] if knows_length else ids
+        digest = xxhash.xxh3_128_hexdigest(self._model_identity + prompt.tobytes())
         path = self._folder / f"v{_FORMAT}-{digest}.safetensors"
         if not self._read:
-            return self._compute_and_save(ids, path)
+            return self._compute_and_save(ids, length, path)
         if not path.exists() and self._has_format_1_files():
             # The result is the one that the old file holds. The folder may be read-only, so nothing is written.
             console.warn_once(
                 f"An earlier release wrote {self._folder}, so the prompt is computed again. "
                 "Decode once without load_from_prefill_dir to bring the folder up to date."
             )
-            return self._runner.prefill(ids)
+            return self._runner.prefill(ids, length)
         return self._load(path)
 
     def _has_format_1_files(self) -> bool:
         return any(_FORMAT_1_NAME.fullmatch(child.name) for child in storage.children(self._folder))
 
-    def _compute_and_save(self, ids: np.ndarray, path: epath.Path) -> Prefill:
-        prefill = self._runner.prefill(ids)
+    def _compute_and_save(self, ids: np.ndarray, length: int, path: epath.Path) -> Prefill:
+        prefill = self._runner.prefill(ids, length)
         replicated = jax.device_put(jax.tree.leaves(prefill), self._runner.model.execution.layout.sharding())
         arrays = {str(index): array.astype(np.float32) for index, array in enumerate(jax.device_get(replicated))}
         storage.write(path, safetensors.numpy.save(arrays))
@@ -67,5 +73,8 @@ class SavedPrompts:
                 "Decode once without load_from_prefill_dir to write it."
             ) from None
         dtype = self._runner.model.execution.dtype
-        hidden, *entries = (stored[str(index)].astype(dtype) for index in range(len(stored)))
-        return Prefill(hidden, list(zip(entries[::2], entries[1::2], strict=True)))
+        hidden, *arrays = (stored[str(index)] for index in range(len(stored)))
+        entries = []
+        for first, second, is_recurrent in zip(arrays[::2], arrays[1::2], self._is_recurrent, strict=True):
+            entries.append((first.astype(dtype), second if is_recurrent else second.astype(dtype)))
+        return Prefill(hidden.astype(dtype), entries)

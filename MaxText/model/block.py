@@ -11,11 +11,12 @@ from MaxText.model.mixers import MIXERS
 from MaxText.model.mlp import Mlp
 from MaxText.model.moe import Moe
 from MaxText.model.norm import Norm
+from MaxText.model.router import SharedExpertGate
 from MaxText.model.spec import BlockSpec, ModelSpec
 
 
 class Block(nnx.Module):
-    """h = x + mixer(norm(x)), then y = h + feed_forward(norm(h)), with an optional norm after each branch.
+    """h = x + mixer(norm(x)), then y = h + feed_forward(norm(h)), with the norms before each branch, after it, or both.
 
     The attributes' names are those of the weights in MaxText's checkpoints.
     """
@@ -30,17 +31,20 @@ class Block(nnx.Module):
 
         mixer_class = MIXERS[spec.mixer.kind]
         self.mixer_name = mixer_class.stored_name
-        self.pre_self_attention_layer_norm = Norm(model.embed, model.norm)
+        if spec.pre_norms:
+            self.pre_self_attention_layer_norm = Norm(model.embed, model.norm)
         setattr(self, self.mixer_name, mixer_class(spec.mixer, model, execution))
         if spec.post_attention_norm:
             self.post_self_attention_norm = Norm(model.embed, model.norm)
 
-        if spec.residual != "parallel_shared_norm":
+        if spec.pre_norms and spec.residual != "parallel_shared_norm":
             self.post_self_attention_layer_norm = Norm(model.embed, model.norm)  # The norm before the feed-forward.
         if spec.moe:
             self.MoeBlock_0 = Moe(spec.moe, model, execution)
         if spec.mlp:
             setattr(self, "shared_experts" if spec.moe else "mlp", Mlp(spec.mlp, model, execution))
+        if spec.gates_shared_experts:
+            self.shared_expert_gate = SharedExpertGate(model, execution)
         if spec.post_mlp_norm:
             self.post_ffw_norm = Norm(model.embed, model.norm)
 
@@ -53,17 +57,16 @@ class Block(nnx.Module):
         mixer = getattr(self, self.mixer_name)
 
         x = checkpoint_name(self._constrain(x), "decoder_layer_input")
-        normed = self._constrain(self.pre_self_attention_layer_norm(x))
+        normed = self._constrain(self.pre_self_attention_layer_norm(x)) if spec.pre_norms else x
         branch, cache = mixer(beside_weights(normed), context.folded(0), cache)
         branch = beside_weights(branch)
         if spec.post_attention_norm:
             branch = self.post_self_attention_norm(branch)
         h = x + self._constrain(dropout(branch, self.dropout_rate, subkey(context.dropout_key, 1)))
 
-        if spec.residual == "sequential":
-            normed = self._constrain(self.post_self_attention_layer_norm(h))
-        elif spec.residual == "parallel":
-            normed = self._constrain(self.post_self_attention_layer_norm(x))
+        if spec.residual != "parallel_shared_norm":
+            source = h if spec.residual == "sequential" else x
+            normed = self._constrain(self.post_self_attention_layer_norm(source)) if spec.pre_norms else source
         branch, aux = self._feed_forward(beside_weights(normed), context, decoding=cache is not None)
         branch = beside_weights(branch)
         if spec.post_mlp_norm:
@@ -78,7 +81,9 @@ class Block(nnx.Module):
         if not self.spec.moe:
             return self.mlp(x), {}
         y, aux = self.MoeBlock_0(x, context.segment_ids, decoding)
-        if self.spec.mlp:
+        if self.spec.gates_shared_experts:
+            y += self.shared_expert_gate(x) * self.shared_experts(x)
+        elif self.spec.mlp:
             y += self.shared_experts(x)
         return y, aux
 

@@ -39,6 +39,11 @@ def experts_run(moe: MoeSpec) -> float:
     return moe.top_k * moe.capacity_factor if moe.capacity_factor else moe.experts
 
 
+def expert_weights(moe: MoeSpec, embed: int) -> int:
+    """Counts the entries of one routed expert's matrices."""
+    return (len(moe.activations) + 1) * embed * moe.hidden
+
+
 def _trained_blocks(spec: ModelSpec) -> list[BlockSpec]:
     return spec.blocks + [spec.mtp_block] * spec.mtp_depths
 
@@ -55,5 +60,7 @@ def _active_weights(block: BlockSpec, embed: int) -> int:
         total += projections * embed * block.mlp.hidden
     if block.moe:
         router = embed * block.moe.experts
-        total += router + block.moe.top_k * 3 * embed * block.moe.hidden
+        total += router + block.moe.top_k * expert_weights(block.moe, embed)
+    if block.gates_shared_experts:
+        total += embed
     return total

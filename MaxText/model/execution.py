@@ -64,15 +64,27 @@ class Context(NamedTuple):
 
 
 class LayerCache(Protocol):
-    """What one block keeps of earlier tokens while it decodes. A pytree."""
+    """What one block keeps of earlier tokens while it decodes. A pytree, with the methods that its mixer calls."""
 
     def attend(
-        self, query: jax.Array, key: jax.Array, value: jax.Array, positions: jax.Array, options: AttentionOptions
+        self,
+        query: jax.Array,
+        key: jax.Array,
+        value: jax.Array,
+        positions: jax.Array,
+        options: AttentionOptions,
+        sinks: jax.Array | None = None,
     ) -> tuple[jax.Array, Self]:
         """Adds the new keys and values, and attends over all."""
 
     def recent_inputs(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, Self]:
         """Adds a mixer's new inputs. Returns a stretch of inputs that holds them, and its consecutive positions."""
+
+    def carried(self) -> tuple[jax.Array, jax.Array] | None:
+        """Returns a recurrent mixer's last inputs and its state. None: its sequence starts here."""
+
+    def carrying(self, inputs: jax.Array, state: jax.Array) -> Self:
+        """Returns the cache with these in their place."""
 
 
 # A block's by-products, such as the router's counts. Each is a sum over the sequences, or a mean: see `is_mean`.

@@ -11,16 +11,19 @@ from jax.ad_checkpoint import checkpoint_name
 
 from MaxText.model.dense import Dense
 from MaxText.model.execution import Execution
-from MaxText.model.spec import MlpSpec, ModelSpec
+from MaxText.model.spec import MlpSpec, ModelSpec, MoeSpec
 from MaxText.model.weights import Init
 
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "linear": lambda x: x,
+    "linear_plus_one": lambda x: x + 1,
     "silu": jax.nn.silu,
     "swish": jax.nn.silu,
     "gelu": jax.nn.gelu,
     "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
+    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
     "relu": jax.nn.relu,
+    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
     "sigmoid": jax.nn.sigmoid,
     "tanh": jnp.tanh,
 }
@@ -48,7 +51,7 @@ class Mlp(nnx.Module):
         projections = [getattr(self, name)(x) for name in self.input_names]
         if self.spec.fused:
             projections = list(jnp.unstack(projections[0], axis=-2))
-        hidden = activate(projections, self.spec.activations, self.execution)
+        hidden = activate(projections, self.spec, self.execution)
         hidden = self.execution.layout.constrain(hidden, ("activation_batch", "activation_length", "activation_mlp"))
         return checkpoint_name(self.wo(hidden), "mlpwo")
 
@@ -60,11 +63,13 @@ def mlp_inits(hidden: int, model: ModelSpec) -> tuple[Init, Init]:
     return input_init, output_init
 
 
-def activate(projections: Sequence[jax.Array], activations: Sequence[str], execution: Execution) -> jax.Array:
+def activate(projections: Sequence[jax.Array], spec: MlpSpec | MoeSpec, execution: Execution) -> jax.Array:
     """Returns the product of the activated projections, each of which is [..., hidden]."""
     dtype = jnp.float32 if execution.precision.activations_in_float32 else execution.dtype
     factors = []
-    for index, (name, projection) in enumerate(zip(activations, projections, strict=True)):
+    for index, (name, projection) in enumerate(zip(spec.activations, projections, strict=True)):
         projection = checkpoint_name(projection, "mlpwi_0" if index == 0 else "mlpwi_1")
+        if spec.limit:
+            projection = jnp.clip(projection, None if index == 0 else -spec.limit, spec.limit)
         factors.append(_ACTIVATIONS[name](projection.astype(dtype)))
     return math.prod(factors[1:], start=factors[0]).astype(execution.dtype)

@@ -1,7 +1,7 @@
 """The mixture-of-experts layer."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,20 +19,20 @@ from MaxText.model.execution import Aux, Execution
 from MaxText.model.mlp import activate, mlp_inits
 from MaxText.model.router import Router, Routes, expert_capacity
 from MaxText.model.spec import ModelSpec, MoeSpec
-from MaxText.model.weights import declare
+from MaxText.model.weights import ZEROS, declare
 from MaxText.parallel.layout import partition
 
 
 class Kernels(NamedTuple):
-    """The experts' matrices."""
+    """The experts' weights, but for the last bias, which needs no dispatch."""
 
-    gate: jax.Array  # [experts, embed, hidden]
-    up: jax.Array  # [experts, embed, hidden]
+    inward: tuple[jax.Array, ...]  # [experts, embed, hidden] for each activation.
+    biases: tuple[jax.Array, ...]  # [experts, hidden] for each of those, or none.
     down: jax.Array  # [experts, hidden, embed]
 
 
 class Moe(nnx.Module):
-    """Sends each token through the gated feed-forward layers that the router chooses, and adds up their outputs."""
+    """Sends each token through the feed-forward layers that the router chooses, and adds up their outputs."""
 
     def __init__(self, spec: MoeSpec, model: ModelSpec, execution: Execution) -> None:
         self.spec = spec
@@ -48,15 +48,23 @@ class Moe(nnx.Module):
         first, last = mlp_inits(spec.hidden, model)
         inward = (spec.experts, model.embed, spec.hidden), (expert_axis, embed_axis, hidden_axis)
         outward = (spec.experts, spec.hidden, model.embed), (expert_axis, hidden_axis, embed_axis)
-        self.wi_0 = declare(*inward, first, "matrix", input_axes=(1,), batch_axes=(0,))
-        self.wi_1 = declare(*inward, first, "matrix", input_axes=(1,), batch_axes=(0,))
+        self.input_names = tuple(f"wi_{index}" for index in range(len(spec.activations)))
+        for name in self.input_names:
+            setattr(self, name, declare(*inward, first, "matrix", input_axes=(1,), batch_axes=(0,)))
         self.wo = declare(*outward, last, "matrix", input_axes=(1,), batch_axes=(0,))
+        self.bias_names = tuple(f"{name}_bias" for name in self.input_names if spec.expert_bias)
+        for name in self.bias_names:
+            setattr(self, name, declare((spec.experts, spec.hidden), (expert_axis, hidden_axis), ZEROS, "vector"))
+        if spec.expert_bias:
+            self.wo_bias = declare((spec.experts, model.embed), (expert_axis, embed_axis), ZEROS, "vector")
 
     def __call__(self, x: jax.Array, segment_ids: jax.Array | None, decoding: bool) -> tuple[jax.Array, Aux]:
         """Takes and returns [batch, length, embed]."""
         spec = self.spec
         routes, aux = self.gate(x, segment_ids, decoding)
-        kernels = Kernels(self.wi_0[...], self.wi_1[...], self.wo[...])
+        inward = tuple(getattr(self, name)[...] for name in self.input_names)
+        biases = tuple(getattr(self, name)[...] for name in self.bias_names)
+        kernels = Kernels(inward, biases, self.wo[...])
         has_capacity = spec.capacity_factor and not decoding
         if spec.kernel != "dense":
             y = _Experts(spec, self.execution).on_the_mesh(x, routes, kernels)
@@ -64,6 +72,9 @@ class Moe(nnx.Module):
             y = _Experts(spec, self.execution, expert_capacity(spec, x.shape[1])).on_the_mesh(x, routes, kernels)
         else:
             y = _every_expert(spec, self.execution, x, routes, kernels)
+        if spec.expert_bias:
+            _, output_weights = _weights_by_expert(spec, routes)
+            y += self.execution.matmul.wide("ble,ed->bld", output_weights, self.wo_bias[...]).astype(y.dtype)
         return checkpoint_name(y, "mlpwo"), aux
 
 
@@ -76,11 +87,22 @@ def _weight_axes(execution: Execution) -> tuple[str, str | None, str]:
     return "embed_no_exp", None, "mlp"
 
 
+def _weights_by_expert(spec: MoeSpec, routes: Routes) -> tuple[jax.Array, jax.Array]:
+    """Returns the routing weights [batch, length, experts], and the factors on the experts' outputs."""
+    chosen = jax.nn.one_hot(routes.experts, spec.experts)
+    weights = jnp.sum(chosen * routes.weights[..., None], axis=2)
+    return weights, chosen.sum(2) if spec.weighs_input else weights
+
+
 def _every_expert(spec: MoeSpec, execution: Execution, x: jax.Array, routes: Routes, kernels: Kernels) -> jax.Array:
     """The reference: every expert sees every token, and most results get weight 0."""
-    weights = jnp.sum(jax.nn.one_hot(routes.experts, spec.experts) * routes.weights[..., None], axis=2)
-    projections = [execution.matmul(x, kernel.swapaxes(0, 1)) for kernel in (kernels.gate, kernels.up)]
-    hidden = activate(projections, (spec.activation, "linear"), execution) * weights[..., None].astype(x.dtype)
+    weights, output_weights = (each[..., None].astype(x.dtype) for each in _weights_by_expert(spec, routes))
+    projections = [execution.matmul(x, kernel.swapaxes(0, 1)) for kernel in kernels.inward]
+    if spec.weighs_input:
+        projections = [projection * weights for projection in projections]
+    for index, bias in enumerate(kernels.biases):
+        projections[index] += bias.astype(x.dtype)
+    hidden = activate(projections, spec, execution) * output_weights
     axes = ("activation_batch_no_exp", "activation_length", "activation_exp", "activation_mlp")
     return execution.matmul(execution.layout.constrain(hidden, axes), kernels.down, 2)
 
@@ -96,7 +118,7 @@ class _Experts:
     def on_the_mesh(self, x: jax.Array, routes: Routes, kernels: Kernels) -> jax.Array:
         """A device keeps its own experts and, under tensor parallelism, its own part of their hidden width."""
         layout = self.execution.layout
-        by_expert, by_embed, by_hidden = layout.assign(_weight_axes(self.execution), kernels.gate.shape)
+        by_expert, by_embed, by_hidden = layout.assign(_weight_axes(self.execution), kernels.inward[0].shape)
         peers = () if self.execution.experts.shard_exp_on_fsdp else by_expert
         batch, length = layout.assign(("activation_batch", "activation_length"), x.shape[:2])
         # Axes that would otherwise repeat the same work split the length further.
@@ -107,19 +129,20 @@ class _Experts:
         gathered_hidden = tuple(axis for axis in by_hidden if axis not in kept_hidden)
         gathered_experts = () if peers else by_expert
 
-        def shard(x: jax.Array, routes: Routes, gate: jax.Array, up: jax.Array, down: jax.Array) -> jax.Array:
+        def shard(x: jax.Array, routes: Routes, own: Kernels) -> jax.Array:
             whole = Kernels(
-                self._gathered(gate, gathered_experts, by_embed, gathered_hidden),
-                self._gathered(up, gathered_experts, by_embed, gathered_hidden),
-                self._gathered(down, gathered_experts, gathered_hidden, by_embed),
+                tuple(self._gathered(kernel, gathered_experts, by_embed, gathered_hidden) for kernel in own.inward),
+                tuple(self._gathered(bias, gathered_experts, gathered_hidden) for bias in own.biases),
+                self._gathered(own.down, gathered_experts, gathered_hidden, by_embed),
             )
             return self._on_a_device(x, routes, whole, peers)[None]
 
         by_token = partition(batch, length)
-        inward = partition(by_expert, by_embed, by_hidden)
-        outward = partition(by_expert, by_hidden, by_embed)
-        inputs = by_token, by_token, inward, inward, outward
-        parts = layout.per_device(shard, inputs, partition(kept_hidden, batch, length))(x, routes, *kernels)
+        inward: Any = partition(by_expert, by_embed, by_hidden)
+        biases: Any = partition(by_expert, by_hidden)
+        outward: Any = partition(by_expert, by_hidden, by_embed)
+        inputs = by_token, by_token, Kernels(inward, biases, outward)
+        parts = layout.per_device(shard, inputs, partition(kept_hidden, batch, length))(x, routes, kernels)
         return parts.sum(0)
 
     def _gathered(self, kernel: jax.Array, *axes_by_dimension: tuple[str, ...]) -> jax.Array:
@@ -144,7 +167,7 @@ class _Experts:
     def _in_runs(self, experts: jax.Array, operands: Operands) -> jax.Array:
         """Sorts the tokens by expert, and multiplies them in runs. A choice that names no expert here adds nothing."""
         rows, weights, kernels = operands
-        count = len(kernels.gate)
+        count = len(kernels.down)
         execution = self.execution
         name = execution.experts.grouped_matmul
         kernel = choose_kernel(
@@ -152,7 +175,7 @@ class _Experts:
             dataclasses.replace(execution.matmul, quantized=None),
             execution.layout.device,
             experts.size,
-            kernels.gate,
+            kernels.inward[0],
         )
         recipe = execution.matmul.quantized
         matmul = GroupedMatmul(kernel, recipe if isinstance(recipe, Fp8) else None)
@@ -163,9 +186,10 @@ class _Experts:
             dispatch.take(starts, experts) + ranks, experts < count, kernel.padded_rows(experts.size, count)
         )
         ordered = slots.fill(rows)
-        gate = matmul(ordered, kernels.gate, sizes)
-        up = matmul(ordered, kernels.up, sizes)
-        hidden = self._hidden(gate, up, slots.fill_weights(weights))
+        projections = [matmul(ordered, inward, sizes) for inward in kernels.inward]
+        expert_of_row = dispatch.take(experts.ravel(), slots.choice_in, missing=count)
+        biases = [self._bias_of_rows(bias, expert_of_row) for bias in kernels.biases]
+        hidden = self._hidden(projections, biases, slots.fill_weights(weights))
         return slots.combine(matmul(hidden, kernels.down, sizes))
 
     def _in_buffers(self, experts: jax.Array, operands: Operands, room: int, peers: tuple[str, ...]) -> jax.Array:
@@ -175,7 +199,7 @@ class _Experts:
         room += -room % 8
         ranks, _ = dispatch.rank_in_groups(experts, count)
         slots = Slots.of(experts * room + ranks, experts < count, count * room)
-        local = len(kernels.gate)
+        local = len(kernels.down)
 
         def to_experts(buffer: jax.Array) -> jax.Array:
             """Takes [experts * room, width] to [this device's experts, peers * room, width]."""
@@ -190,12 +214,22 @@ class _Experts:
 
         matmul = jax.vmap(self.execution.matmul)
         buffers = to_experts(slots.fill(rows))
-        gate = matmul(buffers, kernels.gate)
-        up = matmul(buffers, kernels.up)
-        hidden = self._hidden(gate, up, to_experts(slots.fill_weights(weights)))
+        projections = [matmul(buffers, inward) for inward in kernels.inward]
+        biases = [bias[:, None] for bias in kernels.biases]
+        hidden = self._hidden(projections, biases, to_experts(slots.fill_weights(weights)))
         return slots.combine(from_experts(matmul(hidden, kernels.down)))
 
-    def _hidden(self, gate: jax.Array, up: jax.Array, weights: jax.Array) -> jax.Array:
+    def _bias_of_rows(self, bias: jax.Array, experts: jax.Array) -> jax.Array:
+        """Returns each row's expert's bias. It is a product, since a gather's gradient would be a slow scatter."""
+        rows = self.execution.matmul.wide("re,eh->rh", jax.nn.one_hot(experts, len(bias)), bias)
+        # The gradient of an unused row may be anything, NaN included.
+        return jnp.where(experts[:, None] < len(bias), rows.astype(self.execution.dtype), 0)
+
+    def _hidden(self, projections: list[jax.Array], biases: list[jax.Array], weights: jax.Array) -> jax.Array:
         """Applies the routing weights before the last matrix, so that the backward pass never needs its result."""
-        hidden = activate([gate, up], (self.spec.activation, "linear"), self.execution)
-        return (hidden * weights).astype(hidden.dtype)
+        if self.spec.weighs_input:  # The projections are linear, so this is as if the input had been weighed.
+            projections = [(projection * weights).astype(projection.dtype) for projection in projections]
+        for index, bias in enumerate(biases):
+            projections[index] += bias.astype(projections[index].dtype)
+        hidden = activate(projections, self.spec, self.execution)
+        return hidden if self.spec.weighs_input else (hidden * weights).astype(hidden.dtype)

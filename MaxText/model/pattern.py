@@ -1,23 +1,98 @@
-"""Lays a pattern of blocks over the depth of a model."""
+"""Says what each layer of a model is, and finds the patterns in which the layers repeat."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+from MaxText.errors import Refusal
 from MaxText.model.spec import BlockSpec, GroupSpec
+from MaxText.pyconfig.sections.model import ExpertKeys, ModelKeys, Reach
 
-Pattern = Sequence[tuple[str, BlockSpec]]  # Each block with the suffix of its weights' names.
+
+class LayerKind(NamedTuple):
+    """All the ways in which the layers of one model can differ."""
+
+    mixer: str  # An entry of `token_mixers`.
+    reach: Reach
+    rotary: bool
+    has_experts: bool
 
 
-def repeat_pattern(name: str, pattern: Pattern, layers: range) -> list[GroupSpec]:
-    """Returns the groups in which layer n has the block `pattern[n % len(pattern)]`.
+def layer_kinds(keys: ModelKeys, experts: ExpertKeys, depth: int, dense_prefix: int) -> list[LayerKind]:
+    """Returns the kind of each layer. `token_mixers` and `attention_pattern` must not be empty."""
+    _check_layers_exist("nope_layers", keys.nope_layers, depth)
+    _check_layers_exist("mlp_only_layers", experts.mlp_only_layers, depth)
+    kinds = []
+    for layer in range(depth):
+        mixer = keys.token_mixers[layer % len(keys.token_mixers)]
+        is_dense = experts.num_experts == 1 or layer < dense_prefix or layer in experts.mlp_only_layers
+        has_experts = not is_dense and _ends_interval(layer, experts.interleave_moe_layer_step)
+        if mixer == "attention":
+            reach = keys.attention_pattern[layer % len(keys.attention_pattern)]
+            kinds.append(LayerKind(mixer, reach, is_rotary(keys, layer), has_experts))
+        else:
+            kinds.append(LayerKind(mixer, "global", False, has_experts))
+    if experts.num_experts > 1 and not any(kind.has_experts for kind in kinds):
+        raise Refusal(
+            f"interleave_moe_layer_step={experts.interleave_moe_layer_step} and mlp_only_layers leave none of the "
+            f"{depth} layers for experts. Change them, or set num_experts=1."
+        )
+    return kinds
 
-    The first holds the whole repeats. If the pattern does not divide the layers, `<name>_remainder` has the rest.
+
+def is_rotary(keys: ModelKeys, layer: int) -> bool:
+    """Whether the keys leave this layer its rotary positions."""
+    return layer not in keys.nope_layers and not _ends_interval(layer, keys.nope_layer_interval)
+
+
+def shortest_period(entries: Sequence[object], unit: int = 1) -> int:
+    """Returns the smallest multiple of `unit` after which the entries repeat. The last repeat may be partial."""
+    return next(period for period in itertools.count(unit, unit) if entries[period:] == entries[:-period])
+
+
+def group_layers(
+    name: str,
+    kinds: Sequence[LayerKind],
+    layers: range,
+    block_of: Callable[[LayerKind], BlockSpec],
+    fixed_suffixes: Sequence[str] = (),
+) -> list[GroupSpec]:
+    """Returns these layers as groups, each of which is compiled once.
+
+    The first holds the whole repeats of their pattern, and `<name>_remainder` any rest. Where no pattern comes twice,
+    each run of equal layers is a group. `fixed_suffixes` name the blocks of a pattern that must be kept whole.
     """
-    first = layers.start % len(pattern)
-    rotated = (*pattern[first:], *pattern[:first])
-    repeats, remainder = divmod(len(layers), len(pattern))
+    own = kinds[layers.start : layers.stop]
+    period = shortest_period(own, len(fixed_suffixes) or 1)
+    repeats, remainder = divmod(len(own), period)
+    if not fixed_suffixes and (period == 1 or repeats < 2):
+        return _runs(name, own, layers.start, block_of)
+
+    suffixes = fixed_suffixes if len(fixed_suffixes) == period else [f"_{place}" for place in range(period)]
+    pattern = tuple((suffixes[layer % period], block_of(kinds[layer])) for layer in layers[:period])
     groups = []
     if repeats:
-        groups.append(GroupSpec(name, rotated, repeats))
+        groups.append(GroupSpec(name, pattern, repeats))
     if remainder:
-        groups.append(GroupSpec(f"{name}_remainder", rotated[:remainder], repeats=1))
+        groups.append(GroupSpec(f"{name}_remainder", pattern[:remainder], repeats=1))
     return groups
+
+
+def _runs(
+    name: str, kinds: Sequence[LayerKind], first_layer: int, block_of: Callable[[LayerKind], BlockSpec]
+) -> list[GroupSpec]:
+    groups: list[GroupSpec] = []
+    for kind, run in itertools.groupby(kinds):
+        repeats = len(list(run))
+        groups.append(GroupSpec(f"{name}_from_{first_layer}" if groups else name, (("", block_of(kind)),), repeats))
+        first_layer += repeats
+    return groups
+
+
+def _ends_interval(layer: int, interval: int) -> bool:
+    return interval > 0 and (layer + 1) % interval == 0
+
+
+def _check_layers_exist(key: str, layers: Sequence[int], depth: int) -> None:
+    if layers and max(layers) >= depth:
+        raise Refusal(f"{key} names layer {max(layers)}, but the model's layers are 0 to {depth - 1}. Leave it out.")

@@ -31,6 +31,8 @@ class Router(nnx.Module):
         self.kernel = declare((model.embed, spec.experts), ("embed", None), init, "router", input_axes=(0,))
         if spec.biased:
             self.bias = declare((spec.experts,), (None,), ZEROS, "vector")
+        if spec.logit_bias:
+            self.logit_bias = declare((spec.experts,), (None,), ZEROS, "vector")
         if spec.random_routing:
             console.warn_once("use_random_routing sends tokens to random experts. That is for benchmarks alone.")
 
@@ -38,6 +40,8 @@ class Router(nnx.Module):
         spec = self.spec
         # In float32, since rounding would tie the scores.
         logits = jnp.dot(x.astype(jnp.float32), self.kernel[...], precision=self.execution.matmul.precision)
+        if spec.logit_bias:
+            logits += self.logit_bias[...]
         logits = self.execution.layout.constrain(logits, ("activation_batch", "activation_length", None))
         scores = jax.nn.sigmoid(logits) if spec.score == "sigmoid" else jax.nn.softmax(logits)
         experts = self._choose(jax.lax.stop_gradient(scores))
@@ -74,6 +78,20 @@ class Router(nnx.Module):
             allowed = jnp.any(best_groups[..., None] == jnp.arange(spec.groups), axis=-2)
             scores = jnp.where(allowed[..., None], grouped, -jnp.inf).reshape(scores.shape)
         return _top_k(scores, spec.top_k)[1]
+
+
+class SharedExpertGate(nnx.Module):
+    """Gives each token a weight between 0 and 1 for its shared experts."""
+
+    def __init__(self, model: ModelSpec, execution: Execution) -> None:
+        self.precision = execution.matmul.precision
+        init = model.init(Init("truncated", model.embed**-0.5))
+        self.kernel = declare((model.embed, 1), ("embed", None), init, "router", input_axes=(0,))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """Maps [batch, length, embed] to [batch, length, 1]."""
+        logits = jnp.dot(x.astype(jnp.float32), self.kernel[...], precision=self.precision)
+        return jax.nn.sigmoid(logits).astype(x.dtype)
 
 
 def expert_capacity(spec: MoeSpec, length: int) -> int:

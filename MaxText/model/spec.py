@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Literal
 
-from MaxText.errors import Refusal
 from MaxText.model.user_mixer import Mixer
 from MaxText.model.weights import Init
 
@@ -24,6 +23,16 @@ class RopeSpec:
     frequencies: tuple[float, ...]  # One for each rotated pair of channels.
     interleaved: bool = False  # Pairs are (2i, 2i + 1) instead of (i, i + pairs).
     amplitude: float = 1.0  # Multiplies the rotated channels.
+    long_frequencies: tuple[float, ...] = ()  # LongRoPE's, for a document of more than `short_length` tokens.
+    short_length: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class TemperatureSpec:
+    """Sharpens attention with distance: queries grow by 1 + scale * ln(1 + floor((position + 1) / interval))."""
+
+    scale: float
+    interval: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,9 +56,14 @@ class AttentionSpec:
     # None folds 1/sqrt(head_dim) into the query's initial weights, as MaxText does, instead of scaling at run time.
     query_scale: float | None = None
     fused: bool = False
-    bias: bool = False
-    qk_norm: bool = False
+    bias: bool = False  # On the input projections.
+    output_bias: bool = False
+    qk_norm: Literal["", "head", "all_heads", "weightless"] = ""
     window: int = 0  # How many tokens a query sees, its own included. 0: all.
+    chunked: bool = False  # The window does not slide: a query sees back to the last multiple of it.
+    sinks: bool = False
+    output_gate: bool = False
+    temperature: TemperatureSpec | None = None
     soft_cap: float = 0.0
     dropout_rate: float = 0.0
     latent: LatentSpec | None = None
@@ -72,6 +86,27 @@ class AttentionSpec:
 
 
 @dataclasses.dataclass(frozen=True)
+class DeltaNetSpec:
+    """Gated DeltaNet: linear attention. Its cache holds a state [key_dim, value_dim] for each value head."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    convolution: int  # How many tokens it spans.
+    chunk: int  # How many tokens the kernel takes at a time.
+
+    @property
+    def kind(self) -> str:
+        return "gated_delta_net"
+
+    @property
+    def convolved_channels(self) -> int:
+        """The channels of the queries, keys and values together."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+
+@dataclasses.dataclass(frozen=True)
 class PluggedInSpec:
     """A token mixer that a plug-in has added. Its cache holds its inputs."""
 
@@ -89,8 +124,8 @@ class PluggedInSpec:
         return ((1, self.embed),)
 
 
-# The spec of any token mixer. Each has `kind`, `window` and `cached_shapes`.
-MixerSpec = AttentionSpec | PluggedInSpec
+# The spec of any token mixer. Each has a `kind`, and those that cache every token a `window` and `cached_shapes`.
+MixerSpec = AttentionSpec | DeltaNetSpec | PluggedInSpec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,22 +136,27 @@ class MlpSpec:
     activations: tuple[str, ...]
     fused: bool = False
     bias: bool = False
+    limit: float = 0.0  # When positive, cuts off the first projection from above, and the others on both sides.
 
 
 @dataclasses.dataclass(frozen=True)
 class MoeSpec:
-    """Routed experts, each a gated feed-forward layer, of which a token visits `top_k`."""
+    """Routed experts, each a feed-forward layer, of which a token visits `top_k`."""
 
     experts: int
     top_k: int
     hidden: int
-    activation: str  # Of an expert's gate.
+    activations: tuple[str, ...]  # Of an expert's one or two input projections.
+    limit: float = 0.0  # As in `MlpSpec`.
+    expert_bias: bool = False
+    weighs_input: bool = False  # A routing weight multiplies the expert's input, and not its output.
+    logit_bias: bool = False  # The router has a bias that is learned by gradient.
     score: Literal["softmax", "sigmoid"] = "softmax"
     normalized: bool = True  # The chosen experts' weights sum to 1, before `scale`.
     scale: float = 1.0
     groups: int = 1
     top_groups: int = 1
-    biased: bool = False
+    biased: bool = False  # The choice has a bias that is steered towards an even load.
     bias_rate: float = 0.0
     capacity_factor: float = 0.0  # 0: no token is dropped.
     balance_weight: float = 0.0
@@ -132,20 +172,12 @@ class BlockSpec:
     mixer: MixerSpec
     mlp: MlpSpec | None  # Beside `moe`, it is the shared experts.
     moe: MoeSpec | None = None
+    gates_shared_experts: bool = False
+    pre_norms: bool = True
     post_attention_norm: bool = False
     post_mlp_norm: bool = False
     # parallel: both branches read the block's input. parallel_shared_norm: and through one norm.
     residual: Literal["sequential", "parallel", "parallel_shared_norm"] = "sequential"
-
-    @property
-    def attention(self) -> AttentionSpec:
-        """The mixer, for code that can describe softmax attention alone."""
-        if not isinstance(self.mixer, AttentionSpec):
-            raise Refusal(
-                f"This command knows only attention, and the model has the token mixer {self.mixer.name}. "
-                "Such a model can be trained, compiled, sampled from and served."
-            )
-        return self.mixer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -166,6 +198,7 @@ class ModelSpec:
     groups: tuple[GroupSpec, ...]
     norm: NormSpec
     tied_head: bool = False
+    embedding_scale: float = 1.0
     logits_scale: float = 1.0
     logits_soft_cap: float = 0.0
     dropout_rate: float = 0.0
@@ -190,6 +223,16 @@ class ModelSpec:
     def moe(self) -> MoeSpec | None:
         """The experts, which are alike in every block that has any."""
         return next((block.moe for block in self.blocks if block.moe), None)
+
+    @property
+    def attentions(self) -> list[AttentionSpec]:
+        """The mixers that are softmax attention, in order."""
+        return [block.mixer for block in self.blocks if isinstance(block.mixer, AttentionSpec)]
+
+    @property
+    def rope_switch(self) -> int:
+        """The length past which LongRoPE rotates a whole document differently. 0: there is none."""
+        return max((attention.rope.short_length for attention in self.attentions if attention.rope), default=0)
 
     @property
     def mtp_block(self) -> BlockSpec:

@@ -1,6 +1,7 @@
 """Runs one group of repeated blocks: as a scan, unrolled, or as a pipeline."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,13 +44,19 @@ class Stack:
         scanned = bool(self.execution.memory.scan_layers)
 
         def repeat(x: jax.Array, inputs: tuple[Tree, Any]) -> tuple[jax.Array, list[Aux]]:
+            """Each block is computed again alone, so that the backward pass never holds a whole pattern's tensors."""
             layer, index = inputs
-            return self._without_cache(layer, x, context.folded(index))
+            aux_by_block = []
+            for place, suffix in enumerate(self.blocks):
+                run = functools.partial(self._run_block, suffix)
+                block = rematerialized(run, self.execution.memory, in_loop=scanned and len(self.blocks) == 1)
+                x, _, aux = block(self._weights_of(suffix, layer), x, context.folded(index).folded(place))
+                aux_by_block.append(aux)
+            return x, aux_by_block
 
-        step = rematerialized(repeat, self.execution.memory, in_loop=scanned)
         if scanned:
-            return jax.lax.scan(step, x, (self._layers_first(params), jnp.arange(self.spec.repeats)))
-        step = jax.jit(step)  # Traced once for all layers.
+            return jax.lax.scan(repeat, x, (self._layers_first(params), jnp.arange(self.spec.repeats)))
+        step = jax.jit(repeat)  # Traced once for all layers.
         aux_by_layer = []
         for index, layer in enumerate(self._unstack(params)):
             x, aux = step(x, (layer, index))
@@ -62,12 +69,22 @@ class Stack:
         """Runs one layer, with a cache for each block or for none. Also returns each block's new cache and its aux."""
         new_caches = []
         aux_by_block = []
-        for index, (suffix, blueprint) in enumerate(self.blocks.items()):
-            block = blueprint.bind({name: layer[name + suffix] for name in blueprint.weights})
-            x, cache, aux = block(x, context.folded(index), caches[index] if caches else None)
+        for index, suffix in enumerate(self.blocks):
+            weights = self._weights_of(suffix, layer)
+            x, cache, aux = self._run_block(
+                suffix, weights, x, context.folded(index), caches[index] if caches else None
+            )
             new_caches.append(cache)
             aux_by_block.append(aux)
         return x, new_caches, aux_by_block
+
+    def _weights_of(self, suffix: str, layer: Tree) -> Tree:
+        return {name: layer[name + suffix] for name in self.blocks[suffix].weights}
+
+    def _run_block(
+        self, suffix: str, weights: Tree, x: jax.Array, context: Context, cache: LayerCache | None = None
+    ) -> tuple[jax.Array, LayerCache | None, Aux]:
+        return self.blocks[suffix].bind(weights)(x, context, cache)
 
     def _without_cache(self, layer: Tree, x: jax.Array, context: Context) -> tuple[jax.Array, list[Aux]]:
         y, _, aux_by_block = self.once(layer, x, context)

@@ -40,7 +40,7 @@ class Transformer:
             decoder["logits_dense"] = {"kernel": _head_weight(spec)}
         if spec.learned_positions:
             decoder["position_embedder"] = {"embedding": _embedding_weight(spec, spec.learned_positions)}
-        token_embedder = {"embedding": _embedding_weight(spec, spec.padded_vocab_size)}
+        token_embedder = {"embedding": _embedding_weight(spec, spec.padded_vocab_size, 1 / spec.embedding_scale)}
         self.weights: Tree = {"token_embedder": token_embedder, "decoder": decoder}
         if spec.mtp_depths:
             self._depth = Blueprint(Depth(spec, execution))
@@ -109,6 +109,8 @@ class Transformer:
         """Maps ids [batch, length], which the host has checked, to the first block's input [batch, length, embed]."""
         spec = self.spec
         x = self._look_up(params["token_embedder"]["embedding"], inputs)
+        if spec.embedding_scale != 1:
+            x *= spec.embedding_scale
         if spec.sinusoidal_positions:
             x += sinusoids(context.positions, spec.embed).astype(x.dtype)
         if spec.learned_positions:
@@ -137,8 +139,8 @@ class Transformer:
         return execution.beside_weights(unquantized(one_hot, table))
 
 
-def _embedding_weight(spec: ModelSpec, entries: int) -> WeightSpec:
-    init = spec.init(Init("normal", 1.0))
+def _embedding_weight(spec: ModelSpec, entries: int, std: float = 1.0) -> WeightSpec:
+    init = spec.init(Init("normal", std))
     return WeightSpec((entries, spec.embed), ("vocab", "embed"), init, "embedding", input_axes=(0,))
 
 

@@ -7,6 +7,8 @@ from MaxText.errors import Refusal
 
 _BY_LIMIT = {
     2**10: (
+        "gdn_chunk_size",
+        "gdn_conv_kernel_dim",
         "global_parameter_scale",
         "grain_worker_count",
         "mtp_num_layers",
@@ -15,6 +17,7 @@ _BY_LIMIT = {
     2**12: (
         "base_num_decoder_layers",
         "first_num_dense_layers",
+        "inhomogeneous_layer_cycle_interval",
         "num_layers_per_pipeline_stage",
         "num_pipeline_repeats",
     ),
@@ -24,6 +27,10 @@ _BY_LIMIT = {
         "capacity_factor",
         "compile_topology_num_slices",
         "data_streams",
+        "gdn_key_head_dim",
+        "gdn_num_key_heads",
+        "gdn_num_value_heads",
+        "gdn_value_head_dim",
         "head_dim",
         "num_experts",
         "num_pipeline_microbatches",
@@ -47,6 +54,7 @@ _BY_LIMIT = {
     2**24: (
         "base_mlp_dim",
         "base_moe_mlp_dim",
+        "base_shared_mlp_dim",
         "global_batch_size",
         "max_new_tokens",
         "max_prefill_predict_length",
@@ -56,11 +64,13 @@ _BY_LIMIT = {
     ),
     # The device counts in 32 bits, and so do the system's timers.
     2**31 - 1: (
+        "chunk_attn_window_size",
         "decode_sampling_top_k",
         "heartbeat_reporting_interval_in_seconds",
         "rewarmup_steps",
         "sliding_window_size",
         "stack_trace_interval_seconds",
+        "temperature_tuning_interval",
         "warmup_steps",
         "wsd_decay_steps",
     ),

@@ -16,6 +16,7 @@ already_done:
   prng_impl: [threefry2x32]
   quantize_router_proj: [false]
   float32_gate_logits: [true]
+  rope_attention_scaling: [false, true]
   source_checkpoint_layout: [orbax, safetensors]
 
 groups:
@@ -138,7 +139,7 @@ groups:
       context_parallel_attention_load_balance: false, context_parallel_attention_load_balance_hoist_ids: false,
       context_parallel_attention_load_balance_order: dual_chunk_swap, context_parallel_strategy: all_gather,
       local_context_parallel_strategy: "", context_parallel_reorder_strategy: auto, enable_padding_causal_mask: true,
-      gdn_chunk_size: 64, gdn_cp_mode: auto, use_tokamax_gdn: false, use_tokamax_splash: false, use_jax_splash: false,
+      gdn_cp_mode: auto, use_tokamax_gdn: false, use_tokamax_splash: false, use_jax_splash: false,
       force_q_layout: false, ulysses_pin_row_major_layout: auto,
     }
   - verdict: hint
@@ -231,15 +232,14 @@ groups:
       max_sample_len_for_audio: 10000, use_mrope: false, mrope_section: [24, 20, 20], position_id_per_seconds: 25,
     }
   - verdict: refused
-    reason: maxloom has no Gated DeltaNet layers
+    reason: Gated DeltaNet always gives its queries and keys unit length, which keeps its state bounded
     defaults: {
-      gdn_conv_kernel_dim: 4, gdn_key_head_dim: 128, gdn_value_head_dim: 128, gdn_num_key_heads: 16,
-      gdn_num_value_heads: 32, use_qk_norm_in_gdn: true,
+      use_qk_norm_in_gdn: true,
     }
   - verdict: refused
-    reason: maxloom has no sparse, compressed or chunked attention
+    reason: maxloom has no sparse or compressed attention
     defaults: {
-      chunk_attn_window_size: 0, moba: false, moba_chunk_size: 1024, moba_topk: 8, use_indexer: false,
+      moba: false, moba_chunk_size: 1024, moba_topk: 8, use_indexer: false,
       indexer_head_dim: 128, indexer_n_heads: 64, indexer_topk: 2048, indexer_use_approx_top_k: false,
       indexer_approx_top_k_recall: 0.95, indexer_mask_exact_topk: true, indexer_rope_interleave: false,
       indexer_sparse_training: false, indexer_loss_scaling_factor: 0.0, use_index_share: false,
@@ -261,18 +261,17 @@ groups:
     reason: no decoder_block here has this option
     defaults: {
       use_m3_model: false, dense_init_scale: 1.0, attention_output_dim: -1, global_head_dim: 0, global_num_kv_heads: 0,
-      mlp_activations_limit: -1.0, mtp_eval_target_module: 0, mtp_reuse_input_embedding: false,
+      mtp_eval_target_module: 0, mtp_reuse_input_embedding: false,
       mtp_norm_main_hidden_state: false, moe_expert_input_dim: -1, moe_router_input_dim: -1, first_num_hash_layers: 0,
-      inhomogeneous_layer_cycle_interval: 1, share_kv_projections: false, attention_sink: false,
+      share_kv_projections: false,
       v_norm_with_scale: true, qk_norm_with_scale: true, hidden_size_per_layer_input: 0, vocab_size_per_layer_input: 0,
-      num_kv_shared_layers: 0, use_double_wide_mlp: false, nope_layer_interval: -1, interleave_moe_layer_step: 1,
-      temperature_tuning: false,
+      num_kv_shared_layers: 0, use_double_wide_mlp: false,
     }
   - verdict: refused
     reason: rope_type chooses among the rotary variants, and none of them has this option
     defaults: {
-      rope_use_scale: true, local_rope_max_timescale: -1, global_rope_max_timescale: -1, global_rope_proportion: 0.25,
-      local_rope_proportion: 1.0, max_position_embeddings: 163840, rope_interleave: true, rope_truncate: true,
+      rope_use_scale: true, global_rope_max_timescale: -1, global_rope_proportion: 0.25,
+      local_rope_proportion: 1.0, max_position_embeddings: 163840,
       rope_attention_scaling: false, rope_pairwise: false,
     }
   - verdict: refused

@@ -7,6 +7,7 @@ from MaxText import console, pyconfig, tokenizer
 from MaxText.checkpoint import trees
 from MaxText.convert import hf_config, hf_files
 from MaxText.errors import Refusal
+from MaxText.model.mixer_specs import BUILT_IN_MIXERS
 from MaxText.plugins import extensions_of
 from MaxText.pyconfig import Config, Request, Trait, keys_with
 from MaxText.pyconfig.config import SECTIONS
@@ -148,7 +149,7 @@ def _text_keys(source: hf_files.Source, config: Config) -> dict[str, Any]:
 
 def _check_mixers_are_loaded(path: str, saved: dict[str, Any], config: Config) -> None:
     """The run's own plug-ins are named but not imported: opening a folder must not run code that it points to."""
-    known = {"attention", *extensions_of(config).mixers}
+    known = {*BUILT_IN_MIXERS, *extensions_of(config).mixers}
     if missing := [name for name in saved.get("token_mixers", ()) if name not in known]:
         raise Refusal(
             f"{path} has the token mixer {missing[0]}, whose plug-in is not loaded.\n"

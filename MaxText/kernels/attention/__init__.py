@@ -46,18 +46,19 @@ class AttentionKernel:
         segments: jax.Array | None,
         options: AttentionOptions,
         dropout_key: jax.Array | None = None,
+        sinks: jax.Array | None = None,
     ) -> jax.Array:
         if not options.dropout_rate:
             dropout_key = None
         if self.name == "dot_product":
-            return dot_product.attend(query, key, value, segments, options, dropout_key)
+            return dot_product.attend(query, key, value, segments, options, dropout_key, sinks)
         if self.name == "sage":
             options = dataclasses.replace(options, int8_scores=True)
-            if not options.soft_cap:  # Without a cap, the softmax ignores what all keys share.
+            if not options.soft_cap and sinks is None:  # Without those, the softmax ignores what all keys share.
                 key -= jax.lax.stop_gradient(key.astype(jnp.float32).mean(1, keepdims=True)).astype(key.dtype)
 
         layout = self.layout
-        back_end = self._back_end(query, value, options, dropout_key is not None)
+        back_end = self._back_end(query, value, options, dropout_key is not None, sinks is not None)
         if back_end in _GPU_KERNELS:
             batch, heads = layout.assign(("activation_batch", "activation_heads"), query.shape[::2])
             length: tuple[str, ...] = ()
@@ -77,8 +78,8 @@ class AttentionKernel:
         split = SequenceSplit(length, layout.size(length)) if length else None
         shard = functools.partial(self._on_a_device, back_end, options, split, batch + length + heads)
         spec = partition(batch, length, heads)
-        run = layout.per_device(shard, (spec, spec, spec, partition(batch), PartitionSpec()), spec)
-        return run(*operands, dropout_key)[:, :queries]
+        run = layout.per_device(shard, (spec, spec, spec, partition(batch), PartitionSpec(), partition(heads)), spec)
+        return run(*operands, dropout_key, sinks)[:, :queries]
 
     def obstacle(self, query: jax.Array, value: jax.Array, options: AttentionOptions) -> str:
         """Returns what the chosen back end cannot do with such operands, or nothing."""
@@ -88,11 +89,15 @@ class AttentionKernel:
             return "has no float16 form"
         return ""
 
-    def _back_end(self, query: jax.Array, value: jax.Array, options: AttentionOptions, dropout: bool) -> str:
+    def _back_end(
+        self, query: jax.Array, value: jax.Array, options: AttentionOptions, dropout: bool, sinks: bool
+    ) -> str:
         """Returns the chosen back end if it can do this, and otherwise warns and returns `blockwise`."""
         if self.name in ("blockwise", "sage"):
             return "blockwise"
         obstacle = "has no attention dropout" if dropout else self.obstacle(query, value, options)
+        if sinks and self.name in _GPU_KERNELS:
+            obstacle = "has no sinks"
         if not obstacle:
             return self.name
         console.warn_once(f"{self.name} attention {obstacle}, so the slower blockwise kernel runs instead.")
@@ -109,6 +114,7 @@ class AttentionKernel:
         value: jax.Array,
         segments: jax.Array | None,
         dropout_key: jax.Array | None,
+        sinks: jax.Array | None,
     ) -> jax.Array:
         if mesh_axes:
             dropout_key = subkey(dropout_key, jax.lax.axis_index(mesh_axes))
@@ -119,11 +125,11 @@ class AttentionKernel:
         if back_end == "splash":
             from MaxText.kernels.attention import splash  # Pallas takes a second to import.
 
-            output = splash.attend(query, key, value, segments, options, self.keys, split)
+            output = splash.attend(query, key, value, segments, options, self.keys, split, sinks)
         elif back_end in _GPU_KERNELS:
             output = _GPU_KERNELS[back_end].attend(query, key, value, segments, options)
         else:
-            output = blockwise.attend(query, key, value, segments, options, dropout_key, split)
+            output = blockwise.attend(query, key, value, segments, options, dropout_key, split, sinks=sinks)
         return split.deal(output, back=True) if split else output
 
 

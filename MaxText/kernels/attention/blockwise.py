@@ -23,6 +23,7 @@ class _Blocks(NamedTuple):
     query: jax.Array  # [blocks, batch, kv_heads, rows, channels]
     key: jax.Array  # [blocks, batch, kv_heads, block, channels]
     value: jax.Array
+    sinks: jax.Array | None  # [kv_heads, rows, 1]
 
 
 class _Mask(NamedTuple):
@@ -51,6 +52,7 @@ def attend(
     dropout_key: jax.Array | None = None,
     split: SequenceSplit | None = None,
     block: int | None = None,
+    sinks: jax.Array | None = None,
 ) -> jax.Array:
     batch, length, heads, _ = query.shape
     keys, kv_heads = key.shape[1:3]
@@ -72,7 +74,8 @@ def attend(
 
     first_key = first_visible_key(segments, (batch, keys), options.window)
     mask = _Mask(by_tile_row(jnp.arange(keys)[None])[:, 0], by_tile_row(first_key), dropout_key)
-    output = _attend(options, _Blocks(tiles(query), tiles(key), tiles(value)), mask)
+    sink_rows = None if sinks is None else jnp.repeat(sinks, size).reshape(kv_heads, -1, 1)
+    output = _attend(options, _Blocks(tiles(query), tiles(key), tiles(value), sink_rows), mask)
     output = output.reshape(len(output), batch, heads, size, -1).transpose(1, 0, 3, 2, 4)
     return output.reshape(batch, -1, heads, value.shape[-1])[:, :length]
 
@@ -142,7 +145,8 @@ def _forward_block(
         return new_max, total * rescale + weights.sum(-1, keepdims=True), output * rescale + added
 
     zero = jnp.zeros((*query.shape[:-1], 1), jnp.float32)
-    start = zero + MASKED, zero, jnp.zeros((*query.shape[:-1], blocks.value.shape[-1]), jnp.float32)
+    no_output = jnp.zeros((*query.shape[:-1], blocks.value.shape[-1]), jnp.float32)
+    start = (zero + MASKED, zero, no_output) if blocks.sinks is None else (zero + blocks.sinks, zero + 1, no_output)
     running_max, total, output = _over_key_blocks(options, blocks, mask, i, visit, start)
     return (output / total).astype(query.dtype), running_max + jnp.log(total)
 
@@ -153,7 +157,17 @@ def _backward(options: AttentionOptions, saved: _Saved, grad: jax.Array) -> tupl
     zeros = jnp.zeros_like(blocks.key.mT, jnp.float32), jnp.zeros_like(blocks.value.mT, jnp.float32)
     one_block = functools.partial(_backward_block, options, saved, grad)
     (key_grad, value_grad), query_grad = lax.scan(one_block, zeros, jnp.arange(len(blocks.query)))
-    return _Blocks(query_grad, key_grad.mT.astype(blocks.key.dtype), value_grad.mT.astype(blocks.value.dtype)), None
+    key_grad = key_grad.mT.astype(blocks.key.dtype)
+    value_grad = value_grad.mT.astype(blocks.value.dtype)
+    return _Blocks(query_grad, key_grad, value_grad, _sink_grad(saved, grad)), None
+
+
+def _sink_grad(saved: _Saved, grad: jax.Array) -> jax.Array | None:
+    """A sink is a key whose value is 0, so its dS is -P * sum(dO * O)."""
+    if saved.blocks.sinks is None:
+        return None
+    probs = jnp.exp(saved.blocks.sinks - saved.logsumexp)
+    return -(probs * (grad.astype(jnp.float32) * saved.output).sum(-1, keepdims=True)).sum((0, 1))
 
 
 def _backward_block(

@@ -2,7 +2,8 @@
 
 A back end takes `query` [batch, queries, heads, channels], already scaled, and `key` and `value`
 [batch, keys, kv_heads, channels]. `segments` [batch, keys] numbers the documents of each sequence, in runs; None means
-one document per sequence. It returns [batch, queries, heads, value channels].
+one document per sequence. `sinks` [heads] are scores that join each softmax without a value.
+It returns [batch, queries, heads, value channels].
 """
 
 import dataclasses
@@ -26,6 +27,7 @@ class AttentionOptions:
 
     matmul: Matmul
     window: int = 0  # Keys that a query sees, itself included. 0: all earlier ones.
+    chunked: bool = False  # The window stops at multiples of itself. Back ends learn that from `chunk_segments`.
     soft_cap: float = 0.0
     dropout_rate: float = 0.0
     float32_operands: bool = False
@@ -63,6 +65,16 @@ def first_visible_key(segments: jax.Array | None, shape: tuple[int, ...], window
         starts_document = segments != jnp.roll(segments, 1, axis=1)
         first = jax.lax.cummax(jnp.where(starts_document, index, 0), axis=1)
     return jnp.maximum(first, index - window + 1) if window else first
+
+
+def chunk_segments(segments: jax.Array | None, positions: jax.Array, options: AttentionOptions) -> jax.Array | None:
+    """Returns `segments`, with each chunk of a document as a document of its own."""
+    if not options.chunked:
+        return segments
+    starts = positions % options.window == 0
+    if segments is not None:
+        starts |= segments != jnp.roll(segments, 1, axis=1)
+    return jnp.cumsum(starts, axis=1, dtype=jnp.int32)
 
 
 def soft_cap(x: jax.Array, cap: float) -> jax.Array:

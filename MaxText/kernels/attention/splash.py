@@ -1,5 +1,6 @@
 """JAX's splash kernel for TPUs. Elsewhere it runs in the Pallas interpreter, which serves tests."""
 
+import functools
 from typing import Any
 
 import jax
@@ -22,6 +23,7 @@ def attend(
     options: AttentionOptions,
     keys: AttentionKeys,
     split: SequenceSplit | None = None,
+    sinks: jax.Array | None = None,
 ) -> jax.Array:
     """Each device's number of queries must be a multiple of 128."""
     length = query.shape[1]
@@ -43,7 +45,8 @@ def attend(
         kernel = _own_part(kernel, split)
         query_segments = None if segments is None else segments[:, _own(mask.q_sequence, 0, split)]
     ids = None if segments is None or query_segments is None else splash.SegmentIds(query_segments, segments)
-    return jax.vmap(kernel)(query.swapaxes(1, 2), key.swapaxes(1, 2), value.swapaxes(1, 2), ids).swapaxes(1, 2)
+    by_sequence = jax.vmap(functools.partial(kernel, sinks=sinks))
+    return by_sequence(query.swapaxes(1, 2), key.swapaxes(1, 2), value.swapaxes(1, 2), ids).swapaxes(1, 2)
 
 
 def _own_part(kernel: Any, split: SequenceSplit) -> Any:

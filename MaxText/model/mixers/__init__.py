@@ -2,6 +2,7 @@
 
 from MaxText.model.mixers.attention import Attention
 from MaxText.model.mixers.base import Mixer
+from MaxText.model.mixers.delta_net import GatedDeltaNet
 from MaxText.model.mixers.latent_attention import LatentAttention
 from MaxText.model.mixers.plugged_in import PluggedIn
 
@@ -9,5 +10,6 @@ from MaxText.model.mixers.plugged_in import PluggedIn
 MIXERS: dict[str, type[Mixer]] = {
     "attention": Attention,
     "latent_attention": LatentAttention,
+    "gated_delta_net": GatedDeltaNet,
     "plugged_in": PluggedIn,
 }

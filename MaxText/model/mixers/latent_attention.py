@@ -2,12 +2,11 @@
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 
 from MaxText.model.dense import Dense
 from MaxText.model.execution import Context, Execution, LayerCache
-from MaxText.model.mixers.attention import attend, attention_cost, shard_heads
-from MaxText.model.mixers.base import Mixer, MixerCost
+from MaxText.model.mixers.attention import SoftmaxMixer, attention_cost, shard_heads
+from MaxText.model.mixers.base import MixerCost
 from MaxText.model.norm import Norm
 from MaxText.model.rope import rotate
 from MaxText.model.spec import AttentionSpec, ModelSpec, NormSpec
@@ -16,13 +15,11 @@ from MaxText.model.weights import Init
 _LATENT_NORM = NormSpec(1e-6)  # DeepSeek's, whatever the other norms are.
 
 
-class LatentAttention(Mixer):
+class LatentAttention(SoftmaxMixer):
     """Attention whose keys and values are expanded from one small vector per token, the latent.
 
     A head has plain channels, which come from the latent, and then rotary ones, whose key all heads share.
     """
-
-    spec: AttentionSpec
 
     def __init__(self, spec: AttentionSpec, model: ModelSpec, execution: Execution) -> None:
         super().__init__(spec, model, execution)
@@ -45,9 +42,6 @@ class LatentAttention(Mixer):
         self.wkv_a = dense(model.embed, {"mlp": latent.kv_rank + latent.rotary_dim}, spec.bias)
         self.kv_norm = Norm(latent.kv_rank, _LATENT_NORM)
         self.wkv_b = dense(latent.kv_rank, {"kv_heads": spec.heads, "kv_head_dim": self.plain_dim + latent.value_dim})
-        value_heads = {"heads": spec.heads, "kv": latent.value_dim}
-        out_init = model.init(Init("normal", (spec.heads * latent.value_dim) ** -0.5), ends_branch=True)
-        self.out = Dense(value_heads, {"embed": model.embed}, out_init, execution.matmul, spec.bias)
 
     @staticmethod
     def cost(spec: AttentionSpec, embed: int, length: int) -> MixerCost:
@@ -58,7 +52,7 @@ class LatentAttention(Mixer):
         compression = embed * (latent.kv_rank + latent.rotary_dim)
         expansion = latent.kv_rank * spec.heads * (spec.head_dim - latent.rotary_dim + latent.value_dim)
         out = spec.heads * latent.value_dim * embed
-        return attention_cost(spec, length, weights=query + compression + expansion + out)
+        return attention_cost(spec, embed, length, weights=query + compression + expansion + out)
 
     def __call__(self, x: jax.Array, context: Context, cache: LayerCache | None) -> tuple[jax.Array, LayerCache | None]:
         spec = self.spec
@@ -69,23 +63,23 @@ class LatentAttention(Mixer):
         latent, rotary_key = jnp.split(compressed, [self.latent.kv_rank], axis=-1)
         latent = self.kv_norm(latent)
         if spec.rope:
-            rotary_query = rotate(rotary_query, context.positions, spec.rope)
-            rotary_key = rotate(rotary_key, context.positions, spec.rope)
+            rotary_query = rotate(rotary_query, context.positions, spec.rope, context.segment_ids)
+            rotary_key = rotate(rotary_key, context.positions, spec.rope, context.segment_ids)
 
         if cache is None:
             key, value = jnp.split(self.wkv_b(latent[:, :, 0]), [self.plain_dim], axis=-1)
             key = _join(key, jnp.broadcast_to(rotary_key, rotary_query.shape))
             query, key, value = shard_heads(execution, _join(query, rotary_query), key, value)
-            attended, _ = attend(query, key, value, spec, execution, context, None)
+            attended, _ = self.attend(query, key, value, context, None)
         else:
             # The cache holds the latent alone, so its expansion moves to the queries and to the result.
             to_key, to_value = jnp.split(self.wkv_b.kernel[...], [self.plain_dim], axis=-1)
             query = execution.matmul.wide("bshc,rhc->bshr", query, to_key).astype(x.dtype)
             query = _join(query, rotary_query)
             key = _join(latent, rotary_key)
-            attended, cache = attend(query, key, latent, spec, execution, context, cache)
+            attended, cache = self.attend(query, key, latent, context, cache)
             attended = execution.matmul.wide("bshr,rhc->bshc", attended, to_value).astype(x.dtype)
-        return checkpoint_name(self.out(attended), "out_proj"), cache
+        return self.project_out(attended, x), cache
 
     def _project_query(self, x: jax.Array) -> jax.Array:
         if not self.latent.query_rank:
