@@ -42,7 +42,7 @@ eval_prompts: []  # Texts that each evaluation continues, by the decode_* keys.
 eval_output_file: ""  # eval writes its metrics here, as one JSON object.
 
 ## Model
-decoder_block: llama2  # Family, which settles this section's auto keys: default, llama2, mistral, mixtral, gemma, gemma2, gpt2, gpt3, gpt_neox, qwen3, deepseek, qwen2, qwen3_moe, qwen3_next, olmo2, olmo3, phi3, glm4_moe, gemma3, gpt_oss or llama4.
+decoder_block: llama2  # Family, which settles this section's auto keys: default, llama2, mistral, mixtral, gemma, gemma2, gpt2, gpt3, gpt_neox, qwen3, deepseek, qwen2, qwen3_moe, qwen3_next, olmo2, olmo3, phi3, smollm3, glm4_moe, gemma3, gpt_oss or llama4.
 global_parameter_scale: 1  # Power of two that multiplies the parameter count, by doubling the base_* sizes in turn.
 base_emb_dim: 2048  # Width of the residual stream.
 base_num_query_heads: 16  # Query heads.

@@ -446,7 +446,7 @@ ARCHITECTURES = {
         | _gqa(kv_heads=4, head_dim=None)
         | _window(None)
         | _renamed(attention_bias=False, mlp_bias=False),
-        keys={"decoder_block": "llama2", "fold_query_scale": False},
+        keys={"decoder_block": "smollm3"},
         rope_theta=2e6,
         context=32768,
         usual={"use_sliding_window": False, "no_rope_layer_interval": 4},

@@ -179,9 +179,7 @@ def _supported_architecture(fields: Fields) -> Architecture:
 def _plain_keys(fields: Fields, architecture: Architecture) -> Keys:
     """Returns the keys that the architecture's table gives, with a value for each field that is null."""
     keys = {key: fields.get(field, usual) for field, (key, usual) in architecture.fields.items()} | architecture.keys
-    if fields["model_type"] == "gpt2" and fields.get("embd_pdrop", keys.get("dropout_rate")) != keys.get(
-        "dropout_rate"
-    ):
+    if fields.get("embd_pdrop", keys.get("dropout_rate")) != keys.get("dropout_rate"):
         console.warn_once(f"embd_pdrop is not kept: training drops embeddings at dropout_rate={keys['dropout_rate']}.")
     for field, (key, _) in architecture.fields.items():
         _require(isinstance(keys[key], int | float | None), fields, field)
@@ -191,6 +189,9 @@ def _plain_keys(fields: Fields, architecture: Architecture) -> Keys:
         )
         if is_needed_size:
             _require(keys[key], fields, field)
+
+    if "mlp_activations_limit" in keys:  # They have no value that switches it off.
+        _require((keys["mlp_activations_limit"] or 0) > 0, fields, "swiglu_limit")
 
     width = keys["base_emb_dim"]
     heads = keys["base_num_query_heads"]

@@ -46,7 +46,7 @@ _SCALINGS = {
     },
 }
 # The blocks whose imported weights keep their order under YaRN. The others get neighbouring channels paired.
-_YARN_BY_HALVES = ("qwen2", "qwen3_moe", "qwen3_next", "olmo2", "olmo3", "glm4_moe", "gemma3", "gpt_oss")
+_YARN_BY_HALVES = ("qwen2", "qwen3_moe", "qwen3_next", "olmo2", "olmo3", "smollm3", "glm4_moe", "gemma3", "gpt_oss")
 # The fields that any rope_type may have.
 _COMMON_FIELDS = {
     "type",

@@ -14,9 +14,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
 from MaxText.kernels.matmul import Matmul
+
+_INVERSE = "delta_rule_inverse"
+_exact_product = functools.partial(jnp.matmul, precision="highest")
 
 
 class Tokens(NamedTuple):
@@ -43,7 +48,7 @@ def in_chunks(tokens: Tokens, starts: jax.Array, chunk: int, matmul: Matmul) -> 
     """Returns the outputs [batch, length, heads, value_dim] and the last state.
 
     The state is 0 at first, and again at each token that `starts` [batch, length] marks. The backward pass keeps the
-    state before each chunk, and computes the rest of the chunk again.
+    state before each chunk and the inverse of its system, and computes the rest again.
     """
     batch, length, heads, value_dim = tokens.value.shape
     key_heads, key_dim = tokens.key.shape[2:]
@@ -54,7 +59,8 @@ def in_chunks(tokens: Tokens, starts: jax.Array, chunk: int, matmul: Matmul) -> 
         x = jnp.pad(x, [(0, 0), (0, -length % chunk)] + [(0, 0)] * (x.ndim - 2))
         return x.reshape(batch, -1, chunk, *x.shape[2:]).swapaxes(0, 1)
 
-    step = jax.checkpoint(functools.partial(_one_chunk, matmul), prevent_cse=False)
+    policy = jax.checkpoint_policies.save_only_these_names(_INVERSE)
+    step = jax.checkpoint(functools.partial(_one_chunk, matmul), policy=policy, prevent_cse=False)
     empty = jnp.zeros((batch, key_heads, heads // key_heads, key_dim, value_dim), jnp.float32)
     state, outputs = lax.scan(step, empty, jax.tree.map(cut, (tokens, starts)))
     outputs = outputs.swapaxes(0, 1).reshape(batch, -1, heads, value_dim)
@@ -108,20 +114,31 @@ def _decays(log_decay: jax.Array, starts: jax.Array) -> tuple[jax.Array, jax.Arr
 
 @jax.custom_vjp
 def _inverse_of_unit_lower(matrix: jax.Array) -> jax.Array:
-    """Returns the inverse of I + strictly_lower(matrix), by substitution. A power series would cancel badly."""
-    identity = jnp.broadcast_to(jnp.eye(matrix.shape[-1], dtype=matrix.dtype), matrix.shape)
-    return lax.linalg.triangular_solve(matrix, identity, left_side=True, lower=True, unit_diagonal=True)
+    """Returns the inverse of I + strictly_lower(matrix), by products alone. A power series would cancel badly.
+
+    If T inverts the diagonal blocks of some size, and B holds what lies below the first of each two, then T - T B T
+    inverts the blocks of twice that size.
+    """
+    index = np.arange(matrix.shape[-1])
+
+    def between_blocks(size: int) -> jax.Array:
+        block = index // size
+        return jnp.where((block[:, None] == block + 1) & (block % 2 == 0), matrix, 0)
+
+    inverse = jnp.eye(len(index)) - between_blocks(1)
+    for level in range(1, (len(index) - 1).bit_length()):
+        inverse -= _exact_product(_exact_product(inverse, between_blocks(2**level)), inverse)
+    return inverse
 
 
 def _inverse_forward(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
-    inverse = _inverse_of_unit_lower(matrix)
+    inverse = checkpoint_name(_inverse_of_unit_lower(matrix), _INVERSE)
     return inverse, inverse
 
 
 def _inverse_backward(inverse: jax.Array, grad: jax.Array) -> tuple[jax.Array]:
-    """For T = (I + A)^-1, dA = -T' dT T'. That takes two products, and no further solve."""
-    product = functools.partial(jnp.matmul, precision="highest")
-    return (-jnp.tril(product(product(inverse.mT, grad), inverse.mT), -1),)
+    """For T = (I + A)^-1, dA = -T' dT T'."""
+    return (-jnp.tril(_exact_product(_exact_product(inverse.mT, grad), inverse.mT), -1),)
 
 
 _inverse_of_unit_lower.defvjp(_inverse_forward, _inverse_backward)

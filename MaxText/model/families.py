@@ -94,6 +94,7 @@ FAMILIES = {
     "olmo2": Family(_OLMO),
     "olmo3": Family(_OLMO, attention_pattern=_local_then_global(3)),
     "phi3": Family(_UNFOLDED),
+    "smollm3": Family(_UNFOLDED),
     "deepseek": Family(fine_experts=True, shares_experts=True, stored_names=_DEEPSEEK_NAMES),
     "glm4_moe": Family(
         _UNFOLDED | {"attention_output_bias": False},

@@ -16,7 +16,6 @@ ROPE_KEYS = frozenset(PositionKeys.model_fields) - {
     "use_untrainable_positional_embedding",
     "trainable_position_size",
     "use_rope",
-    "rope_interleave",
 }
 BATCH_SIZE_KEYS = frozenset({"global_batch_size", "per_device_batch_size", "gradient_accumulation_steps"})
 _CHANGEABLE = {"data_mixture", "data_mixture_unit", "remat_policy", *BatchKeys.model_fields, *ROPE_KEYS}

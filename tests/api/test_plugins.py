@@ -126,7 +126,11 @@ def test_the_data_commands_see_a_plug_ins_dataset(tmp_path, monkeypatch):
         ([], {"plugins": ["json"]}, "has no function register(plugin)"),
         (["1 / 0"], {}, "ZeroDivisionError: division by zero ("),
         (["plugin.set_dataset(list)"] * 2, {}, "The dataset is set by both the plug-in mine and"),
-        (["pass"], {"token_mixers": ["mamba"]}, "token_mixers names mamba, but the mixers are: attention."),
+        (
+            ["pass"],
+            {"token_mixers": ["mamba"]},
+            "token_mixers names mamba, but the mixers are: attention, gated_delta_net.",
+        ),
         (["plugin.add_mixer('m', lambda *_: 1)"], {"token_mixers": ["m"]}, "subclass of api.Mixer"),
     ],
 )

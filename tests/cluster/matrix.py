@@ -35,6 +35,7 @@ AXES = [
 MOST_AXES = 3  # Each takes two of a slice's eight devices. `data` takes the rest.
 TARGETS = {"tpu": ["v5e-8", "v5p-16", "v6e-8", "tpu7x-8"], "gpu": ["h100-8", "b200-8"]}
 _MOE = {"decoder_block": "mixtral", "num_experts": 4, "num_experts_per_tok": 2}
+_EXPERT_PARTS = {"routed_mlp_bias": True, "base_shared_mlp_dim": 256, "shared_expert_gate": True}
 _SETS = [{"name": "set", "files": "unread"}]
 _MLA = {"attention_type": "mla", "q_lora_rank": 128, "kv_lora_rank": 128}
 
@@ -58,7 +59,20 @@ FEATURES = {
         "reference": _MOE | {"sparse_matmul": False},
     },
     "experts_on_fsdp": switch(shard_exp_on_fsdp=True),
-    "mixer": {"global": {}, "window": {"attention_type": "local_sliding", "sliding_window_size": 64}, "mla": _MLA},
+    "expert_parts": switch(**_EXPERT_PARTS),
+    "mixer": {
+        "global": {},
+        "window": {"attention_type": "local_sliding", "sliding_window_size": 64},
+        "mla": _MLA,
+        "chunk": {
+            "attention_type": "chunk",
+            "chunk_attn_window_size": 64,
+            "use_qk_norm": True,
+            "qk_norm_type": "all_heads",
+        },
+        "delta_net": {"token_mixers": ["gated_delta_net"], "gdn_num_key_heads": 4, "gdn_num_value_heads": 8},
+    },
+    "sinks": switch(attention_sink=True, attention_output_gate=True),
     "kernel": {"flash": {}, "blockwise": {"attention": "blockwise"}, "tokamax": {"attention": "tokamax"}},
     "tied": switch(logits_via_embedding=True),
     "iota": switch(use_iota_embed=True),
@@ -80,6 +94,8 @@ EXCLUSIONS = [
     {("dpo", "on"), ("packing", "off")},
     {("experts_on_fsdp", "on"), ("expert", "on")},
     {("experts_on_fsdp", "on"), ("experts", "dense")},
+    {("expert_parts", "on"), ("experts", "dense")},
+    {("sinks", "on"), ("mixer", "delta_net")},
     # Without a GPU, Mosaic compiles for Hopper alone.
     {("target", "b200-8"), ("kernel", "tokamax")},
     {("target", "b200-8"), ("experts", "tokamax")},

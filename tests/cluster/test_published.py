@@ -20,6 +20,9 @@ RECIPE_OF = {
     "mixtral-8x7b-dropless-v6e": "mixtral-8x7b-dropless-v6e-256",
     "mixtral-8x7b-dropped-v6e": "mixtral-8x7b-dropped-v6e-256",
     "deepseek3-671b-tpu7x": "deepseek3-671b-tpu7x-256",
+    "gemma3-12b-32k-v6e": "gemma3-12b-32k-v6e-256",
+    "gpt-oss-120b-tpu7x": "gpt-oss-120b-tpu7x-128",
+    "qwen3-235b-tpu7x": "qwen3-235b-a22b-tpu7x-512",
 }
 FOR_BENCHMARKS = {
     "dataset_type",

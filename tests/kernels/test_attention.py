@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from MaxText.kernels.attention import AttentionKernel, blockwise, dot_product
-from MaxText.kernels.attention.options import AttentionOptions
+from MaxText.kernels.attention.options import AttentionOptions, chunk_segments
 from MaxText.kernels.attention.sequence import SequenceSplit
 from MaxText.kernels.matmul import Matmul
 from MaxText.parallel.mesh import build_layout
@@ -103,6 +103,52 @@ def test_a_split_sequence_equals_the_whole(name, length, window):
     inputs = *operands(length), AttentionOptions(FLOAT32, window=window)
     split = kernel(name, 4, ici_sequence_parallelism=4)
     kit.assert_close(output_and_gradients(split, *inputs), output_and_gradients(dot_product.attend, *inputs))
+
+
+SINKS = np.array([-1, 0.5, 2, 0], np.float32)
+
+
+def test_sinks_and_chunks_follow_the_formula():
+    query, key, value, segments = operands(12)
+    positions = kit.packed_batch(2, 12).positions
+    options = AttentionOptions(FLOAT32, window=3, chunked=True)
+    attend = jax.jit(
+        lambda *qkv: dot_product.attend(*qkv, chunk_segments(segments, positions, options), options, None, SINKS)
+    )
+    mixed = np.asarray(attend(query, key, value))
+    for row, index, head in np.ndindex(2, 12, 4):
+        seen = slice(index - positions[row, index] % 3, index + 1)
+        weights = np.exp(key[row, seen, head // 2] @ query[row, index, head])
+        expected = weights @ value[row, seen, head // 2] / (weights.sum() + np.exp(SINKS[head]))
+        np.testing.assert_allclose(mixed[row, index, head], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "mesh", "tolerance"),
+    [
+        ("blockwise", {}, 1e-5),
+        pytest.param("splash", {}, 1e-5, marks=pytest.mark.slow),
+        pytest.param("sage", {}, 0.02, marks=pytest.mark.exhaustive),
+        pytest.param(
+            "splash", {"ici_sequence_parallelism": 2, "ici_tensor_parallelism": 2}, 1e-5, marks=pytest.mark.exhaustive
+        ),
+    ],
+    ids=str,
+)
+def test_sinks_and_chunks_in_the_fast_kernels_equal_the_reference(name, mesh, tolerance):
+    query, key, value, segments = operands(256)
+    options = AttentionOptions(FLOAT32, window=40, chunked=True)
+    positions = kit.packed_batch(2, 256).positions
+
+    def output_and_all_gradients(attend):
+        def run(query, key, value, sinks):
+            mixed = attend(query, key, value, chunk_segments(segments, positions, options), options, None, sinks)
+            return jnp.sin(mixed).sum(), mixed
+
+        return jax.jit(jax.grad(run, (0, 1, 2, 3), has_aux=True))(query, key + 0.5, value, SINKS)
+
+    fast = kernel(name, 8 if mesh else 1, **mesh)
+    kit.assert_close(output_and_all_gradients(fast), output_and_all_gradients(dot_product.attend), tolerance)
 
 
 def test_a_split_sequence_gives_each_device_the_same_work():

@@ -72,7 +72,7 @@ def test_a_tied_head_is_the_transposed_embedding(normalized):
 @pytest.mark.parametrize(("scale", "sizes"), [(2, (32, 8, 96, 2)), (4, (64, 8, 96, 2)), (8, (64, 8, 96, 4))])
 def test_global_parameter_scale(scale, sizes):
     spec = kit.job(global_parameter_scale=scale).model.spec
-    assert (spec.embed, spec.blocks[0].attention.heads, spec.blocks[0].mlp.hidden, len(spec.blocks)) == sizes
+    assert (spec.embed, spec.blocks[0].mixer.heads, spec.blocks[0].mlp.hidden, len(spec.blocks)) == sizes
 
 
 def test_llama2_7b_has_the_published_size_and_flops():

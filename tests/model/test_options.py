@@ -115,6 +115,28 @@ CHANGES = [
     (MOE | {"decoder_block": "deepseek"}, {"base_moe_mlp_dim": 8, "shared_experts": 2}),
     (MOE | {"routed_bias": True}, {"routed_bias_update_rate": 0.1}),
     (MOE | {"n_routing_groups": 4, "topk_routing_group": 2}, {"n_routing_groups": 2, "topk_routing_group": 1}),
+    ({}, {"mlp_activations_limit": 2, "norm_position": "post", "scale_embeddings": True, "query_pre_attn_scalar": 3}),
+    ({}, {"attention_sink": True, "attention_output_gate": True, "attention_output_bias": True}),
+    ({}, {"nope_layer_interval": 2, "nope_layers": [0]}),
+    ({"use_qk_norm": True}, {"qk_norm_type": "weightless"}),
+    ({"use_rope": False}, {"temperature_tuning": True}),
+    (
+        {"use_rope": False, "temperature_tuning": True},
+        {"temperature_tuning_scale": 1, "temperature_tuning_interval": 4},
+    ),
+    (GEMMA2, {"attention_pattern": ["global", "local_sliding"], "local_rope_max_timescale": 50}),
+    ({"attention_type": "chunk", "chunk_attn_window_size": 4}, {"chunk_attn_window_size": 8}),
+    ({"decoder_block": "qwen3_next"}, {"inhomogeneous_layer_cycle_interval": 2, "gdn_num_key_heads": 2}),
+    ({"decoder_block": "qwen3_next"}, {"gdn_num_value_heads": 16, "gdn_key_head_dim": 2, "gdn_value_head_dim": 2}),
+    ({"decoder_block": "qwen3_next"}, {"gdn_conv_kernel_dim": 2, "gdn_chunk_size": 2}),
+    ({"rope_type": "yarn"}, {"rope_truncate": False, "rope_interleave": False}),
+    (
+        {"rope_type": "longrope", "longrope_short_factor": [1] * 4, "longrope_long_factor": [1] * 4},
+        {"longrope_short_factor": [2] * 4, "longrope_long_factor": [2] * 4},
+    ),
+    (MOE, {"interleave_moe_layer_step": 2, "mlp_only_layers": [1], "base_shared_mlp_dim": 8}),
+    (MOE, {"routed_mlp_bias": True, "routed_weight_on_input": True, "router_logit_bias": True}),
+    (MOE | {"decoder_block": "deepseek"}, {"shared_expert_gate": True}),
 ]
 
 
@@ -250,6 +272,10 @@ def test_cached_decoding_equals_the_whole_pass(keys):
         ("gemma2-9b", 9_241_705_984),
         ("llama3.1-405b", 405_853_388_800),
         ("deepseek2-16b", 15_706_484_224),
+        ("qwen2.5-7b", 7_615_616_512),
+        ("qwen3-235b-a22b", 235_093_634_560),
+        ("gemma3-27b", 27_009_346_304),
+        ("gpt-oss-120b", 116_829_156_672),
     ],
 )
 def test_published_parameter_counts(name, count):

@@ -5,15 +5,16 @@ import math
 import pytest
 
 from MaxText.checkpoint.trees import flat
-from MaxText.model.pattern import repeat_pattern
+from MaxText.model.pattern import group_layers
 from tests import kit
 
 
 @pytest.mark.parametrize("layers", [range(0), range(2), range(6), range(7), range(1, 9), range(5, 6)], ids=str)
 def test_a_pattern_gives_each_layer_its_block_in_at_most_two_groups(layers):
-    groups = repeat_pattern("layers", [("_0", "a"), ("_1", "b"), ("_2", "c")], layers)
+    groups = group_layers("layers", "abc" * 3, layers, str, fixed_suffixes=["_0", "_1", "_2"])
     blocks = [block for group in groups for _, block in group.pattern * group.repeats]
     assert blocks == ["abc"[layer % 3] for layer in layers]
+    assert all(suffix == f"_{'abc'.index(block)}" for group in groups for suffix, block in group.pattern)
     assert len({group.name for group in groups}) == len(groups) <= 2
 
 

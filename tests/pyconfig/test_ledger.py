@@ -37,10 +37,20 @@ OBSERVER_OF_KEY = {
 }
 EXPERTS = {"decoder_block": "deepseek", "num_experts": 4, "num_experts_per_tok": 2, "base_moe_mlp_dim": 16}
 LATENT = {"attention_type": "mla", "kv_lora_rank": 8, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8}
+DELTA_NET = {"gdn_num_key_heads": 1, "gdn_num_value_heads": 2, "gdn_key_head_dim": 8, "gdn_chunk_size": 4}
 # Keys that are set on both sides, so that a key is seen at work and not only in a note. The first match counts.
 CONTEXTS = {
     "llama3_rope_.*": {"rope_type": "llama3.1", "llama3_rope_original_seq_len": 128},
     "original_seq_len|rope_theta|rope_factor|beta_.*|mscale": {"rope_type": "yarn", "head_dim": 32},
+    "rope_truncate|rope_interleave": {"rope_type": "yarn", "head_dim": 32},
+    "longrope_.*": {"rope_type": "longrope", "longrope_short_factor": [1] * 4, "longrope_long_factor": [2] * 4},
+    "local_rope_max_timescale|attention_pattern": {"attention_type": "local_sliding", "sliding_window_size": 4},
+    "chunk_attn_window_size": {"attention_type": "chunk", "chunk_attn_window_size": 4},
+    "temperature_tuning.*": {"nope_layer_interval": 1, "temperature_tuning": True},
+    "qk_norm_type": {"use_qk_norm": True},
+    "gdn_.*": DELTA_NET | {"token_mixers": ["gated_delta_net"]},
+    "inhomogeneous_layer_cycle_interval": DELTA_NET | {"decoder_block": "qwen3_next"},
+    "interleave_moe.*|mlp_only_layers|base_shared_mlp_dim|shared_expert_gate|router_logit_bias": EXPERTS,
     "q_lora_rank|kv_lora_rank|qk_.*_head_dim|v_head_dim": LATENT,
     "routed_bias_update_rate": EXPERTS | {"routed_bias": True},
     "num_experts_per_tok|sparse_matmul|capacity_factor|use_random_routing|load_balance.*|base_moe.*": EXPERTS,
@@ -66,6 +76,11 @@ CONTEXTS = {
 # Where `other_value` would not know what to take.
 VALUES = {
     "mlp_activations": ["gelu"],
+    "attention_pattern": ["local_sliding", "global"],
+    "nope_layers": [1],
+    "mlp_only_layers": [1],
+    "longrope_short_factor": [3] * 4,
+    "longrope_long_factor": [3] * 4,
     "mesh_axes": list(reversed(kit.config().mesh.mesh_axes)),
     "data_sharding": [["data"]],
     "logical_axis_rules": [],

@@ -74,8 +74,8 @@ class GatedDeltaNet(Mixer):
         values = spec.value_heads * spec.value_dim
         weights = embed * (spec.convolved_channels + 2 * values + 2 * spec.value_heads)
         flops = 6 * (3 * values * spec.key_dim + spec.convolution * spec.convolved_channels)
-        states = 2 * values * spec.key_dim // spec.chunk  # They are float32.
-        return MixerCost(weights, flops, activations=3 * spec.convolved_channels + 4 * values + states)
+        kept_by_kernel = 2 * (values * spec.key_dim // spec.chunk + spec.value_heads * spec.chunk)  # In float32.
+        return MixerCost(weights, flops, activations=3 * spec.convolved_channels + 4 * values + kept_by_kernel)
 
     def __call__(self, x: jax.Array, context: Context, cache: LayerCache | None) -> tuple[jax.Array, LayerCache | None]:
         def projected(dense: Dense, name: str) -> jax.Array:

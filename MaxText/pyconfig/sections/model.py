@@ -34,7 +34,8 @@ class ModelKeys(Section):
 
     decoder_block: Literal[
         "default", "llama2", "mistral", "mixtral", "gemma", "gemma2", "gpt2", "gpt3", "gpt_neox", "qwen3", "deepseek",
-        "qwen2", "qwen3_moe", "qwen3_next", "olmo2", "olmo3", "phi3", "glm4_moe", "gemma3", "gpt_oss", "llama4",
+        "qwen2", "qwen3_moe", "qwen3_next", "olmo2", "olmo3", "phi3", "smollm3", "glm4_moe", "gemma3", "gpt_oss",
+        "llama4",
     ]  # fmt: skip
     global_parameter_scale: Positive
     base_emb_dim: Positive
@@ -140,8 +141,8 @@ class PositionKeys(Section):
     longrope_long_factor: tuple[PositiveFloat, ...]
 
     def check(self) -> None:
-        if self.llama3_rope_high_freq_factor <= self.llama3_rope_low_freq_factor:
-            raise Refusal("llama3_rope_high_freq_factor should be above llama3_rope_low_freq_factor.")
+        if self.llama3_rope_high_freq_factor < self.llama3_rope_low_freq_factor:
+            raise Refusal("llama3_rope_high_freq_factor should not be below llama3_rope_low_freq_factor.")
         if self.rope_type == "yarn" and self.rope_theta <= 1:
             raise Refusal(f"rope_type=yarn takes its base from rope_theta={self.rope_theta}. Set it above 1.")
         if self.rope_type == "longrope" and self.original_seq_len == 1:

@@ -1,0 +1,19 @@
+decoder_block: gpt_oss
+base_num_decoder_layers: 24
+base_emb_dim: 2880
+base_num_query_heads: 64
+base_num_kv_heads: 8
+head_dim: 64
+vocab_size: 201_088
+sliding_window_size: 128
+attention_sink: true
+rope_type: yarn
+rope_theta: 150_000
+rope_factor: 32
+rope_truncate: false
+rope_interleave: false
+mlp_activations: [quick_gelu, linear_plus_one]
+mlp_activations_limit: 7.0
+num_experts: 32
+num_experts_per_tok: 4
+base_moe_mlp_dim: 2880

@@ -1,0 +1,10 @@
+decoder_block: olmo2
+base_num_decoder_layers: 32
+base_emb_dim: 4096
+base_num_query_heads: 32
+base_num_kv_heads: 32
+base_mlp_dim: 11008
+head_dim: 128
+vocab_size: 100_352
+normalization_layer_epsilon: 1.0e-6
+rope_max_timescale: 500_000

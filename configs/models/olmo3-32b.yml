@@ -1,0 +1,6 @@
+base_config: olmo3-7b.yml
+base_num_decoder_layers: 64
+base_emb_dim: 5120
+base_num_query_heads: 40
+base_num_kv_heads: 8
+base_mlp_dim: 27648

@@ -1,0 +1,9 @@
+decoder_block: phi3
+base_num_decoder_layers: 40
+base_emb_dim: 5120
+base_num_query_heads: 40
+base_num_kv_heads: 10
+base_mlp_dim: 17920
+head_dim: 128
+vocab_size: 100_352
+rope_max_timescale: 250_000

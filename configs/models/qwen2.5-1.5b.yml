@@ -1,0 +1,9 @@
+base_config: qwen2.5-7b.yml
+base_num_decoder_layers: 28
+base_emb_dim: 1536
+base_num_query_heads: 12
+base_num_kv_heads: 2
+base_mlp_dim: 8960
+vocab_size: 151_936
+logits_via_embedding: true
+normalize_embedding_logits: false

@@ -1,0 +1,7 @@
+# The norms' epsilon is that of the instruction-tuned model.
+base_config: qwen2.5-7b.yml
+base_num_decoder_layers: 48
+base_emb_dim: 5120
+base_num_query_heads: 40
+base_num_kv_heads: 8
+base_mlp_dim: 13824

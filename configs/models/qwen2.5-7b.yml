@@ -1,0 +1,10 @@
+decoder_block: qwen2
+base_num_decoder_layers: 28
+base_emb_dim: 3584
+base_num_query_heads: 28
+base_num_kv_heads: 4
+base_mlp_dim: 18944
+head_dim: 128
+vocab_size: 152_064
+normalization_layer_epsilon: 1.0e-6
+rope_max_timescale: 1_000_000

@@ -1,0 +1,13 @@
+decoder_block: smollm3
+base_num_decoder_layers: 36
+base_emb_dim: 2048
+base_num_query_heads: 16
+base_num_kv_heads: 4
+base_mlp_dim: 11008
+head_dim: 128
+vocab_size: 128_256
+normalization_layer_epsilon: 1.0e-6
+rope_max_timescale: 5_000_000
+nope_layer_interval: 4
+logits_via_embedding: true
+normalize_embedding_logits: false

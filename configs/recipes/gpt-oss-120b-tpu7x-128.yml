@@ -1,0 +1,55 @@
+# The settings of Google's published MaxText job. It has not been compiled for this hardware: run train_compile first.
+model_name: gpt-oss-120b
+compile_topology: tpu7x-128
+per_device_batch_size: 10.0
+max_target_length: 8192
+shard_exp_on_fsdp: true
+remat_policy: custom
+decoder_layer_input: offload
+mlpwo: offload
+sa_block_q: 1024
+sa_block_kv: 1024
+sa_block_kv_compute: 1024
+sa_block_q_dkv: 2048
+sa_block_kv_dkv: 2048
+sa_block_kv_dkv_compute: 2048
+sa_block_q_dq: 2048
+sa_block_kv_dq: 2048
+sa_use_fused_bwd_kernel: true
+sa_q_layout: SEQ_MINOR
+sa_k_layout: SEQ_MINOR
+sa_v_layout: SEQ_MINOR
+attention: flash
+ici_fsdp_parallelism: 64
+ici_data_parallelism: 2
+compiler_flags:
+  - --xla_tpu_scoped_vmem_limit_kib=65536
+  - --xla_tpu_impure_enable_packed_bf16_math_ops=true
+  - --xla_tpu_enable_sparse_core_reduce_scatter_v2=true
+  - --xla_tpu_enable_sparse_core_collective_offload_all_gather=true
+  - --xla_tpu_enable_sparse_core_collective_offload_2d_all_gather=true
+  - --xla_tpu_enable_all_gather_offload_tracing=true
+  - --xla_tpu_use_tc_device_shape_on_sc=True
+  - --xla_sc_disable_megacore_partitioning=True
+  - --xla_tpu_enable_async_collective_fusion_fuse_all_gather=false
+  - --xla_enable_async_all_gather=true
+  - --xla_tpu_prefer_async_allgather_to_allreduce=true
+  - --xla_tpu_enable_sparse_core_collective_offload_all_reduce=true
+  - --xla_tpu_enable_sparse_core_collective_offload_reduce_scatter=true
+  - --xla_tpu_enable_sparse_core_collective_offload_3d_all_gather=true
+  - --xla_tpu_use_single_sparse_core_for_all_gather_offload=true
+  - --xla_tpu_enable_concurrent_sparse_core_offloading=true
+  - --xla_max_concurrent_async_all_gathers=2
+  - --xla_max_concurrent_async_reduce_scatters=2
+  - --xla_tpu_aggressive_opt_barrier_removal=true
+  - --xla_tpu_enable_offloading_gather_to_sparsecore=true
+  - --xla_tpu_sparse_core_all_gather_latency_multiplier=1
+  - --xla_tpu_sparse_core_reduce_scatter_latency_multiplier=3
+  - --xla_tpu_enable_sparse_core_collective_aggregator=true
+  - --xla_tpu_enable_latency_hiding_layer_scheduler=true
+  - --xla_tpu_scheduler_percent_shared_memory_limit=150
+  - --xla_tpu_enable_layer_scheduler_for_dependent_collectives=true
+  - --xla_tpu_enable_sparse_core_collective_offload_nd_reduce_scatter=true
+  - --xla_tpu_pcie_bandwidth_multiplier=0.03
+  - --xla_tpu_enable_multi_compute_overlap_in_layer_scheduler=true
+checkpoint_period_seconds: 1800

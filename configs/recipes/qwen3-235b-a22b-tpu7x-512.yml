@@ -1,0 +1,35 @@
+# The settings of Google's published MaxText job. It has not been compiled for this hardware: run train_compile first.
+model_name: qwen3-235b-a22b
+compile_topology: tpu7x-512
+per_device_batch_size: 16.0
+max_target_length: 4096
+remat_policy: custom
+decoder_layer_input: offload
+megablox: false
+sa_use_fused_bwd_kernel: true
+attention: flash
+sa_block_q: 1024
+sa_block_kv: 1024
+sa_block_q_dkv: 2048
+sa_block_kv_dkv: 2048
+sa_block_kv_dkv_compute: 1024
+sa_block_q_dq: 1024
+sa_block_kv_dq: 1024
+sa_k_layout: SEQ_MINOR
+compiler_flags:
+  - --xla_tpu_scoped_vmem_limit_kib=61440
+  - --xla_tpu_enable_sparse_core_collective_offload_all_gather=true
+  - --xla_tpu_enable_sparse_core_collective_offload_all_reduce=true
+  - --xla_tpu_use_single_sparse_core_for_all_gather_offload=true
+  - --xla_tpu_enable_all_experimental_scheduler_features=true
+  - --xla_tpu_enable_scheduler_memory_pressure_tracking=true
+  - --xla_tpu_host_transfer_overlap_limit=24
+  - --xla_tpu_aggressive_opt_barrier_removal=ENABLED
+  - --xla_lhs_prioritize_async_depth_over_stall=ENABLED
+  - --xla_tpu_enable_ag_backward_pipelining=true
+  - --xla_should_allow_loop_variant_parameter_in_chain=ENABLED
+  - --xla_should_add_loop_invariant_op_in_chain=ENABLED
+  - --xla_max_concurrent_host_send_recv=100
+  - --xla_tpu_scheduler_percent_shared_memory_limit=100
+  - --xla_latency_hiding_scheduler_rerun=2
+checkpoint_period_seconds: 1800
