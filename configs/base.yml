@@ -61,7 +61,7 @@ scale_embeddings: auto  # Multiply the embeddings by the square root of the widt
 zero_centered_gamma: auto  # Norms scale by 1 + gamma, and gamma starts at 0.
 parallel_residual: auto  # Attention and the feed-forward layer both read the block's input.
 fold_query_scale: auto  # Keep 1/sqrt(head_dim) in the query weights, as MaxText does, instead of applying it at run time.
-query_pre_attn_scalar: 0.0  # When positive, scores are divided by the square root of this, and not of the head's size.
+query_pre_attn_scalar: 0  # When positive, scores are divided by the square root of this, and not of the head's size.
 init_method_std: 0.0  # When positive, NeMo's initialisation: this deviation, over sqrt(2 * layers) for a branch's last matrix.
 dropout_rate: 0.0  # Dropout on the embeddings and on each residual branch.
 attention_dropout_rate: 0.0  # Dropout on the attention weights.

@@ -181,7 +181,9 @@ def test_twenty_adamw_steps_follow_pytorch(name, tmp_path):
     """Unlike Llama's, this loop needs no correction: these families keep each weight in PyTorch's units."""
     import torch
 
-    theirs = random_model(name, tmp_path).train()
+    # With a smaller epsilon, DeltaNet's output norm turns a small q . k into its sign. On random weights, PyTorch
+    # then cannot follow even itself from a start that differs by 1e-7.
+    theirs = random_model(name, tmp_path, **{"rms_norm_eps": 1e-3} if name == "qwen3_next" else {}).train()
     optimizer = torch.optim.AdamW(theirs.parameters(), 2e-3, (0.9, 0.95), 1e-8, 0.1)
     keys = {"learning_rate": 2e-3, "warmup_steps_fraction": 0, "cosine_learning_rate_final_fraction": 1, "steps": 20}
     keys |= {"load_parameters_path": str(tmp_path), "dtype": "float32", "max_target_length": 32, "scan_layers": True}
@@ -218,7 +220,9 @@ def test_generation_goes_on_past_longropes_short_length(round_trip):
     for generation in generations:
         for count, token in enumerate(generation.tokens):
             logits = their_logits(theirs, np.array([generation.prompt + generation.tokens[:count]]))[0, -1]
-            assert generation.logprobs[count].logprob == pytest.approx(jax.nn.log_softmax(logits)[token], abs=1e-4)
+            assert generation.logprobs[count].logprob == pytest.approx(
+                float(jax.nn.log_softmax(logits)[token]), abs=1e-4
+            )
 
 
 @pytest.mark.parametrize("kind", ["gemma3", pytest.param("llama4", marks=pytest.mark.exhaustive)])
@@ -287,7 +291,8 @@ def test_older_spellings_survive_a_longer_context(name, tmp_path):
     random_model(name, tmp_path / "old")
     path = tmp_path / "old" / "config.json"
     fields = json.loads(path.read_text()) | {"rope_parameters": None} | OLDER_SPELLINGS[name]
-    path.write_text(json.dumps({field: value for field, value in fields.items() if value is not None}))
+    kept = {field: value for field, value in fields.items() if value is not None or field == "pad_token_id"}
+    path.write_text(json.dumps(kept))
     exported = export(tmp_path / "old", tmp_path / "new", max_target_length=4096)
     expected = their_logits(their_model(tmp_path / "old"))
     kit.assert_close(our_logits(*our_model(tmp_path / "old")), expected, 1e-4)

@@ -66,7 +66,11 @@ def test_a_kept_context_is_not_computed_again(policy, runs, devices):
 
 @pytest.mark.parametrize(
     ("keys", "reason"),
-    [({"attn_logits_soft_cap": 30.0}, "has no soft cap"), ({"head_dim": 12}, "a multiple of 8")],
+    [
+        ({"attn_logits_soft_cap": 30.0}, "has no soft cap"),
+        ({"head_dim": 12}, "a multiple of 8"),
+        ({"attention_sink": True}, "has no sinks"),
+    ],
     ids=str,
 )
 def test_what_cudnn_cannot_do_is_not_given_to_it(keys, reason, capsys):

@@ -147,7 +147,9 @@ def test_generations_that_share_the_slots_equal_the_forward_pass(name):
         for count, token in enumerate(generation.tokens):
             length = len(generation.prompt) + count
             logits = forward(params, tokens, Context(positions, (positions < length).astype(np.int32)))[0, length - 1]
-            assert generation.logprobs[count].logprob == pytest.approx(jax.nn.log_softmax(logits)[token], abs=1e-4)
+            assert generation.logprobs[count].logprob == pytest.approx(
+                float(jax.nn.log_softmax(logits)[token]), abs=1e-4
+            )
 
 
 @EXHAUSTIVE

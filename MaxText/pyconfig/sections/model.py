@@ -55,7 +55,7 @@ class ModelKeys(Section):
     zero_centered_gamma: AutoBool
     parallel_residual: AutoBool
     fold_query_scale: AutoBool
-    query_pre_attn_scalar: NonNegative
+    query_pre_attn_scalar: Count
     init_method_std: NonNegative
     dropout_rate: Rate
     attention_dropout_rate: Rate
