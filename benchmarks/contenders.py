@@ -70,8 +70,8 @@ def torch_python() -> str | Path:
     )
 
 
-def pytorch(shape: str, steps: int, *texts: Path) -> Command:
-    return program(torch_python(), HERE / "torch_peer.py", shape, steps, *texts)
+def pytorch(shape: str, steps: int, *arguments: Path | str) -> Command:
+    return program(torch_python(), HERE / "torch_peer.py", shape, steps, *arguments)
 
 
 def _arguments(keys: dict[str, Any]) -> list[str]:

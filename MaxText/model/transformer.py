@@ -53,7 +53,7 @@ class Transformer:
             decoder["logits_dense"] = {"kernel": _head_weight(spec)}
         if spec.learned_positions:
             decoder["position_embedder"] = {"embedding": _embedding_weight(spec, spec.learned_positions)}
-        token_embedder = {"embedding": _embedding_weight(spec, spec.padded_vocab_size)}
+        token_embedder = {"embedding": _embedding_weight(spec, spec.padded_vocab_size, 1 / spec.embedding_scale)}
         self.weights: Tree = {"token_embedder": token_embedder, "decoder": decoder}
         if spec.mtp_depths:
             self._depth = Blueprint(Depth(spec, execution))
@@ -130,6 +130,8 @@ class Transformer:
         x = self._look_up(params["token_embedder"]["embedding"], inputs)
         if self.execution.padding_idx >= 0:
             x = jnp.where((inputs == self.execution.padding_idx)[..., None], jax.lax.stop_gradient(x), x)
+        if spec.embedding_scale != 1:
+            x *= spec.embedding_scale
         if spec.sinusoidal_positions:
             x += sinusoids(context.positions, spec.embed).astype(x.dtype)
         if spec.learned_positions:
@@ -163,8 +165,8 @@ def _named(tree: Tree, names: Collection[str]) -> Tree:
     return traverse_util.unflatten_dict({name: leaves[name] for name in names}, sep="/")
 
 
-def _embedding_weight(spec: ModelSpec, entries: int) -> WeightSpec:
-    init = spec.init(Init("normal", 1.0))
+def _embedding_weight(spec: ModelSpec, entries: int, std: float = 1.0) -> WeightSpec:
+    init = spec.init(Init("normal", std))
     return WeightSpec((entries, spec.embed), ("vocab", "embed"), init, "embedding", input_axes=(0,))
 
 
