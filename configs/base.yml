@@ -62,6 +62,7 @@ zero_centered_gamma: auto  # Norms scale by 1 + gamma, and gamma starts at 0.
 parallel_residual: auto  # Attention and the feed-forward layer both read the block's input.
 fold_query_scale: auto  # Keep 1/sqrt(head_dim) in the query weights, as MaxText does, instead of applying it at run time.
 query_pre_attn_scalar: 0  # When positive, scores are divided by the square root of this, and not of the head's size.
+zero_init_output_projections: false  # The last matrix of each mixer and each MLP starts at zero, so a new block passes its input on.
 init_method_std: 0.0  # When positive, NeMo's initialisation: this deviation, over sqrt(2 * layers) for a branch's last matrix.
 dropout_rate: 0.0  # Dropout on the embeddings and on each residual branch.
 attention_dropout_rate: 0.0  # Dropout on the attention weights.
@@ -216,7 +217,7 @@ out_proj: remat  # custom: the attention output projection.
 optimizer_memory_host_offload: false  # Keep the optimizer's state in host memory.
 
 ## Optimizer
-opt_type: adamw  # adamw, adam_pax, sgd (no momentum or decay) or muon (AdamW for all but the layers' matrices).
+opt_type: adamw  # adamw, adam_pax, sgd (no momentum or decay) or muon (AdamW for all but the blocks' matrices).
 learning_rate: 3.0e-5  # Peak rate.
 lr_schedule_type: cosine  # After warmup: cosine, linear, constant, or wsd, which stays at the peak and decays at the end.
 cosine_learning_rate_final_fraction: 0.1  # Last rate of the schedule, as a share of the peak.
@@ -234,6 +235,11 @@ adam_eps: 1.0e-8  # Added outside the square root.
 adam_eps_root: 0.0  # Added inside the square root.
 adam_weight_decay: 0.1  # Decoupled weight decay.
 adamw_mask: []  # Regular expressions; weights whose path matches one do not decay.
+param_groups: []  # Entries of {match, learning_rate_scale, weight_decay, b1, b2}. match is a role or a regular expression; the first that fits a weight counts.
+muon_beta: 0.95  # muon: decay of the matrices' momentum.
+muon_weight_decay: null  # muon: the matrices' weight decay. null: adam_weight_decay.
+muon_consistent_rms: 0.2  # muon: the size of an update's entries at rate 1. null: the root of max(1, outputs / inputs) scales it instead.
+muon_include_mtp: true  # muon: also orthogonalise the matrices of multi-token prediction.
 mu_dtype: ""  # Type of the first moment. Empty: weight_dtype.
 grad_dtype: float32  # Or bfloat16: float32 gradients are cast to it before clipping, which saves memory. Micro batches add in float32.
 trainable_parameters_mask: []  # Regular expressions; if any is given, only weights whose path matches one train. The rest have no optimizer state.

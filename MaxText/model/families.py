@@ -158,10 +158,16 @@ def model_spec(
         learned_positions=max(positions.trainable_position_size, 0),
         sinusoidal_positions=positions.use_untrainable_positional_embedding,
         init_std=keys.init_method_std,
+        zero_branch_ends=keys.zero_init_output_projections,
         mtp_depths=keys.mtp_num_layers,
         mtp_weight=keys.mtp_loss_scaling_factor,
         stored_names=tuple(family.stored_names.items()),
     )
+    if spec.zero_branch_ends and any(block.post_attention_norm or block.post_mlp_norm for block in spec.blocks):
+        raise Refusal(
+            "zero_init_output_projections=true, but a norm follows each branch, and its gradient at zero is huge. "
+            "Leave it out."
+        )
     if warns:
         has_pattern = bool(family.attention_pattern)
         traits = FamilyTraits(family.fine_experts, family.shares_experts, has_pattern, family.attention_interval > 0)

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Literal
 
 from MaxText.model.user_mixer import Mixer
-from MaxText.model.weights import Init
+from MaxText.model.weights import ZEROS, Init
 
 
 @dataclasses.dataclass(frozen=True)
@@ -206,6 +206,7 @@ class ModelSpec:
     learned_positions: int = 0
     sinusoidal_positions: bool = False
     init_std: float = 0.0  # 0: each weight's usual initialiser.
+    zero_branch_ends: bool = False  # The last matrix of each branch starts at zero.
     mtp_depths: int = 0  # Of multi-token prediction.
     mtp_weight: float = 0.0
     stored_names: tuple[tuple[str, str], ...] = ()  # Parts of a block for which MaxText's family has other names.
@@ -241,6 +242,8 @@ class ModelSpec:
 
     def init(self, usual: Init, ends_branch: bool = False) -> Init:
         """Returns a weight's initialiser. Under `init_std`, as in GPT-2, a branch's last matrix shrinks with depth."""
+        if ends_branch and self.zero_branch_ends:
+            return ZEROS
         if not self.init_std:
             return usual
         if ends_branch:

@@ -310,8 +310,7 @@ groups:
     defaults: {
       cast_grads_after_all_reduce: false, use_qk_clip: false, qk_clip_threshold: 100.0,
       param_update_stochastic_rounding: false,
-      muon_type: optax_muon, muon_beta: 0.95, muon_weight_decay: 0,
-      muon_consistent_rms: null, muon_include_routers: true, muon_per_head_qkv: false,
+      muon_type: optax_muon, muon_include_routers: true, muon_per_head_qkv: false,
     }
   - verdict: refused
     reason: a loss that is not finite is never applied, and skip_step_on_spikes has fixed limits

@@ -47,6 +47,8 @@ def config_for_training(request: Request, resumes: bool = True) -> Config:
         implied = _keys_for_tuning(path, config, first_start) | _keys_of_adapter(config, first_start)
         implied |= _keys_of_transformers(path, config, has_begun=bool(first_start))
     implied |= adapters.implied_layout(config) | implied_by_data(config)
+    if resumes:
+        implied |= _keys_of_optimizer_state(config)
     config = with_vocabulary(pyconfig.load(request, implied))
     size = size_with_template(config)
     return config if size == config.model.vocab_size else config.replace(vocab_size=size)
@@ -136,6 +138,19 @@ def _keys_of_transformers(path: str, config: Config, has_begun: bool) -> dict[st
     has_padding = isinstance(padding, int) and source.config["model_type"] not in _WITHOUT_PADDING_IDX
     size = hf_config.read(source.config).keys["vocab_size"]
     return {"hf_weight_units": True, "padding_idx": padding % size if has_padding else -1}
+
+
+def _keys_of_optimizer_state(config: Config) -> dict[str, Any]:
+    """Under Muon, version 0.1.0 kept AdamW's moments for multi-token prediction. A run with such a state goes on so."""
+    if config.optimizer.opt_type != "muon":
+        return {}
+    own = str(RunFolder.named(config.run).path) if config.run.run_name else ""
+    for path in filter(None, (own, config.checkpoint.load_full_state_path)):
+        run = RunFolder.holding(path)
+        if run and (saved := run.metadata_at(path).get("keys")):
+            is_unaffected = saved["opt_type"] != "muon" or not saved["mtp_num_layers"]
+            return {"muon_include_mtp": saved.get("muon_include_mtp", is_unaffected)}
+    return {}
 
 
 def _keys_of_adapter(config: Config, first_start: dict[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from MaxText.run import extensions
 from MaxText.run.config import config_for_teacher
 from MaxText.run.execution import build_model
 from MaxText.training import user_optimizer
+from MaxText.training.groups import settings_of
 from MaxText.training.guards import Guard
 from MaxText.training.objective import NextToken, Objective
 from MaxText.training.optimizer import build_optimizer
@@ -51,7 +52,10 @@ def build_train_step(config: Config, model: Transformer, plan: BatchPlan, steps:
         raise Refusal(f"padding_idx={config.optimizer.padding_idx} is no token of vocab_size={model.spec.vocab_size}.")
     freeze = Freeze.all_but(config.optimizer.trainable_parameters_mask, model.weights)
     objective = _objective(config, model, freeze)
-    optimizer, schedule = _optimizer(config, freeze.trainable(model.weights), steps)
+    trainable = freeze.trainable(model.weights)
+    optimizer, schedule = _optimizer(config, model, trainable, steps)
+    has_groups = config.optimizer.param_groups and schedule  # A user's optimizer has neither.
+    grouped = settings_of(config.optimizer, trees.flat(trainable)) if has_groups else {}
     ramps = [(entry.start_step, entry.rewarmup_steps) for entry in config.phases.phases if entry.rewarmup_steps]
     return TrainStep(
         model=model,
@@ -68,6 +72,7 @@ def build_train_step(config: Config, model: Transformer, plan: BatchPlan, steps:
         rewarmup=Rewarmup(config.optimizer.rewarmup_steps, ramps),
         ema_decay=config.optimizer.ema_decay,
         units=_units(config, model),
+        groups={name: settings.group for name, settings in grouped.items()},
     )
 
 
@@ -104,7 +109,9 @@ def _teacher(config: Config, path: str, student: Transformer) -> Teacher:
     return Teacher(model, path)
 
 
-def _optimizer(config: Config, weights: Tree, steps: int) -> tuple[optax.GradientTransformation, optax.Schedule | None]:
+def _optimizer(
+    config: Config, model: Transformer, weights: Tree, steps: int
+) -> tuple[optax.GradientTransformation, optax.Schedule | None]:
     """Returns the optimizer of these weights, and the schedule that multiplies its updates, if any does."""
     schedule = learning_rate_schedule(config.optimizer, steps)
     if users := extensions.optimizer(config, schedule):
@@ -112,4 +119,7 @@ def _optimizer(config: Config, weights: Tree, steps: int) -> tuple[optax.Gradien
     if config.optimizer.opt_type == "sgd":
         for key in sorted(key for key in config.changed() if key.startswith(("adam", "mu_"))):
             console.warn_once(f"{key} has no effect under opt_type=sgd.")
-    return build_optimizer(config.optimizer, {"params": weights}), schedule
+    if config.optimizer.opt_type != "muon":
+        for key in sorted(key for key in config.changed() if key.startswith("muon_")):
+            console.warn_once(f"{key} has no effect without opt_type=muon.")
+    return build_optimizer(config.optimizer, {"params": weights}, model.execution), schedule

@@ -1,7 +1,9 @@
 """One optimizer step and one evaluation step, as pure functions."""
 
+import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,7 +14,7 @@ import optax
 from MaxText.data.batch import Batch
 from MaxText.kernels.dropout import subkey
 from MaxText.model.transformer import Transformer
-from MaxText.model.weights import Tree
+from MaxText.model.weights import Tree, path_name
 from MaxText.training import loss_scale
 from MaxText.training.guards import Guard
 from MaxText.training.objective import Metrics, Objective, Sums
@@ -48,6 +50,7 @@ class TrainStep:
     rewarmup: Rewarmup = Rewarmup()
     ema_decay: float = 0.0  # Of the average of the trainable parameters. 0: none is kept.
     units: Units = Units()  # In which gradients are clipped and weights are updated.
+    groups: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Each weight's, if there are `param_groups`.
 
     @functools.cached_property
     def abstract_state(self) -> TrainState:
@@ -110,6 +113,7 @@ class TrainStep:
             "learning/param_norm": _norm(params),
             "learning/skipped": ~(should_apply | overflow),
         }
+        metrics |= self._update_sizes(updates)
         if self.schedule:
             metrics["learning/current_learning_rate"] = jnp.asarray(learning_rate)
         if self._scales_loss:
@@ -170,6 +174,16 @@ class TrainStep:
     @property
     def _scales_loss(self) -> bool:
         return self.model.execution.dtype == jnp.float16
+
+    def _update_sizes(self, updates: Tree) -> Metrics:
+        """Returns the root mean square of each group's update."""
+        by_group = collections.defaultdict(list)
+        for path, update in jax.tree.leaves_with_path(updates) if self.groups else ():
+            by_group[self.groups[path_name(path)]].append(update)
+        return {
+            f"learning/update_rms/{group}": _norm(own) / math.sqrt(sum(update.size for update in own))
+            for group, own in by_group.items()
+        }
 
     def _in_grad_dtype(self, grad: jax.Array) -> jax.Array:
         return grad.astype(self.grad_dtype) if grad.dtype == jnp.float32 else grad

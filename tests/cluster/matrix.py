@@ -78,6 +78,7 @@ FEATURES = {
     "iota": switch(use_iota_embed=True),
     "mtp": switch(mtp_num_layers=1),
     "optimizer": {name: {"opt_type": name} for name in ("adamw", "adam_pax", "sgd", "muon")},
+    "groups": switch(param_groups=[{"match": "vector", "learning_rate_scale": 2}]),
     "dpo": switch(use_dpo=True),
     "sft": switch(use_sft=True),
     "lora": switch(enable_lora=True, frozen_weight_dtype="bfloat16"),

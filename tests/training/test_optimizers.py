@@ -11,7 +11,8 @@ from MaxText.training.optimizer import build_optimizer
 from tests import kit
 from tests.training.test_step import rates
 
-WEIGHTS = {"params": kit.job().model.weights}
+MODEL = kit.job().model
+WEIGHTS = {"params": MODEL.weights}
 
 
 def random_tree(seed):
@@ -20,7 +21,7 @@ def random_tree(seed):
 
 
 def last_update(steps=1, **keys):
-    optimizer = build_optimizer(kit.config(**keys).optimizer, WEIGHTS)
+    optimizer = build_optimizer(kit.config(**keys).optimizer, WEIGHTS, MODEL.execution)
     params = random_tree(0)
     state = optimizer.init(params)
     update = jax.jit(optimizer.update)

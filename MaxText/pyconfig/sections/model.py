@@ -57,6 +57,7 @@ class ModelKeys(Section):
     fold_query_scale: AutoBool
     query_pre_attn_scalar: Count
     init_method_std: NonNegative
+    zero_init_output_projections: bool
     dropout_rate: Rate
     attention_dropout_rate: Rate
     logits_via_embedding: bool

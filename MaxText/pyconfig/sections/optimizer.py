@@ -2,16 +2,31 @@
 
 from typing import Annotated, Literal
 
+from pydantic import BaseModel, ConfigDict, Field
+
 from MaxText.pyconfig.section import (
     Count,
     CountOrUnset,
     NonNegative,
+    PositiveFloat,
     PositiveOrUnset,
     Rate,
     Section,
     Share,
 )
 from MaxText.pyconfig.traits import Trait
+
+
+class ParamGroup(BaseModel):
+    """One entry of `param_groups`. What it leaves unset is as for all other weights."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, coerce_numbers_to_str=True)
+
+    match: Annotated[str, Field(min_length=1)]  # A role, or else a regular expression.
+    learning_rate_scale: NonNegative = 1.0
+    weight_decay: NonNegative | None = None
+    b1: Rate | None = None
+    b2: Rate | None = None
 
 
 class OptimizerKeys(Section):
@@ -37,6 +52,11 @@ class OptimizerKeys(Section):
     adam_eps_root: NonNegative
     adam_weight_decay: NonNegative
     adamw_mask: tuple[str, ...]
+    param_groups: tuple[ParamGroup, ...]
+    muon_beta: Rate
+    muon_weight_decay: NonNegative | None
+    muon_consistent_rms: PositiveFloat | None
+    muon_include_mtp: Annotated[bool, Trait.GUARDED]
     mu_dtype: Literal["", "float32", "bfloat16"]
     grad_dtype: Literal["float32", "bfloat16"]
     trainable_parameters_mask: Annotated[tuple[str, ...], Trait.GUARDED]
