@@ -38,6 +38,7 @@ _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 _MERGE_IT = "Merge it in PEFT with merge_and_unload, and load the merged model."
 
 Arrays = dict[str, np.ndarray]
+_Pair = tuple[np.ndarray, np.ndarray]  # A module's lora_A and lora_B.
 
 
 class Factors(NamedTuple):
@@ -127,8 +128,7 @@ def write(ours: Arrays, model: Transformer, theirs: HfConfig, base: str) -> tupl
     rank = model.adapters.rank
     weights = trees.flat(model.weights)
     by_module = _links_by_module(model, theirs)
-    tensors = {}
-    counts = {}
+    factors = {}
     for module, own_links in by_module.items():
         downs = []
         ups = []
@@ -141,16 +141,41 @@ def write(ours: Arrays, model: Transformer, theirs: HfConfig, base: str) -> tupl
                 ups.append(np.zeros(from_rank.their_shape, np.float32))
                 from_rank.write(ups[-1], up)
         if downs:
-            tensors[f"{_PREFIX}{module}.lora_A.weight"] = np.ascontiguousarray(np.concatenate(downs))
-            tensors[f"{_PREFIX}{module}.lora_B.weight"] = np.concatenate(ups, axis=1)
-            counts[module] = len(downs)
-    return _fields(model.adapters, counts, list(by_module), base, theirs), tensors
+            factors[module] = (np.concatenate(downs), np.concatenate(ups, axis=1))
+    counts = {module: len(down) // rank for module, (down, _) in factors.items()}
+    stacked = {module for module in by_module if by_module[module][0].entries}
+    parameters = {".".join(module.split(".")[-3:-1]): counts.pop(module) for module in sorted(stacked & counts.keys())}
+    tensors = {}
+    for module, pair in _with_experts_stacked(factors, stacked).items():
+        for letter, factor in zip("AB", pair, strict=True):
+            tensors[f"{_PREFIX}{module}.lora_{letter}.weight"] = np.ascontiguousarray(factor)
+    modules = [module for module in by_module if module not in stacked]
+    return _fields(model.adapters, counts, parameters, modules, base, theirs), tensors
+
+
+def _with_experts_stacked(factors: Mapping[str, _Pair], stacked: set[str]) -> dict[str, _Pair]:
+    """Joins the factors of a stacked parameter's experts, and names them as PEFT does."""
+    by_parameter = collections.defaultdict(list)
+    for module in filter(stacked.__contains__, factors):
+        by_parameter[module.rpartition(".")[0]].append(factors[module])
+    named = {module: pair for module, pair in factors.items() if module not in stacked}
+    for parameter, pairs in by_parameter.items():
+        module, _, kind = parameter.rpartition(".")
+        is_inner = kind == "gate_up_proj" and f"{module}.down_proj" in by_parameter
+        downs, ups = zip(*pairs, strict=True)
+        named[module + _INNER * is_inner] = (np.concatenate(downs), np.stack(ups, axis=-1).reshape(len(ups[0]), -1))
+    return named
 
 
 def _fields(
-    adapters: Adapters, counts: Mapping[str, int], modules: list[str], base: str, theirs: HfConfig
+    adapters: Adapters,
+    counts: Mapping[str, int],
+    parameters: Mapping[str, int],
+    modules: list[str],
+    base: str,
+    theirs: HfConfig,
 ) -> dict[str, Any]:
-    """`counts` has, for each adapted one of the `modules`, how many of our adapters it holds."""
+    """`counts` and `parameters` have how many of our adapters each adapted module, and each stacked expert, holds."""
 
     def target(module: str) -> str:
         """Returns the shortest end of a name that selects no module of another rank, or without an adapter."""
@@ -164,7 +189,7 @@ def _fields(
         for parts in (1, 2):
             counts_by_end[".".join(module.split(".")[-parts:])].add(counts.get(module))
     targets = {target(module): count for module, count in counts.items()}
-    joined = {name: count for name, count in targets.items() if count > 1}
+    joined = {name: count for name, count in (targets | dict(parameters)).items() if count > 1}
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -172,6 +197,7 @@ def _fields(
         "r": adapters.rank,
         "lora_alpha": adapters.alpha,
         "target_modules": sorted(targets),
+        **({"target_parameters": sorted(parameters)} if parameters else {}),
         "rank_pattern": {name: count * adapters.rank for name, count in joined.items()},
         "alpha_pattern": {name: count * adapters.alpha for name, count in joined.items()},
         "fan_in_fan_out": theirs.architecture.inputs_first,
@@ -209,6 +235,11 @@ def _by_expert(
     downs = stacked.down.reshape(experts, -1, inputs)
     ups = stacked.up.reshape(len(stacked.up), -1, experts)
     ours = ("wi_0", "wi_1") if is_inward else ("wo",)
+    if theirs.architecture.stacks_experts:
+        for expert in range(experts):
+            name = f"{layer}.{theirs.architecture.parts[f'MoeBlock_0/{ours[0]}']}.{expert}"
+            yield name, stacked._replace(down=downs[expert], up=ups[..., expert], alpha=alpha)
+        return
     for matrix, own_ups in zip(ours, np.split(ups, len(ours)), strict=True):
         for expert in range(experts):
             name = f"{layer}.{theirs.architecture.parts[f'MoeBlock_0/{matrix}'].format(expert)}"
@@ -216,18 +247,19 @@ def _by_expert(
 
 
 def _links_by_module(model: Transformer, theirs: HfConfig) -> dict[str, list[Link]]:
-    """Returns the links of the layers' matrices."""
+    """Returns the links of the layers' matrices. A stacked expert has its parameter's name and a number."""
     weights = trees.flat(model.weights)
     by_module = collections.defaultdict(list)
     for link in links(model, theirs):
         if weights[link.path].is_layer_matrix:
-            by_module[link.name.removesuffix(".weight")].append(link)
+            expert = f".{link.entry}" if link.entries else ""
+            by_module[link.name.removesuffix(".weight") + expert].append(link)
     return dict(by_module)
 
 
 def _from_rank(link: Link, rank: int) -> Link:
     """Returns the link of the second factor, which has the outputs of the matrix, with their order and their gain."""
-    return dataclasses.replace(link, inputs=(rank,), inputs_first=False)
+    return dataclasses.replace(link, inputs=(rank,), inputs_first=False, entry=None, entries=0)
 
 
 def _pieces(ours: Arrays, link: Link, weight: WeightSpec) -> tuple[np.ndarray, np.ndarray]:

@@ -9,13 +9,20 @@ import yaml
 from MaxText import api, cli
 from MaxText.errors import Refusal
 from tests import kit
-from tests.convert.test_against_transformers import MODELS, TOKENS, random_model, their_logits, their_model
+from tests.convert import test_against_transformers, test_families
+from tests.convert.test_against_transformers import TOKENS, their_logits, their_model
 
 pytestmark = pytest.mark.peer
 
+MODELS = test_against_transformers.MODELS | test_families.MODELS
+WITH_EXPERTS = ("mixtral", "deepseek", "qwen3_moe", "glm4_moe", "gpt_oss", "llama4", "qwen3_next")
 IN_CI = ("gpt2", "mixtral")
 FAMILIES = [name if name in IN_CI else pytest.param(name, marks=pytest.mark.exhaustive) for name in MODELS]
 EXACT = {"dtype": "float32", "scan_layers": True}
+
+
+def random_model(name, folder):
+    return (test_families if name in test_families.MODELS else test_against_transformers).random_model(name, folder)
 
 
 def tune(folder, source, **keys):
@@ -72,7 +79,7 @@ def test_trained_adapters_give_our_logits_in_peft_and_when_merged(name, tmp_path
 def test_an_adapter_of_peft_gives_its_logits_here(name, tmp_path):
     random_model(name, tmp_path / "base")
     settings = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"}
-    if "mixtral" in name or "deepseek" in name:  # With all, PEFT adapts the routers too.
+    if name.startswith(WITH_EXPERTS):  # With all, PEFT adapts the routers too.
         settings |= {"target_modules": ["o_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
     theirs = random_adapter(their_model(tmp_path / "base"), tmp_path / "adapter", **settings)
     assert_same(kit.load(tmp_path / "adapter", **EXACT).logits(TOKENS), their_logits(theirs))
