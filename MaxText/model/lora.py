@@ -47,9 +47,9 @@ class Adapters:
                 weights[name + DOWN], weights[name + UP] = _factors(weight, self.rank)
         return traverse_util.unflatten_dict(weights, sep="/")
 
-    def attached(self, layer: Tree, weights: Tree) -> Tree:
-        """Returns a layer's values as its modules bind them: with each adapter inside its matrix's entry."""
-        values = traverse_util.flatten_dict(layer, sep="/")
+    def attached(self, block: Tree, weights: Tree) -> Tree:
+        """Returns a block's values as its modules bind them: with each adapter inside its matrix's entry."""
+        values = traverse_util.flatten_dict(block, sep="/")
         for name, weight in traverse_util.flatten_dict(weights, sep="/").items():
             if name + DOWN in values:
                 values[name] = Adapted(weight, values[name], values.pop(name + DOWN), values.pop(name + UP), self.scale)

@@ -71,8 +71,6 @@ class Stack:
         self, layer: Tree, x: jax.Array, context: Context, caches: Sequence[LayerCache] = ()
     ) -> tuple[jax.Array, list[Any], list[Aux]]:
         """Runs one layer, with a cache for each block or for none. Also returns each block's new cache and its aux."""
-        if self.adapters:
-            layer = self.adapters.attached(layer, self.weights)
         new_caches = []
         aux_by_block = []
         for index, suffix in enumerate(self.blocks):
@@ -90,6 +88,8 @@ class Stack:
     def _run_block(
         self, suffix: str, weights: Tree, x: jax.Array, context: Context, cache: LayerCache | None = None
     ) -> tuple[jax.Array, LayerCache | None, Aux]:
+        if self.adapters:
+            weights = self.adapters.attached(weights, self.blocks[suffix].weights)
         return self.blocks[suffix].bind(weights)(x, context, cache)
 
     def _without_cache(self, layer: Tree, x: jax.Array, context: Context) -> tuple[jax.Array, list[Aux]]:
