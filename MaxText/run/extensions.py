@@ -86,7 +86,9 @@ def optimizer(config: Config, schedule: optax.Schedule) -> optax.GradientTransfo
             f"The optimizer of {replacement.origin} is {made!r:.60}. Give an Optax transformation, such as "
             "optax.lion(3e-4)."
         )
-    idle = {key for key in config.flat("optimizer") if key.startswith(("opt_type", "adam", "mu_", "muon_", "param_groups"))} - keys.read
+    idle = {
+        key for key in config.flat("optimizer") if key.startswith(("opt_type", "adam", "mu_", "muon_", "param_groups"))
+    } - keys.read
     warn_of_idle_keys(config, idle, replacement.origin)
     return made
 

@@ -76,7 +76,7 @@ def test_eight_devices_share_out_the_matrices_and_give_the_update_of_one(model, 
     kit.assert_close(muon_update(8, **model, **mesh), alone, 1e-4)
     for name in [name for name in alone if name.startswith("params/mtp") and name.endswith("wo/kernel")]:
         values = np.linalg.svd(alone[name] / (0.2 * 48**0.5), compute_uv=False)
-        assert 0.6 < values.min() and values.max() < 1.25
+        assert values.min() > 0.6 and values.max() < 1.25
 
 
 @pytest.mark.slow
@@ -92,7 +92,7 @@ def test_bfloat16_changes_muons_update_by_a_few_percent():
         ({"param_groups": [{"match": "q_proj"}]}, "'q_proj' matches no weight"),
         ({"param_groups": [{"match": "head", "lr": 2}]}, "param_groups"),
         ({"param_groups": [{"match": "head", "b1": 0.5}], "opt_type": "sgd"}, "opt_type=sgd has neither"),
-        ({"zero_init_output_projections": True, "decoder_block": "gemma2"}, "a norm follows"),
+        ({"zero_init_output_projections": True, "use_post_ffw_norm": True}, "a norm follows"),
     ],
 )
 def test_what_cannot_work_is_refused(keys, message):
