@@ -101,13 +101,18 @@ EXCLUSIONS = [
     {("target", "b200-8"), ("experts", "tokamax")},
 ]
 _ELSEWHERE = {"tpu": {("experts", "tokamax"), ("kernel", "tokamax")}, "gpu": {("experts", "batched")}}
+# These get cases after the others. Drawing all anew would change the cases that CI compiles, and some mixtures of
+# many features end the GPU compiler's process: see docs/accelerators.md.
+_LATER = {("expert_parts", "on"), ("mixer", "chunk"), ("mixer", "delta_net"), ("sinks", "on")}
 _TRIES = 12
 
 
-def values(compiler):
-    """Each feature's values on this compiler. On a GPU, `grouped` is the batched kernel."""
+def values(compiler, without=frozenset()):
+    """Each feature's values on this compiler, if it has several. On a GPU, `grouped` is the batched kernel."""
     named = {"target": TARGETS[compiler]} | FEATURES
-    return {name: [one for one in own if (name, one) not in _ELSEWHERE[compiler]] for name, own in named.items()}
+    left_out = _ELSEWHERE[compiler] | without
+    kept = {name: [one for one in own if (name, one) not in left_out] for name, own in named.items()}
+    return {name: own for name, own in kept.items() if len(own) > 1}
 
 
 def is_allowed(choices):
@@ -119,31 +124,36 @@ def pairs_in(choices):
     return {frozenset(pair) for pair in itertools.combinations(choices, 2) if pair[0][0] != pair[1][0]}
 
 
-def all_pairs(compiler):
-    choices = [(name, one) for name, own in values(compiler).items() for one in own]
+def all_pairs(compiler, without=frozenset()):
+    choices = [(name, one) for name, own in values(compiler, without).items() for one in own]
     return {pair for pair in pairs_in(choices) if is_allowed(pair)}
 
 
 def cases(compiler, seed=1):
     """Greedy: each case is the best of a few tries at covering what the earlier ones have not."""
     rng = random.Random(seed)
-    missing = all_pairs(compiler)
+    plain = {name: own[0] for name, own in values(compiler).items()}
+    covered = set()
     found = []
-    while missing:
-        ordered = sorted(sorted(pair) for pair in missing)
-        tries = [_completed(set(rng.choice(ordered)), compiler, missing, rng) for _ in range(_TRIES)]
-        best = max(filter(None, tries), key=lambda choices: len(pairs_in(choices) & missing))
-        missing -= pairs_in(best)
-        found.append({name: dict(best)[name] for name in values(compiler)})
+    for without in (_LATER, frozenset()):
+        features = values(compiler, without)
+        missing = all_pairs(compiler, without) - covered
+        while missing:
+            ordered = sorted(sorted(pair) for pair in missing)
+            tries = [_completed(set(rng.choice(ordered)), features, missing, rng) for _ in range(_TRIES)]
+            best = max(filter(None, tries), key=lambda choices: len(pairs_in(choices) & missing))
+            found.append(plain | dict(best))
+            covered |= pairs_in(found[-1].items())
+            missing -= covered
     return found
 
 
-def _completed(choices, compiler, missing, rng):
+def _completed(choices, own_values, missing, rng):
     """Gives each other feature the value that covers most, and in a tie the plain one, which compiles fastest.
 
     Returns None if a feature is left without any value.
     """
-    features = list(values(compiler).items())
+    features = list(own_values.items())
     rng.shuffle(features)
     for name, own in features:
         if name in dict(choices):
