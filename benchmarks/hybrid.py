@@ -26,6 +26,8 @@ def layer(rounds: int, dtype: str) -> None:
 
     heap.keep_freed_memory()
     programs = {length: _layer_program(length, dtype) for length in LENGTHS}
+    scratch = {length: program.memory_analysis().temp_size_in_bytes for length, (program, _) in programs.items()}
+    heap.make_room_for(max(scratch.values()))  # As training does.
     seconds: dict[int, list[float]] = {length: [] for length in LENGTHS}
     for _ in range(1 + rounds):
         for length, (program, arguments) in programs.items():
@@ -36,7 +38,6 @@ def layer(rounds: int, dtype: str) -> None:
     print(
         "| Tokens | Seconds | Scratch MiB | Time a token, relative | Memory a token, relative |\n|---|---|---|---|---|"
     )
-    scratch = {length: program.memory_analysis().temp_size_in_bytes for length, (program, _) in programs.items()}
     shortest = LENGTHS[0]
     for length in LENGTHS:
         growth = length / shortest

@@ -38,6 +38,7 @@ OBSERVER_OF_KEY = {
 EXPERTS = {"decoder_block": "deepseek", "num_experts": 4, "num_experts_per_tok": 2, "base_moe_mlp_dim": 16}
 LATENT = {"attention_type": "mla", "kv_lora_rank": 8, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8}
 DELTA_NET = {"gdn_num_key_heads": 1, "gdn_num_value_heads": 2, "gdn_key_head_dim": 8, "gdn_chunk_size": 4}
+DELTA_NET |= {"sharding_tolerance": 9}  # Its convolutions are a large share of so small a model.
 # Keys that are set on both sides, so that a key is seen at work and not only in a note. The first match counts.
 CONTEXTS = {
     "llama3_rope_.*": {"rope_type": "llama3.1", "llama3_rope_original_seq_len": 128},
