@@ -174,9 +174,8 @@ def test_every_family_is_exported_for_transformers_4_57_too(round_trip, in_4_57)
     kit.assert_close(dict(zip(MODELS, map(np.array, results), strict=True)), expected, 1e-4)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=pytest.mark.exhaustive) for name in ("gemma3_text", "gpt_oss")] + ["qwen3_next"]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["gemma3_text", "gpt_oss", "qwen3_next"])
 def test_twenty_adamw_steps_follow_pytorch(name, tmp_path):
     """Unlike Llama's, this loop needs no correction: these families keep each weight in PyTorch's units."""
     import torch
