@@ -1,9 +1,9 @@
 """One side of the `tune` suite: prints the real tokens a second of SFT or LoRA on SmolLM2-135M-Instruct.
 
-python fine_tuning.py maxloom|padded|sorted sft|lora FOLDER
+python fine_tuning.py maxloom|padded|sorted sft|lora FOLDER DTYPE
 
 `padded` is the usual loop of transformers and PEFT, which pads a batch to its longest conversation. `sorted` is that
-loop on batches of like lengths, which have almost no padding. All compute in bfloat16 on float32 weights.
+loop on batches of like lengths, which have almost no padding. All compute in DTYPE on float32 weights.
 """
 
 import ast
@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STEPS = 12
-WARM_UP_STEPS = 3
+STEPS = 8
+WARM_UP_STEPS = 2
 LENGTH = 512
 ROWS = 2  # Of packed tokens.
 CONVERSATIONS_PER_BATCH = 8  # They have about as many tokens.
@@ -37,7 +37,7 @@ def conversations() -> list[list[dict[str, str]]]:
     return found
 
 
-def maxloom(has_adapters: bool, folder: Path) -> float:
+def maxloom(has_adapters: bool, folder: Path, dtype: str) -> float:
     from MaxText import api
 
     (folder / "chat.jsonl").write_text("".join(json.dumps({"messages": own}) + "\n" for own in conversations()))
@@ -50,6 +50,7 @@ def maxloom(has_adapters: bool, folder: Path) -> float:
         max_target_length=LENGTH,
         per_device_batch_size=ROWS,
         steps=STEPS + 1,
+        dtype=dtype,
         enable_lora=has_adapters,
         enable_checkpointing=False,
         jax_cache_dir="",
@@ -59,7 +60,7 @@ def maxloom(has_adapters: bool, folder: Path) -> float:
     return tokens / sum(record["perf/step_time_seconds"] for record in records[WARM_UP_STEPS:STEPS])
 
 
-def peer(has_adapters: bool, is_sorted: bool) -> float:
+def peer(has_adapters: bool, is_sorted: bool, dtype: str) -> float:
     import peft
     import torch
     import transformers
@@ -87,7 +88,7 @@ def peer(has_adapters: bool, is_sorted: bool) -> float:
         if step == WARM_UP_STEPS:
             started = time.perf_counter()
             tokens = 0
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast("cpu", torch.bfloat16, enabled=dtype == "bfloat16"):
             loss = model(**batch).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trainable, 1.0)
@@ -98,6 +99,8 @@ def peer(has_adapters: bool, is_sorted: bool) -> float:
 
 
 if __name__ == "__main__":
-    side, method, folder = sys.argv[1:]
-    rate = maxloom(method == "lora", Path(folder)) if side == "maxloom" else peer(method == "lora", side == "sorted")
-    print("rate", rate)
+    side, method, folder, dtype = sys.argv[1:]
+    is_lora = method == "lora"
+    print(
+        "rate", maxloom(is_lora, Path(folder), dtype) if side == "maxloom" else peer(is_lora, side == "sorted", dtype)
+    )

@@ -140,7 +140,7 @@ def evaluate(options: argparse.Namespace) -> None:
 
 def tune(options: argparse.Namespace) -> None:
     for method in ("sft", "lora"):
-        words = (HERE / "fine_tuning.py", method, "{folder}")
+        words = (HERE / "fine_tuning.py", method, "{folder}", options.dtype)
         sides = {"maxloom": with_maxloom(sys.executable, words[0], "maxloom", *words[1:])}
         for batches in ("padded", "sorted"):
             sides[f"transformers, {batches}"] = program(torch_python(), words[0], batches, *words[1:])
@@ -199,6 +199,7 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3, help="how often each comparison is repeated")
     parser.add_argument("--python", action="append", default=[], help="another Python to run maxloom under as well")
     parser.add_argument("--text", type=Path, help="the corpus of recipe and quantized")
+    parser.add_argument("--dtype", default="float32", help="of tune; bfloat16 is fair only on a CPU that has it")
     parsed = parser.parse_args()
     for suite in parsed.suites:
         print(suite, flush=True)

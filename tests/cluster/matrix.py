@@ -109,6 +109,7 @@ _ELSEWHERE = {"tpu": {("experts", "tokamax"), ("kernel", "tokamax")}, "gpu": {("
 # These get cases after the others. Drawing all anew would change the cases that CI compiles, and some mixtures of
 # many features end the GPU compiler's process: see docs/accelerators.md.
 _LATER = {("expert_parts", "on"), ("mixer", "chunk"), ("mixer", "delta_net"), ("sinks", "on")}
+_LATER |= {("sft", "on"), ("lora", "on"), ("groups", "on")}
 _TRIES = 12
 
 
