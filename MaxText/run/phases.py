@@ -69,6 +69,15 @@ def describe(jobs: Sequence[Job]) -> None:
     jobs[0].describe()
     for index in range(1, len(jobs)):
         console.say(f"phase {index}, from step {jobs[index].start}: {changes(jobs[index - 1], jobs[index])}")
+        if _rotary_pairs(jobs[index]) != _rotary_pairs(jobs[index - 1]):
+            console.warn(
+                f"Phase {index} changes which channels RoPE pairs, so attention must be learned anew. Under "
+                "rope_type=yarn, rope_interleave chooses them."
+            )
+
+
+def _rotary_pairs(job: Job) -> set[bool]:
+    return {attention.rope.interleaved for attention in job.model.spec.attentions if attention.rope}
 
 
 def changes(before: Job, job: Job) -> str:

@@ -5,10 +5,12 @@ import shutil
 import signal
 from unittest import mock
 
+import jax
 import numpy as np
 import pytest
 
 from MaxText import cli
+from MaxText.run.phases import build_jobs, describe
 from MaxText.training.loop import Loop
 from tests import kit, mishaps
 from tests.data import samples
@@ -231,3 +233,10 @@ def test_weights_open_with_the_keys_of_their_own_phase(tmp_path, unbroken, capsy
     mishaps.flip(mishaps.largest_file(damaged.checkpoint(6) / "items"))
     assert cli.main(["export", f"load_parameters_path={damaged.path}", f"export_path={tmp_path / 'no'}"]) == 2
     assert f"has another rope_max_timescale. Name it: {damaged.checkpoint(5)}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("is_interleaved", [True, False])
+def test_a_phase_that_pairs_other_rotary_channels_gets_a_warning(is_interleaved, capsys):
+    entry = {"start_step": 3, "rope_type": "yarn", "rope_interleave": is_interleaved}
+    describe(build_jobs(kit.config(phases=[entry]), jax.devices()[:1]))
+    assert ("which channels RoPE pairs" in capsys.readouterr().err) == is_interleaved
