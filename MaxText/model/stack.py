@@ -20,7 +20,9 @@ from MaxText.model.weights import Blueprint, Tree
 class Stack:
     """The blocks of one `GroupSpec`. Here a *layer* is one repeat of its pattern, which is most often one block."""
 
-    def __init__(self, spec: GroupSpec, model: ModelSpec, execution: Execution, adapters: Adapters | None) -> None:
+    def __init__(
+        self, spec: GroupSpec, model: ModelSpec, execution: Execution, adapters: Adapters | None = None
+    ) -> None:
         self.spec = spec
         self.adapters = adapters
         self.execution = execution

@@ -69,6 +69,7 @@ def test_named_columns_and_a_loss_on_every_token(tmp_path):
     assert read(tmp_path, [{"ask": "q", "reply": "x"}], **keys) == {"u:Q#A:X#": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["json", "csv", "pandas.csv", "parquet", "arrow", "tar", "mds", "tfrecord", "list"])
 def test_each_container_gives_what_json_lines_give(tmp_path, kind):
     other_call = {"type": "function", "function": {"name": "go", "arguments": {"by": "sea"}}}

@@ -44,6 +44,7 @@ def gradients(job):
     return jax.device_get(jax.jit(job.train_step.gradients)(state, batch)[1])
 
 
+@pytest.mark.slow
 def test_adapters_act_as_their_product_added_to_the_matrix():
     model = kit.job(**LORA, lora_module_path="wo|query").model
     leaves = jax.device_get(trees.flat(with_live_adapters(model)))

@@ -93,7 +93,16 @@ CHANGES = [
     ({}, {"base_num_kv_heads": 1, "base_mlp_dim": 8, "base_num_decoder_layers": 3, "head_dim": 4, "vocab_size": 9}),
     ({}, {"make_vocab_size_divisible_by": 128, "mlp_activations": ["relu"], "normalization_layer_epsilon": 0.1}),
     ({}, {"norm_type": "layer", "zero_centered_gamma": True, "parallel_residual": True, "fold_query_scale": False}),
-    ({}, {"init_method_std": 0.1, "dropout_rate": 0.1, "attention_dropout_rate": 0.1, "logits_via_embedding": True}),
+    (
+        {},
+        {
+            "zero_init_output_projections": True,
+            "init_method_std": 0.1,
+            "dropout_rate": 0.1,
+            "attention_dropout_rate": 0.1,
+            "logits_via_embedding": True,
+        },
+    ),
     ({}, {"fused_mlp": True, "attention_type": "mla", "attn_logits_soft_cap": 2, "final_logits_soft_cap": 2}),
     ({}, {"use_post_attn_norm": True, "use_post_ffw_norm": True, "use_qk_norm": True, "attention_bias": True}),
     ({}, {"mlp_bias": True, "mtp_num_layers": 1, "use_untrainable_positional_embedding": True, "use_rope": False}),

@@ -32,7 +32,7 @@ def alone(rule, name, steps=3):
     return update
 
 
-@pytest.mark.parametrize("kind", ["adamw", "adam_pax"])
+@pytest.mark.parametrize("kind", ["adamw", pytest.param("adam_pax", marks=pytest.mark.slow)])
 def test_each_weight_follows_the_first_entry_that_matches_it(kind):
     updates, state = last_update(3, opt_type=kind, param_groups=GROUPS)
     expected = {
@@ -46,6 +46,7 @@ def test_each_weight_follows_the_first_entry_that_matches_it(kind):
     assert flat(state).keys() == flat(last_update(opt_type=kind)[1]).keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rms", "scale"), [(0.3, 0.3 * 48**0.5), (None, 1.5**0.5)])
 def test_muons_keys(rms, scale):
     keys = {"opt_type": "muon", "muon_beta": 0.6, "muon_weight_decay": 0.02, "muon_consistent_rms": rms}
