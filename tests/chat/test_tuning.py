@@ -168,7 +168,8 @@ def test_dpo_with_adapters_on_messages_starts_at_ln_2_and_changes_the_answer(tun
     assert losses[0][1] == pytest.approx(math.log(2)) and losses[-1][1] < 0.2
     before, after = stored(tuned), stored(run)
     frozen = [name for name in after if name.startswith("params/") and not is_adapter(name)]
-    assert all(np.array_equal(after[name], before.get(name)) for name in frozen)
+    for name in frozen:  # Under LoRA, the layers are the first axis.
+        np.testing.assert_array_equal(after[name].swapaxes(0, 1) if "/layers/" in name else after[name], before[name])
     assert kit.load(run).chat([turn("user", "warp?")], 4) != "weft"
 
 

@@ -132,7 +132,7 @@ def test_inspect_data_reads_on_past_a_batch_without_loss(tmp_path, capsys):
     assert "loss mask: 0.8% of the targets have a loss" in capsys.readouterr().out
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_hosts_expansion_and_a_fractional_batch_change_neither_training_nor_evaluation(tmp_path, texts):
     (tmp_path / "eval").mkdir()
     for name, documents in {"long": 9, "short": 1, "empty": 0}.items():

@@ -13,6 +13,7 @@ from tests import kit
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.exhaustive
 def test_every_kernel_and_mesh_axis_is_checked_and_the_keys_can_be_used():
     output = kit.finish(kit.start("selftest", f"jax_cache_dir={kit.JAX_CACHE}", devices=2))
     passed = re.findall(r"^ok +(.*?) +error", output, re.MULTILINE)

@@ -184,7 +184,7 @@ def test_eval_refuses_before_it_loads_weights(evaluated, texts, tmp_path):
             evaluate(plain.path, eval_sets=[], eval_prompts=[], grain_eval_files="")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_hosts_evaluate_as_one_does(evaluated, tmp_path):
     run = mishaps.Run(tmp_path, evaluated.corpus)
     for process in kit.start_hosts(2, "train", *kit.arguments(run.keys(per_device_batch_size=4, **evaluated.own_keys))):

@@ -123,7 +123,7 @@ def test_new_blocks_pass_their_input_on_and_each_groups_update_is_logged(tmp_pat
         assert cli.main(["export", f"load_parameters_path={straight}", f"export_path={tmp_path}/hf"]) == 0
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_run_that_kept_adams_moments_for_mtp_goes_on_with_them(tmp_path, monkeypatch):
     keys = {"opt_type": "muon", "mtp_num_layers": 1, "learning_rate_schedule_steps": 6, "base_num_decoder_layers": 1}
     straight = kit.train(tmp_path, run_name="straight", muon_include_mtp=False, **keys).folder

@@ -113,7 +113,7 @@ def test_a_resume_on_either_side_of_a_boundary_is_exact(tmp_path, unbroken, last
     "mode",
     [
         pytest.param(samples.CACHED, marks=pytest.mark.exhaustive),
-        pytest.param(samples.STREAMED, marks=pytest.mark.slow),
+        pytest.param(samples.STREAMED, marks=pytest.mark.exhaustive),
     ],
     ids=["cached", "streamed"],
 )
