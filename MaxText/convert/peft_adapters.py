@@ -145,6 +145,8 @@ def write(ours: Arrays, model: Transformer, theirs: HfConfig, base: str) -> tupl
     counts = {module: len(down) // rank for module, (down, _) in factors.items()}
     stacked = {module for module in by_module if by_module[module][0].entries}
     parameters = {".".join(module.split(".")[-3:-1]): counts.pop(module) for module in sorted(stacked & counts.keys())}
+    if _has_swapped_experts(theirs):
+        factors |= {module: (up.T, down.T) for module, (down, up) in factors.items() if module in stacked}
     tensors = {}
     for module, pair in _with_experts_stacked(factors, stacked).items():
         for letter, factor in zip("AB", pair, strict=True):
@@ -228,12 +230,13 @@ def _by_expert(
     """Yields each expert's factors. `transformers` 5 holds all experts in two parameters, and PEFT adapts those."""
     assert spec.moe is not None
     experts = spec.moe.experts
-    inputs = stacked.down.shape[1]
-    is_inward = (inputs, len(stacked.up)) == (spec.embed, 2 * spec.moe.hidden)
+    downs = stacked.down.reshape(experts, -1, stacked.down.shape[1])  # [experts, rank, inputs]
+    ups = stacked.up.reshape(len(stacked.up), -1, experts)  # [outputs, rank, experts]
+    if _has_swapped_experts(theirs):
+        downs, ups = ups.T, downs.T
+    is_inward = (downs.shape[2], len(ups)) == (spec.embed, 2 * spec.moe.hidden)
     alpha = _alpha(fields, module, "gate_up_proj" if is_inward else "down_proj")
     layer = module.removesuffix(_INNER).rsplit(".", 2)[0]
-    downs = stacked.down.reshape(experts, -1, inputs)
-    ups = stacked.up.reshape(len(stacked.up), -1, experts)
     ours = ("wi_0", "wi_1") if is_inward else ("wo",)
     if theirs.architecture.stacks_experts:
         for expert in range(experts):
@@ -244,6 +247,11 @@ def _by_expert(
         for expert in range(experts):
             name = f"{layer}.{theirs.architecture.parts[f'MoeBlock_0/{matrix}'].format(expert)}"
             yield name, stacked._replace(down=downs[expert], up=own_ups[..., expert], alpha=alpha)
+
+
+def _has_swapped_experts(theirs: HfConfig) -> bool:
+    """PEFT takes the inputs of Llama 4's experts for their outputs, so its two factors change places."""
+    return theirs.architecture.name.startswith("Llama4")
 
 
 def _links_by_module(model: Transformer, theirs: HfConfig) -> dict[str, list[Link]]:
