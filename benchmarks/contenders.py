@@ -39,11 +39,17 @@ def with_maxloom(*words: Any, **variables: str) -> Command:
     return program(*words, PYTHONPATH=paths, **variables)
 
 
-def maxloom(keys: dict[str, Any], command: str = "train", python: str = sys.executable, **variables: str) -> Command:
+def maxloom(
+    keys: dict[str, Any],
+    command: str = "train",
+    python: str = sys.executable,
+    config: Path = HERE.parent / "configs" / "base.yml",
+    **variables: str,
+) -> Command:
     usual = {"run_name": "x", "dataset_type": "synthetic", "enable_checkpointing": False, "jax_cache_dir": "{folder}"}
     if keys.get("num_experts"):
         usual["decoder_block"] = "mistral"
-    return with_maxloom(python, "-m", "MaxText", command, *_arguments(usual | keys), **variables)
+    return with_maxloom(python, "-m", "MaxText", command, config, *_arguments(usual | keys), **variables)
 
 
 def maxtext(keys: dict[str, Any], command: str = "train", **variables: str) -> Command:

@@ -2,6 +2,7 @@
 
   ./setup.sh python benchmarks/run.py wide deep odd moe overhead startup generate evaluate tune scaling tpu
   ./setup.sh python benchmarks/run.py recipe quantized --text tinyshakespeare.txt
+  ./setup.sh python benchmarks/run.py time-to-loss rates
   ./setup.sh python benchmarks/run.py gpu-small gpu-1b
 
 $TORCH_PYTHON names a Python that already has torch and transformers, for `evaluate` lm-eval[hf], and for `tune` peft.
@@ -18,6 +19,8 @@ from pathlib import Path
 from typing import Any
 
 import evaluation
+import texts
+import time_to_loss
 from contenders import HERE, maxloom, maxtext, program, pytorch, torch_python, with_maxloom
 from timing import Command, Run, side_by_side
 from workloads import RECIPE, SHAPES
@@ -148,6 +151,40 @@ def tune(options: argparse.Namespace) -> None:
         show(rounds, f"real tokens/s, {method}", lambda run: float(re.findall(r"^rate (.*)", run.output, re.M)[0]))
 
 
+def to_loss(options: argparse.Namespace) -> None:
+    """The first width has `--rounds` seeds, and the first seed of each width finds the peer's rate."""
+    for corpus in options.corpora:
+        with tempfile.TemporaryDirectory() as folder:
+            texts.prepare(corpus, Path(folder))
+            for width in options.widths:
+                rate = None
+                for seed in range(options.rounds if width == options.widths[0] else 1):
+                    title = f"{corpus}, width {width}, seed {seed}"
+                    print(f"  {title}", flush=True)
+                    result = time_to_loss.race(time_to_loss.Task(Path(folder), width, seed, options.dtype), rate)
+                    rate = result.rate
+                    time_to_loss.report(result)
+                    if options.plots:
+                        time_to_loss.plot(result, title, options.plots / f"{corpus}-{width}-{seed}.svg")
+
+
+def rates(options: argparse.Namespace) -> None:
+    """Each case differs in one size from that at which the recipe was tuned."""
+    cases: dict[str, tuple[int, dict[str, Any]]] = {
+        "twice the width": (128, {}),
+        "4 times the width": (256, {}),
+        "4 times the depth": (64, {"base_num_decoder_layers": 16}),
+        "4 times the batch": (64, {"per_device_batch_size": 32}),
+        "4 times the steps": (64, {"steps": 1600}),
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        texts.prepare(options.corpora[0], Path(folder))
+        for name, (width, changes) in cases.items():
+            task = time_to_loss.Task(Path(folder), width, 0, options.dtype)
+            half, rule, double = time_to_loss.losses_around_the_rule(task, **changes)
+            print(f"  {name}: {rule} by the rules, {half} at half, {double} at double", flush=True)
+
+
 def scaling(options: argparse.Namespace) -> None:
     base = SHAPES["deep"].keys() | {"per_device_batch_size": 1, "scan_layers": True, "remat_policy": "full"}
 
@@ -189,7 +226,8 @@ def tpu(options: argparse.Namespace) -> None:
 
 SUITES: dict[str, Callable[[argparse.Namespace], None]] = {
     **{name: functools.partial(speed, name=name) for name in ("wide", "deep", "odd", "moe", "gpu-small", "gpu-1b")},
-    **{suite.__name__: suite for suite in (overhead, startup, recipe, generate, evaluate, tune, scaling, tpu)},
+    **{suite.__name__: suite for suite in (overhead, startup, recipe, generate, evaluate, tune, rates, scaling, tpu)},
+    "time-to-loss": to_loss,
     "quantized": functools.partial(recipe, quantized=True),
 }
 
@@ -199,7 +237,10 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3, help="how often each comparison is repeated")
     parser.add_argument("--python", action="append", default=[], help="another Python to run maxloom under as well")
     parser.add_argument("--text", type=Path, help="the corpus of recipe and quantized")
-    parser.add_argument("--dtype", default="float32", help="of tune; bfloat16 is fair only on a CPU that has it")
+    parser.add_argument("--dtype", default="float32", help="of tune, rates and time-to-loss; bfloat16 needs its CPU")
+    parser.add_argument("--corpora", nargs="+", choices=texts.CORPORA, default=list(texts.CORPORA))
+    parser.add_argument("--widths", nargs="+", type=int, choices=(64, 128, 256), default=[64, 128])
+    parser.add_argument("--plots", type=Path, help="a folder in which time-to-loss draws each race")
     parsed = parser.parse_args()
     for suite in parsed.suites:
         print(suite, flush=True)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, MixtralConfig, Qwen3NextConfig
 from workloads import HYBRID_FIELDS, RECIPE, SHAPES, Shape
@@ -33,8 +34,17 @@ def build_model(shape: Shape) -> torch.nn.Module:
         return AutoModelForCausalLM.from_config(config)
 
 
-def read_bytes(path: Path) -> torch.Tensor:
-    return torch.tensor(list(path.read_bytes()), device=DEVICE)
+def read_ids(path: Path) -> torch.Tensor:
+    """Reads a NumPy file of ids, or else a text's bytes."""
+    ids = np.load(path) if path.suffix == ".npy" else np.fromfile(path, np.uint8)
+    return torch.tensor(ids.astype(np.int64), device=DEVICE)
+
+
+def shuffled_windows(tokens: torch.Tensor, shape: Shape) -> Iterator[Batch]:
+    """Yields one epoch, in which no token is a target twice."""
+    windows = tokens.unfold(0, shape.length + 1, shape.length)
+    for rows in windows[torch.randperm(len(windows), device=DEVICE)].split(shape.rows):
+        yield rows[:, :-1], rows[:, 1:], None
 
 
 def random_windows(tokens: torch.Tensor, shape: Shape) -> Iterator[Batch]:
@@ -56,20 +66,21 @@ def packed_batches(path: Path, shape: Shape) -> Iterator[Batch]:
     return zip(*(array.split(shape.rows) for array in (inputs, targets, index - starts)), strict=True)
 
 
-def train(shape: Shape, steps: int, batches: Iterator[Batch], held_out: Path | None, eager: bool, dtype: str) -> None:
+def train(shape: Shape, batches: Iterator[Batch], options: argparse.Namespace) -> None:
+    steps = options.steps
     model = build_model(shape)
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, RECIPE["adam_b2"]), weight_decay=0.1, fused=True)
 
     def loss_of(inputs: torch.Tensor, targets: torch.Tensor, positions: torch.Tensor | None) -> torch.Tensor:
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=dtype == "bfloat16"):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=options.dtype == "bfloat16"):
             logits = model(inputs, position_ids=positions).logits
         return torch.nn.functional.cross_entropy(logits.float().flatten(0, 1), targets.flatten())
 
-    compiled = loss_of if eager else torch.compile(loss_of)
+    compiled = loss_of if options.eager else torch.compile(loss_of)
     earlier = None
     for step in range(steps + 1):
         if step < steps:
-            optimizer.param_groups[0]["lr"] = learning_rate(step, steps)
+            optimizer.param_groups[0]["lr"] = learning_rate(step, steps, options.rate)
             loss = compiled(*next(batches))
             loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -78,15 +89,14 @@ def train(shape: Shape, steps: int, batches: Iterator[Batch], held_out: Path | N
         if earlier is not None:  # Read one step late, so that a GPU's queue stays full.
             print(f"completed step: {step - 1}, loss: {earlier.item():.3f}", flush=True)
         earlier = loss.detach()
-    if held_out:
+    for held_out in options.texts[1:]:
         with torch.no_grad():
-            rows = read_bytes(held_out).unfold(0, shape.length + 1, shape.length)
+            rows = read_ids(held_out).unfold(0, shape.length + 1, shape.length)
             total = sum(loss_of(part[:, :-1], part[:, 1:], None).item() * len(part) for part in rows.split(64))
         print(f"eval after step {steps - 1}: loss: {total / len(rows):.3f}")
 
 
-def learning_rate(step: int, steps: int) -> float:
-    peak = RECIPE["learning_rate"]
+def learning_rate(step: int, steps: int, peak: float) -> float:
     warmup = RECIPE["warmup_steps"]
     if step < warmup:
         return peak * step / warmup
@@ -97,19 +107,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("steps", type=int)
-    parser.add_argument("texts", type=Path, nargs="*", help="a text to train on, as bytes, and one to evaluate")
+    parser.add_argument("texts", type=Path, nargs="*", help="a text or .npy file to train on, and one to evaluate")
     parser.add_argument("--batches", type=Path, help="a batches_file to train on instead")
     parser.add_argument("--eager", action="store_true", help="without torch.compile")
     parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
+    parser.add_argument("--rate", type=float, default=RECIPE["learning_rate"])
+    parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    torch.manual_seed(options.seed)
     shape = SHAPES[options.shape]
     if options.batches:
         batches = packed_batches(options.batches, shape)
     elif options.texts:
-        batches = random_windows(read_bytes(options.texts[0]), shape)
+        windows = shuffled_windows if options.texts[0].suffix == ".npy" else random_windows
+        batches = windows(read_ids(options.texts[0]), shape)
     else:
         batches = random_windows(torch.randint(shape.vocabulary, (10 * shape.tokens,), device=DEVICE), shape)
-    train(shape, options.steps, batches, options.texts[1] if options.texts else None, options.eager, options.dtype)
+    train(shape, batches, options)
 
 
 if __name__ == "__main__":

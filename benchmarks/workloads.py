@@ -50,6 +50,7 @@ SHAPES = {
     "hybrid": Shape(4, 384, 6, 2, 1024, 8192, 2, 1024),  # Qwen3-Next's block, without experts: see hybrid.py.
     "tiny": Shape(2, 64, 4, 4, 128, 512, 2, 128),
     "shakespeare": Shape(4, 128, 4, 4, 344, 258, 12, 64),
+    **{f"text-{width}": Shape(4, width, width // 64, width // 64, 3 * width, 4096, 8, 256) for width in (64, 128, 256)},
     "gpu-small": Shape(12, 768, 12, 12, 2048, 32000, 32, 1024),
     "gpu-moe": Shape(6, 1024, 8, 8, 1024, 32000, 16, 1024, experts=8),
     "rehearsal": Shape(1, 64, 2, 2, 128, 4096, 2, 128),

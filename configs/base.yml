@@ -219,6 +219,10 @@ optimizer_memory_host_offload: false  # Keep the optimizer's state in host memor
 ## Optimizer
 opt_type: adamw  # adamw, adam_pax, sgd (no momentum or decay) or muon (AdamW for all but the blocks' matrices).
 learning_rate: 3.0e-5  # Peak rate.
+lr_reference_width: 0  # When positive, the width at which learning_rate was tuned. The peak then falls as the model widens.
+lr_reference_layers: 0  # The same for the depth.
+lr_reference_batch_tokens: 0  # The same for the tokens of one step. The peak rises with them.
+lr_reference_steps: 0  # The same for the length of the schedule. The peak falls with it.
 lr_schedule_type: cosine  # After warmup: cosine, linear, constant, or wsd, which stays at the peak and decays at the end.
 cosine_learning_rate_final_fraction: 0.1  # Last rate of the schedule, as a share of the peak.
 wsd_decay_steps_fraction: 0.1  # wsd: share of the schedule spent decaying.

@@ -20,7 +20,7 @@ from MaxText.parallel.layout import partition
 from MaxText.parallel.mesh import describe_mesh
 from MaxText.pyconfig import Config, Trait, keys_with
 from MaxText.run.execution import Tuning, build_model
-from MaxText.run.step import build_train_step, model_to_train
+from MaxText.run.step import build_train_step, model_to_train, peak_rate
 from MaxText.telemetry.recorder import StepCost
 from MaxText.training.step import TrainStep
 
@@ -41,6 +41,10 @@ class Job:
     @property
     def model(self) -> Transformer:
         return self.train_step.model
+
+    @property
+    def peak_rate(self) -> float:
+        return peak_rate(self.config, self.model, self.plan, self.steps)
 
     def batch_sharding(self, rows: int) -> NamedSharding:
         return batch_sharding(self.config, self.model, rows)
@@ -103,6 +107,8 @@ class Job:
             f"batch: {plan.tokens:,} tokens per step, as {plan.accumulation} x {plan.micro} rows of {plan.length}; "
             f"{self.steps:,} steps"
         )
+        if self.train_step.schedule and self.peak_rate != (stated := self.config.optimizer.learning_rate):
+            console.say(f"rate: at this size, learning_rate={stated:g} gives a peak of {self.peak_rate:.3g}")
 
 
 def build_job(

@@ -106,6 +106,7 @@ def _branch(jobs: Sequence[Job], data: Sequence[Data]) -> Start:
     console.say(f"state: loaded from {path}; continuing at step {step}")
     phase = phases.index_at(jobs, step)
     job = jobs[phase]
+    resume_check.warn_about_peak(job, metadata)
     changed = set(resume_check.changes(job, data[phase].identity, metadata))
     if metadata["identity"].get("dataset") != data[phase].identity.get("dataset"):
         changed.add("dataset")

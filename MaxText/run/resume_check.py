@@ -48,6 +48,7 @@ def describe(job: Job, identity: Mapping[str, str]) -> dict[str, Any]:
         "identity": dict(identity),
         "global_batch": job.plan.rows,
         "steps": job.steps,
+        "peak_rate": job.peak_rate,
     }
 
 
@@ -185,6 +186,17 @@ def changes(job: Job, identity: Mapping[str, str], saved: Mapping[str, Any]) -> 
     if saved["global_batch"] != job.plan.rows:
         changes["global_batch_size"] = f"{saved['global_batch']} -> {job.plan.rows} rows per step, over all devices"
     return changes
+
+
+def warn_about_peak(job: Job, saved: Mapping[str, Any]) -> None:
+    """A branch of another length or batch gets another peak from the same `learning_rate`, by `lr_reference_*`."""
+    stated = job.config.optimizer.learning_rate
+    before = saved.get("peak_rate", saved["keys"]["learning_rate"])
+    if saved["keys"]["learning_rate"] == stated and job.peak_rate != before:
+        console.warn(
+            f"The lr_reference_* keys give this run a peak rate of {job.peak_rate:.3g}, and that run had {before:.3g}. "
+            f"To go on at its rate, set learning_rate={stated * before / job.peak_rate:.6g}."
+        )
 
 
 def _warn_about_schedule(job: Job, steps_before: int) -> None:

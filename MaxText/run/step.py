@@ -1,6 +1,7 @@
 """Turns the keys, and the user's extensions, into the train step: its objective and its optimizer."""
 
 import os
+from collections.abc import Mapping
 
 import optax
 
@@ -17,16 +18,19 @@ from MaxText.run import extensions
 from MaxText.run.config import config_for_teacher
 from MaxText.run.execution import build_model
 from MaxText.training import user_optimizer
-from MaxText.training.groups import settings_of
+from MaxText.training.groups import Settings, settings_of
 from MaxText.training.guards import Guard
 from MaxText.training.objective import NextToken, Objective
 from MaxText.training.optimizer import build_optimizer
 from MaxText.training.preference import Preference
-from MaxText.training.schedule import Rewarmup, learning_rate_schedule
+from MaxText.training.rate_rules import Size, rate_factor
+from MaxText.training.schedule import Rewarmup, learning_rate_schedule, schedule_length
 from MaxText.training.step import TrainStep
 from MaxText.training.trainable import Freeze
 from MaxText.training.units import Units
 from MaxText.training.user_objective import Teacher, UserLoss
+
+_FASTEST_HEAD = 5  # Times the rate.
 
 
 def model_to_train(config: Config, base: Transformer) -> Transformer:
@@ -53,9 +57,11 @@ def build_train_step(config: Config, model: Transformer, plan: BatchPlan, steps:
     freeze = Freeze.all_but(config.optimizer.trainable_parameters_mask, model.weights)
     objective = _objective(config, model, freeze)
     trainable = freeze.trainable(model.weights)
-    optimizer, schedule = _optimizer(config, model, trainable, steps)
+    at_this_size = config.optimizer.model_copy(update={"learning_rate": peak_rate(config, model, plan, steps)})
+    optimizer, schedule = _optimizer(config, model, trainable, learning_rate_schedule(at_this_size, steps))
     has_groups = config.optimizer.param_groups and schedule  # A user's optimizer has neither.
     grouped = settings_of(config.optimizer, trees.flat(trainable)) if has_groups else {}
+    _warn_of_fast_tied_head(config, grouped)
     ramps = [(entry.start_step, entry.rewarmup_steps) for entry in config.phases.phases if entry.rewarmup_steps]
     return TrainStep(
         model=model,
@@ -74,6 +80,26 @@ def build_train_step(config: Config, model: Transformer, plan: BatchPlan, steps:
         units=_units(config, model),
         groups={name: settings.group for name, settings in grouped.items()},
     )
+
+
+def peak_rate(config: Config, model: Transformer, plan: BatchPlan, steps: int) -> float:
+    """Returns `learning_rate`, as the `lr_reference_*` keys carry it to this size."""
+    keys = config.optimizer
+    if keys.lr_reference_batch_tokens and config.planning.auto_config_reference_batch:
+        raise Refusal("lr_reference_batch_tokens and auto_config_reference_batch both scale the rate. Set one to 0.")
+    size = Size(model.spec.embed, len(model.spec.blocks), plan.tokens, schedule_length(keys, steps))
+    return keys.learning_rate * rate_factor(keys, size)
+
+
+def _warn_of_fast_tied_head(config: Config, grouped: Mapping[str, Settings]) -> None:
+    """An embedding can take a far higher rate than a head, unless the logits are scaled down."""
+    embedding = grouped.get("token_embedder/embedding")
+    is_bare_head = config.model.logits_via_embedding and not config.model.normalize_embedding_logits
+    if is_bare_head and embedding and embedding.rate_scale > _FASTEST_HEAD:
+        console.warn_once(
+            f"param_groups gives the embedding {embedding.rate_scale:g} times the rate, but it is also the head, which "
+            "is unlikely to bear that. Set logits_via_embedding=false, or lower that entry's learning_rate_scale."
+        )
 
 
 def _units(config: Config, model: Transformer) -> Units:
@@ -110,10 +136,9 @@ def _teacher(config: Config, path: str, student: Transformer) -> Teacher:
 
 
 def _optimizer(
-    config: Config, model: Transformer, weights: Tree, steps: int
+    config: Config, model: Transformer, weights: Tree, schedule: optax.Schedule
 ) -> tuple[optax.GradientTransformation, optax.Schedule | None]:
     """Returns the optimizer of these weights, and the schedule that multiplies its updates, if any does."""
-    schedule = learning_rate_schedule(config.optimizer, steps)
     if users := extensions.optimizer(config, schedule):
         return user_optimizer.adapt(users), None
     if config.optimizer.opt_type == "sgd":

@@ -11,6 +11,7 @@ from MaxText import console
 from MaxText.errors import Refusal
 from MaxText.pyconfig.files import defaults
 from MaxText.pyconfig.sections.optimizer import OptimizerKeys
+from MaxText.training.rate_rules import REFERENCE_KEYS
 
 _LONGEST = 2**31 - 1  # The device counts the steps in 32 bits.
 _WSD_KEYS = ("wsd_decay_steps_fraction", "wsd_decay_steps", "wsd_decay_style")
@@ -22,6 +23,7 @@ SCHEDULE_KEYS = {
     "warmup_steps_fraction",
     "warmup_steps",
     "learning_rate_schedule_steps",
+    *REFERENCE_KEYS,
     *_WSD_KEYS,
 }
 
@@ -44,9 +46,13 @@ class Rewarmup:
         return jnp.stack(factors).min()
 
 
+def schedule_length(keys: OptimizerKeys, steps: int) -> int:
+    return steps if keys.learning_rate_schedule_steps == -1 else keys.learning_rate_schedule_steps
+
+
 def learning_rate_schedule(keys: OptimizerKeys, steps: int) -> optax.Schedule:
     """Returns a linear warmup from 0, then the decay that `lr_schedule_type` names, then 0."""
-    length = steps if keys.learning_rate_schedule_steps == -1 else keys.learning_rate_schedule_steps
+    length = schedule_length(keys, steps)
     if length > _LONGEST:
         raise Refusal(f"A schedule has {_LONGEST:,} steps at most. Lower steps, or learning_rate_schedule_steps.")
     warmup_steps = int(length * keys.warmup_steps_fraction) if keys.warmup_steps == -1 else keys.warmup_steps

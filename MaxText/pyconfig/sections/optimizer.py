@@ -36,6 +36,10 @@ class OptimizerKeys(Section):
 
     opt_type: Annotated[Literal["adamw", "adam_pax", "sgd", "muon"], Trait.GUARDED]
     learning_rate: NonNegative
+    lr_reference_width: Count
+    lr_reference_layers: Count
+    lr_reference_batch_tokens: Count
+    lr_reference_steps: Count
     lr_schedule_type: Literal["cosine", "wsd", "linear", "constant"]
     cosine_learning_rate_final_fraction: Share
     wsd_decay_steps_fraction: Share
