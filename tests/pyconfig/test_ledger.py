@@ -98,6 +98,7 @@ VALUES = {
     "adamw_mask": ["norm"],
     "param_groups": [{"match": "head", "learning_rate_scale": 2}],
     "muon_weight_decay": 0.5,
+    "lr_reference_layers": 32,
     "trainable_parameters_mask": ["norm"],
     "lora_module_path": "query",
     "chat_template": "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}{{ eos_token }}{% endfor %}",
