@@ -6,6 +6,9 @@ from unittest import mock
 
 import pytest
 
+from MaxText import private
+from MaxText.errors import LostPeer
+from MaxText.parallel.hosts import noticing_lost_peers
 from MaxText.training.loop import Loop
 from tests import kit, mishaps
 from tests.checkpoint.test_hosts import start, until
@@ -40,6 +43,17 @@ def test_a_closed_pipe_stops_the_run_with_a_save(run):
     assert "Nothing reads this run's output" in run.events("end")[0]["reason"]
 
 
+def test_a_collective_that_has_lost_its_peer_gets_two_lines():
+    lost = kit.jax.errors.JaxRuntimeError("UNKNOWN: Gloo all-reduce failed: Connection closed by peer")
+    with (
+        mock.patch.object(private, "coordinator_client"),
+        pytest.raises(LostPeer, match=r"^Another host has died.*closed by peer\)\.\n.*resumes.*$") as caught,
+        noticing_lost_peers(),
+    ):
+        raise lost
+    assert caught.value.exit_code == 1
+
+
 # The death of another host than the first may be noticed only when its heartbeats have stayed away for 100 seconds.
 @pytest.mark.parametrize(
     "victim", [pytest.param(0, marks=pytest.mark.slow), pytest.param(1, marks=pytest.mark.exhaustive)]
@@ -48,10 +62,15 @@ def test_a_lost_peer_gets_a_few_lines(run, victim):
     hosts = start(run, checkpoint_period_seconds=0.2)
     until(hosts[0], "completed step: 100,")
     hosts[victim].kill()
-    output = kit.finish(hosts[1 - victim], exit_code=1)
+    survivor = hosts[1 - victim]
+    output = survivor.communicate(timeout=540)[0]
     kit.finish(hosts[victim], -signal.SIGKILL)
-    assert re.search("error: Another host has died|another task died", output)  # Ours, or JAX's if that comes first.
-    assert "Traceback" not in output and "stack trace" not in output and "preemption notice" not in output
+    if "Terminating process because the JAX distributed service" in output:
+        # JAX's own thread has noticed first. It aborts the process, and takes no callback that could prevent that.
+        assert survivor.returncode in (1, -signal.SIGABRT) and "another task died" in output
+    else:
+        assert survivor.returncode == 1 and "error: Another host has died" in output and "stack trace" not in output
+    assert "Traceback" not in output and "preemption notice" not in output
     assert run.saved()[-1] > 0  # The hosts have agreed on a save by the clock.
 
 
