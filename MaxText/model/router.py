@@ -9,6 +9,7 @@ from flax import nnx
 
 from MaxText import console
 from MaxText.errors import Refusal
+from MaxText.kernels.running_sum import running_sum
 from MaxText.model.execution import Aux, Execution
 from MaxText.model.spec import ModelSpec, MoeSpec
 from MaxText.model.weights import ZEROS, Init, declare
@@ -57,7 +58,7 @@ class Router(nnx.Module):
         }
         kept = jnp.broadcast_to(is_token[..., None], experts.shape)
         if spec.capacity_factor and not decoding:
-            has_room = jnp.cumsum(assignments, axis=1) <= expert_capacity(spec, x.shape[1])
+            has_room = running_sum(assignments) <= expert_capacity(spec, x.shape[1])
             kept &= jnp.any((one_hot > 0) & has_room[:, :, None], axis=-1)
             aux["moe_dropped"] = assignments.sum() - kept.sum()
         return Routes(jnp.where(kept, experts, spec.experts), weights), aux

@@ -16,6 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core.primitives import name_p
 
 from MaxText.kernels.matmul import Matmul
+from MaxText.kernels.running_sum import running_sum
 
 MASKED = -0.7 * float(jnp.finfo(jnp.float32).max)  # Finite, so that a fully masked block gives no NaN.
 _GPU_FORWARD_PASSES = ("dot_product_attention_fwd_wrapper", "remat_opt")  # The primitives of cuDNN and of tokamax.
@@ -74,7 +75,7 @@ def chunk_segments(segments: jax.Array | None, positions: jax.Array, options: At
     starts = positions % options.window == 0
     if segments is not None:
         starts |= segments != jnp.roll(segments, 1, axis=1)
-    return jnp.cumsum(starts, axis=1, dtype=jnp.int32)
+    return running_sum(starts.astype(jnp.int32))
 
 
 def soft_cap(x: jax.Array, cap: float) -> jax.Array:
