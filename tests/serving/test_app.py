@@ -204,7 +204,7 @@ def test_the_openai_client(server):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.skipif(not shutil.which("lm_eval"), reason="needs lm_eval[api] and transformers, installed apart")
+@pytest.mark.skipif(not shutil.which("lm_eval"), reason="needs tests/requirements-peers.txt")
 def test_lm_evaluation_harness_gets_the_log_likelihoods_of_the_logits(server, trained, tmp_path, monkeypatch):
     cases = [
         {"start": "abc", "options": ["def", "xyz"], "right": 0},
