@@ -106,9 +106,11 @@ def _decays(log_decay: jax.Array, starts: jax.Array) -> tuple[jax.Array, jax.Arr
     """Returns D [..., chunk, chunk] and d [..., chunk, 1]. Nothing is left across the start of a document."""
     documents = jnp.cumsum(starts, axis=1)[:, None, None, :, None]
     total = jnp.cumsum(log_decay, axis=-1)[..., None]
-    reaches = (documents == documents.mT) & jnp.tri(starts.shape[1], dtype=bool)
-    # The mask comes first, since above the diagonal the exponential overflows.
-    left_of_token = jnp.exp(jnp.where(reaches, total - total.mT, -jnp.inf))
+    so_far = jnp.tri(starts.shape[1], dtype=bool)
+    reaches = (documents == documents.mT) & so_far
+    # Each span is summed by itself. A difference of two totals would lose a weak decay that follows strong ones.
+    spans = _exact_product(so_far.astype(log_decay.dtype), jnp.where(so_far.T, 0, log_decay[..., None]))
+    left_of_token = jnp.where(reaches, jnp.exp(spans), 0)
     return left_of_token, jnp.where(documents == 0, jnp.exp(total), 0)
 
 

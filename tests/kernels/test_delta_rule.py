@@ -63,6 +63,14 @@ def test_one_key_repeated_at_full_strength_stays_exact():
 
 
 @pytest.mark.slow
+def test_weak_decays_after_strong_ones_keep_their_digits():
+    tokens, starts = operands(64)
+    tokens.log_decay[:, :32] = -300
+    chunked = jax.jit(lambda tokens: delta_rule.in_chunks(tokens, starts & False, 64, FLOAT32))(tokens)
+    kit.assert_close(chunked, by_formula(tokens, starts & False))
+
+
+@pytest.mark.slow
 def test_memory_is_linear_in_the_length():
     def scratch(length):
         gradient = jax.grad(lambda *inputs: delta_rule.in_chunks(*inputs, 64, FLOAT32)[0].sum())
