@@ -17,7 +17,7 @@ from tests import kit, mishaps
 
 # What differs from one start to the next, and the lines that merely repeat the keys.
 _INCIDENTAL = re.compile(
-    r"(?m)(?<=^keys:).*|^(goodput|Sample from|  \S*python|data: tokenizing).*\n"
+    r"(?m)(?<=^keys:).*|^(goodput|Sample from|  \S*python|data: tokenizing|data: epoch).*\n"
     r"|seconds: .*(?=total_w)|[\d.,]+ (ms|tokens/s)"
 )
 
@@ -57,7 +57,9 @@ def _command(name, keys, folder):
     metrics = [
         {name: None if name.startswith(("perf", "goodput")) else x for name, x in own.items()} for own in records
     ]
-    return "\n".join(map(str, [exit_code, _INCIDENTAL.sub("", heard.getvalue()), sorted(files), metrics]))
+    # The loader and the checkpointer speak from threads of their own, so the order of the lines is incidental too.
+    lines = sorted(_INCIDENTAL.sub("", heard.getvalue()).splitlines())
+    return "\n".join(map(str, [exit_code, *lines, sorted(files), metrics]))
 
 
 def train(keys, places):
