@@ -11,6 +11,7 @@ import numpy as np
 from MaxText.inference.cache import Cache, PromptCache
 from MaxText.inference.quantized import dequantize_tree, is_quantized
 from MaxText.inference.sampling import Sampler
+from MaxText.kernels.cpu_matmul import OutputsFirst
 from MaxText.model.execution import RESIDUAL, Context
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree, WeightSpec
@@ -47,7 +48,12 @@ class Runner:
         self._layers: list[tuple[str, Tree]] = []
         self._outer: Tree = {}  # The embeddings, the final norm and the head.
 
-        replicated = model.execution.layout.sharding()
+        execution = model.execution
+        is_one_cpu = execution.layout.platform == "cpu" and execution.layout.mesh.size == 1
+        is_plain_float32 = execution.dtype == jnp.float32 and not (execution.matmul.quantized or model.adapters)
+        self._transposes_weights = is_one_cpu and is_plain_float32
+
+        replicated = execution.layout.sharding()
         self._take_layer = jax.jit(self._weights_of_layer, static_argnums=0)
         self._take_outer = jax.jit(self._prepare_outer_weights)
         self._embed = jax.jit(lambda params, ids, positions: model.embed(params, ids, Context(positions)))
@@ -119,7 +125,8 @@ class Runner:
         """Returns each weight's sum of magnitudes, which tells one set of weights from another."""
         sums = jax.jit(lambda tree: jnp.stack([jnp.abs(x.astype(float)).sum() for x in jax.tree.leaves(tree)]))
         trees = [self._outer, *(weights for _, weights in self._layers)]
-        return b"".join(np.asarray(sums(tree)).tobytes() for tree in trees)
+        # A sum depends on its order, and saved prompts are filed under these.
+        return b"".join(np.asarray(sums(_untransposed(tree))).tobytes() for tree in trees)
 
     def _forward(
         self,
@@ -193,8 +200,14 @@ class Runner:
             if is_quantized(value):
                 return jax.tree.map(lambda part: take_array(weight, part), value)
             array = take_array(weight, value)
-            # A matrix takes the compute type here, once, instead of for every token.
-            return array.astype(execution.dtype) if weight.is_layer_matrix else array
+            if not weight.is_layer_matrix:
+                return array
+            # A matrix takes the compute type and its order here, once, instead of for every token.
+            array = array.astype(execution.dtype)
+            contracted = len(weight.input_axes)
+            if self._transposes_weights and weight.input_axes == tuple(range(contracted)):
+                return OutputsFirst.of(array, contracted)
+            return array
 
         return jax.tree.map(take_weight, self.model.stacks[name].weights, stacked)
 
@@ -203,7 +216,18 @@ class Runner:
         # On a CPU a tied head gets its own copy, since transposing the table would cost a third of each token.
         if self.model.spec.tied_head and self.model.execution.layout.platform == "cpu":
             params = params | {"head": self.model.head_kernel(params)}
-        return jax.tree.map(lambda x: x.astype(self.model.head.matmul.dtype) if x.ndim > 1 else x, params)
+        params = jax.tree.map(lambda x: x.astype(self.model.head.matmul.dtype) if x.ndim > 1 else x, params)
+        if self._transposes_weights:
+            owner, name = (params, "head") if "head" in params else (params["decoder"]["logits_dense"], "kernel")
+            owner[name] = OutputsFirst.of(owner[name])
+        return params
+
+
+def _untransposed(tree: Tree) -> Tree:
+    def is_transposed(leaf: Any) -> bool:
+        return isinstance(leaf, OutputsFirst)
+
+    return jax.tree.map(lambda leaf: leaf[...] if is_transposed(leaf) else leaf, tree, is_leaf=is_transposed)
 
 
 def _positions_from_zero(ids: np.ndarray) -> np.ndarray:

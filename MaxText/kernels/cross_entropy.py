@@ -49,7 +49,7 @@ class Head:
         return self.padded_logits(hidden, kernel)[..., : self.vocab_size]
 
     def padded_logits(self, hidden: jax.Array, kernel: jax.Array) -> jax.Array:
-        logits = soft_cap(self.matmul.wide("...d,dv->...v", hidden, kernel) * self.scale, self.soft_cap)
+        logits = soft_cap(self.matmul.by_head_kernel(hidden, kernel) * self.scale, self.soft_cap)
         return logits.astype(self.logits_dtype).astype(jnp.float32)
 
     def loss(

@@ -9,6 +9,7 @@ _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     "cpu": {
         "xla_cpu_prefer_vector_width": 512,  # Where the processor has it.
         "xla_cpu_copy_insertion_use_region_analysis": True,  # Spares copying Adam's moments in every step.
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",  # An eighth less scratch space, and no slower.
     },
     "gpu": {
         "xla_gpu_enable_latency_hiding_scheduler": True,  # Overlaps collectives with compute.

@@ -1,13 +1,14 @@
 """The product of activations and weights."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.layout import Layout, with_layout_constraint
+
+from MaxText.kernels import cpu_matmul
+from MaxText.kernels.cpu_matmul import OutputsFirst
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,18 +20,18 @@ class Matmul:
     platform: str
     quantized: Callable[[jax.Array, jax.Array], jax.Array] | None = None  # Replaces the product of two matrices.
 
-    def __call__(self, x: jax.Array, weight: jax.Array, contracted: int = 1) -> jax.Array:
+    def __call__(self, x: jax.Array, weight: jax.Array | OutputsFirst, contracted: int = 1) -> jax.Array:
         x = x.astype(self.dtype)
-        inner = math.prod(weight.shape[:contracted])
-        shape = (*x.shape[:-contracted], *weight.shape[contracted:])
-        if self.quantized:
-            return self.quantized(x.reshape(-1, inner), weight.astype(self.dtype).reshape(inner, -1)).reshape(shape)
-        if self.platform == "cpu" and self.dtype == jnp.bfloat16:
-            return _cpu_matmul(x.reshape(-1, inner), weight.reshape(inner, -1), weight.dtype).reshape(shape)
-        return jnp.tensordot(x, weight.astype(self.dtype), contracted, precision=self.precision)
+        if self.platform != "cpu" and not self.quantized:
+            return jnp.tensordot(x, weight[...].astype(self.dtype), contracted, precision=self.precision)
+        # With more than two axes, a CPU transposes each gradient one element at a time before it multiplies by it.
+        rows = x.reshape(-1, math.prod(weight.shape[:contracted]))
+        return self._of_rows(rows, weight).reshape(*x.shape[:-contracted], *weight.shape[contracted:])
 
     def wide(self, equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
-        """Returns an einsum with a float32 result, the form in which CPUs use their bfloat16 instructions."""
+        """Returns an einsum with a float32 result."""
+        if self._is_bfloat16_on_cpu:
+            return cpu_matmul.bfloat16_einsum(equation, a, b)
         return jnp.einsum(
             equation,
             a.astype(self.dtype),
@@ -39,44 +40,33 @@ class Matmul:
             preferred_element_type=jnp.float32,
         )
 
+    def by_head_kernel(self, x: jax.Array, kernel: jax.Array | OutputsFirst) -> jax.Array:
+        """Maps [..., embed] to float32 [..., vocabulary]. This product is never quantized."""
+        shape = (*x.shape[:-1], kernel.shape[1])
+        if isinstance(kernel, OutputsFirst):
+            return kernel.product(x.astype(self.dtype).reshape(-1, x.shape[-1])).reshape(shape)
+        if self._is_bfloat16_on_cpu:
+            return cpu_matmul.bfloat16_product(x.reshape(-1, x.shape[-1]), kernel).reshape(shape)
+        return self.wide("...d,dv->...v", x, kernel)
+
     def transposed(self, x: jax.Array) -> jax.Array:
-        """Swaps the last two axes, for a left operand. A CPU multiplies one that is not row-major in float32."""
+        """Swaps the last two axes, for a left operand."""
         return self.row_major(self.row_major(x.astype(self.dtype)).mT)
 
     def row_major(self, x: jax.Array) -> jax.Array:
         """Fixes the memory order of bfloat16 on a CPU. Elsewhere the compiler chooses better."""
-        if self.platform != "cpu" or self.dtype != jnp.bfloat16:
-            return x
-        return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
+        return cpu_matmul.row_major(x) if self._is_bfloat16_on_cpu else x
 
+    @property
+    def _is_bfloat16_on_cpu(self) -> bool:
+        return self.platform == "cpu" and self.dtype == jnp.bfloat16
 
-_CPU = Matmul(jnp.dtype(jnp.bfloat16), "default", "cpu")
-
-
-def _cpu_narrow(equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    """Returns a product in bfloat16. JAX 0.12 rounds inside the product; 0.10 would then run at float32 speed."""
-    if jax.__version_info__ >= (0, 12):
-        return jnp.einsum(equation, a, b, precision="default")
-    return _CPU.wide(equation, a, b).astype(a.dtype)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _cpu_matmul(x: jax.Array, weight: jax.Array, weight_dtype: jnp.dtype) -> jax.Array:
-    """Autodiff would give the backward products a float32 operand, and with it float32 speed."""
-    return _CPU.wide("mk,kn->mn", x, weight).astype(x.dtype)  # For the single row of decoding, the faster form.
-
-
-def _cpu_forward(x: jax.Array, weight: jax.Array, _: jnp.dtype) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-    weight = weight.astype(x.dtype)
-    return _cpu_narrow("mk,kn->mn", x, weight), (x, weight)
-
-
-def _cpu_backward(
-    weight_dtype: jnp.dtype, saved: tuple[jax.Array, jax.Array], grad: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    x, weight = saved
-    weight_grad = _CPU.wide("km,mn->kn", _CPU.transposed(x), grad)
-    return _cpu_narrow("mn,kn->mk", grad, weight), weight_grad.astype(weight_dtype)
-
-
-_cpu_matmul.defvjp(_cpu_forward, _cpu_backward)
+    def _of_rows(self, rows: jax.Array, weight: jax.Array | OutputsFirst) -> jax.Array:
+        if isinstance(weight, OutputsFirst):
+            return weight.product(rows)
+        matrix = weight.reshape(rows.shape[1], -1)
+        if self.quantized:
+            return self.quantized(rows, matrix.astype(self.dtype))
+        if self._is_bfloat16_on_cpu:
+            return cpu_matmul.bfloat16_matmul(rows, matrix)
+        return jnp.dot(rows, matrix.astype(self.dtype), precision=self.precision)

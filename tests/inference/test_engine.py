@@ -65,6 +65,17 @@ def engine(slots, **keys):
     return Engine(Runner(model, model.init(0)), CacheFormat(model.execution.layout, model.execution.dtype), slots)
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_transposed_weights_keep_the_fingerprint_that_saved_prompts_are_filed_under(tied):
+    model = kit.job(logits_via_embedding=tied).model
+    transposed = Runner(model, model.init(0))
+    plain = Runner(model)
+    plain._transposes_weights = False
+    plain.load(model.init(0))
+    assert jax.tree.structure(transposed._layers) != jax.tree.structure(plain._layers)
+    assert transposed.fingerprint() == plain.fingerprint()
+
+
 def test_each_sequence_gets_its_solo_answer_while_others_join_leave_and_grow_the_cache():
     shared = engine(2)
     shapes = [
