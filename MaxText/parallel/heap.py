@@ -48,10 +48,20 @@ def make_room_for(scratch_bytes: int) -> None:
         )
 
 
+def release_unused() -> None:
+    """Hands free pages back to the kernel. While a step runs, those are the places that its scratch space has left."""
+    if _is_ours():
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _is_ours() -> bool:
+    return _may_tune.get() and platform.libc_ver()[0] == "glibc"
+
+
 def _tune(options: dict[int, int]) -> bool:
     """Sets the options, and returns False instead where the allocator is not ours to tune."""
     tuned_by_user = any(name.startswith("MALLOC_") for name in os.environ)
-    if tuned_by_user or not _may_tune.get() or platform.libc_ver()[0] != "glibc":
+    if tuned_by_user or not _is_ours():
         return False
     libc = ctypes.CDLL(None)
     for option, value in options.items():

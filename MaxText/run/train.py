@@ -43,6 +43,7 @@ from MaxText.training.callbacks import (
     has_reached,
 )
 from MaxText.training.loop import Callback, Loop, Progress
+from MaxText.training.scratch_space import OneScratchSpace
 from MaxText.training.stopping import Stop
 from MaxText.training.user_callbacks import UserCallbacks
 
@@ -98,6 +99,8 @@ def train_run(config: Config) -> Progress:
             evaluations = train_evaluation.RunEvaluation(jobs, data, material).parts()
             descriptions = [_description(jobs[: i + 1], own, material, start) for i, own in enumerate(data)]
             callbacks = _callbacks(jobs, compiled[1:], descriptions, evaluations, profiler, checkpoints)
+            if OneScratchSpace.pays_for(compiled, devices[0].platform):
+                callbacks.insert(0, OneScratchSpace())
             batches = _started(reader, config.run.reuse_example_batch)
             hosts.from_first(_write_settings, folder, config, jobs[now:], data[0])
             attempt = Attempt(folder.path, start.run_id, steps, progress.eval_pending, config.flat())

@@ -61,3 +61,25 @@ def test_the_api_and_the_server_leave_the_allocator_alone(tmp_path, monkeypatch)
         assert not ctypes.CDLL.called
         assert cli.main(["inspect_data", *kit.arguments(kit.run_keys(tmp_path))]) == 0
     assert ctypes.CDLL.called
+
+
+def test_unused_memory_is_released_although_it_is_kept():
+    program = KEPT_MIB.replace("del block", "del block; heap.release_unused()")
+    output = subprocess.check_output([sys.executable, "-c", program, "0.01"], cwd=kit.ROOT, text=True)
+    assert int(output.split()[-1]) < 20
+
+
+@pytest.mark.exhaustive
+def test_a_longer_run_takes_no_more_memory(tmp_path):
+    """The scores of this attention take 256 MiB, and the scratch space holds them several times."""
+    shape = {"max_target_length": 2048, "per_device_batch_size": 4, "base_num_query_heads": 4, "scan_layers": False}
+
+    def peak_mib(steps):
+        keys = kit.run_keys(tmp_path, run_name=f"run{steps}", steps=steps, attention="dot_product", **shape)
+        with kit.start("train", *kit.arguments(keys | {"enable_checkpointing": False})) as process:
+            output = process.stdout.read()
+            _, status, usage = os.wait4(process.pid, 0)
+        assert status == 0, output
+        return usage.ru_maxrss >> 10
+
+    assert peak_mib(8) < peak_mib(1) + 256
