@@ -76,8 +76,8 @@ def torch_python() -> str | Path:
     )
 
 
-def pytorch(shape: str, steps: int, *arguments: Path | str) -> Command:
-    return program(torch_python(), HERE / "torch_peer.py", shape, steps, *arguments)
+def pytorch(shape: str, steps: int, *arguments: Path | str, **variables: str) -> Command:
+    return program(torch_python(), HERE / "torch_peer.py", shape, steps, *arguments, **variables)
 
 
 def _arguments(keys: dict[str, Any]) -> list[str]:

@@ -1,15 +1,19 @@
-"""One side of the `generate` suite: prints tokens/s of greedy generation at batch 1 and 8, prefill included.
+"""One side of the `generate` suite: times greedy generation at batch 1 and 8, prefill included.
 
-python generation.py maxloom|transformers DTYPE [MAX_TARGET_LENGTH]
+python generation.py maxloom|transformers DTYPE ROUNDS [MAX_TARGET_LENGTH]
 """
 
-import statistics
+import functools
+import re
 import sys
+import time
 import timeit
 from collections.abc import Callable
 
 MODEL, NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M", 64
 PROMPT = "The history of weaving begins with"
+BATCHES = (1, 8)
+_SECONDS_TO_BE_SUSPENDED = 0.2  # Else the others' turns would fall into the next call's time.
 
 
 def maxloom(dtype: str, length: str = "256") -> Callable[[int], object]:
@@ -34,11 +38,18 @@ def transformers(dtype: str) -> Callable[[int], object]:
     return lambda batch: model.generate(**tokenizer([PROMPT] * batch, return_tensors="pt"), do_sample=False, **counts)
 
 
-def rate(generate: Callable[[int], object], batch: int) -> float:
-    """The first call, which may compile, does not count."""
-    return batch * NEW_TOKENS / statistics.median(timeit.repeat(lambda: generate(batch), number=1, repeat=3)[1:])
+def seconds(output: str, batch: int) -> list[float]:
+    """Reads the time of each call at this batch from a side's output. The first, which may compile, does not count."""
+    return [float(value) for value in re.findall(rf"batch {batch} in ([\d.]+) s", output)[1:]]
+
+
+def main(name: str, dtype: str, rounds: str, *length: str) -> None:
+    generate = {"maxloom": maxloom, "transformers": transformers}[name](dtype, *length)
+    for turn, batch in enumerate(BATCHES * (1 + int(rounds))):
+        time.sleep(_SECONDS_TO_BE_SUSPENDED)
+        taken = timeit.timeit(functools.partial(generate, batch), number=1)
+        print(f"completed step: {turn}, batch {batch} in {taken:.4f} s", flush=True)
 
 
 if __name__ == "__main__":
-    side = {"maxloom": maxloom, "transformers": transformers}[sys.argv[1]](*sys.argv[2:])
-    print("rates", rate(side, 1), rate(side, 8))
+    main(*sys.argv[1:])

@@ -27,10 +27,9 @@ def layer(rounds: int, dtype: str) -> None:
     heap.keep_freed_memory()
     programs = {length: _layer_program(length, dtype) for length in LENGTHS}
     scratch = {length: program.memory_analysis().temp_size_in_bytes for length, (program, _) in programs.items()}
-    heap.make_room_for(max(scratch.values()))  # As training does.
     seconds: dict[int, list[float]] = {length: [] for length in LENGTHS}
     for _ in range(1 + rounds):
-        for length, (program, arguments) in programs.items():
+        for length, (program, arguments) in reversed(programs.items()):  # The shorter reuse the longest's pages.
             start = time.perf_counter()
             program(*arguments)[1].block_until_ready()
             seconds[length].append(time.perf_counter() - start)

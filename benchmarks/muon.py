@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from bare_matmul import bare_product
 from jax.extend import core
 from workloads import SHAPES
 
@@ -63,7 +64,7 @@ def rate() -> None:
     arguments = weights, optimizer.init(weights), weights
     update = jax.jit(optimizer.update).lower(*arguments).compile(compiler_options(job.devices[0]))
     a, b = (jax.random.normal(jax.random.key(0), shape, jnp.bfloat16) for shape in _BARE_SHAPES)
-    product = jax.jit(lambda a, b: jnp.dot(a, b, preferred_element_type=jnp.float32))
+    product = bare_product("bfloat16")
     own_flops = update_flops(job)
     for _ in range(_TURNS):
         own = own_flops / _median_seconds(update, arguments, 3) / 1e9

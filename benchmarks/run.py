@@ -9,6 +9,7 @@ $TORCH_PYTHON names a Python that already has torch and transformers, for `evalu
 """
 
 import argparse
+import dataclasses
 import functools
 import re
 import statistics
@@ -19,14 +20,26 @@ from pathlib import Path
 from typing import Any
 
 import evaluation
+import generation
 import texts
 import time_to_loss
 from contenders import HERE, maxloom, maxtext, program, pytorch, torch_python, with_maxloom
 from timing import Command, Run, side_by_side
-from workloads import RECIPE, SHAPES
+from workloads import PACKED_TEXT, RECIPE, SHAPES
+
+from MaxText.cluster.program import collective_bytes
+from MaxText.kernels.cpu_matmul import emulates_bfloat16
 
 Contenders = dict[str, Command]
 Rounds = list[dict[str, Run]]
+# A width and other keys. Each differs in one size from that at which the recipe was tuned.
+OTHER_SIZES: dict[str, tuple[int, dict[str, Any]]] = {
+    "2x-width": (128, {}),
+    "4x-width": (256, {}),
+    "4x-depth": (64, {"base_num_decoder_layers": 16}),
+    "4x-batch": (64, {"per_device_batch_size": 32}),
+    "4x-steps": (64, {"steps": 1600}),
+}
 
 
 def measure(options: argparse.Namespace, contenders: Contenders, steps_per_turn: int = 0) -> Rounds:
@@ -49,26 +62,43 @@ def show(rounds: Rounds, unit: str, figure: Callable[[Run], float], form: str = 
         print(f"  {name:28}{figures:32}{ratios:24}{peak:.2f}{loss}", flush=True)
 
 
-def ours(options: argparse.Namespace, keys: dict[str, Any]) -> Contenders:
+def pythons(options: argparse.Namespace) -> dict[str, str]:
     others = {f"maxloom, other Python {n}": python for n, python in enumerate(options.python, 1)}
-    pythons = {"maxloom": sys.executable} | others
-    return {name: maxloom(keys, python=python) for name, python in pythons.items()}
+    return {"maxloom": sys.executable} | others
+
+
+def ours(options: argparse.Namespace, keys: dict[str, Any]) -> Contenders:
+    return {name: maxloom(keys, python=python) for name, python in pythons(options).items()}
+
+
+def maxtext_peers(name: str, keys: dict[str, Any]) -> Contenders:
+    shape = SHAPES[name]
+    unrolled = {"scan_layers": False, "remat_policy": "none"}
+    tuned = keys | unrolled | {"attention": "dot_product", "num_vocab_tiling": 8 if shape.vocabulary > 10000 else 4}
+    if shape.experts > 1:
+        return {"MaxText, best": maxtext(tuned | {"megablox": False})}
+    return {"MaxText, defaults": maxtext(keys), "MaxText, best": maxtext(tuned)} if name in ("wide", "deep") else {}
 
 
 def speed(options: argparse.Namespace, name: str) -> None:
-    shape, on_gpu = SHAPES[name], name.startswith("gpu")
-    steps = 30 if on_gpu else 14
-    keys, unrolled = shape.keys() | {"steps": steps}, {"scan_layers": False, "remat_policy": "none"}
-    tuned = keys | unrolled | {"attention": "dot_product", "num_vocab_tiling": 8 if shape.vocabulary > 10000 else 4}
+    shape = SHAPES[name]
+    on_gpu = name.startswith("gpu")
+    dtype = "bfloat16" if on_gpu else options.dtype
+    steps = 30 if on_gpu else 12
+    run_keys = {"steps": steps, "dtype": dtype} | (PACKED_TEXT if options.packed else {})
+    keys = shape.keys() | run_keys
     contenders = ours(options, keys)
+    batches = options.folder / f"{name}.jsonl"
+    if options.packed:
+        side_by_side({"inspect_data": maxloom(keys | {"batches_file": batches}, "inspect_data")})
     if shape.experts > 1:
-        contenders["maxloom, dense"] = maxloom(SHAPES["moe-dense"].keys() | {"steps": steps})
-        contenders["MaxText, best"] = maxtext(tuned | {"megablox": False})
+        contenders["maxloom, dense"] = maxloom(SHAPES["moe-dense"].keys() | run_keys)
     else:
-        contenders["torch.compile"] = pytorch(name, steps)
-    if name in ("wide", "deep"):
-        contenders |= {"MaxText, defaults": maxtext(keys), "MaxText, best": maxtext(tuned)}
-    contenders["matmul"] = program(sys.executable, HERE / "bare_matmul.py", steps)
+        data = [f"--batches={batches}"] if options.packed else []
+        contenders["torch.compile"] = pytorch(name, steps, f"--dtype={dtype}", *data)
+    if not (options.packed or options.without_maxtext):
+        contenders |= maxtext_peers(name, keys)
+    contenders["matmul"] = with_maxloom(sys.executable, HERE / "bare_matmul.py", steps, dtype)
     # A GPU works through its queue while the process is suspended, and has memory for one process only.
     rounds = measure(options, contenders, steps_per_turn=0 if on_gpu else 1)
     bare = [float(runs.pop("matmul").output.split()[-1]) for runs in rounds]
@@ -113,18 +143,25 @@ def recipe(options: argparse.Namespace, quantized: bool = False) -> None:
 
 
 def generate(options: argparse.Namespace) -> None:
+    """Each side loads its model once, and they take turns call by call."""
     script = HERE / "generation.py"
     for dtype in ("float32", "bfloat16"):
-        sides = {
-            "maxloom": with_maxloom(sys.executable, script, "maxloom", dtype),
-            "transformers": program(torch_python(), script, "transformers", dtype),
-        }
+        words = (script, "maxloom", dtype, options.rounds)
+        sides = {name: with_maxloom(python, *words) for name, python in pythons(options).items()}
+        sides["transformers"] = program(torch_python(), script, "transformers", dtype, options.rounds)
         if dtype == "bfloat16":
-            sides["maxloom, length 8192"] = with_maxloom(sys.executable, script, "maxloom", dtype, 8192)
-        rounds = measure(options, sides)
-        for column, batch in enumerate((1, 8)):
+            sides["maxloom, length 8192"] = with_maxloom(sys.executable, *words, 8192)
+        runs = side_by_side(sides, steps_per_turn=1)
+        for batch in generation.BATCHES:
             print(f"  {dtype}, batch {batch}")
-            show(rounds, "tokens/s", lambda run, at=column: float(run.output.rpartition("rates")[2].split()[at]))
+            rounds = [
+                {
+                    name: dataclasses.replace(run, seconds=generation.seconds(run.output, batch)[index])
+                    for name, run in runs.items()
+                }
+                for index in range(options.rounds)
+            ]
+            show(rounds, "tokens/s", lambda run, tokens=batch * generation.NEW_TOKENS: tokens / run.seconds)
 
 
 def evaluate(options: argparse.Namespace) -> None:
@@ -169,17 +206,10 @@ def to_loss(options: argparse.Namespace) -> None:
 
 
 def rates(options: argparse.Namespace) -> None:
-    """Each case differs in one size from that at which the recipe was tuned."""
-    cases: dict[str, tuple[int, dict[str, Any]]] = {
-        "twice the width": (128, {}),
-        "4 times the width": (256, {}),
-        "4 times the depth": (64, {"base_num_decoder_layers": 16}),
-        "4 times the batch": (64, {"per_device_batch_size": 32}),
-        "4 times the steps": (64, {"steps": 1600}),
-    }
     with tempfile.TemporaryDirectory() as folder:
         texts.prepare(options.corpora[0], Path(folder))
-        for name, (width, changes) in cases.items():
+        for name in options.sizes:
+            width, changes = OTHER_SIZES[name]
             task = time_to_loss.Task(Path(folder), width, 0, options.dtype)
             half, rule, double = time_to_loss.losses_around_the_rule(task, **changes)
             print(f"  {name}: {rule} by the rules, {half} at half, {double} at double", flush=True)
@@ -200,9 +230,6 @@ def scaling(options: argparse.Namespace) -> None:
 
 def tpu(options: argparse.Namespace) -> None:
     """Both programs are read from the compiler's own dump, by the same code."""
-    sys.path.insert(0, str(HERE.parent))
-    from MaxText.cluster.program import collective_bytes
-
     for model, rows, length in (("llama2-7b", 4, 2048), ("llama3.1-8b", 1, 8192)):
         keys = {"model_name": model, "per_device_batch_size": rows, "max_target_length": length}
         keys |= {"compile_topology": "v5e-256", "compile_topology_num_slices": 1}
@@ -237,11 +264,21 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3, help="how often each comparison is repeated")
     parser.add_argument("--python", action="append", default=[], help="another Python to run maxloom under as well")
     parser.add_argument("--text", type=Path, help="the corpus of recipe and quantized")
-    parser.add_argument("--dtype", default="float32", help="of tune, rates and time-to-loss; bfloat16 needs its CPU")
+    parser.add_argument(
+        "--dtype",
+        choices=("bfloat16", "float32"),
+        default="float32" if emulates_bfloat16() else "bfloat16",  # PyTorch would emulate it 30 times as slowly.
+        help="of the CPU shapes, tune, rates and time-to-loss; on this processor, %(default)s unless given",
+    )
+    parser.add_argument("--packed", action="store_true", help="the shapes train on packed text, without MaxText")
+    parser.add_argument("--without-maxtext", action="store_true", help="the shapes' only peer is PyTorch")
+    parser.add_argument("--sizes", nargs="+", choices=OTHER_SIZES, default=list(OTHER_SIZES), help="of rates")
     parser.add_argument("--corpora", nargs="+", choices=texts.CORPORA, default=list(texts.CORPORA))
     parser.add_argument("--widths", nargs="+", type=int, choices=(64, 128, 256), default=[64, 128])
     parser.add_argument("--plots", type=Path, help="a folder in which time-to-loss draws each race")
     parsed = parser.parse_args()
-    for suite in parsed.suites:
-        print(suite, flush=True)
-        SUITES[suite](parsed)
+    with tempfile.TemporaryDirectory() as scratch:
+        parsed.folder = Path(scratch)
+        for suite in parsed.suites:
+            print(suite, flush=True)
+            SUITES[suite](parsed)

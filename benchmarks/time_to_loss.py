@@ -1,8 +1,10 @@
 """Compares `configs/efficient.yml` with tuned AdamW in PyTorch, and with itself at half and at double its rates."""
 
+import dataclasses
 import math
 import re
 import sys
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +18,7 @@ from workloads import SHAPES
 
 EFFICIENT = HERE.parent / "configs" / "efficient.yml"
 PEER_STEPS = 1000
-_PEER_RATES = (2e-3, 4e-3, 8e-3)
+_FIRST_RATE = 4e-3
 _FIRST_LENGTH = 400
 _SHORTER = 0.75  # From one length of the recipe's run to the next.
 _STEPS_PER_TURN = 50
@@ -35,9 +37,10 @@ class Task(NamedTuple):
     def shape(self) -> str:
         return f"text-{self.width}"
 
-    def peer(self, rate: float) -> Command:
+    def peer(self, rate: float, compilation_cache: str) -> Command:
         files = (self.corpus / "train.npy", self.corpus / "held_out.npy")
-        return pytorch(self.shape, PEER_STEPS, *files, f"--rate={rate}", f"--seed={self.seed}", f"--dtype={self.dtype}")
+        options = (f"--rate={rate}", f"--seed={self.seed}", f"--dtype={self.dtype}")
+        return pytorch(self.shape, PEER_STEPS, *files, *options, TORCHINDUCTOR_CACHE_DIR=compilation_cache)
 
     def recipe(self, steps: int = _FIRST_LENGTH, **changes: Any) -> Command:
         keys = SHAPES[self.shape].keys() | {
@@ -90,12 +93,15 @@ def steps_to_reach(target: float, losses: Mapping[int, float]) -> float:
 
 def race(task: Task, rate: float | None = None) -> Race:
     """Without a `rate`, the peer's is searched until the best lies between two others."""
-    rates = [rate] if rate else _PEER_RATES
-    runs = side_by_side({"recipe": task.recipe()} | {str(own): task.peer(own) for own in rates}, _STEPS_PER_TURN)
-    peer_runs = {own: runs[str(own)] for own in rates}
-    while not rate and (best := _best_rate(peer_runs)) in (min(peer_runs), max(peer_runs)):
-        further = best / 2 if best == min(peer_runs) else best * 2
-        peer_runs[further] = _alone(task.peer(further))
+    first = rate or _FIRST_RATE
+    with tempfile.TemporaryDirectory() as cache:
+        runs = side_by_side({"recipe": task.recipe(), "peer": task.peer(first, cache)}, _STEPS_PER_TURN)
+        peer_runs = {first: runs["peer"]}
+        while not rate and (best := _best_rate(peer_runs)) in (min(peer_runs), max(peer_runs)):
+            further = best / 2 if best == min(peer_runs) else best * 2
+            # Only the first run compiles and takes turns. The rate does not change the pace, so all have its clock.
+            run = _alone(task.peer(further, cache))
+            peer_runs[further] = dataclasses.replace(run, step_ends=runs["peer"].step_ends)
 
     # The schedule spans the run, so each length is a run of its own.
     target = peer_runs[_best_rate(peer_runs)].eval_loss

@@ -1,4 +1,4 @@
-"""The shapes that are measured. All use AdamW with clipping, float32 weights and bfloat16 compute."""
+"""The shapes that are measured. All use AdamW with clipping and float32 weights."""
 
 from typing import Any, NamedTuple
 
@@ -65,3 +65,9 @@ HYBRID_FIELDS = {
 }
 # nanoGPT's CPU budget.
 RECIPE = {"steps": 2000, "learning_rate": 1e-3, "warmup_steps": 100, "adam_b2": 0.99}
+PACKED_TEXT = {
+    "dataset_type": "auto",
+    "grain_train_files": "{stdlib}/*.py",
+    "tokenizer_path": "assets/tokenizer.demo",
+    "enable_tensorboard": False,
+}

@@ -34,4 +34,5 @@ def test_a_race_finds_the_best_rate_and_the_length_that_matches_it(suite, monkey
     result = suite.race(suite.Task(Path("corpus"), 64, 0, "float32"))
     assert result.rate == best_rate
     assert {best_rate / 2, best_rate * 2} <= result.peer_runs.keys()
+    assert result.peer.step_ends[-1] == 10 + 999 / 2
     assert (result.steps, result.seconds) == pytest.approx((needed, 10 + (needed - 1) / 2))
