@@ -49,11 +49,11 @@ def emulates_bfloat16() -> bool:
     return platform.machine() == "x86_64" and _CPU_INFO.exists() and "bf16" not in _CPU_INFO.read_text()
 
 
-def bfloat16_einsum(equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
+def bfloat16_einsum(equation: str, a: jax.Array, b: jax.Array, precision: str = "default") -> jax.Array:
     """Rounds the operands to bfloat16, and returns float32: the form for which XLA uses bfloat16 instructions."""
     if emulates_bfloat16():  # The same values in float32 are then multiplied 1.6 times as fast.
-        return jnp.einsum(equation, _rounded(a), _rounded(b))
-    return _native_einsum(equation, a, b)
+        return jnp.einsum(equation, _rounded(a), _rounded(b), precision=precision)
+    return _native_einsum(equation, a, b, precision)
 
 
 def bfloat16_product(x: jax.Array, weight: jax.Array) -> jax.Array:
@@ -82,10 +82,10 @@ def _rounded(x: jax.Array) -> jax.Array:
     return lax.reduce_precision(x.astype(jnp.float32), bits.nexp, bits.nmant)
 
 
-def _native_einsum(equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
+def _native_einsum(equation: str, a: jax.Array, b: jax.Array, precision: str = "default") -> jax.Array:
     a = a.astype(jnp.bfloat16)
     b = b.astype(jnp.bfloat16)
-    return jnp.einsum(equation, a, b, precision="default", preferred_element_type=jnp.float32)
+    return jnp.einsum(equation, a, b, precision=precision, preferred_element_type=jnp.float32)
 
 
 def _one_row(x: jax.Array, weight: jax.Array) -> jax.Array:

@@ -31,7 +31,7 @@ class Matmul:
     def wide(self, equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
         """Returns an einsum with a float32 result."""
         if self._is_bfloat16_on_cpu:
-            return cpu_matmul.bfloat16_einsum(equation, a, b)
+            return cpu_matmul.bfloat16_einsum(equation, a, b, self.precision)
         return jnp.einsum(
             equation,
             a.astype(self.dtype),
