@@ -189,7 +189,7 @@ def tune(options: argparse.Namespace) -> None:
 
 
 def to_loss(options: argparse.Namespace) -> None:
-    """The first width has `--rounds` seeds, and the first seed of each width finds the peer's rate."""
+    """The first width has `--rounds` seeds, and the first seed of each finds the peer's rate and times `--python`."""
     for corpus in options.corpora:
         with tempfile.TemporaryDirectory() as folder:
             texts.prepare(corpus, Path(folder))
@@ -198,7 +198,8 @@ def to_loss(options: argparse.Namespace) -> None:
                 for seed in range(options.rounds if width == options.widths[0] else 1):
                     title = f"{corpus}, width {width}, seed {seed}"
                     print(f"  {title}", flush=True)
-                    result = time_to_loss.race(time_to_loss.Task(Path(folder), width, seed, options.dtype), rate)
+                    task = time_to_loss.Task(Path(folder), width, seed, options.dtype)
+                    result = time_to_loss.race(task, rate, options.python if seed == 0 else ())
                     rate = result.rate
                     time_to_loss.report(result)
                     if options.plots:

@@ -5,7 +5,7 @@ import math
 import re
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,7 +42,7 @@ class Task(NamedTuple):
         options = (f"--rate={rate}", f"--seed={self.seed}", f"--dtype={self.dtype}")
         return pytorch(self.shape, PEER_STEPS, *files, *options, TORCHINDUCTOR_CACHE_DIR=compilation_cache)
 
-    def recipe(self, steps: int = _FIRST_LENGTH, **changes: Any) -> Command:
+    def recipe(self, steps: int = _FIRST_LENGTH, python: str = sys.executable, **changes: Any) -> Command:
         keys = SHAPES[self.shape].keys() | {
             "dataset_type": "auto",
             "grain_train_files": self.corpus / "train.npy",
@@ -54,7 +54,7 @@ class Task(NamedTuple):
             "steps": steps,
             "eval_interval": steps,
         }
-        return maxloom(keys | changes, config=EFFICIENT)
+        return maxloom(keys | changes, python=python, config=EFFICIENT)
 
 
 class Race(NamedTuple):
@@ -62,6 +62,7 @@ class Race(NamedTuple):
 
     peer_runs: dict[float, Run]  # By rate.
     recipe_runs: dict[int, Run]  # By length.
+    other_pythons: dict[str, Run]  # The recipe's first length under each.
 
     @property
     def rate(self) -> float:
@@ -79,7 +80,10 @@ class Race(NamedTuple):
     @property
     def seconds(self) -> float:
         """For so many steps, at the pace of the one run that took turns with the peer's."""
-        ends = self.recipe_runs[_FIRST_LENGTH].step_ends
+        return self.seconds_at_the_pace_of(self.recipe_runs[_FIRST_LENGTH])
+
+    def seconds_at_the_pace_of(self, run: Run) -> float:
+        ends = run.step_ends
         return ends[0] + (self.steps - 1) * (ends[-1] - ends[0]) / (len(ends) - 1)
 
 
@@ -91,11 +95,13 @@ def steps_to_reach(target: float, losses: Mapping[int, float]) -> float:
     return too_few * (enough / too_few) ** share
 
 
-def race(task: Task, rate: float | None = None) -> Race:
+def race(task: Task, rate: float | None = None, other_pythons: Sequence[str] = ()) -> Race:
     """Without a `rate`, the peer's is searched until the best lies between two others."""
     first = rate or _FIRST_RATE
     with tempfile.TemporaryDirectory() as cache:
-        runs = side_by_side({"recipe": task.recipe(), "peer": task.peer(first, cache)}, _STEPS_PER_TURN)
+        sides = {"recipe": task.recipe(), "peer": task.peer(first, cache)}
+        sides |= {python: task.recipe(python=python) for python in other_pythons}
+        runs = side_by_side(sides, _STEPS_PER_TURN)
         peer_runs = {first: runs["peer"]}
         while not rate and (best := _best_rate(peer_runs)) in (min(peer_runs), max(peer_runs)):
             further = best / 2 if best == min(peer_runs) else best * 2
@@ -112,7 +118,7 @@ def race(task: Task, rate: float | None = None) -> Race:
         if length > 2 * PEER_STEPS:
             sys.exit(f"The recipe does not reach the loss {target} in twice the peer's steps.")
         recipe_runs[length] = _alone(task.recipe(length))
-    return Race(peer_runs, recipe_runs)
+    return Race(peer_runs, recipe_runs, {python: runs[python] for python in other_pythons})
 
 
 def report(result: Race) -> None:
@@ -121,6 +127,9 @@ def report(result: Race) -> None:
     peer_seconds = result.peer.step_ends[-1]
     print(f"    steps: {PEER_STEPS} against {result.steps:.0f}, {PEER_STEPS / result.steps:.2f}x")
     print(f"    seconds: {peer_seconds:.0f} against {result.seconds:.0f}, {peer_seconds / result.seconds:.2f}x")
+    for python, run in result.other_pythons.items():
+        seconds = result.seconds_at_the_pace_of(run)
+        print(f"    seconds under {python}: {seconds:.0f}, {peer_seconds / seconds:.2f}x")
     starts = (result.peer.step_ends[0], result.recipe_runs[_FIRST_LENGTH].step_ends[0])
     print(f"    of those, to the first step: {starts[0]:.0f} against {starts[1]:.0f}", flush=True)
 

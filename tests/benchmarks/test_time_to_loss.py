@@ -26,13 +26,16 @@ def test_a_race_finds_the_best_rate_and_the_length_that_matches_it(suite, monkey
         else:
             steps = int(re.findall(r" steps=(\d+)", words)[0])
             loss = 4 - math.log(steps / needed)
-        return suite.Run(output=f"eval after step 0: loss: {loss}", step_ends=[10 + step / 2 for step in range(steps)])
+        pace = 2 if command.words[0] == "slow-python" else 0.5
+        ends = [10 + step * pace for step in range(steps)]
+        return suite.Run(output=f"eval after step 0: loss: {loss}", step_ends=ends)
 
     monkeypatch.setattr(
         suite, "side_by_side", lambda commands, *_: {name: made_up(commands[name]) for name in commands}
     )
-    result = suite.race(suite.Task(Path("corpus"), 64, 0, "float32"))
+    result = suite.race(suite.Task(Path("corpus"), 64, 0, "float32"), other_pythons=["slow-python"])
     assert result.rate == best_rate
     assert {best_rate / 2, best_rate * 2} <= result.peer_runs.keys()
     assert result.peer.step_ends[-1] == 10 + 999 / 2
     assert (result.steps, result.seconds) == pytest.approx((needed, 10 + (needed - 1) / 2))
+    assert result.seconds_at_the_pace_of(result.other_pythons["slow-python"]) == pytest.approx(10 + (needed - 1) * 2)
