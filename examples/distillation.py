@@ -1,7 +1,7 @@
 """A new objective: a student learns from a teacher's distribution as well as from the text.
 
 python examples/distillation.py steps=100
-maxloom train run_name=student plugins=examples/distillation.py teacher_path=runs/student_teacher
+maxloom train run_name=student_plugin plugins=examples/distillation.py teacher_path=runs/student_teacher
 """
 
 import functools

@@ -1,7 +1,7 @@
 """A callback: stops the run once the evaluation loss no longer improves.
 
 python examples/early_stopping.py
-maxloom train run_name=patient plugins=examples/early_stopping.py eval_interval=20 patience=2
+maxloom train run_name=patient_plugin plugins=examples/early_stopping.py eval_interval=20 patience=2
 """
 
 import dataclasses

@@ -1,7 +1,7 @@
 """A new optimizer: Adam with one second moment for each column, which nearly halves its state.
 
 python examples/factored_adam.py steps=100
-maxloom train run_name=factored plugins=examples/factored_adam.py
+maxloom train run_name=factored_plugin plugins=examples/factored_adam.py
 """
 
 import sys

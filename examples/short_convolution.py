@@ -1,8 +1,8 @@
 """A new token mixer: a gated convolution over the last few tokens, here in every other layer.
 
 python examples/short_convolution.py steps=100
-maxloom train run_name=hybrid plugins=examples/short_convolution.py token_mixers=short_conv,attention
-maxloom decode run_name=hybrid plugins=examples/short_convolution.py max_prefill_predict_length=32
+maxloom train run_name=mixer_plugin plugins=examples/short_convolution.py token_mixers=short_conv,attention
+maxloom decode run_name=mixer_plugin plugins=examples/short_convolution.py max_prefill_predict_length=32
 """
 
 import sys

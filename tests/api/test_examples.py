@@ -3,6 +3,8 @@
 import ast
 import json
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -93,3 +95,19 @@ def test_an_example_resumes_bit_for_bit(outputs, name):
 @pytest.mark.parametrize("name", NAMES)
 def test_an_example_gives_the_single_devices_loss_on_eight(outputs, name):
     np.testing.assert_allclose(kit.metric(outputs / "sharded" / name), kit.metric(outputs / "whole" / name), rtol=1e-4)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("path", EXAMPLES, ids=NAMES)
+def test_the_commands_in_an_examples_docstring_run_one_after_the_other(path, tmp_path):
+    shutil.copytree(kit.ROOT / "examples", tmp_path / "examples")
+    commands = re.findall(r"^(?:python|maxloom) .*", path.read_text(), re.MULTILINE)
+    assert len(commands) >= 2
+    variables = os.environ | {"XLA_FLAGS": xla_flags.for_cpu(1)}
+    for command in commands:
+        program, *words = shlex.split(re.sub(r" steps=\d+", "", command))
+        module = ["-m", "MaxText"] if program == "maxloom" else []
+        brief = [] if words[0] == "decode" else ["steps=2"]
+        line = [sys.executable, *module, *words, *brief]
+        result = subprocess.run(line, cwd=tmp_path, env=variables, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
