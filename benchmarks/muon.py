@@ -1,8 +1,10 @@
 """Measures what Muon adds to a step: its FLOPs on one device of a pod, and the rate of its orthogonalisation.
 
-    python benchmarks/muon.py flops rate
+    python benchmarks/muon.py flops
+    python benchmarks/muon.py rate
 
 `flops` only traces, with CPU devices in place of the pod's. `rate` takes turns with a bare product, in bfloat16.
+Each needs its own process, since that many devices would slow `rate` down.
 """
 
 import argparse
@@ -85,13 +87,12 @@ def _median_seconds(function: Any, arguments: tuple[Any, ...], calls: int) -> fl
 def main() -> None:
     suites = {"flops": flops, "rate": rate}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("suites", choices=suites, nargs="+")
-    names = parser.parse_args().suites
+    parser.add_argument("suite", choices=suites)
+    name = parser.parse_args().suite
     heap.keep_freed_memory()
     jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", POD_DEVICES if "flops" in names else 1)
-    for name in names:
-        suites[name]()
+    jax.config.update("jax_num_cpu_devices", POD_DEVICES if name == "flops" else 1)
+    suites[name]()
 
 
 if __name__ == "__main__":

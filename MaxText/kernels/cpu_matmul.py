@@ -14,7 +14,7 @@ from jax.experimental.layout import Layout, with_layout_constraint
 
 _CPU_INFO = Path("/proc/cpuinfo")
 _FEW_ROWS = 32  # With no more, as in decoding, a product takes as long as its pass over the weight.
-_TERMS_AT_ONCE = 16
+_TERMS_AT_ONCE = 8
 
 
 @jax.tree_util.register_dataclass
@@ -90,9 +90,10 @@ def _native_einsum(equation: str, a: jax.Array, b: jax.Array, precision: str = "
 
 def _one_row(x: jax.Array, weight: jax.Array) -> jax.Array:
     """Reads the weight once, in one loop that adds several terms at a time. XLA's own product would copy it first."""
-    x = x.astype(jnp.float32).reshape(-1, _TERMS_AT_ONCE, 1)
-    weight = weight.reshape(len(x), _TERMS_AT_ONCE, -1)
-    partial_sums = sum(x[:, term] * weight[:, term].astype(jnp.float32) for term in range(_TERMS_AT_ONCE))
+    # Each term comes from its own block of rows, so that the loop reads a few long streams.
+    x = x.astype(jnp.float32).reshape(_TERMS_AT_ONCE, -1, 1)
+    blocks = weight.reshape(_TERMS_AT_ONCE, x.shape[1], -1)
+    partial_sums = sum(x[term] * blocks[term].astype(jnp.float32) for term in range(_TERMS_AT_ONCE))
     return lax.optimization_barrier(partial_sums).sum(0, keepdims=True)
 
 
