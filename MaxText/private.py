@@ -50,9 +50,16 @@ def has_nvidia_gpu() -> bool:
     return find("jax._src.hardware_utils", "has_visible_nvidia_gpu")()
 
 
-def without_compilation_cache() -> contextlib.AbstractContextManager[None]:
-    """Switches JAX's persistent cache off for this thread."""
-    return find("jax._src.config", "enable_compilation_cache")(False)
+@contextlib.contextmanager
+def without_compilation_cache() -> Iterator[None]:
+    """Switches JAX's persistent cache off for this thread. JAX reads that switch only once after each reset."""
+    reset = find("jax._src.compilation_cache", "reset_cache")
+    reset()
+    try:
+        with find("jax._src.config", "enable_compilation_cache")(False):
+            yield
+    finally:
+        reset()
 
 
 def cudnn_attention(query: Any, key: Any, value: Any, mask: Any, window: int | None) -> Any:

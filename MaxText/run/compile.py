@@ -61,7 +61,9 @@ def compile_step(job: Job) -> Any:
     device = job.model.execution.layout.device
     with _dumping(job) as dump_options:
         options = job.tuning.compiler_options | dump_options
-        return compile_program(job.trace, device, options, use_cache=not dump_options)
+        # A CPU program from the cache cannot be saved again: the file would lack its kernels.
+        is_saved = bool(job.config.planning.compiled_trainstep_file)
+        return compile_program(job.trace, device, options, use_cache=not (dump_options or is_saved))
 
 
 def compile_evaluation(job: Job) -> Any:

@@ -66,15 +66,26 @@ def test_a_gather_that_overlaps_a_loop_is_counted_once():
 
 def test_a_saved_step_is_loaded_or_the_difference_is_named(tmp_path, capsys):
     file = {"compiled_trainstep_file": str(tmp_path / "step.bin")}
+    usual = kit.train(tmp_path, run_name="usual")  # After this, the compilation cache is in use and has the step.
     with kit.on_devices(1):
         dump = {"dump_hlo": True, "dump_hlo_local_dir": str(tmp_path / "local")}
         assert cli.main(["train_compile", *kit.arguments(kit.run_keys(tmp_path, **file, **dump))]) == 0
     assert re.fullmatch(r"Peak memory: \d+\.\d\d GiB", capsys.readouterr().out.splitlines()[-1])
     assert list((tmp_path / "run" / "xla_dump").glob("*jit_train_step*optimizations*"))
     assert not list((tmp_path / "local").iterdir())
-    assert kit.train(tmp_path, **file).loss == kit.train(tmp_path, run_name="usual").loss
+    assert list((tmp_path / "run" / "xla_dump").glob("*jit_train_step*before_optimizations*"))
+    assert kit.train(tmp_path, **file).loss == usual.loss
     with pytest.raises(Refusal, match="learning_rate: 0.01 there, 0.5 here"):
         kit.train(tmp_path, run_name="other", learning_rate=0.5, **file)
+
+
+@pytest.mark.slow
+def test_a_step_that_the_compilation_cache_holds_is_saved_whole(tmp_path):
+    file = {"compiled_trainstep_file": str(tmp_path / "step.bin")}
+    usual = kit.train(tmp_path, run_name="usual")
+    with kit.on_devices(1):
+        assert cli.main(["train_compile", *kit.arguments(kit.run_keys(tmp_path, **file))]) == 0
+    assert kit.train(tmp_path, **file).loss == usual.loss
 
 
 @pytest.mark.slow
