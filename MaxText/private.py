@@ -53,7 +53,7 @@ def has_nvidia_gpu() -> bool:
 @contextlib.contextmanager
 def without_compilation_cache() -> Iterator[None]:
     """Switches JAX's persistent cache off for this thread. JAX reads that switch only once after each reset."""
-    reset = find("jax._src.compilation_cache", "reset_cache")
+    reset = find("jax.experimental.compilation_cache.compilation_cache", "reset_cache")
     reset()
     try:
         with find("jax._src.config", "enable_compilation_cache")(False):
