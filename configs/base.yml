@@ -183,6 +183,7 @@ model_call_mode: ""  # inference makes train refuse this config.
 
 ## Attention kernel
 attention: autoselected  # autoselected or flash (the hardware's fast kernel), dot_product, blockwise, splash, sage, cudnn_flash_te, tokamax.
+context_parallel_strategy: auto  # How attention spans the sequence axis: auto, all_gather, ulysses or ring.
 sa_block_q: 512  # Splash: query block, forward. Unless you set an sa_* key, blocks and the fused kernel are chosen for the TPU and the length.
 sa_block_kv: 512  # Splash: key block loaded, forward.
 sa_block_kv_compute: 512  # Splash: key block computed, forward.

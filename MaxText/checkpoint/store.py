@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from MaxText import console, storage
-from MaxText.checkpoint import integrity, trees
+from MaxText.checkpoint import integrity, migrate, trees
 from MaxText.checkpoint.integrity import HostGroup
 from MaxText.errors import Refusal
 from MaxText.parallel import hosts
@@ -41,7 +41,10 @@ class Saved(NamedTuple):
 
 def metadata_of(checkpoint: epath.Path) -> dict[str, Any]:
     """Returns what a verified checkpoint says of its run. One that another program wrote says nothing."""
-    return json.loads(storage.read(checkpoint / integrity.METADATA) or "{}")
+    metadata = json.loads(storage.read(checkpoint / integrity.METADATA) or "{}")
+    if "keys" in metadata:
+        metadata["keys"] = migrate.completed(metadata["keys"])
+    return metadata
 
 
 def data_states_of(checkpoint: epath.Path) -> list[dict[str, Any]]:

@@ -71,6 +71,8 @@ class Config:
     # What a command implies (the demo, a saved run's shape) is not among them, nor a line of a copied base.yml that
     # was left as it was.
     given: frozenset[str] = frozenset()
+    # The keys that have the resumed run's stored value. A command must not choose another for them.
+    kept: frozenset[str] = frozenset()
     # What to tell the user about MaxText's keys that were given and are not built.
     unbuilt_notes: tuple[str, ...] = ()
     # The code that plug-ins and `api.train` have added. `plugins.extensions_of` reads it.
@@ -94,7 +96,7 @@ class Config:
     def replace(self, **keys: Any) -> "Config":
         """Returns a checked copy with other values, which the program chose: `given` stays as it is."""
         config = build(self.flat(secrets=True) | keys, self.given, self.unbuilt_notes)
-        return dataclasses.replace(config, extensions=self.extensions)
+        return dataclasses.replace(config, kept=self.kept, extensions=self.extensions)
 
     def override(self, **keys: Any) -> "Config":
         """Returns a checked copy with other values, which the user chose: they are added to `given`."""

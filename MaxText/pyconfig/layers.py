@@ -28,13 +28,15 @@ class _Layer:
     keys: Keys
     where: str  # Names the source in a message, as in "Unknown key x {where}."
     given: frozenset[str]  # The keys that count as the user's own choice.
+    is_packaged: bool = False  # A file of ours, which another release may have had otherwise.
 
 
 def load(request: Request, implied: Mapping[str, Any] | None = None) -> Config:
     """Returns the checked keys of a request.
 
     The sources are, lowest first: base.yml, `implied` (the demo, or a saved run), the YAML chain, and then the M_*
-    variables and the overrides. A model preset goes in just below the source that names it.
+    variables and the overrides. A model preset goes in just below the source that names it. The keys that a
+    resumed run keeps win over all but what the user wrote.
     """
     implied = implied or {}
     path = find_config(request.config)
@@ -46,6 +48,9 @@ def load(request: Request, implied: Mapping[str, Any] | None = None) -> Config:
         _check_names(layer)
         keys |= layer.keys
         given |= layer.given
+    written = {key for layer in layers if not layer.is_packaged for key in layer.keys}
+    kept = {key: value for key, value in request.kept.items() if key not in written}
+    keys |= kept
 
     keys |= {key: _as_text(keys[key]) for key in OWNERS if OWNERS[key].model_fields[key].annotation is str}
     for key, default in defaults().items():
@@ -64,7 +69,7 @@ def load(request: Request, implied: Mapping[str, Any] | None = None) -> Config:
     unbuilt_keys = {key: keys[key] for layer in layers for key in layer.keys if key in keys and not is_key(key)}
     notes = unbuilt.notes_on(unbuilt_keys)
     config = build(keys, frozenset(filter(is_key, given)), tuple(notes))
-    return phases.with_first_phase(dataclasses.replace(config, extensions=request.extensions))
+    return phases.with_first_phase(dataclasses.replace(config, kept=frozenset(kept), extensions=request.extensions))
 
 
 def requested_plugins(request: Request) -> list[str]:
@@ -102,7 +107,7 @@ def _chain(path: Path, children: tuple[Path, ...] = ()) -> list[_Layer]:
     keys = read_keys(path)
     parent = keys.pop("base_config", None)
     ancestors = _chain(find_config(str(parent), path.parent), (*children, path)) if parent else []
-    layer = _layer(keys, f"in {path}")
+    layer = dataclasses.replace(_layer(keys, f"in {path}"), is_packaged=path.is_relative_to(CONFIGS))
     if len(keys) < _KEYS_IN_A_COPY:
         return [*ancestors, layer]
     # Whoever copies base.yml has chosen only the lines that they edited.
@@ -140,7 +145,8 @@ def _with_preset(layers: list[_Layer], implied: Mapping[str, Any], beside: Path)
     preset = _preset(name, beside, rules)
     # The user chose the preset's keys by naming it, unless a LUNA file named it for them.
     given = frozenset(preset) if "model_name" in above[0].given else frozenset()
-    return [*below, _Layer(preset, f"in the preset {name}", given), *above]
+    is_packaged = beside.is_relative_to(CONFIGS) or not (beside / "models" / f"{name}.yml").exists()
+    return [*below, _Layer(preset, f"in the preset {name}", given, is_packaged), *above]
 
 
 def _preset(name: str, beside: Path, rules: list[Any]) -> Keys:

@@ -16,6 +16,8 @@ class Request:
     config: str = "base.yml"
     overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     extensions: Any = None  # What plug-ins and `api.train` add, as `plugins.Extensions`. It is handed on to `Config`.
+    # The keys that a resumed run keeps, although a default or a packaged config now says otherwise.
+    kept: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def parse(cls, arguments: Sequence[str]) -> "Request":

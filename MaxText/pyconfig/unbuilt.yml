@@ -137,7 +137,7 @@ groups:
       sa_context_split_device_heads: 0, use_max_logit_estimate: -1, cost_estimate_flops_fwd: -1,
       cost_estimate_flops_bwd: -1, dq_reduction_steps: 0, context_parallel_load_balance: true,
       context_parallel_attention_load_balance: false, context_parallel_attention_load_balance_hoist_ids: false,
-      context_parallel_attention_load_balance_order: dual_chunk_swap, context_parallel_strategy: all_gather,
+      context_parallel_attention_load_balance_order: dual_chunk_swap,
       local_context_parallel_strategy: "", context_parallel_reorder_strategy: auto, enable_padding_causal_mask: true,
       gdn_cp_mode: auto, use_tokamax_gdn: false, use_tokamax_splash: false, use_jax_splash: false,
       force_q_layout: false, ulysses_pin_row_major_layout: auto,

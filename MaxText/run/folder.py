@@ -8,10 +8,10 @@ import yaml
 from etils import epath
 
 from MaxText import console, storage
-from MaxText.checkpoint import integrity
+from MaxText.checkpoint import integrity, migrate, trees
 from MaxText.checkpoint.store import metadata_of
 from MaxText.errors import Refusal
-from MaxText.pyconfig import Config
+from MaxText.pyconfig import Config, Request, load
 from MaxText.pyconfig.files import parse_yaml
 from MaxText.pyconfig.sections.run import RunKeys
 
@@ -64,7 +64,7 @@ class RunFolder:
         """Returns the keys of the latest start, as they hold for step 0."""
         keys = self.readable_keys()
         if keys.keys() >= _IN_EVERY_CONFIG:
-            return keys
+            return migrate.completed(keys)
         if own := self.metadata_at(str(self.path)).get("keys"):
             console.warn_once(f"{self.config} is damaged, so the keys of the newest checkpoint are used.")
             return own
@@ -96,3 +96,14 @@ class RunFolder:
     def write_config(self, config: Config) -> None:
         text = yaml.safe_dump(config.flat(), sort_keys=False, default_flow_style=None)
         storage.write(self.config, text.encode())
+
+
+def as_resumed(request: Request) -> Request:
+    """Returns the request, with the keys that its run keeps from its first start if it has checkpoints."""
+    keys = load(request).run
+    if not keys.run_name:
+        return request
+    run = RunFolder.named(keys)
+    if not trees.has_steps(run.checkpoints) or not run.metadata_at(str(run.path)).get("keys"):
+        return request
+    return dataclasses.replace(request, kept=migrate.kept_on_resume(run.saved_keys()))

@@ -24,6 +24,7 @@ OBSERVER_OF_SECTION = dict.fromkeys(OF_THE_STEP.split(), observers.step) | {
 }
 OBSERVER_OF_KEY = {
     "attention": observers.step,
+    "context_parallel_strategy": observers.step,
     "compile_topology": observers.launch,
     "compile_topology_num_slices": observers.launch,
     "batches_file": observers.command("inspect_data"),

@@ -8,7 +8,10 @@ import shutil
 
 import numpy as np
 import pytest
+import yaml
 
+from MaxText import pyconfig
+from MaxText.run.folder import as_resumed
 from tests import kit
 
 RELEASED = kit.ROOT / "tests" / "training" / "released"
@@ -50,3 +53,19 @@ def test_a_released_run_resumes_onto_its_curves(folder, capsys, name):
     output, errors = capsys.readouterr()
     assert "resuming at step 4" in output
     assert "afresh" not in output and "anew" not in output and not errors
+
+
+def test_a_stored_run_keeps_a_default_that_has_changed_unless_the_user_sets_it(folder):
+    (folder / "mine.yml").write_text("max_target_length: 48")
+    stored = yaml.safe_load((folder / "dense" / "config.yml").read_text())
+
+    def resumed(config, **keys):
+        keys = {"run_name": "dense", "base_output_directory": "."} | keys
+        return pyconfig.load(as_resumed(pyconfig.Request(config, keys)), implied={"hf_weight_units": True})
+
+    assert "hf_weight_units" not in stored and not resumed("base.yml").optimizer.hf_weight_units
+    assert resumed("base.yml", run_name="new").optimizer.hf_weight_units
+    for packaged in ("base.yml", "demo.yml", "sft.yml"):
+        assert resumed(packaged).batch.max_target_length == stored["max_target_length"]
+    assert resumed("mine.yml").batch.max_target_length == 48
+    assert resumed("base.yml", max_target_length=40).batch.max_target_length == 40

@@ -32,6 +32,7 @@ class AttentionKeys(Section):
     attention: Literal[
         "autoselected", "flash", "dot_product", "blockwise", "splash", "sage", "cudnn_flash_te", "tokamax"
     ]
+    context_parallel_strategy: Literal["auto", "all_gather", "ulysses", "ring"]
     sa_block_q: Positive
     sa_block_kv: Positive
     sa_block_kv_compute: Positive
