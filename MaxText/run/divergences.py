@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import xxhash
 
-from MaxText import storage
+from MaxText.checkpoint.records import Record
 from MaxText.errors import Divergence, Refusal
 from MaxText.parallel import hosts
 from MaxText.run.folder import RunFolder
@@ -14,14 +14,22 @@ from MaxText.run.inputs.loader import Data
 from MaxText.run.job import Job
 from MaxText.training.loop import Progress
 
-_FORMAT = 1
+
+class _Diverged(Record):
+    """The steps at which a run has diverged, and a digest of the settings that it had."""
+
+    FILE = "divergences.json"
+    IF_REMOVED = "a restart is tried again"
+
+    settings: str
+    steps: list[int]
 
 
 class Divergences:
     """The steps at which the run has diverged with today's keys, data and devices. The first host keeps the file."""
 
     def __init__(self, folder: RunFolder, job: Job, data: Sequence[Data]) -> None:
-        self._path = folder.path / "divergences.json"
+        self._folder = folder.path
         settings = [job.config.flat(), [dict(own.identity) for own in data], len(job.devices)]
         self._digest = xxhash.xxh3_64_hexdigest(json.dumps(settings, sort_keys=True).encode())
 
@@ -43,22 +51,20 @@ class Divergences:
             raise
 
     def _steps(self) -> list[int]:
-        with contextlib.suppress(ValueError, KeyError, TypeError):  # Without the file, a restart is merely tried.
-            content = json.loads(storage.read(self._path))
-            if content["settings"] == self._digest:
-                return list(content["steps"])
+        with contextlib.suppress(Refusal):  # Without the file, a restart is merely tried.
+            record = _Diverged.read(self._folder)
+            if record and record.settings == self._digest:
+                return record.steps
         return []
 
     def _add(self, step: int) -> int:
         steps = [*self._steps(), step]
         with contextlib.suppress(OSError):  # The divergence is what has to be told.
-            storage.write(
-                self._path, json.dumps({"format": _FORMAT, "settings": self._digest, "steps": steps}).encode()
-            )
+            _Diverged(settings=self._digest, steps=steps).write(self._folder)
         return steps.count(step)
 
     def _message(self, step: int) -> str:
         return (
             f"This run has diverged twice at step {step} with the same keys, so a restart would too. "
-            f"Change a key, such as learning_rate, or remove {self._path} to try again."
+            f"Change a key, such as learning_rate, or remove {self._folder / _Diverged.FILE} to try again."
         )
