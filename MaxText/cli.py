@@ -24,7 +24,7 @@ from MaxText.errors import (
     RunFailure,
     with_true_exit_code,
 )
-from MaxText.pyconfig import Request, requested_plugins
+from MaxText.pyconfig import Request, load, requested_plugins
 from MaxText.pyconfig.files import BASE
 from MaxText.pyconfig.reference import descriptions
 
@@ -94,6 +94,7 @@ def _dispatch(arguments: Sequence[str]) -> None:
         print(f"Main keys, with their defaults:\n{_main_keys(name)}\n\nAll keys are explained in {BASE}.")
     else:
         with _exiting_on_sigterm(), _with_plugins(Request.parse(rest)) as request:
+            load(request)  # A typo is refused before the command imports JAX, which takes seconds.
             importlib.import_module(f"MaxText.commands.{name}").run(request)
 
 

@@ -3,13 +3,15 @@
 import contextlib
 import errno
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 COMPILER_THREAD = "compiler"  # The name of the thread that a signal cannot stop, and so must not wait for.
 _PASSING_ERRNOS = {errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ENETDOWN, errno.ENETUNREACH}
+_FULL_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
 # TensorStore tells the kind of a fault in its text alone, and the HTTP libraries' classes share no base.
 _PASSING_TEXT = re.compile(r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|Service Unavailable)\b|retry attempts failed")
+_FULL_TEXT = re.compile(r"No space left on device|Disk quota exceeded")
 _PASSING_CLASS = re.compile(r"Timeout|ClientConnect|ClientPayloadError|ServerDisconnected|RemoteProtocolError")
 
 
@@ -47,32 +49,44 @@ class Interrupted(SystemExit):
 
 def passing_cause(error: BaseException | None) -> BaseException | None:
     """Returns the error, or one that led to it, if that is a fault of storage or the network which may soon be over."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        if not isinstance(error, MaxloomError) and _is_passing(error):
-            return error
-        error = error.__cause__ or error.__context__
-    return None
+    return _first_cause(error, _is_passing)
 
 
 @contextlib.contextmanager
 def with_true_exit_code(kind: type[Exception] = Exception) -> Iterator[None]:
-    """Turns an error of this kind that a passing fault has caused into a `RunFailure`, so that the job restarts.
+    """Turns an error of this kind into a `RunFailure` if a passing fault or a full disk is its cause.
 
-    Code that cannot read a file refuses it, whatever the reason. This is the one place that tells the reasons apart.
+    Code that cannot read or write a file refuses it, whatever the reason. This is the one place that tells the
+    reasons apart, so that a scheduler restarts the job where that may help.
     """
     try:
         yield
     except RunFailure:
         raise
     except kind as error:
-        cause = passing_cause(error)
+        full_disk = _first_cause(error, _is_full_disk)
+        cause = full_disk or passing_cause(error)
         if cause is None:
             raise
         text = str(error if isinstance(error, Refusal) else cause).strip().partition("\n")[0][:400]
         advice = "Storage or the network did not answer. Run the same command again."
+        if full_disk:
+            advice = "The disk is full. Free some space, and run the same command again."
         raise RunFailure(f"{text or type(cause).__name__}\n{advice}") from cause
+
+
+def _first_cause(error: BaseException | None, matches: Callable[[BaseException], bool]) -> BaseException | None:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        if not isinstance(error, MaxloomError) and matches(error):
+            return error
+        error = error.__cause__ or error.__context__
+    return None
+
+
+def _is_full_disk(error: BaseException) -> bool:
+    return getattr(error, "errno", None) in _FULL_ERRNOS or bool(_FULL_TEXT.search(str(error)[:1000]))
 
 
 def _is_passing(error: BaseException) -> bool:

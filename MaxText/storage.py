@@ -204,9 +204,14 @@ def write(path: epath.Path, content: bytes) -> None:
         return
     make_folder(path.parent)
     draft = path.with_name(path.name + ".tmp")
-    draft.write_bytes(content)
-    sync(draft)
-    draft.replace(path)
+    try:
+        draft.write_bytes(content)
+        sync(draft)
+        draft.replace(path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise
 
 
 def append(path: epath.Path, content: bytes, size: int) -> None:

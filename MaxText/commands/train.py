@@ -7,6 +7,7 @@ maxloom train run_name=mine grain_train_files='corpus/*.jsonl' tokenizer_path=my
 import json
 import os
 import shlex
+import shutil
 import sys
 
 from MaxText import console
@@ -20,6 +21,13 @@ MAIN_KEYS = (
     "run_name",
     "base_output_directory",
     "model_name",
+    "base_emb_dim",
+    "base_num_decoder_layers",
+    "base_num_query_heads",
+    "base_num_kv_heads",
+    "head_dim",
+    "base_mlp_dim",
+    "vocab_size",
     "grain_train_files",
     "data_mixture",
     "tokenizer_path",
@@ -32,6 +40,7 @@ MAIN_KEYS = (
     "eval_interval",
     "eval_sets",
     "checkpoint_period",
+    "checkpoint_period_seconds",
     "load_parameters_path",
 )
 
@@ -48,8 +57,6 @@ def run(request: Request) -> None:
 
 def _decode_command(config: Config) -> str:
     """Returns a command that works as printed, from this folder, however maxloom was installed."""
-    script = os.path.join(os.path.dirname(os.path.dirname(__file__)), "decode.py")
-    program = [_short(sys.executable), _short(script), "configs/base.yml"]
     changed = config.changed()
     keys = [f"{key}={changed[key]}" for key in ("run_name", "base_output_directory", "prompt") if key in changed]
     if config.model.token_mixers and config.run.plugins:
@@ -57,7 +64,17 @@ def _decode_command(config: Config) -> str:
     half = config.batch.max_target_length // 2
     if config.decode.max_prefill_predict_length > half:
         keys.append(f"max_prefill_predict_length={half}")
-    return shlex.join([*program, *keys])
+    return shlex.join([*_decode_program(), *keys])
+
+
+def _decode_program() -> list[str]:
+    """Whoever runs a checkout's scripts may have no `maxloom` on the PATH of their shell, or that of another Python."""
+    python = _short(sys.executable)
+    if sys.argv[0].endswith("train.py") and "site-packages" not in __file__:
+        script = os.path.join(os.path.dirname(os.path.dirname(__file__)), "decode.py")
+        return [python, _short(script), "configs/base.yml"]
+    is_on_path = shutil.which("maxloom") == os.path.join(os.path.dirname(sys.executable), "maxloom")
+    return ["maxloom", "decode"] if is_on_path else [python, "-m", "MaxText", "decode"]
 
 
 def _short(path: str) -> str:

@@ -3,9 +3,7 @@
 maxloom train_tokenizer grain_train_files='corpus/*.txt' vocab_size=8192 tokenizer_path=my.model
 """
 
-from etils import epath
-
-from MaxText import console
+from MaxText import console, storage
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Request, load
 from MaxText.run import extensions
@@ -22,16 +20,15 @@ def run(request: Request) -> None:
         raise Refusal(
             "train_tokenizer writes a SentencePiece model. Set tokenizer_path, and leave tokenizer_type unset."
         )
-    path = epath.Path(config.tokenizer.tokenizer_path).expanduser()
-    if path.exists():
+    path = storage.locate(config.tokenizer.tokenizer_path)
+    if path.is_dir() or storage.read(path):
         raise Refusal(f"{path} exists, and runs may depend on it. Remove it, or choose another tokenizer_path.")
     texts = [corpus for corpus in train_corpora(config, extensions.dataset(config)) if corpus.is_text]
     if not texts:
         raise Refusal("train_tokenizer needs text, but the training data holds token ids. Name the text instead.")
     model = train_model(config, texts)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(model)
+        storage.write(path, model)
     except OSError as error:
-        raise Refusal(f"{path} cannot be written: {error.strerror}. Choose another tokenizer_path.") from None
+        raise Refusal(f"{path} cannot be written: {storage.reason(error)}. Choose another tokenizer_path.") from None
     console.say(f"Wrote a tokenizer of {SentencePieceTokenizer(model).vocab_size} pieces to {path}")

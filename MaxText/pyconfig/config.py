@@ -71,6 +71,8 @@ class Config:
     # What a command implies (the demo, a saved run's shape) is not among them, nor a line of a copied base.yml that
     # was left as it was.
     given: frozenset[str] = frozenset()
+    # Those of them that the user wrote, and that no packaged config or preset has brought.
+    chosen: frozenset[str] = frozenset()
     # The keys that have the resumed run's stored value. A command must not choose another for them.
     kept: frozenset[str] = frozenset()
     # What to tell the user about MaxText's keys that were given and are not built.
@@ -96,11 +98,13 @@ class Config:
     def replace(self, **keys: Any) -> "Config":
         """Returns a checked copy with other values, which the program chose: `given` stays as it is."""
         config = build(self.flat(secrets=True) | keys, self.given, self.unbuilt_notes)
-        return dataclasses.replace(config, kept=self.kept, extensions=self.extensions)
+        return dataclasses.replace(config, chosen=self.chosen, kept=self.kept, extensions=self.extensions)
 
     def override(self, **keys: Any) -> "Config":
         """Returns a checked copy with other values, which the user chose: they are added to `given`."""
-        return dataclasses.replace(self.replace(**keys), given=self.given | keys.keys())
+        return dataclasses.replace(
+            self.replace(**keys), given=self.given | keys.keys(), chosen=self.chosen | keys.keys()
+        )
 
     def hints(self) -> list[str]:
         """Returns one line for each key that was set and has no effect."""

@@ -39,6 +39,11 @@ class _Loader(yaml.SafeLoader):
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
+    def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> str:
+        """JSON escapes an emoji as two halves of UTF-16, which PyYAML leaves apart."""
+        text = super().construct_scalar(node)
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+
 
 # A run_name such as 2025-01-31 is text.
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)

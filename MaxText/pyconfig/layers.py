@@ -2,15 +2,17 @@
 
 import dataclasses
 import difflib
+import json
 import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from MaxText.errors import Refusal
-from MaxText.pyconfig import aliases, luna, phases, plugin_keys, unbuilt
+from MaxText.pyconfig import aliases, luna, phases, plugin_keys, suggestions, unbuilt
 from MaxText.pyconfig.config import OWNERS, Config, build, is_key, same_value
 from MaxText.pyconfig.files import BASE, CONFIGS, defaults, find_asset, find_config, read_keys
 from MaxText.pyconfig.request import Request, list_from_text, value_from_text
@@ -46,6 +48,7 @@ def load(request: Request, implied: Mapping[str, Any] | None = None) -> Config:
     given: set[str] = set()
     for layer in layers:
         _check_names(layer)
+        _check_text(layer)
         keys |= layer.keys
         given |= layer.given
     written = {key for layer in layers if not layer.is_packaged for key in layer.keys}
@@ -69,7 +72,9 @@ def load(request: Request, implied: Mapping[str, Any] | None = None) -> Config:
     unbuilt_keys = {key: keys[key] for layer in layers for key in layer.keys if key in keys and not is_key(key)}
     notes = unbuilt.notes_on(unbuilt_keys)
     config = build(keys, frozenset(filter(is_key, given)), tuple(notes))
-    return phases.with_first_phase(dataclasses.replace(config, kept=frozenset(kept), extensions=request.extensions))
+    chosen = frozenset(key for layer in layers if not layer.is_packaged for key in layer.given if is_key(key))
+    config = dataclasses.replace(config, chosen=chosen, kept=frozenset(kept), extensions=request.extensions)
+    return phases.with_first_phase(config)
 
 
 def requested_plugins(request: Request) -> list[str]:
@@ -105,6 +110,8 @@ def _chain(path: Path, children: tuple[Path, ...] = ()) -> list[_Layer]:
     if path == BASE:
         return []
     keys = read_keys(path)
+    if not keys:
+        raise Refusal(f"{path} sets no key. Save the keys in it, or leave it out.")
     parent = keys.pop("base_config", None)
     ancestors = _chain(find_config(str(parent), path.parent), (*children, path)) if parent else []
     layer = dataclasses.replace(_layer(keys, f"in {path}"), is_packaged=path.is_relative_to(CONFIGS))
@@ -153,8 +160,11 @@ def _preset(name: str, beside: Path, rules: list[Any]) -> Keys:
     """Returns a preset's keys. Its sharding rules replace their namesakes in `rules`, and go last."""
     presets = {path.stem: path for folder in (CONFIGS, beside) for path in (folder / "models").glob("*.yml")}
     if name not in presets:
-        advice = _did_you_mean(name, presets) or f" The presets are: {', '.join(sorted(presets))}."
-        raise Refusal(f"model_name={name} is not a preset.{advice}")
+        nearest = " or ".join(difflib.get_close_matches(name.lower(), presets, n=2))
+        advice = f"Did you mean {nearest}?" if nearest else f"The presets are: {', '.join(sorted(presets))}."
+        if "/" in name:
+            advice = f"For a Hugging Face model or a run, set load_parameters_path={name} instead."
+        raise Refusal(f"model_name={name} is not a preset. {advice}")
     keys: Keys = {}
     for layer in _chain(presets[name]):
         keys |= layer.keys
@@ -169,13 +179,15 @@ def _check_names(layer: _Layer) -> None:
     unknown = [key for key in others if key not in unbuilt.table()]
     if unknown:
         known = [*OWNERS, *plugin_keys.REGISTERED, *aliases.NAMES]
-        lines = [f"Unknown key {key} {layer.where}.{_did_you_mean(key, known)}" for key in unknown[:5]]
+        lines = [f"Unknown key {key} {layer.where}.{suggestions.did_you_mean(key, known)}" for key in unknown[:5]]
         raise Refusal("\n".join([*lines, f"The keys are listed in {BASE}."]))
 
 
-def _did_you_mean(name: str, known: Iterable[str]) -> str:
-    matches = difflib.get_close_matches(name.lower(), list(known), n=2)
-    return f" Did you mean {' or '.join(matches)}?" if matches else ""
+def _check_text(layer: _Layer) -> None:
+    """Refuses half of an escaped emoji, and an argument that is not UTF-8. Neither could be tokenized or saved."""
+    for key, value in layer.keys.items():
+        if re.search("[\ud800-\udfff]", json.dumps(value, ensure_ascii=False, skipkeys=True, default=str)):
+            raise Refusal(f"{key} {layer.where} has a character that is not valid Unicode. Write it in UTF-8.")
 
 
 def _settle_wandb(keys: Keys) -> None:

@@ -1,6 +1,5 @@
 """Compares a run as it is started now with the run that wrote its checkpoint."""
 
-import difflib
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,6 +13,7 @@ from MaxText.errors import Refusal
 from MaxText.pyconfig import Config, Trait, keys_with
 from MaxText.pyconfig.files import defaults
 from MaxText.pyconfig.phases import BATCH_SIZE_KEYS
+from MaxText.pyconfig.suggestions import did_you_mean
 from MaxText.run.evaluation import Material
 from MaxText.run.inputs.loader import Data
 from MaxText.run.job import Job
@@ -57,8 +57,7 @@ def check_allowed_names(config: Config) -> None:
     keys = config.flat(secrets=True)
     for key in config.checkpoint.allow_resume_changes:
         if key not in keys:
-            nearest = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(key, keys, n=1))
-            raise Refusal(f"allow_resume_changes lists {key}, which is not a key.{nearest}")
+            raise Refusal(f"allow_resume_changes lists {key}, which is not a key.{did_you_mean(key, keys)}")
 
 
 def check(job: Job, identity: Mapping[str, str], saved: Mapping[str, Any]) -> set[str]:

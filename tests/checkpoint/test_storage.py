@@ -1,5 +1,6 @@
 """Storage as it really behaves, and outputs that must not destroy anything."""
 
+import contextlib
 import errno
 import json
 import os
@@ -185,3 +186,36 @@ def test_a_finished_run_evaluates_new_files_and_refuses_a_new_rate(run):
     assert other.eval_loss > first + 1 and run.metric("eval/avg_loss") == [(5, other.eval_loss)]
     with pytest.raises(api.Refusal, match="is finished, and was trained with learning_rate=0.01"):
         run.through_api(learning_rate=0.02, **own)
+
+
+@contextlib.contextmanager
+def full_disk(number=errno.ENOSPC):
+    """Files can still be made, but nothing can be written to them."""
+
+    def write_nothing(path, content):
+        open(path, "wb").close()
+        raise OSError(number, os.strerror(number))
+
+    with mock.patch.object(type(epath.Path("/")), "write_bytes", write_nothing):
+        yield
+
+
+@pytest.mark.parametrize("number", [errno.ENOSPC, errno.EDQUOT])
+def test_a_restart_on_a_full_disk_exits_1_so_that_the_scheduler_tries_again(tmp_path, unbroken, capsys, number):
+    run = unbroken.copy(tmp_path, without=[4, 5])
+    with full_disk(number):
+        run.train(exit_code=1)
+        assert cli.main(["report", f"base_output_directory={tmp_path}", "run_name=run"]) == 1
+    assert capsys.readouterr().err.count("The disk is full") == 2 and not list(run.path.rglob("*.tmp"))
+    assert run.train().metric() == unbroken.metric()
+
+
+def test_train_tokenizer_on_a_full_disk_leaves_nothing_that_blocks_the_next_try(tmp_path, unbroken):
+    path = tmp_path / "my.model"
+    command = ["train_tokenizer", f"grain_train_files={unbroken.corpus}", "vocab_size=290", f"tokenizer_path={path}"]
+    with full_disk():
+        assert cli.main(command) == 1
+    assert not list(tmp_path.iterdir())
+    path.touch()
+    assert cli.main(command) == 0 and path.stat().st_size
+    assert cli.main(command) == 2

@@ -1,10 +1,14 @@
 """How the sources of keys are read and merged."""
 
+import json
+import re
+
 import pytest
 import yaml
 
+from MaxText import cli
 from MaxText.errors import Refusal
-from MaxText.pyconfig import Request, Trait, keys_with, load, reference
+from MaxText.pyconfig import Request, Trait, keys_with, load, reference, suggestions, unbuilt
 from MaxText.pyconfig.config import OWNERS, SECTIONS
 from MaxText.pyconfig.files import defaults
 from tests import kit
@@ -79,6 +83,7 @@ def test_a_presets_rules_replace_their_namesakes_and_go_last(tmp_path):
         ("learning_rate=nan", "finite"),
         ("base_num_kv_heads=5", "5 does not divide .*16"),
         ("model_name=lama2-7b", "llama2-7b"),
+        ("model_name=Qwen/Qwen3-8B", "load_parameters_path=Qwen/Qwen3-8B"),
         ("use_vertex_tensorboard=true", "cannot be changed.*Vertex"),
         ("mlpwo=device", "remat_policy=custom"),
         ("absent.yml", "no config absent.yml"),
@@ -138,3 +143,60 @@ def test_a_key_has_its_sections_traits_unless_its_field_differs():
     assert not {"use_iota_embed", "num_epoch", "learning_rate"} & keys_with(Trait.GUARDED)
     assert {"use_iota_embed", "learning_rate"} <= keys_with(Trait.COMPILED)
     assert keys_with(Trait.DATA_ORDER) < keys_with(Trait.GUARDED)
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("lr", "learning_rate"),
+        ("--learning-rate", "learning_rate"),
+        ("optimizer.lr", "learning_rate"),
+        ("seed", "init_weights_seed and data_shuffle_seed"),
+        ("max_grad_norm", "gradient_clipping_threshold"),
+        ("num_layers", "base_num_decoder_layers"),
+        ("num_hiden_layers", "base_num_decoder_layers"),
+        ("gradient_checkpointing", "remat_policy"),
+        ("num_train_epochs", "num_epoch"),
+        ("stps", "steps"),
+    ],
+)
+def test_another_trainers_name_for_a_key_gets_ours(name, key):
+    with pytest.raises(Refusal, match=rf"Did you mean {key}\?"):
+        keys_of(f"{name}=1")
+
+
+def test_a_suggestion_is_always_a_key_and_a_name_like_none_gets_no_suggestion():
+    for name, ours in suggestions._OURS.items():
+        assert name not in OWNERS and name not in unbuilt.table()
+        assert set(ours.split()) - {"and", "or"} <= OWNERS.keys()
+    assert not suggestions.did_you_mean("label_smoothing_factor", OWNERS)
+
+
+@pytest.mark.parametrize("content", ["", "\n", "# steps: 5\n", "{}", "base_config: empty.yml"])
+def test_a_config_without_keys_is_refused(tmp_path, content):
+    (tmp_path / "empty.yml").touch()
+    (tmp_path / "a.yml").write_text(content)
+    with pytest.raises(Refusal, match=r"\.yml sets no key"):
+        keys_of(tmp_path / "a.yml", "run_name=x")
+
+
+def test_a_config_from_json_keeps_its_emoji(tmp_path):
+    written = {"eval_prompts": ["warp 🧵", "𝔴eft"], "prompt": "🙂", "learning_rate": 1e-5}
+    (tmp_path / "a.json").write_text(json.dumps(written))
+    assert written.items() <= keys_of(tmp_path / "a.json").items()
+    assert keys_of(f"eval_prompts={json.dumps(['🧵'])}")["eval_prompts"] == ["🧵"]
+    for half in (r'eval_prompts=["\ud83e"]', "prompt=caf\udce9"):
+        with pytest.raises(Refusal, match="not valid Unicode"):
+            keys_of(half)
+
+
+def test_a_typo_is_refused_before_jax_is_imported():
+    output = kit.finish(kit.start("train", "stps=3", env={"PYTHONPROFILEIMPORTTIME": "1"}), exit_code=2)
+    imported = {line.rpartition("|")[2].strip() for line in output.splitlines()}
+    assert "Did you mean steps" in output and "yaml" in imported and "jax" not in imported
+
+
+def test_the_help_of_train_has_the_keys_of_the_shape(capsys):
+    assert cli.main(["train", "--help"]) == 0
+    listed = re.findall(r"(?m)^  (\w+)=", capsys.readouterr().out)
+    assert {"base_emb_dim", "base_num_decoder_layers", "base_num_query_heads", "base_mlp_dim"} <= set(listed)
