@@ -21,7 +21,7 @@ per_device_batch_size: 12.0  # Rows per device in one micro batch; may be a frac
 eval_per_device_batch_size: 0.0  # The same for evaluation. 0: as in training.
 gradient_accumulation_steps: 1  # Micro batches per optimizer step; they enlarge the batch.
 global_batch_size: 0  # When positive, rows per optimizer step; accumulation is derived from it.
-max_target_length: 2048  # Tokens per row, and the longest prompt plus completion when decoding.
+max_target_length: 2048  # Tokens per row, and the longest prompt plus completion when decoding. Unless it is set, SFT and DPO choose it from the data.
 
 ## Phases
 phases: []  # Entries {start_step: N, KEY: VALUE, ...} that change data_mixture, the batch keys, max_target_length, the RoPE keys or remat_policy from step N on.
@@ -258,8 +258,10 @@ ema_decay: 0.0  # When positive, also keep and evaluate an average of the weight
 use_sft: false  # Supervised fine-tuning: train on conversations, written out by the chat template.
 sft_train_on_completion_only: true  # Only the assistant's turns have a loss. false: every token has.
 use_chat_template: false  # Take plain text as turns of a conversation: the pairs of DPO, and the prompts of decode.
-chat_template: ""  # A Jinja template. Empty: the tokenizer's own; in training, a default one if it has none.
+chat_template: ""  # A Jinja template, or chatml for the built-in one. Empty: the tokenizer's own; in training, chatml if it has none.
 chat_template_path: ""  # Instead, a Jinja file, a JSON file with the field chat_template, or a model's folder or hub name.
+ignored_data_columns: []  # Columns of SFT or DPO records, or fields of their turns, that are not to be read. Any other that is not understood is refused.
+skip_records: []  # Records of SFT or DPO to leave out instead of refusing them: too_long, no_answer or both.
 
 ## LoRA
 enable_lora: false  # Freeze the model, and train low-rank adapters beside its matrices.
@@ -292,7 +294,7 @@ grain_train_files: ""  # Training files: globs or folders, separated by commas. 
 grain_eval_files: ""  # Evaluation files, in the same form.
 grain_file_type: auto  # auto (from name and content), text, jsonl, csv, parquet, arrow, arrayrecord, tfrecord, mds, webdataset, tokens, megatron, litdata, or a plug-in's.
 token_file_dtype: auto  # Type of the ids where no header or side file tells it: uint8, uint16, uint32, int32 or int64. auto: judged from the first ids.
-token_file_separator: auto  # The id between documents where no side file tells their bounds. -1: none. auto: a well-known end-of-text id, if the data has one.
+token_file_separator: auto  # The id between documents where no side file tells their bounds. -1: none. auto: the tokenizer's EOS or BOS, else a well-known end-of-text id, if the data has one.
 csv_header_line: 0  # The line of a CSV or TSV file that names the columns, from 1. 0: found by the column's name.
 csv_quoting: auto  # Whether " encloses cells. false: it is text. auto: true, but a TSV file that reads well both ways is refused.
 text_encoding: ""  # Of text, JSON and CSV files, such as cp1251. Empty: UTF-8, UTF-16, UTF-32 or Windows-1252, as detected.
@@ -328,6 +330,7 @@ token_cache_dir: ""  # Where the cache lives. Empty: token_cache under base_outp
 rebuild_token_cache: false  # Tokenize again even if the cache matches.
 data_mixture: []  # Weighted sources: a list of {name, files, weight, tokenizer}.
 data_mixture_unit: document  # Whether the weights count documents or tokens.
+data_rules: 2  # Version of the rules by which files become sequences. A resumed run keeps the one that it began with.
 data_streams: 0  # Logical streams of streamed data, fixed for the run's life. 0: chosen from the batch.
 expansion_factor_real_data: -1  # When over 1, only one host in this many reads data.
 load_lingua_state_path: ""  # Folder of lingua's train_state_*.json files, whose data order is continued.

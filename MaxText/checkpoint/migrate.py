@@ -17,6 +17,7 @@ KEPT_ON_RESUME = (
 
 # Keys that older runs lack, with the value that says what those runs did. These are kept on a resume too.
 BEFORE_THE_KEY: dict[str, Any] = {
+    "data_rules": 1,
     "hf_weight_units": False,
     "padding_idx": -1,
 }

@@ -102,6 +102,8 @@ VALUES = {
     "lr_reference_layers": 32,
     "trainable_parameters_mask": ["norm"],
     "lora_module_path": "query",
+    "data_rules": 1,
+    "skip_records": ["too_long"],
     "chat_template": "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}{{ eos_token }}{% endfor %}",
     "special_markers": ["warp=<s>"],
     "compiler_flags": ["--xla_no_such_flag"],

@@ -17,7 +17,7 @@ from MaxText.pyconfig.section import (
     Section,
     Share,
 )
-from MaxText.pyconfig.traits import FREE_ON_RESUME, Trait
+from MaxText.pyconfig.traits import FREE_ON_RESUME, Trait, Without
 
 
 class TokenizerKeys(Section):
@@ -107,6 +107,8 @@ class DataKeys(Section):
     rebuild_token_cache: Annotated[bool, FREE_ON_RESUME]
     data_mixture: Annotated[tuple[MixtureEntry, ...], Trait.NAMES_DATA]
     data_mixture_unit: Literal["document", "token"]
+    # A branch may have other rules than the run that it starts from. The sources' digests then decide their places.
+    data_rules: Annotated[int, Field(ge=1, le=2), Without(Trait.DATA_ORDER), Trait.GUARDED]
     data_streams: Count
     expansion_factor_real_data: Annotated[PositiveOrUnset, FREE_ON_RESUME]
     load_lingua_state_path: Annotated[str, Trait.NAMES_DATA]

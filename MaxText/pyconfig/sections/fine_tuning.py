@@ -1,6 +1,6 @@
 """Conversations and adapters."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from MaxText.errors import Refusal
 from MaxText.pyconfig.section import Count, NonNegative, Section
@@ -19,6 +19,8 @@ class ChatKeys(Section):
     use_chat_template: bool
     chat_template: str
     chat_template_path: str
+    ignored_data_columns: tuple[str, ...]
+    skip_records: tuple[Literal["too_long", "no_answer"], ...]
 
     @property
     def wants_template(self) -> bool:
