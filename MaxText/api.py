@@ -54,7 +54,7 @@ class TrainResult:
 
     folder: str
     steps: int  # Completed in the whole run.
-    loss: float | None  # Of the last step; None if this call ran none.
+    loss: float | None  # Of the run's last step.
     eval_loss: float | None
 
 

@@ -8,6 +8,7 @@ import io
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -24,6 +25,7 @@ Result = TypeVar("Result")
 _START_BYTES = 2**16
 _REQUESTS_AT_ONCE = 32
 _CANNOT_RENAME_FOLDERS = (errno.EMFILE, errno.ENOSYS, errno.EOPNOTSUPP, errno.EXDEV)  # The first is gcsfuse's answer.
+_MOST_ENCODED_BYTES = 2**30  # Of objects with a Content-Encoding, which every host has to fetch whole.
 # Of Lustre and NFS.
 _LOCAL_LOCK_OPTIONS = {"localflock", "noflock", "nolock", "local_lock=all", "local_lock=posix"}
 
@@ -33,6 +35,19 @@ class FileInfo(NamedTuple):
 
     size: int
     version: Any  # Changes whenever the file is written.
+
+
+class _Decoded(NamedTuple):
+    """The content of an object that is stored with `Content-Encoding: gzip`, in a temporary file.
+
+    A bucket lists such an object with its compressed size, but serves it decompressed, and not by ranges.
+    """
+
+    stored: FileInfo
+    file: Any
+
+
+_decoded: dict[str, _Decoded | None] = {}  # For each object that has been looked at. None: it is served as stored.
 
 
 def is_remote(path: epath.PathLike) -> bool:
@@ -73,11 +88,12 @@ def find(pattern: str) -> dict[str, FileInfo]:
     if is_remote(pattern):
         locate(pattern)
         list_files = _bucket().glob if glob.has_magic(pattern) else _bucket().find
-        return {
-            f"gs://{name}": _object_info(entry)
+        entries = {
+            f"gs://{name}": entry
             for name, entry in sorted(list_files(pattern, detail=True).items())
             if entry["type"] == "file" and not name.endswith("/") and not os.path.basename(name).startswith(".")
         }
+        return _content_info(entries)
     if os.path.isfile(pattern):
         return {pattern: stat(pattern)}
     if os.path.isdir(pattern):
@@ -88,7 +104,7 @@ def find(pattern: str) -> dict[str, FileInfo]:
 def stat(path: str) -> FileInfo:
     """Returns a file's size, and a version that a faithful copy keeps: its time of change, or the bucket's checksum."""
     if is_remote(path):
-        return _object_info(_bucket().info(str(locate(path))))
+        return _content_info({path: _bucket().info(str(locate(path)))})[path]
     status = os.stat(path)
     return FileInfo(status.st_size, status.st_mtime_ns)
 
@@ -104,6 +120,7 @@ def is_file(path: str) -> bool:
 
 def open_bytes(path: str) -> io.BufferedReader:
     """Opens a file for reading. The stream has no name, so a library that is given it goes by its content."""
+    path = _readable(path)
     if is_remote(path):
         return io.BufferedReader(_bucket().open(str(locate(path)), "rb", block_size=2**20), 2**16)
     return io.BufferedReader(io.FileIO(os.open(path, os.O_RDONLY)), 2**16)
@@ -111,6 +128,11 @@ def open_bytes(path: str) -> io.BufferedReader:
 
 def read_range(path: str, start: int = 0, stop: int | None = None) -> bytes:
     """Returns a file's bytes from `start` up to `stop`, or to its end."""
+    return read_stored_range(_readable(path), start, stop)
+
+
+def read_stored_range(path: str, start: int, stop: int | None) -> bytes:
+    """As `read_range` with one request less, for a file that maxloom wrote, and that so has no Content-Encoding."""
     if is_remote(path):
         return _bucket().cat_file(str(locate(path)), start or None, stop)
     with open(path, "rb") as file:
@@ -304,6 +326,38 @@ def _bucket() -> Any:
     import fsspec
 
     return fsspec.filesystem("gcs", use_listings_cache=False)
+
+
+def _content_info(entries: dict[str, dict[str, Any]]) -> dict[str, FileInfo]:
+    """Returns the size and version of each object's content, from its entry in a listing."""
+    found = {path: _object_info(entry) for path, entry in entries.items()}
+    encoded = [path for path, entry in entries.items() if str(entry.get("contentEncoding")).lower() == "gzip"]
+    copied = {path: copy.stored for path, copy in _decoded.copy().items() if copy}
+    new = {path: found[path] for path in encoded if copied.get(path) != found[path]}
+    if new and sum(info.size for info in (copied | new).values()) > _MOST_ENCODED_BYTES:
+        raise Refusal(
+            f"{encoded[0]} is stored with Content-Encoding: gzip, so it cannot be read in parts, and such files take "
+            f"more than {_MOST_ENCODED_BYTES / 2**30:g} GiB here.\nUpload them without it. Files of text can stay "
+            "compressed: gcloud storage objects update --clear-content-encoding FILES"
+        )
+
+    def fetch(path: str) -> None:
+        file = tempfile.NamedTemporaryFile(prefix="maxloom-")  # noqa: SIM115 - It lasts as long as its entry.
+        file.write(_bucket().cat_file(path))
+        file.flush()
+        _decoded[path] = _Decoded(found[path], file)
+
+    each(fetch, new)
+    _decoded.update(dict.fromkeys(found.keys() - set(encoded)))
+    return found | {path: found[path]._replace(size=os.path.getsize(_readable(path))) for path in encoded}
+
+
+def _readable(path: str) -> str:
+    """Returns where a file's content can be read by ranges."""
+    if is_remote(path) and path not in _decoded:
+        stat(path)
+    copy = _decoded.get(path)
+    return copy.file.name if copy else path
 
 
 def _object_info(entry: dict[str, Any]) -> FileInfo:

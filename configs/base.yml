@@ -13,7 +13,7 @@ eval_interval: -1  # Evaluate after every this many steps, and after the last. -
 eval_steps: -1  # Batches per evaluation and set, drawn evenly from its files. -1: all.
 target_eval_loss: 0.0  # Stop once the evaluation loss is at or under this. 0: never.
 reuse_example_batch: 0  # 1 trains on the first batch over and over, to time the step without the loader.
-log_config: true  # Print the keys that differ from this file at start-up.
+log_config: true  # At start-up, print the keys that you have changed.
 plugins: []  # Modules or .py files whose register(plugin) adds keys, formats, mixers, callbacks, an optimizer, a loss or data.
 
 ## Batch
@@ -198,7 +198,8 @@ sa_k_layout: HEAD_DIM_MINOR  # Splash: key memory order, or SEQ_MINOR.
 sa_v_layout: HEAD_DIM_MINOR  # Splash: value memory order, or SEQ_MINOR.
 
 ## Expert kernel
-grouped_matmul: auto  # loop, batched or tokamax. auto: megablox on a TPU, batched on a GPU, loop on a CPU.
+grouped_matmul: auto  # loop, batched, pallas or tokamax. auto: megablox on a TPU, loop on a CPU, and a race on a GPU.
+expert_exchange: auto  # padded or ragged: the all-to-all of expert parallelism. auto: a race on GPUs, else padded.
 shard_exp_on_fsdp: false  # FSDP splits the experts' weights by expert, instead of along the width.
 
 ## Memory
@@ -233,6 +234,7 @@ warmup_steps_fraction: 0.1  # Share of the schedule spent rising from 0.
 warmup_steps: -1  # When 0 or more, replaces warmup_steps_fraction.
 rewarmup_steps: 0  # Raise the rate from 0 again over this many steps, as a run branches, on a resume or in a phase. The optimizer keeps its state.
 learning_rate_schedule_steps: -1  # Length of the schedule; the rate is 0 after it. -1: steps.
+learning_rate_ramp: []  # [step, steps, rate]: from this rate at this step, ease onto the schedule over that many steps. A resume with other steps sets it.
 gradient_clipping_threshold: 1.0  # Largest global gradient norm. 0: no clipping.
 adam_b1: 0.9  # Decay of the first moment.
 adam_b2: 0.95  # Decay of the second moment.
@@ -339,10 +341,10 @@ lingua_data_root: ""  # Where the lingua run's corpus is now. Empty: where its s
 ## Checkpoints
 enable_checkpointing: true  # Save checkpoints and resume from them.
 async_checkpointing: true  # Write them in the background.
-checkpoint_period: 10_000  # Save after each step whose number is a multiple of this, after the last, and when this many steps end with an evaluation.
-checkpoint_period_seconds: 0  # When positive, also save once this much time has passed since the last save.
+checkpoint_period: 10_000  # Save after each step whose number is a multiple of this, after the last, and when this many steps end with an evaluation. Step 0 counts only if you set this key.
+checkpoint_period_seconds: 1800  # Also save once this much time has passed since the last save. Unless you set this key, later saves replace these. 0: never.
 max_num_checkpoints_to_keep: 0  # When positive, older checkpoints are removed.
-load_parameters_path: ""  # Weights to start from, such as <run>/checkpoints/<n>/items. The run's own checkpoint wins.
+load_parameters_path: ""  # Weights to start from, such as <run>/checkpoints/<n>/items. A restart resumes the run's own checkpoint instead.
 load_full_state_path: ""  # The same with the optimizer's state, the step and each source's place in the data.
 use_ema: false  # Load the average that ema_decay has kept, in place of the weights.
 allow_resume_changes: []  # Keys that may differ from those the run was saved with.
@@ -390,6 +392,7 @@ goodput_upload_interval_seconds: 30  # Seconds between goodput records.
 monitor_step_time_deviation: true  # Add the step time's distance from its median to the metrics.
 step_deviation_interval_seconds: 30  # Seconds between those records.
 prometheus_port: 0  # Port of the Prometheus metrics. 0: off.
+prometheus_host: 127.0.0.1  # Address that they are served on. 0.0.0.0 lets other machines read them.
 report_heartbeat_metric_for_gcp_monitoring: false  # Publish a heartbeat on prometheus_port.
 heartbeat_reporting_interval_in_seconds: 5  # Seconds between heartbeats.
 report_performance_metric_for_gcp_monitoring: false  # Publish step time and throughput on prometheus_port.
@@ -516,12 +519,13 @@ launch_project: ""  # Google Cloud project of the cluster. Empty: gcloud's.
 launch_zone: ""  # Its zone. Empty: gcloud's.
 launch_max_restarts: 50  # Restarts of a failed or preempted job; each resumes the run.
 launch_dry_run: false  # Print XPK's workload or Slurm's script without submitting it.
-launch_compile: true  # Compile the job first, and refuse one that does not compile or fit.
+launch_compile: true  # Compile the job first, and refuse one that does not compile or fit, or cannot be compiled here.
 launch_grace_seconds: 300  # Time between the warning signal and the kill, in which the run saves.
 launch_env: []  # Variables for the job, as NAME=VALUE. They are readable in the manifest.
 launch_secrets: []  # Variables that are filled in on the cluster: NAME=SECRET/KEY in a JobSet, NAME=FILE under Slurm.
 launch_volumes: []  # In a JobSet, CLAIM:FOLDER mounts a persistent volume claim. For XPK, the names of attached storages.
 launch_reservation: ""  # The reservation whose machines a JobSet or a Slurm job takes.
+launch_queue: multislice-queue  # The Kueue queue that admits a JobSet; XPK's clusters have this one. Empty: none.
 launch_options: []  # Further options for sbatch or xpk, such as --partition=gpu or --priority=high.
 
 ## Decoding

@@ -97,7 +97,9 @@ def _compiled_once(job):
     return _compiled[name]
 
 
-def _drawn_once(model, seed):
+def _drawn_once(model, seed, **which):
+    if which:
+        return _draw(model, seed, **which)
     shapes = model.abstract_params()
     if (name := (model.spec, seed, str(shapes))) not in _drawn:
         _drawn[name] = kit.jax.tree.map(np.array, _draw(model, seed))

@@ -14,7 +14,8 @@ from MaxText import storage
 from MaxText.errors import Refusal, RunFailure
 from MaxText.parallel import hosts
 
-FORMAT = 1
+FORMAT = 2  # The newest. Only a checkpoint with a folder of frozen weights needs it; the others have format 1.
+ASIDE = "set_aside"  # Holds the checkpoints that are neither resumed nor ever removed.
 METADATA = "about.json"  # Written first.
 CHECKSUMS = "checksums.json"  # Written last.
 _CHUNK_BYTES = 1 << 23
@@ -56,7 +57,15 @@ def is_foreign(checkpoint: epath.Path) -> bool:
     return not is_ours(checkpoint) and (checkpoint / "items" / "_METADATA").exists()
 
 
-def write_checksums(checkpoint: epath.Path, group: HostGroup) -> None:
+def frozen_folder(checkpoint: epath.Path) -> epath.Path | None:
+    """Returns the folder with the frozen weights of a verified checkpoint, or None if it holds all its weights."""
+    name = json.loads(storage.read(checkpoint / METADATA) or "{}").get("frozen")
+    if not name:
+        return None
+    return (checkpoint.parent.parent if checkpoint.parent.name == ASIDE else checkpoint.parent) / name
+
+
+def write_checksums(checkpoint: epath.Path, group: HostGroup, version: int = 1) -> None:
     """Reads back every file, and lists it with its size and checksum. That completes the checkpoint."""
     sizes = group.from_first(lambda: {name: info.size for name, info in storage.files(checkpoint).items()})
 
@@ -67,7 +76,7 @@ def write_checksums(checkpoint: epath.Path, group: HostGroup) -> None:
     own_names = group.own_files(sizes)
     own_entries = dict(zip(own_names, storage.each(describe, own_names), strict=True))
     entries = {name: entry for part in group.gather(own_entries) for name, entry in part.items()}
-    manifest = {"format": FORMAT, "files": entries}
+    manifest = {"format": version, "files": entries}
     text = json.dumps(manifest | {"xxh3_128": _checksum_of_manifest(manifest)}, indent=1, sort_keys=True)
     group.from_first(storage.write, checkpoint / CHECKSUMS, text.encode())
 
@@ -90,7 +99,24 @@ def find_damage(checkpoint: epath.Path, group: HostGroup | None = None) -> str |
     with hosts.together(group.channel) if group.channel else contextlib.nullcontext(), _answering(checkpoint):
         own_altered = list(itertools.compress(own_names, storage.each(is_altered, own_names)))
     altered = [name for names in group.gather(own_altered) for name in names]
-    return f"{altered[0]} does not match its checksum" if altered else None
+    if altered:
+        return f"{altered[0]} does not match its checksum"
+    return _damage_of_frozen_weights(checkpoint, group)
+
+
+def _damage_of_frozen_weights(checkpoint: epath.Path, group: HostGroup) -> str | None:
+    def find() -> tuple[str, bool]:
+        with _answering(checkpoint):
+            folder = frozen_folder(checkpoint)
+            return (str(folder), is_ours(folder)) if folder else ("", False)
+
+    folder, is_there = group.from_first(find)
+    if not folder:
+        return None
+    if not is_there:
+        return f"its frozen weights, {folder}, are missing. Copy that folder from the run's checkpoints folder too"
+    damage = find_damage(epath.Path(folder), group)
+    return damage and f"in its frozen weights, {folder}, {damage}"
 
 
 @contextlib.contextmanager
@@ -130,7 +156,7 @@ def _survey(checkpoint: epath.Path) -> tuple[str | None, dict[str, tuple[int, An
 def _checksum(path: epath.Path, size: int) -> str:
     digest = xxhash.xxh3_128()
     for start in range(0, size, _CHUNK_BYTES):
-        digest.update(storage.read_range(str(path), start, min(start + _CHUNK_BYTES, size)))
+        digest.update(storage.read_stored_range(str(path), start, min(start + _CHUNK_BYTES, size)))
     return digest.hexdigest()
 
 

@@ -121,11 +121,12 @@ class _Lease:
         storage.write(self._path, json.dumps(self._mine | {"beat": time.time()}).encode())
 
     def _read(self) -> dict[str, str]:
-        """Returns the lease, or an empty dict if there is none."""
+        """Returns the lease, or an empty dict if there is none. A live holder soon replaces a damaged one."""
         try:
-            return json.loads(storage.read(self._path))
-        except ValueError:
+            lease = dict(json.loads(storage.read(self._path)))
+        except (ValueError, TypeError):
             return {}
+        return lease if lease.keys() >= {"owner", "token"} else {}
 
     def _rival(self) -> str | None:
         """Returns the lease's owner, if that is another process."""

@@ -3,7 +3,7 @@
 import dataclasses
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent import futures
 from typing import Any
 
@@ -11,6 +11,7 @@ import jax
 from etils import epath
 
 from MaxText import console, storage
+from MaxText.checkpoint import frozen
 from MaxText.checkpoint.store import Contents, Saved, Store
 from MaxText.errors import RunFailure
 from MaxText.parallel import hosts
@@ -20,7 +21,7 @@ _LOCAL_KEPT = 2  # Hosts finish a save at different moments, and must still have
 _STEPS_VOTED_AHEAD = 2
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class _Tier:
     """A store, how often it is saved to, and the thread that writes to it."""
 
@@ -43,6 +44,9 @@ class Checkpoints:
 
     Saves run in the background, so a failed one calls `on_failure` instead of raising. Each takes a future `after`,
     and is not completed before that is done: a checkpoint then never runs ahead of the metrics that were written.
+
+    `chosen` has the keys that the user wrote. A save that only a default asks for exists for a restart alone: step 0
+    is then not worth one, and those by the clock replace each other.
     """
 
     def __init__(
@@ -53,8 +57,13 @@ class Checkpoints:
         on_failure: Callable[[Exception], None],
         on_event: Callable[..., None],
         eval_intervals: Sequence[int] = (),
+        chosen: Collection[str] = (),
+        frozen_paths: Collection[str] = (),
     ) -> None:
         self._keys = keys
+        self._saves_step_0 = "checkpoint_period" in chosen
+        self._keeps_timed_saves = "checkpoint_period_seconds" in chosen
+        self._frozen_paths = frozen_paths
         self._eval_intervals = eval_intervals
         self._last_save_time = time.monotonic()
         self._last_save_step: int | None = None
@@ -80,7 +89,7 @@ class Checkpoints:
 
         That is the newest intact checkpoint in the run's folder, preceded by a later local one if every host has that.
         """
-        saved = self._newest_intact()
+        saved = self._main.store.open_newest()
         if saved is None:
             return []
         self._main.newest = saved.step
@@ -106,6 +115,8 @@ class Checkpoints:
         # A local checkpoint is resumed only beside one in the run's folder, so the first goes there.
         is_first_save = self.newest is None and not self._main.pending
         is_due_in_folder = any(map(self._is_due_in_folder, range(due, step + 1)))
+        if not self._keeps_timed_saves and is_due_in_folder and not any(map(self._is_periodic, range(due, step + 1))):
+            contents = contents.as_temporary()
         tier = self._main if is_first_save or is_due_in_folder else self._local or self._main
         self._start(tier, step, tier.store.folder / str(step), contents, after)
 
@@ -138,10 +149,14 @@ class Checkpoints:
             tier.thread.shutdown(wait)
 
     def _is_due_in_folder(self, step: int) -> bool:
+        return self._is_periodic(step) or step == self._timed_step
+
+    def _is_periodic(self, step: int) -> bool:
         """An evaluation comes one step before a checkpoint of the same period, so that state is saved as well."""
         period = self._main.period
         is_evaluated = any((step + 1) % interval == 0 for interval in self._eval_intervals)
-        return step % period == 0 or step == self._timed_step or (is_evaluated and (step + 1) % period == 0)
+        is_multiple = step % period == 0 and (step > 0 or self._saves_step_0)
+        return is_multiple or (is_evaluated and (step + 1) % period == 0)
 
     def _start(
         self, tier: _Tier, step: int, target: epath.Path, contents: Contents, after: futures.Future[Any]
@@ -159,6 +174,9 @@ class Checkpoints:
             self._last_save_step = step
         if tier.store.local:
             contents = contents._replace(metadata=contents.metadata | {"layout": self._layout})
+        elif self._frozen_paths:
+            tree, stored_once = frozen.split(contents.tree, self._frozen_paths)
+            contents = contents._replace(tree=tree, frozen=stored_once)
         tier.pending = tier.thread.submit(self._write, tier, step, target, contents, on_copied)
         tier.pending.add_done_callback(lambda _: copied.set())
         copied.wait()
@@ -177,8 +195,8 @@ class Checkpoints:
         tier.newest = step
         try:
             self._on_event("checkpoint_saved", step=step, folder=str(target), seconds=time.perf_counter() - started)
-            if tier.kept:
-                tier.store.keep_newest(tier.kept, step)
+            if tier in self._tiers:
+                tier.store.prune(tier.kept, step)
         except Exception as error:
             self._report_failure(f"A checkpoint older than {target} could not be removed", error, step, target)
 
@@ -188,17 +206,6 @@ class Checkpoints:
         safe = "Nothing was saved before it." if self.newest is None else f"Checkpoint {self.newest} is intact."
         advice = "Free some space or repair the storage, and run the same command again."
         self._on_failure(RunFailure(f"{what}: {reason}\n{safe} {advice}"))
-
-    def _newest_intact(self) -> Saved | None:
-        store = self._main.store
-        store.clear_leftovers()
-        steps = store.steps()
-        for step in reversed(steps):
-            if saved := store.open(step):
-                return saved
-        if steps and hosts.is_first():
-            console.warn(f"No checkpoint in {store.folder} is sound, so the run starts from its beginning.")
-        return None
 
     def _newest_local(self, store: Store, main: Saved) -> Saved | None:
         """Returns the newest local checkpoint of this run that is later than `main`, and that every host can use."""

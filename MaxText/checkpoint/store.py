@@ -11,7 +11,8 @@ from etils import epath
 
 from MaxText import console, storage
 from MaxText.checkpoint import integrity, migrate, trees
-from MaxText.checkpoint.integrity import HostGroup
+from MaxText.checkpoint.frozen import Frozen
+from MaxText.checkpoint.integrity import ASIDE, HostGroup
 from MaxText.errors import Refusal
 from MaxText.parallel import hosts
 from MaxText.pyconfig.sections.checkpoint import CheckpointKeys
@@ -19,7 +20,8 @@ from MaxText.pyconfig.sections.checkpoint import CheckpointKeys
 _DATA_STATES = "iter/states.json"
 _DRAFT = ".partial"  # Ends the name of a checkpoint that is being written.
 _DISCARDED = ".removed"  # Ends the name of one that is being removed.
-_ASIDE = "set_aside"  # Holds the checkpoints that are neither resumed nor ever removed.
+_LOOKED_AT = 5  # Older temporary checkpoints were removed by the saves after them.
+_TEMPORARY = "temporary"  # Marks, in its metadata, a checkpoint that is only there for a restart.
 
 
 class Contents(NamedTuple):
@@ -28,6 +30,10 @@ class Contents(NamedTuple):
     tree: trees.Tree
     data_state: dict[str, Any]  # This host's position in the data.
     metadata: dict[str, Any]  # Any JSON that describes the run.
+    frozen: Frozen | None = None  # The rest of the state, which is stored once for all checkpoints.
+
+    def as_temporary(self) -> "Contents":
+        return self._replace(metadata=self.metadata | {_TEMPORARY: True})
 
 
 class Saved(NamedTuple):
@@ -77,17 +83,34 @@ class Store:
 
     def open(self, step: int) -> Saved | None:
         """Verifies a checkpoint and returns it. A damaged one is set aside, and None is returned."""
-        checkpoint = self.folder / str(step)
-        group = self._group("main")
-        if integrity.is_foreign(checkpoint):
-            raise Refusal(
-                f"{checkpoint} was written by another program, so its place in the data is unknown.\n"
-                f"Choose a new run_name, and add load_full_state_path={checkpoint / 'items'}"
-            )
-        if damage := integrity.find_damage(checkpoint, group):
-            group.from_first(self._set_aside, checkpoint, f"is not sound: {damage}")
+        if damage := self._damage_of(step):
+            self._set_aside_damaged(step, damage)
             return None
-        return Saved(step, checkpoint / "items", data_states_of(checkpoint), metadata_of(checkpoint))
+        return self._saved(step)
+
+    def open_newest(self) -> Saved | None:
+        """Returns the newest intact checkpoint, and sets later ones aside. None if no save has ever been completed.
+
+        If all are damaged, it refuses and moves nothing: starting anew would lose the run's work and its metrics.
+        """
+        damages = {}
+        saved = None
+        for step in reversed(self.steps()):
+            damage = self._damage_of(step)
+            if not damage:
+                saved = self._saved(step)
+                break
+            damages[step] = damage
+        if damages and not saved and not self._group("main").from_first(self._is_unfinished_first_save, list(damages)):
+            newest = max(damages)
+            raise Refusal(
+                f"No checkpoint in {self.folder} is intact. The newest is {newest}: {damages[newest]}.\n"
+                "Restore one from a backup, or choose a new run_name to start again. Nothing was changed."
+            )
+        self.clear_leftovers()
+        for step, damage in damages.items():
+            self._set_aside_damaged(step, damage)
+        return saved
 
     def clear_leftovers(self) -> None:
         """Clears away what a process left when it was killed while saving or removing a checkpoint."""
@@ -107,37 +130,34 @@ class Store:
         `on_copied` is called once the arrays are on the host, so that the devices may change them. The checkpoint is
         completed only after that call returns.
         """
-        from MaxText.checkpoint import arrays  # Orbax is slow to import.
-
         group = self._group(self._write_channel)
-        # A bucket cannot rename a folder. There, the checksums alone mark a checkpoint as complete.
-        draft = target if storage.is_remote(target) else target.with_name(target.name + _DRAFT)
-        try:
-            with hosts.together(self._write_channel):
-                if group.index == 0:
-                    metadata = json.dumps({"format": integrity.FORMAT} | contents.metadata, indent=1)
-                    storage.write(draft / integrity.METADATA, metadata.encode())
-                pending = arrays.PendingWrite(draft / "items", contents.tree, self._keys, self.local)
-                on_copied()
-                pending.wait()
-                data_states = hosts.gather(contents.data_state, self._write_channel)
-                group.from_first(storage.write, draft / _DATA_STATES, json.dumps({"hosts": data_states}).encode())
-                group.from_first(pending.finish)
-                integrity.write_checksums(draft, group)
-        except Exception:
-            with contextlib.suppress(Exception):  # The draft is of no use, and may be what fills the disk.
-                group.from_first(storage.remove, draft)
-            raise
-        if draft != target:
-            with hosts.together(self._write_channel):
-                group.from_first(self._commit, draft, target)
+        metadata = {"format": 1} | contents.metadata
+        if contents.frozen:
+            self._keep_frozen(contents.frozen)
+            metadata |= {"format": 2, "frozen": contents.frozen.name}
 
-    def keep_newest(self, count: int, newest: int) -> None:
-        """Removes all but `count` checkpoints. Call it once `newest` is complete, so that a good one always remains."""
+        def add_side_files(draft: epath.Path) -> None:
+            data_states = hosts.gather(contents.data_state, self._write_channel)
+            group.from_first(storage.write, draft / _DATA_STATES, json.dumps({"hosts": data_states}).encode())
+            if not self.local:
+                group.from_first(_copy_what_weights_need, self.folder.parent, draft)
+
+        self._write_folder(target, contents.tree, metadata, on_copied, add_side_files)
+
+    def prune(self, count: int, newest: int) -> None:
+        """Removes the temporary checkpoints that later ones have replaced, and all but `count` if that is positive.
+
+        Call it once `newest` is complete, so that a good one always remains.
+        """
 
         def remove_others() -> None:
             steps = trees.saved_steps(self.folder)
-            unwanted = [step for step in steps if step <= newest][:-count]
+            earlier = [step for step in steps if step <= newest]
+            # The one before the newest stays as a fallback, unless it would push out one that was asked for.
+            replaced = earlier[-_LOOKED_AT:-1] if count else earlier[-_LOOKED_AT:-2]
+            unwanted = [step for step in replaced if self._is_temporary(step)]
+            if count:
+                unwanted += [step for step in earlier if step not in unwanted][:-count]
             if self.local:  # A later local checkpoint is from a history that was abandoned.
                 unwanted += [step for step in steps if step > newest]
             for step in unwanted:
@@ -148,12 +168,75 @@ class Store:
 
     def free_path_aside(self, name: str) -> epath.Path:
         """Returns `set_aside/NAME-N`, with the first N that is not taken."""
-        taken = {child.name.removesuffix(_DRAFT) for child in storage.children(self.folder / _ASIDE)}
+        taken = {child.name.removesuffix(_DRAFT) for child in storage.children(self.folder / ASIDE)}
         numbered = (f"{name}-{number}" for number in itertools.count(1))
-        return self.folder / _ASIDE / next(candidate for candidate in numbered if candidate not in taken)
+        return self.folder / ASIDE / next(candidate for candidate in numbered if candidate not in taken)
 
     def _group(self, channel: str) -> HostGroup:
         return HostGroup(None if self.local else channel)
+
+    def _damage_of(self, step: int) -> str | None:
+        checkpoint = self.folder / str(step)
+        if integrity.is_foreign(checkpoint):
+            raise Refusal(
+                f"{checkpoint} was written by another program, so its place in the data is unknown.\n"
+                f"Choose a new run_name, and add load_full_state_path={checkpoint / 'items'}"
+            )
+        return integrity.find_damage(checkpoint, self._group("main"))
+
+    def _saved(self, step: int) -> Saved:
+        checkpoint = self.folder / str(step)
+        return Saved(step, checkpoint / "items", data_states_of(checkpoint), metadata_of(checkpoint))
+
+    def _is_unfinished_first_save(self, steps: list[int]) -> bool:
+        """A disk names a checkpoint by its step only once it is complete. A bucket, mounted or not, cannot."""
+        checkpoint = self.folder / str(steps[0])
+        is_written_in_place = storage.is_remote(checkpoint) or checkpoint.with_name(checkpoint.name + _DRAFT).exists()
+        return len(steps) == 1 and is_written_in_place and not integrity.is_complete(checkpoint)
+
+    def _is_temporary(self, step: int) -> bool:
+        with contextlib.suppress(ValueError):  # A damaged checkpoint is for a restart to deal with.
+            return bool(metadata_of(self.folder / str(step)).get(_TEMPORARY))
+        return False
+
+    def _keep_frozen(self, frozen: Frozen) -> None:
+        """Writes the frozen weights, unless they are there and intact."""
+        folder = self.folder / frozen.name
+        group = self._group(self._write_channel)
+        if integrity.find_damage(folder, group):
+            group.from_first(storage.remove, folder)
+            self._write_folder(folder, frozen.tree, {"format": 1}, lambda: None, lambda _: None)
+
+    def _write_folder(
+        self,
+        target: epath.Path,
+        tree: trees.Tree,
+        metadata: dict[str, Any],
+        on_copied: Callable[[], object],
+        add_side_files: Callable[[epath.Path], None],
+    ) -> None:
+        from MaxText.checkpoint import arrays  # Orbax is slow to import.
+
+        group = self._group(self._write_channel)
+        # A bucket cannot rename a folder. There, the checksums alone mark a checkpoint as complete.
+        draft = target if storage.is_remote(target) else target.with_name(target.name + _DRAFT)
+        try:
+            with hosts.together(self._write_channel):
+                if group.index == 0:
+                    storage.write(draft / integrity.METADATA, json.dumps(metadata, indent=1).encode())
+                pending = arrays.PendingWrite(draft / "items", tree, self._keys, self.local)
+                on_copied()
+                pending.wait()
+                add_side_files(draft)
+                group.from_first(pending.finish)
+                integrity.write_checksums(draft, group, metadata["format"])
+        except Exception:
+            with contextlib.suppress(Exception):  # The draft is of no use, and may be what fills the disk.
+                group.from_first(storage.remove, draft)
+            raise
+        if draft != target:
+            with hosts.together(self._write_channel):
+                group.from_first(self._commit, draft, target)
 
     def _commit(self, draft: epath.Path, target: epath.Path) -> None:
         if self.local and target.exists():
@@ -169,13 +252,24 @@ class Store:
                 checkpoint = checkpoint.rename(checkpoint.with_name(checkpoint.name + _DISCARDED))
         storage.remove(checkpoint, first=integrity.CHECKSUMS)
 
+    def _set_aside_damaged(self, step: int, damage: str) -> None:
+        self._group("main").from_first(self._set_aside, self.folder / str(step), f"is not intact: {damage}")
+
     def _set_aside(self, checkpoint: epath.Path, why: str) -> None:
         # A bucket would have to copy it while the whole job waits, and its arrays can be of no use to anyone.
         is_unfinished = not integrity.is_complete(checkpoint) and not storage.is_file(str(checkpoint / _DATA_STATES))
         if storage.is_remote(checkpoint) and is_unfinished:
             storage.remove(checkpoint)
-            console.warn(f"{checkpoint} {why}. It was removed; falling back to the checkpoint before it.")
+            console.warn(f"{checkpoint} {why}. It was removed; falling back to the state before it.")
             return
         aside = self.free_path_aside(checkpoint.name.removesuffix(_DRAFT))
         storage.move(checkpoint, aside)
-        console.warn(f"{checkpoint} {why}. It was set aside as {aside}; falling back to the checkpoint before it.")
+        console.warn(f"{checkpoint} {why}. It was set aside as {aside}; falling back to the state before it.")
+
+
+def _copy_what_weights_need(run: epath.Path, checkpoint: epath.Path) -> None:
+    """With the run's tokenizer and origin, a checkpoint can be copied alone and still be opened."""
+    names = [f"tokenizer/{name}" for name in storage.files(run / "tokenizer")]
+    if storage.is_file(str(run / "origin.json")):
+        names.append("origin.json")
+    storage.each(lambda name: storage.write(checkpoint / name, storage.read(run / name)), names)

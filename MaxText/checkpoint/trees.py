@@ -9,7 +9,7 @@ import jax
 from etils import epath
 from flax import traverse_util
 
-from MaxText import console, storage
+from MaxText import storage
 from MaxText.checkpoint import integrity
 from MaxText.errors import Refusal
 from MaxText.parallel import hosts
@@ -22,12 +22,12 @@ _MOST_MISMATCHES_SHOWN = 4
 def find_items(path: str) -> epath.Path:
     """Returns the `items` folder that a path names.
 
-    The path may be that folder or its step's. A `checkpoints` or run folder stands for its newest intact checkpoint.
+    The path may be that folder or its step's. A `checkpoints` or run folder stands for its newest checkpoint.
     """
     folder = storage.locate(path)
     for parent in (folder / "checkpoints", folder):
         if steps := hosts.from_first(saved_steps, parent):
-            return _newest_intact(parent, steps)
+            return _newest(parent, steps)
     for items in (folder / "items", folder):
         _refuse_damaged(items)
         if (items / "_METADATA").exists():
@@ -57,14 +57,19 @@ def restore(items: epath.Path, wanted: Tree, single_replica: bool = False, local
     """Reads the leaves of `wanted`, with their types and shardings. The folder may hold more."""
     from MaxText.checkpoint import arrays  # Orbax is slow to import.
 
-    stored = _describe(items, local)
+    parts = _describe(items, local)
     wanted_leaves = flat(wanted)
-    _refuse_mismatches(items, wanted_leaves, _stored_arrays(stored))
-    # Orbax is asked in the stored structure, since another program's tree may hold lists where ours has dicts.
-    leaves = [wanted_leaves.get(name, arrays.SKIP) for name in flat(stored)]
-    request = jax.tree.unflatten(jax.tree.structure(stored), leaves)
-    with _refusing_unreadable(items):
-        return shaped_like(wanted, arrays.read(items, request, single_replica))
+    _refuse_mismatches(items, wanted_leaves, _stored_arrays(parts))
+    read: dict[str, Any] = {}
+    for part, stored in parts.items():
+        if wanted_leaves.keys().isdisjoint(flat(stored)):
+            continue
+        # Orbax is asked in the stored structure, since another program's tree may hold lists where ours has dicts.
+        leaves = [wanted_leaves.get(name, arrays.SKIP) for name in flat(stored)]
+        request = jax.tree.unflatten(jax.tree.structure(stored), leaves)
+        with _refusing_unreadable(part):
+            read |= flat(arrays.read(part, request, single_replica))
+    return shaped_like(wanted, read)
 
 
 def flat(tree: Any) -> dict[str, Any]:
@@ -89,19 +94,32 @@ def shaped_like(template: Any, tree: Tree) -> Any:
     return jax.tree.unflatten(jax.tree.structure(template), [leaves[name] for name in flat(template)])
 
 
-def _newest_intact(folder: epath.Path, steps: list[int]) -> epath.Path:
-    for step in reversed(steps):
+def _newest(folder: epath.Path, steps: list[int]) -> epath.Path:
+    """Older weights are another model, so they are named but never taken in place of damaged ones."""
+    if storage.is_remote(folder) and len(steps) > 1:
+        last = folder / str(steps[-1])
+        if not integrity.is_complete(last) and not integrity.is_foreign(last):  # It is still being written.
+            steps = steps[:-1]
+
+    def damage_of(step: int) -> str | None:
         checkpoint = folder / str(step)
-        damage = None if integrity.is_foreign(checkpoint) else integrity.find_damage(checkpoint)
-        if not damage:
-            return checkpoint / "items"
-        console.warn_once(f"{checkpoint} is not sound: {damage}. Falling back to the checkpoint before it.")
-    raise Refusal(f"No checkpoint in {folder} is sound. Restore one from a backup.")
+        return None if integrity.is_foreign(checkpoint) else integrity.find_damage(checkpoint)
+
+    *older, newest = steps
+    damage = damage_of(newest)
+    if not damage:
+        return folder / str(newest) / "items"
+    advice = "No checkpoint of the run is. Restore one from a backup."
+    for step in reversed(older):
+        if not damage_of(step):
+            advice = f"Restore it, or take the newest one that is: load_parameters_path={folder / str(step)}"
+            break
+    raise Refusal(f"{folder / str(newest)} is not intact: {damage}.\n{advice}")
 
 
-def _stored_arrays(described: Any) -> dict[str, Any]:
+def _stored_arrays(parts: dict[epath.Path, Any]) -> dict[str, Any]:
     """Returns the arrays among Orbax's metadata, by path. Another program may have stored text beside them."""
-    return {name: leaf for name, leaf in flat(described).items() if hasattr(leaf, "shape")}
+    return {name: leaf for part in parts.values() for name, leaf in flat(part).items() if hasattr(leaf, "shape")}
 
 
 def _refuse_mismatches(items: epath.Path, wanted: dict[str, Any], stored: dict[str, Any]) -> None:
@@ -123,16 +141,18 @@ def _refuse_damaged(items: epath.Path, local: bool = False) -> None:
     if items.name != "items" or not integrity.is_ours(items.parent):
         return
     if damage := integrity.find_damage(items.parent, integrity.HostGroup(None if local else "main")):
-        advice = "Name the run folder to get its newest sound checkpoint."
-        raise Refusal(f"{items.parent} is not sound: {damage}.\n{advice}")
+        raise Refusal(f"{items.parent} is not intact: {damage}.\nRestore it, or name another checkpoint.")
 
 
-def _describe(items: epath.Path, local: bool) -> Any:
+def _describe(items: epath.Path, local: bool) -> dict[epath.Path, Any]:
+    """Returns Orbax's metadata for each folder with arrays of the checkpoint: its own, and any of frozen weights."""
     from MaxText.checkpoint import arrays  # Orbax is slow to import.
 
     _refuse_damaged(items, local)
     with _refusing_unreadable(items):
-        return arrays.describe(items)
+        frozen = integrity.frozen_folder(items.parent) if items.name == "items" else None
+        parts = [items, frozen / "items"] if frozen else [items]
+        return {part: arrays.describe(part) for part in parts}
 
 
 @contextlib.contextmanager

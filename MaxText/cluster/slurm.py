@@ -13,10 +13,25 @@ trap : TERM  # The tasks get the signal too, and save.
 srun --wait={wait} {command}
 code=$?
 
+# A busy controller drops calls, so each is repeated.
+persist() {{
+  for pause in 1 2 4 8 16 32 0; do
+    "$@" && return
+    sleep "$pause"
+  done
+  return 1
+}}
+state_of_job() {{
+  squeue --noheader --format=%T --jobs="$SLURM_JOB_ID" | grep .
+}}
+
 # 0 is a finished run, and 2 a refusal. A job that is no longer running was cancelled, or Slurm requeues it anyway.
-state=$(squeue --noheader --format=%T --jobs="$SLURM_JOB_ID")
-if ((code != 0 && code != 2 && ${{SLURM_RESTART_COUNT:-0}} < {restarts})) && [[ $state == RUNNING ]]; then
-  scontrol requeue "$SLURM_JOB_ID"
+# Without an answer it counts as running, since Slurm kills a cancelled job while these calls are repeated.
+if ((code != 0 && code != 2 && ${{SLURM_RESTART_COUNT:-0}} < {restarts})); then
+  state=$(persist state_of_job) || state=RUNNING
+  if [[ $state == RUNNING ]]; then
+    persist scontrol requeue "$SLURM_JOB_ID" || echo "error: the job could not be requeued. Submit it again." >&2
+  fi
 fi
 exit "$code"
 """

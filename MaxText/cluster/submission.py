@@ -1,6 +1,7 @@
 """A job as XPK's arguments or as a JobSet. A restart runs the same command, which resumes the run."""
 
 import dataclasses
+import posixpath
 import re
 import zlib
 from pathlib import PurePosixPath
@@ -16,6 +17,7 @@ _RAMDISK = "/dev/shm/maxloom"  # On the node, so that it outlives a pod.
 _TCPXO = "export NCCL_LIB_DIR=/usr/local/nvidia/lib64; source /usr/local/nvidia/lib64/nccl-env-profile.sh; "
 _RDMA = "source /usr/local/gib/scripts/set_nccl_env.sh; "
 _NCCL_SETUP = {"h100-mega": _TCPXO, "h200": _RDMA, "b200": _RDMA, "gb200": _RDMA}
+_SHARED_MEMORY = "/dev/shm"  # A container has 64 MiB there by default, which is too little for NCCL.
 _GPU_PORT = "6002"
 
 
@@ -43,10 +45,23 @@ class Submission:
             raise Refusal(f"GKE has no {self.topology.kind} machines. Choose another compile_topology.")
         if self.keys.launch_cluster and not accelerator.xpk_name:
             raise Refusal(f"XPK has no {self.topology.kind} machines. Leave launch_cluster out to print a JobSet.")
+        if self.keys.launch_cluster and self.ramdisk and not self.topology.is_tpu:
+            raise Refusal(
+                "XPK mounts a RAM disk only on TPUs, so local_checkpoint_directory would be lost with each restart.\n"
+                "Leave the emergency checkpoints out, or leave launch_cluster out to print a JobSet."
+            )
 
     @property
     def name(self) -> str:
         return job_name(self.run_name)
+
+    def outlives_pod(self, folder: str) -> bool:
+        """Returns whether a folder is in a bucket or on a volume. Only the cluster knows where XPK mounts its own."""
+        if "://" in folder:
+            return True
+        if self.keys.backend == "xpk":
+            return folder.startswith("/") and bool(self.keys.launch_volumes)
+        return any(_is_within(folder, mount) for mount, _ in self._claims())
 
     def xpk_arguments(self) -> list[str]:
         keys = self.keys
@@ -88,10 +103,11 @@ class Submission:
             "template": {"spec": self._pod()},
         }
         one_slice_each = {"alpha.jobset.sigs.k8s.io/exclusive-topology": "cloud.google.com/gke-nodepool"}
+        queue = {"kueue.x-k8s.io/queue-name": self.keys.launch_queue} if self.keys.launch_queue else {}
         return {
             "apiVersion": "jobset.x-k8s.io/v1alpha2",
             "kind": "JobSet",
-            "metadata": {"name": self.name, "annotations": one_slice_each if topology.is_tpu else {}},
+            "metadata": {"name": self.name, "labels": queue, "annotations": one_slice_each if topology.is_tpu else {}},
             "spec": {
                 "failurePolicy": {
                     "maxRestarts": self.keys.launch_max_restarts,
@@ -125,16 +141,22 @@ class Submission:
             variables.append({"name": name, "valueFrom": {"secretKeyRef": {"name": found[1], "key": found[2]}}})
         return variables
 
-    def _volumes(self) -> list[tuple[str, dict[str, Any]]]:
-        """Returns each volume's folder in the container, and its source."""
+    def _claims(self) -> list[tuple[str, dict[str, Any]]]:
+        """Returns each of the user's volumes as its folder in the container, and its source."""
         volumes: list[tuple[str, dict[str, Any]]] = []
         for entry in self.keys.launch_volumes:
             if not (found := re.fullmatch(r"([-a-z0-9.]+):(/.*)", entry)):
                 raise Refusal(f"launch_volumes has {entry!r}. Write each as CLAIM:FOLDER, such as corpus:/data.")
             volumes.append((found[2], {"persistentVolumeClaim": {"claimName": found[1]}}))
-        is_mounted = any(PurePosixPath(self.ramdisk).is_relative_to(folder) for folder, _ in volumes)
+        return volumes
+
+    def _volumes(self) -> list[tuple[str, dict[str, Any]]]:
+        volumes = self._claims()
+        is_mounted = any(_is_within(self.ramdisk, folder) for folder, _ in volumes)
         if self.ramdisk and not is_mounted:
             volumes.append((self.ramdisk, {"hostPath": {"path": _RAMDISK, "type": "DirectoryOrCreate"}}))
+        if not any(_is_within(_SHARED_MEMORY, folder) for folder, _ in volumes):
+            volumes.append((_SHARED_MEMORY, {"emptyDir": {"medium": "Memory"}}))
         return volumes
 
     def _pod(self) -> dict[str, Any]:
@@ -163,8 +185,7 @@ class Submission:
         if variables := [*container.get("env", ()), *self._variables()]:
             container["env"] = variables
         volumes = {f"volume-{number}": volume for number, volume in enumerate(self._volumes())}
-        if volumes:
-            container["volumeMounts"] = [{"name": name, "mountPath": folder} for name, (folder, _) in volumes.items()]
+        container["volumeMounts"] = [{"name": name, "mountPath": folder} for name, (folder, _) in volumes.items()]
         return {
             "restartPolicy": "Never",
             "terminationGracePeriodSeconds": self.keys.launch_grace_seconds,
@@ -174,6 +195,10 @@ class Submission:
             "containers": [container],
             "volumes": [{"name": name} | source for name, (_, source) in volumes.items()],
         }
+
+
+def _is_within(path: str, folder: str) -> bool:
+    return PurePosixPath(posixpath.normpath(path)).is_relative_to(folder)
 
 
 def _bash_word(word: str) -> str:

@@ -55,6 +55,7 @@ _BACKENDS_OF = {
     "launch_volumes": ("xpk", "jobset"),
     "launch_secrets": ("jobset", "slurm"),
     "launch_reservation": ("jobset", "slurm"),
+    "launch_queue": ("jobset",),
 }
 
 
@@ -67,24 +68,25 @@ def run(request: Request) -> None:
         if topology:
             _try_out(config_for_planning(request), topology)
         elif config.launch.launch_compile:
-            console.warn("the job is not compiled first. That needs compile_topology.")
+            _refuse_unchecked(config, "That needs compile_topology.")
     submit()
 
 
 def _for_gke(config: Config, topology: Topology | None) -> Callable[[], None]:
     """Checks the job, and returns a function that hands it over."""
-    output = config.run.base_output_directory
     if not topology:
         raise Refusal("launch needs compile_topology, such as v5e-256.")
     if not config.launch.launch_image:
         raise Refusal("launch needs launch_image, such as the image built from the Dockerfile.")
-    if "://" not in output and not output.startswith("/"):
-        raise Refusal(f"base_output_directory={output} would be lost with the container. Use a gs:// folder.")
-    if "://" not in output:
-        console.warn(f"a restart resumes only if {output} is a volume that every host shares.")
     command = ["maxloom", "train", *_arguments(config)]
     ramdisk = config.checkpoint.local_checkpoint_directory
     submission = Submission(config.run.run_name, command, topology, config.launch, ramdisk)
+    output = config.run.base_output_directory
+    if not submission.outlives_pod(output):
+        raise Refusal(
+            f"base_output_directory={output} would be lost with the container, and every checkpoint in it.\n"
+            "Use a gs:// folder, or an absolute path on one of launch_volumes."
+        )
     if config.launch.backend == "jobset":
         manifest = yaml.safe_dump(submission.jobset(), sort_keys=False, width=sys.maxsize)
         return lambda: print(manifest, end="")
@@ -147,11 +149,11 @@ def _check(config: Config) -> None:
 
 
 def _try_out(config: Config, topology: Topology) -> None:
-    """Builds the job for the topology, and compiles it where that is wanted and possible."""
+    """Builds the job for the topology, and compiles it if that is wanted."""
     wanted = config.launch.launch_compile
     if config.planning.auto_config:
         if wanted:
-            console.warn("the job is not compiled first, since auto_config=true chooses its layout when it starts.")
+            _refuse_unchecked(config, "With auto_config=true, it chooses its layout when it starts.")
         return
     devices = topology.stand_ins() if topology.missing_compiler else find_target(config).devices
     jobs = jobs_without_data(config, devices)
@@ -162,7 +164,15 @@ def _try_out(config: Config, topology: Topology) -> None:
         return
     phases.describe(jobs)
     if wanted:
-        console.warn(f"the job is not compiled first. That needs {topology.missing_compiler}")
+        _refuse_unchecked(config, f"That needs {topology.missing_compiler}")
+
+
+def _refuse_unchecked(config: Config, reason: str) -> None:
+    """A job that does not fit would say so only after its wait in the queue. A dry run submits nothing."""
+    message = f"The job cannot be compiled first. {reason}\nTo submit it unchecked, add launch_compile=false."
+    if not config.launch.launch_dry_run:
+        raise Refusal(message)
+    console.warn(message)
 
 
 def _arguments(config: Config) -> list[str]:

@@ -4,7 +4,9 @@ maxloom report run_name=demo
 maxloom report run_name=demo 'report_runs=[wider,/elsewhere/longer]' report_path=compared.html
 """
 
-from MaxText import console, storage
+from typing import Any
+
+from MaxText import console, storage, tokenizer
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Config, Request, load
 from MaxText.run.folder import RunFolder
@@ -47,4 +49,14 @@ def _read(folder: RunFolder, ambiguous: bool) -> Run:
         raise Refusal(f"There is no run in {folder.path}. Check run_name, report_runs and base_output_directory.")
     name = str(folder.path) if ambiguous else folder.path.name
     records, events, samples = (read_records(folder.path / file) for file in (METRICS, EVENTS, SAMPLES))
-    return Run(name, records, events, folder.readable_keys(), samples)
+    keys = folder.readable_keys()
+    return Run(name, records, events, keys, samples, _tokens_of(folder, keys))
+
+
+def _tokens_of(folder: RunFolder, keys: dict[str, Any]) -> str:
+    """Returns what tells a run's tokens from others. A run on token ids may keep no tokenizer, and has only a size."""
+    try:
+        kept = tokenizer.load_saved(folder.tokenizer)
+    except (ValueError, KeyError):  # With a damaged one, the run is like no other.
+        return str(folder.path)
+    return tokenizer.digest(kept) if kept else f"{keys.get('vocab_size')} ids"

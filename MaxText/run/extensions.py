@@ -93,6 +93,12 @@ def optimizer(config: Config, schedule: optax.Schedule) -> optax.GradientTransfo
     return made
 
 
+def has_own_learning_rate(config: Config) -> bool:
+    """Returns whether the optimizer was passed to `api.train`. A plug-in's is given the keys' schedule."""
+    replacement = extensions_of(config).replacements.get("optimizer")
+    return replacement is not None and replacement.origin.startswith("api.train")
+
+
 def warn_of_idle_keys(config: Config, idle: set[str], origin: str) -> None:
     for key in sorted(idle & config.given & config.changed().keys()):
         console.warn_once(f"{key} has no effect, since the optimizer comes from {origin}.")

@@ -12,6 +12,7 @@ from MaxText.checkpoint import integrity, migrate, trees
 from MaxText.checkpoint.store import metadata_of
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Config, Request, load
+from MaxText.pyconfig.config import is_key
 from MaxText.pyconfig.files import parse_yaml
 from MaxText.pyconfig.sections.run import RunKeys
 
@@ -63,9 +64,15 @@ class RunFolder:
     def saved_keys(self) -> dict[str, Any]:
         """Returns the keys of the latest start, as they hold for step 0."""
         keys = self.readable_keys()
-        if keys.keys() >= _IN_EVERY_CONFIG:
+        is_whole = keys.keys() >= _IN_EVERY_CONFIG
+        if is_whole and all(map(is_key, keys)):
             return migrate.completed(keys)
-        if own := self.metadata_at(str(self.path)).get("keys"):
+        # A name that is no key is a plug-in's, or else has been changed, and then the true one is missing.
+        own = self.metadata_at(str(self.path)).get("keys", {})
+        is_changed = any(not is_key(key) and key not in own for key in keys) and own.keys() - keys.keys()
+        if is_whole and not is_changed:
+            return migrate.completed(keys)
+        if own:
             console.warn_once(f"{self.config} is damaged, so the keys of the newest checkpoint are used.")
             return own
         raise Refusal(f"{self.config} is damaged. Restore it, or write it anew by running the command that made it.")

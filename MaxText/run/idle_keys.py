@@ -66,6 +66,11 @@ def _of_step(job: Job) -> Reasons:
     keys = config.flat()
     if (kernel := job.model.execution.attention.name) != "splash":
         yield [key for key in keys if key.startswith("sa_")], f"it tunes splash, and the attention kernel is {kernel}"
+    layout = job.model.execution.layout
+    if not layout.offered("activation_length"):
+        yield ["context_parallel_strategy"], "it needs ici_context_parallelism or dcn_context_parallelism"
+    if not layout.offered("exp"):
+        yield ["expert_exchange"], "it needs ici_expert_parallelism or dcn_expert_parallelism"
     optimizer = config.optimizer
     if optimizer.warmup_steps != -1:
         yield ["warmup_steps_fraction"], "warmup_steps replaces it"

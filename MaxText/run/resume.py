@@ -21,6 +21,8 @@ from MaxText.run import extensions, phases, resume_check
 from MaxText.run.inputs.loader import Data
 from MaxText.run.job import Job
 from MaxText.run.weights import initial_params, load_params
+from MaxText.training import continuation
+from MaxText.training.schedule import Ramp
 from MaxText.training.state import TrainState, shardings
 
 # Parts of the train state, by their names in a checkpoint.
@@ -38,6 +40,7 @@ class Start(NamedTuple):
     eval_loss: float | None = None
     eval_pending: bool = False
     metadata: dict[str, Any] = {}  # Of the run's own checkpoint, if it resumes one.
+    branched_from: dict[str, Any] = {}  # The metadata of `load_full_state_path`, if it starts from that.
 
 
 def find_start(
@@ -81,6 +84,21 @@ def find_start(
     return Start(state, metadata["run_id"], data_states, metadata["eval_loss"], metadata["eval_owed"], metadata)
 
 
+def learning_rate_ramp(jobs: Sequence[Job], start: Start) -> Ramp:
+    """Returns the value of that key with which the run goes on. Refuses steps that would have no learning rate."""
+    done = int(start.state.step)
+    job = jobs[phases.index_at(jobs, done - 1)]
+    config = job.config
+    earlier = start.metadata or start.branched_from
+    if extensions.has_own_learning_rate(config):
+        return config.optimizer.learning_rate_ramp
+    if done < job.steps:
+        continuation.check_rate_lasts(config, job.steps, done, start.metadata)
+    if "steps" not in earlier:
+        return config.optimizer.learning_rate_ramp
+    return continuation.ramp_after(earlier, config, job.steps, job.peak_rate, done)
+
+
 def _new_run(job: Job, data: Data) -> Start:
     if job.config.optimizer.rewarmup_steps:
         raise Refusal(
@@ -90,7 +108,8 @@ def _new_run(job: Job, data: Data) -> Start:
     if job.config.phases.restart_data:
         console.say("note: restart_data has no effect on a new run. In an entry of phases, it restarts the data there.")
     state = job.train_step.initial_state(initial_params(job.config, job.model), data.first_step)
-    return Start(state.with_teachers(_teachers(job)), _new_run_id())
+    is_loaded = bool(job.config.checkpoint.load_parameters_path)  # Then there is a loss to improve on.
+    return Start(state.with_teachers(_teachers(job)), _new_run_id(), eval_pending=is_loaded)
 
 
 def _branch(jobs: Sequence[Job], data: Sequence[Data]) -> Start:
@@ -99,6 +118,11 @@ def _branch(jobs: Sequence[Job], data: Sequence[Data]) -> Start:
     items = trees.find_items(path)
     state = _read_state(jobs[0], items, renewed=[_TEACHERS, _REWARMUP])
     step = int(state.step)
+    if step >= jobs[0].steps:
+        raise Refusal(
+            f"load_full_state_path={path} has {step} steps, and steps={jobs[0].steps} counts those too, so nothing "
+            "would be trained. Raise steps."
+        )
     metadata = metadata_of(items.parent)
     if "keys" not in metadata:
         console.say(f"state: loaded from {path}; continuing at step {step}, with the data from its start")
@@ -106,12 +130,11 @@ def _branch(jobs: Sequence[Job], data: Sequence[Data]) -> Start:
     console.say(f"state: loaded from {path}; continuing at step {step}")
     phase = phases.index_at(jobs, step)
     job = jobs[phase]
-    resume_check.warn_about_peak(job, metadata)
     changed = set(resume_check.changes(job, data[phase].identity, metadata))
     if metadata["identity"].get("dataset") != data[phase].identity.get("dataset"):
         changed.add("dataset")
     states = _data_states(job, data[phase], data_states_of(items.parent), changed, job.config.phases.restart_data)
-    return Start(state, _new_run_id(), states)
+    return Start(state, _new_run_id(), states, branched_from=metadata)
 
 
 def _new_run_id() -> str:

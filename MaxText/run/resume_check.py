@@ -6,7 +6,7 @@ from typing import Any
 
 import xxhash
 
-from MaxText import console
+from MaxText import console, storage
 from MaxText.data.corpus.changes import Fingerprint
 from MaxText.data.corpus.corpus import Corpus
 from MaxText.errors import Refusal
@@ -19,7 +19,7 @@ from MaxText.run.inputs.loader import Data
 from MaxText.run.job import Job
 
 # Changing these is a usual part of resuming, and gets no note.
-_UNREMARKABLE = {"run_name", "base_output_directory", "allow_resume_changes", "steps"}
+_UNREMARKABLE = {"run_name", "base_output_directory", "allow_resume_changes", "steps", "learning_rate_ramp"}
 # Where the content behind a key is the same as before, these further keys may differ too.
 _COVERED_BY_CONTENT = {
     "tokenizer_path": ("tokenizer_type",),
@@ -36,6 +36,7 @@ _OF_EVALUATION = (
     "eval_tasks_num_fewshot",
     "eval_prompts",
 )
+_OF_FIRST_WEIGHTS = ("load_parameters_path", "load_full_state_path", "hf_lora_adapter_path", "use_ema")
 _MOST_CHANGES_SHOWN = 8
 
 
@@ -64,6 +65,7 @@ def check(job: Job, identity: Mapping[str, str], saved: Mapping[str, Any]) -> se
     """Refuses changes that would make this another run. Returns the guarded keys that changed with the user's leave."""
     config = job.config
     _check_plugin_keys_are_registered(config, saved)
+    _check_nothing_new_is_loaded(config, saved)
     differences = changes(job, identity, saved)
     guarded = keys_with(Trait.GUARDED)
     allowed = set(config.checkpoint.allow_resume_changes)
@@ -76,7 +78,6 @@ def check(job: Job, identity: Mapping[str, str], saved: Mapping[str, Any]) -> se
     noted = [f"{key}: {change}" for key, change in differences.items() if key not in _UNREMARKABLE]
     if noted:
         console.say("note: changed since the checkpoint: " + "; ".join(noted))
-    _warn_about_schedule(job, saved["steps"])
     return differences.keys() & guarded
 
 
@@ -103,9 +104,11 @@ def check_files(config: Config, corpora: Sequence[Corpus], saved: Mapping[str, A
 
 
 def check_finished(job: Job, saved: Mapping[str, Any]) -> None:
-    """Refuses to hand out a finished run as the result of other settings of the optimizer."""
+    """Refuses to hand out a finished run as the result of other settings, which it would ignore."""
     before = saved.get("keys", {})
-    now = job.config.flat("optimizer")
+    now = job.config.flat("optimizer", "preference", "precision", "quantization", "guards")
+    now |= job.config.run.model_dump(include={"init_weights_seed", "enable_dropout"})
+    del now["learning_rate_ramp"]
     if changed := [f"{key}={before[key]}" for key, value in now.items() if before.get(key, value) != value]:
         raise Refusal(
             f"run_name={job.config.run.run_name} is finished, and was trained with {', '.join(changed)}.\n"
@@ -144,6 +147,29 @@ def _check_plugin_keys_are_registered(config: Config, saved: Mapping[str, Any]) 
             f"run_name={config.run.run_name} was saved with {', '.join(missing)}, which no plug-in registers now. "
             f"{fix}, or choose a new run_name."
         )
+
+
+def _check_nothing_new_is_loaded(config: Config, saved: Mapping[str, Any]) -> None:
+    """A restart names the weights that the run began from again, or leaves them out. Any others would be ignored."""
+    keys = config.flat()
+    for key in _OF_FIRST_WEIGHTS:
+        before = saved["keys"].get(key)
+        if not keys[key] or key in config.checkpoint.allow_resume_changes or _is_same_source(before, keys[key]):
+            continue
+        began = f"with {key}={before}" if before else "without it"
+        raise Refusal(
+            f"run_name={config.run.run_name} has checkpoints, so {key}={keys[key]} would not be loaded.\n"
+            f"The run began {began}. "
+            f"Choose a new run_name to start from that. To resume, leave it out; if the weights have only moved, add "
+            f"'allow_resume_changes=[{key}]'."
+        )
+
+
+def _is_same_source(first: Any, second: Any) -> bool:
+    if not first or not isinstance(first, str):
+        return first == second
+    names = [name.removeprefix("hf://").rstrip("/").removesuffix("/items") for name in (first, second)]
+    return len({name if storage.is_remote(name) else storage.locate(name) for name in names}) == 1
 
 
 def _refusal_message(run_name: str, refused: Mapping[str, str]) -> str:
@@ -185,30 +211,6 @@ def changes(job: Job, identity: Mapping[str, str], saved: Mapping[str, Any]) -> 
     if saved["global_batch"] != job.plan.rows:
         changes["global_batch_size"] = f"{saved['global_batch']} -> {job.plan.rows} rows per step, over all devices"
     return changes
-
-
-def warn_about_peak(job: Job, saved: Mapping[str, Any]) -> None:
-    """A branch of another length or batch gets another peak from the same `learning_rate`, by `lr_reference_*`."""
-    stated = job.config.optimizer.learning_rate
-    before = saved.get("peak_rate", saved["keys"]["learning_rate"])
-    if saved["keys"]["learning_rate"] == stated and job.peak_rate != before:
-        console.warn(
-            f"The lr_reference_* keys give this run a peak rate of {job.peak_rate:.3g}, and that run had {before:.3g}. "
-            f"To go on at its rate, set learning_rate={stated * before / job.peak_rate:.6g}."
-        )
-
-
-def _warn_about_schedule(job: Job, steps_before: int) -> None:
-    keys = job.config.optimizer
-    length = keys.learning_rate_schedule_steps
-    schedule_follows_steps = length == -1 and keys.lr_schedule_type != "constant"
-    if job.steps != steps_before and schedule_follows_steps:
-        console.warn(
-            f"steps has changed from {steps_before} to {job.steps}. The learning rate schedule follows it, so the rate "
-            "jumps here; set learning_rate_schedule_steps to give the schedule a length of its own."
-        )
-    elif job.steps > steps_before and 0 < length < job.steps:
-        console.warn(f"steps={job.steps} runs past the schedule: the learning rate is 0 from step {length} on.")
 
 
 def _short(value: Any) -> str:

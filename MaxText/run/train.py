@@ -26,9 +26,10 @@ from MaxText.run.inputs import chat_template, hub_revision
 from MaxText.run.inputs.loader import Data, open_phases
 from MaxText.run.job import Job
 from MaxText.run.planning import fit, tuning
-from MaxText.run.resume import Start, find_start
+from MaxText.run.resume import Start, find_start, learning_rate_ramp
 from MaxText.run.startup import start_for_training
 from MaxText.telemetry.events import EventLog
+from MaxText.telemetry.files import EVENTS, METRICS, read_records
 from MaxText.telemetry.profiler import Profiler
 from MaxText.telemetry.recorder import Recorder
 from MaxText.telemetry.sinks import Attempt
@@ -84,7 +85,15 @@ def train_run(config: Config) -> Progress:
             divergences.check()
             checkpoints = _open_checkpoints(jobs[0], folder, intervals, stop, events, stack)
             start = find_start(jobs, data, checkpoints, events.checkpoint)
+            ramp = learning_rate_ramp(jobs, start)
+            if ramp != config.optimizer.learning_rate_ramp:
+                config = config.replace(learning_rate_ramp=ramp)
+                jobs = phases.build_jobs(config, devices, jobs[0].model.execution.packed)
         steps, progress = _work_left(jobs, data, material, start, evaluates=bool(intervals))
+        if start.metadata and not steps:
+            progress.loss = (
+                start.metadata["loss"] if "loss" in start.metadata else _logged_loss(folder, steps.start - 1)
+            )
         if not steps and not progress.eval_pending:
             console.say(f"The run is already finished, after {steps.start} steps.")
             return progress
@@ -144,6 +153,12 @@ def _work_left(
     return range(done, done), progress
 
 
+def _logged_loss(folder: RunFolder, step: int) -> float | None:
+    """Checkpoints of older releases do not have the loss of their step."""
+    records = read_records(folder.path / METRICS)
+    return {record["step"]: record["learning/loss"] for record in records if "learning/loss" in record}.get(step)
+
+
 def _callbacks(
     jobs: Sequence[Job],
     later_steps: Sequence[Any],
@@ -196,10 +211,23 @@ def _claim(folder: RunFolder, config: Config, stop: Stop, stack: contextlib.Exit
     """Locks the run's folder until `stack` closes."""
     with _refusing_bad_storage(folder):
         stack.enter_context(lock.hold(folder.path, stop.evict))
-    if not config.checkpoint.enable_checkpointing and trees.has_steps(folder.checkpoints):
+    if not trees.has_steps(folder.checkpoints):
+        _check_none_was_saved(folder)
+    elif not config.checkpoint.enable_checkpointing:
         raise Refusal(
             f"{folder.path} has checkpoints, and enable_checkpointing=false would overwrite their config and metrics.\n"
             "Choose another run_name."
+        )
+
+
+def _check_none_was_saved(folder: RunFolder) -> None:
+    """Refuses to start a run anew whose checkpoints are gone, since that would overwrite what is left of it."""
+    events = read_records(folder.path / EVENTS)
+    saves = [event for event in events if event["event"] == "checkpoint_saved"]
+    if steps := [event["step"] for event in saves if event["folder"].endswith(f"checkpoints/{event['step']}")]:
+        raise Refusal(
+            f"This run has saved step {steps[-1]}, but {folder.checkpoints} has no checkpoint now.\n"
+            f"Restore one. To start again, choose a new run_name, or remove {folder.path}."
         )
 
 
@@ -215,7 +243,19 @@ def _open_checkpoints(
     if not keys.enable_checkpointing:
         return None
     mesh = job.model.execution.layout.mesh
-    checkpoints = Checkpoints(folder.checkpoints, keys, mesh, stop.fail, events.checkpoint, eval_intervals)
+    weights = trees.flat(job.model.weights)
+    # Norms and routers are small, and a routing bias moves without a gradient.
+    frozen = [name for name in job.train_step.freeze.names if weights[name].role in ("matrix", "embedding", "head")]
+    checkpoints = Checkpoints(
+        folder.checkpoints,
+        keys,
+        mesh,
+        stop.fail,
+        events.checkpoint,
+        eval_intervals,
+        chosen=job.config.chosen,
+        frozen_paths=[f"params/params/{name}" for name in frozen],
+    )
     stack.push(lambda _, error, __: checkpoints.close(wait=not isinstance(error, LostPeer)))
     return checkpoints
 

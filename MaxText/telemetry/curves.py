@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from MaxText.telemetry.charts import Axes, Line, chart, colour
-from MaxText.telemetry.history import Run
-from MaxText.telemetry.results import EMA, is_score
+from MaxText.telemetry.history import Run, by_tokenizer
+from MaxText.telemetry.results import EMA, is_per_token, is_score
 
 _OF_STEPS = {
     "Loss": "learning/loss",
@@ -70,11 +70,12 @@ def _figures(runs: Sequence[Run]) -> Iterator[tuple[View, str]]:
     titles = {"Evaluation loss" if name == "eval/avg_loss" else name: name for name in scores}
     for title, metric in (_OF_STEPS | titles).items():
         is_noisy = metric not in scores and metric not in _WITHOUT_NOISE
-        for view in itertools.starmap(
-            View, itertools.product((False, True), (False, True) if is_noisy else (None,), (False, True))
-        ):
-            lines = [line for index, run in enumerate(runs) for line in _lines(run, metric, colour(index), view)]
-            yield view, chart(title, lines, _axes(view))
+        views = itertools.product((False, True), (False, True) if is_noisy else (None,), (False, True))
+        groups = by_tokenizer(runs) if is_per_token(metric) else [list(runs)]
+        for view, group in itertools.product(itertools.starmap(View, views), groups):
+            lines = [line for run in group for line in _lines(run, metric, colour(runs.index(run)), view)]
+            own_title = f"{title}, with the tokenizer of {group[0].name}" if len(groups) > 1 else title
+            yield view, chart(own_title, lines, _axes(view))
     for run in runs:
         for view in (View(False, None, None), View(True, None, None)):
             yield view, chart(f"Source shares of the tokens so far, in {run.name}", _shares(run, view), _axes(view))

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 from MaxText.telemetry.goodput import Event, Goodput
@@ -11,7 +12,7 @@ TOKENS = "data/tokens"  # The tokens so far. `data/tokens/NAME` counts those of 
 PHASE = "learning/phase"
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Run:
     """One run's metrics.jsonl, events.jsonl, config.yml and samples.jsonl."""
 
@@ -20,6 +21,7 @@ class Run:
     events: list[Event]
     keys: dict[str, Any]
     samples: list[dict[str, Any]]
+    tokenizer: str  # Equal for runs whose tokens mean the same.
 
     @functools.cached_property
     def goodput(self) -> Goodput:
@@ -75,3 +77,11 @@ class Run:
 
     def total(self, metric: str) -> float:
         return sum(value for _, value in self.series(metric))
+
+
+def by_tokenizer(runs: Sequence[Run]) -> list[list[Run]]:
+    """Returns the runs in groups, within which losses per token can be compared."""
+    groups: dict[str, list[Run]] = {}
+    for run in runs:
+        groups.setdefault(run.tokenizer, []).append(run)
+    return list(groups.values())

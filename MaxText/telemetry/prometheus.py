@@ -23,9 +23,14 @@ class Exporter:
         registry = prometheus_client.CollectorRegistry()
         registry.register(self)
         try:
-            self._server, _ = prometheus_client.start_http_server(keys.prometheus_port, registry=registry)
+            self._server, _ = prometheus_client.start_http_server(
+                keys.prometheus_port, keys.prometheus_host, registry=registry
+            )
         except OSError as error:
-            raise Refusal(f"prometheus_port={keys.prometheus_port}: {error.strerror}. Choose another port.") from None
+            where = (
+                f"prometheus_port={keys.prometheus_port}: {error.strerror} on prometheus_host={keys.prometheus_host}"
+            )
+            raise Refusal(f"{where}. Choose another port or address.") from None
 
     def collect(self) -> Iterator[Any]:
         """Yields the gauges. prometheus_client calls this for each scrape."""

@@ -129,9 +129,9 @@ class Recorder:
             self._writing = self._thread.submit(self._write, [])  # The events alone.
 
     def evaluation(self, step: int, results: Results) -> None:
-        """Records the evaluation that followed a step."""
+        """Records the evaluation that followed a step. That of loaded weights follows step -1."""
         record = as_scalars(results.metrics)
-        headline = f"eval after step {step}:"
+        headline = f"eval after step {step}:" if step >= 0 else "eval before the first step:"
         if "eval/avg_loss" in record:
             headline += f" loss: {record['eval/avg_loss']:.3f}, total_weights: {record['eval/total_weights']:.0f}"
         console.say(headline)
@@ -203,13 +203,19 @@ def _speed_metrics(cost: StepCost, seconds: float) -> Record:
 
 
 def _step_line(step: int, record: Record) -> str:
-    """Returns the console's line for a step. Scripts parse it, so it keeps MaxText's form."""
-    return (
+    """Returns the console's line for a step. Scripts parse it, so it begins as MaxText's does."""
+    line = (
         f"completed step: {step}, seconds: {record['perf/step_time_seconds']:.3f}, "
         f"TFLOP/s/device: {record['perf/per_device_tflops_per_sec']:.3f}, "
         f"Tokens/s/device: {record['perf/per_device_tokens_per_sec']:.3f}, "
         f"total_weights: {record['learning/total_weights']:.0f}, loss: {record['learning/loss']:.3f}"
     )
+    if "learning/current_learning_rate" in record:  # A user's optimizer keeps its own.
+        line += f", learning_rate: {record['learning/current_learning_rate']:.2e}"
+    line += f", grad_norm: {record['learning/raw_grad_norm']:.3f}"
+    if "perf/mfu" in record:
+        line += f", MFU: {record['perf/mfu']:.1%}"
+    return line
 
 
 def _live_line(record: Record) -> str:
@@ -218,6 +224,8 @@ def _live_line(record: Record) -> str:
         parts.append(f"lr {record['learning/current_learning_rate']:.2e}")
     parts.append(f"grad {record['learning/raw_grad_norm']:.3g}")
     parts.append(f"{tqdm.format_sizeof(record['perf/per_device_tokens_per_sec'])} tok/s/dev")
+    if "perf/mfu" in record:
+        parts.append(f"MFU {record['perf/mfu']:.1%}")
     return "  ".join(parts)
 
 

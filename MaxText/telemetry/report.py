@@ -1,6 +1,7 @@
 """One HTML page on one or more runs. It has no script, and loads nothing."""
 
 import datetime
+import itertools
 import json
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -9,7 +10,8 @@ from typing import Any
 from MaxText.telemetry import charts, curves
 from MaxText.telemetry.charts import colour, legend
 from MaxText.telemetry.goodput import USES, Event
-from MaxText.telemetry.history import TOKENS, Run
+from MaxText.telemetry.history import TOKENS, Run, by_tokenizer
+from MaxText.telemetry.results import is_per_token
 
 _USE_COLOURS = dict(zip(USES, map(colour, (2, 0, 4, 1, 5, 3, 7, 6)), strict=True))
 _STYLE = """
@@ -45,7 +47,13 @@ def render(runs: Sequence[Run], defaults: dict[str, Any]) -> str:
 
 def _summary(runs: Sequence[Run]) -> str:
     heads = ("Run", "Steps", "Tokens", "Last loss", "Last eval loss", "Skipped updates", "Restarts", "Goodput")
-    return _table(heads, [_summary_row(run) for run in runs])
+    tables = [_table(heads, map(_summary_row, group)) for group in by_tokenizer(runs)]
+    if len(tables) > 1:
+        tables.append(
+            "<p>These runs have different tokenizers, so their losses per token cannot be compared, and are shown "
+            "apart. Bits per byte can be: evaluate the runs on the same eval_sets.</p>"
+        )
+    return "".join(tables)
 
 
 def _summary_row(run: Run) -> list[str]:
@@ -65,8 +73,12 @@ def _summary_row(run: Run) -> list[str]:
 
 def _evaluations(runs: Sequence[Run]) -> str:
     """Returns each run's latest value of every score, and its latest samples."""
-    rows = [[name, *(_latest(run, name) for run in runs)] for name in curves.score_names(runs)]
-    page = _table(["Metric", *(run.name for run in runs)], rows) if rows else ""
+    groups = by_tokenizer(runs)
+    if len(groups) == 1:
+        page = _scores(runs, curves.score_names(runs))
+    else:
+        page = _scores(runs, itertools.filterfalse(is_per_token, curves.score_names(runs)))
+        page += "".join(_scores(group, filter(is_per_token, curves.score_names(group))) for group in groups)
     samples = [
         [run.name, f"{sample['step']:,}", sample["prompt"], sample["completion"]]
         for run in runs
@@ -76,6 +88,11 @@ def _evaluations(runs: Sequence[Run]) -> str:
     if samples:
         page += f'<div class="samples">{_table(("Run", "Step", "Prompt", "Completion"), samples)}</div>'
     return f"<h2>Latest evaluation</h2>{page}\n" if page else ""
+
+
+def _scores(runs: Sequence[Run], names: Iterable[str]) -> str:
+    rows = [[name, *(_latest(run, name) for run in runs)] for name in names]
+    return _table(["Metric", *(run.name for run in runs)], rows) if rows else ""
 
 
 def _sources(runs: Sequence[Run]) -> str:

@@ -29,6 +29,11 @@ def is_score(name: str) -> bool:
     return name.startswith("eval/") and not name.endswith(("/total_weights", "/total_loss", "moe_lb_loss"))
 
 
+def is_per_token(name: str) -> bool:
+    """Returns whether a metric depends on how the tokenizer cuts the text. Bits per byte and tasks' scores do not."""
+    return name.endswith(("loss", "perplexity")) and "/tasks/" not in name
+
+
 def lines(results: Results) -> list[str]:
     """Returns a table with a line for each metric, and then a line for each sample."""
     width = max(map(len, results.metrics), default=0)

@@ -43,7 +43,7 @@ class Attempt(NamedTuple):
 
     def repeats(self, record: dict[str, Any]) -> bool:
         """Returns whether this attempt will write anew a record that an earlier one wrote."""
-        step = record.get("step", -1)
+        step = record["step"]
         is_pending_evaluation = self.eval_pending and step == self.steps.start - 1 and "learning/loss" not in record
         return step >= self.steps.start or is_pending_evaluation
 
@@ -116,7 +116,8 @@ class FilePerFlushSink:
                 _drop_repeats(path, attempt)
 
     def write(self, entries: Sequence[Entry]) -> None:
-        path = self._folder / f"metrics_step_{entries[0].step:06d}_to_step_{entries[-1].step:06d}.txt"
+        first, last = (max(entry.step, 0) for entry in (entries[0], entries[-1]))  # Loaded weights have step -1.
+        path = self._folder / f"metrics_step_{first:06d}_to_step_{last:06d}.txt"
         storage.write(path, storage.read(path) + _json_lines(entries, self._run_name))
 
 

@@ -113,7 +113,7 @@ class Evaluation(Callback):
                 results |= own
         loop.recorder.evaluation(progress.steps - 1, results)
         progress.metrics = progress.metrics | results.metrics
-        if "eval/avg_loss" not in results.metrics:
+        if "eval/avg_loss" not in results.metrics or not progress.steps:  # Loaded weights are no result of this run.
             return
         progress.eval_loss = float(results.metrics["eval/avg_loss"])
         if has_reached(progress.eval_loss, self.target_loss):
@@ -185,9 +185,9 @@ class Checkpointing(Callback):
 
     def _contents(self, loop: Loop) -> Contents:
         progress = loop.progress
-        evaluation = {"eval_loss": progress.eval_loss, "eval_owed": progress.eval_pending}  # As they are stored.
+        results = {"loss": progress.loss, "eval_loss": progress.eval_loss, "eval_owed": progress.eval_pending}
         data_state = progress.data_state() if progress.data_state else {}
-        return Contents(trees.plain(loop.state), data_state, self.metadata(progress.steps - 1) | evaluation)
+        return Contents(trees.plain(loop.state), data_state, self.metadata(progress.steps - 1) | results)
 
     def _restart_point(self) -> str:
         if self.checkpoints is None or self.checkpoints.newest is None:

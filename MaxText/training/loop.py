@@ -24,9 +24,9 @@ class Progress:
     """What the host knows of a run: all that holds after the last step that it has read."""
 
     steps: int  # Completed in the whole run.
-    loss: float | None = None  # None until this attempt has read a step.
+    loss: float | None = None  # None until this attempt has read a step, unless the run is finished.
     eval_loss: float | None = None
-    eval_pending: bool = False  # A stop has cut an evaluation short, so the next attempt begins with it.
+    eval_pending: bool = False  # The attempt begins with an evaluation: of loaded weights, or one that was cut short.
     eval_is_stale: bool = False  # The evaluation that this attempt has taken over was on other data.
     data_state: Callable[[], State] | None = None  # Gives the data's position. None until a step has been read.
     metrics: dict[str, Any] = dataclasses.field(default_factory=dict)  # Of that step, and of its evaluation.

@@ -1,6 +1,7 @@
 """The learning rate at each step."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import jax
@@ -13,8 +14,11 @@ from MaxText.pyconfig.files import defaults
 from MaxText.pyconfig.sections.optimizer import OptimizerKeys
 from MaxText.training.rate_rules import REFERENCE_KEYS
 
+Ramp = tuple[()] | tuple[int, int, float]
+
 _LONGEST = 2**31 - 1  # The device counts the steps in 32 bits.
 _WSD_KEYS = ("wsd_decay_steps_fraction", "wsd_decay_steps", "wsd_decay_style")
+_SAME_RATE = 0.01  # A smaller relative change of the rate is no jump.
 # The keys that shape the schedule.
 SCHEDULE_KEYS = {
     "learning_rate",
@@ -23,6 +27,7 @@ SCHEDULE_KEYS = {
     "warmup_steps_fraction",
     "warmup_steps",
     "learning_rate_schedule_steps",
+    "learning_rate_ramp",
     *REFERENCE_KEYS,
     *_WSD_KEYS,
 }
@@ -55,7 +60,7 @@ def learning_rate_schedule(keys: OptimizerKeys, steps: int) -> optax.Schedule:
     length = schedule_length(keys, steps)
     if length > _LONGEST:
         raise Refusal(f"A schedule has {_LONGEST:,} steps at most. Lower steps, or learning_rate_schedule_steps.")
-    warmup_steps = int(length * keys.warmup_steps_fraction) if keys.warmup_steps == -1 else keys.warmup_steps
+    warmup_steps = _warmup_steps(keys, length)
     if warmup_steps > length:
         raise Refusal(f"warmup_steps={warmup_steps} is longer than the schedule's {length} steps. Lower it.")
     peak = keys.learning_rate
@@ -75,7 +80,39 @@ def learning_rate_schedule(keys: OptimizerKeys, steps: int) -> optax.Schedule:
             "linear": optax.linear_schedule(peak, peak * final_fraction, decay_steps),
             "constant": optax.constant_schedule(peak),
         }[keys.lr_schedule_type]
-    return optax.join_schedules([warmup, decay, optax.constant_schedule(0.0)], [warmup_steps, length])
+    schedule = optax.join_schedules([warmup, decay, optax.constant_schedule(0.0)], [warmup_steps, length])
+    return _eased_onto(schedule, *keys.learning_rate_ramp) if keys.learning_rate_ramp else schedule
+
+
+def ramp_from(rate: float, step: int, keys: OptimizerKeys, steps: int) -> Ramp:
+    """Returns the `learning_rate_ramp` with which a run goes on without a jump, if it had this rate at this step.
+
+    The ramp lasts as long as the run has so far, or a warmup if that is longer, and ends with the schedule at the
+    latest. If the keys give that rate as they are, their own ramp is returned.
+    """
+    length = schedule_length(keys, steps)
+    steps_left = length - 1 - step
+    if steps_left < 1 or math.isclose(learning_rate_schedule(keys, steps)(step), rate, rel_tol=_SAME_RATE):
+        return keys.learning_rate_ramp
+    return step, min(max(step + 1, _warmup_steps(keys, length)), steps_left), rate
+
+
+def _warmup_steps(keys: OptimizerKeys, length: int) -> int:
+    return int(length * keys.warmup_steps_fraction) if keys.warmup_steps == -1 else keys.warmup_steps
+
+
+def _eased_onto(schedule: optax.Schedule, first: int, steps: int, first_rate: float) -> optax.Schedule:
+    """Returns a schedule that has `first_rate` at step `first`, and closes the gap to `schedule` over `steps`."""
+
+    def rate(step: jax.typing.ArrayLike) -> jax.Array:
+        own = schedule(step)
+        at_first = schedule(first)
+        gap = (first_rate - at_first) * jnp.clip(1 - (step - first) / steps, 0, 1)
+        # The gap shrinks with a schedule that decays, so that the rate never falls below 0.
+        gap *= jnp.where(own < at_first, own / jnp.maximum(at_first, 1e-30), 1)
+        return jnp.where(step < first, own, own + gap)
+
+    return rate
 
 
 def _stable_then_decay(keys: OptimizerKeys, length: int, steps: int) -> optax.Schedule:

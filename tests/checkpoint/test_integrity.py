@@ -3,6 +3,7 @@
 import errno
 import gc
 import json
+import re
 import resource
 import shutil
 from pathlib import Path
@@ -52,12 +53,12 @@ def test_the_checksums_are_the_xxh3_of_every_other_file(unbroken):
     }
 
 
-def test_loading_weights_never_reads_damaged_ones(tmp_path, unbroken, capsys):
+def test_loading_weights_takes_neither_damaged_ones_nor_older_ones_in_their_place(tmp_path, unbroken):
     run = unbroken.copy(tmp_path)
     assert trees.find_items(str(run.path)) == epath.Path(run.checkpoint(5) / "items")
     mishaps.flip(mishaps.largest_file(run.checkpoint(5)))
-    assert trees.find_items(str(run.path)) == epath.Path(run.checkpoint(4) / "items")
-    assert "Falling back" in capsys.readouterr().err
+    with pytest.raises(Refusal, match=f"(?s)5 is not intact.*load_parameters_path={run.checkpoint(4)}$"):
+        kit.load(run.path)
     with pytest.raises(Refusal, match="does not match its checksum"):
         kit.load(run.checkpoint(5) / "items")
     with pytest.raises(Refusal, match="does not match its checksum"):
@@ -65,15 +66,37 @@ def test_loading_weights_never_reads_damaged_ones(tmp_path, unbroken, capsys):
     assert run.saved() == [0, 2, 4, 5]
 
 
-def test_with_no_sound_checkpoint_the_run_starts_again_and_says_so(tmp_path, unbroken, capsys):
-    run = unbroken.copy(tmp_path, without=[0, 2, 4])
-    run.checkpoint(5).rename(run.checkpoint("6.partial"))
-    run.checkpoint(3).mkdir()
-    (run.checkpoint(3) / "about.json").write_text("{")
+def files_of(run):
+    return {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file() and path.name != "lock"}
+
+
+@pytest.mark.parametrize(
+    ("steps", "damage", "message"),
+    [
+        ([0, 2, 4, 5], lambda folder: mishaps.flip(mishaps.largest_file(folder)), "The newest is 5: .* its checksum"),
+        ([5], lambda folder: (folder / "checksums.json").unlink(), "The newest is 5: it has no checksums.json"),
+        ([], None, "has saved step 5, but .* has no checkpoint now"),
+    ],
+)
+def test_with_no_intact_checkpoint_the_run_is_refused_and_left_alone(
+    tmp_path, unbroken, capsys, steps, damage, message
+):
+    run = unbroken.copy(tmp_path, without={0, 2, 4, 5} - set(steps))
+    for step in steps:
+        damage(run.checkpoint(step))
+    before = files_of(run)
+    run.train(2).train(2)
+    assert len(re.findall(message, capsys.readouterr().err)) == 2
+    assert files_of(run) == before
+
+
+def test_a_run_that_was_killed_in_its_first_save_starts_again(run, unbroken):
+    shutil.copytree(unbroken.checkpoint(0), run.checkpoint("0.partial"))
+    run.checkpoint(0).mkdir()  # A mounted bucket moves the files one by one.
+    (run.checkpoint("0.partial") / "about.json").rename(run.checkpoint(0) / "about.json")
     run.checkpoint("1.removed").mkdir()
     assert run.train().metric() == unbroken.metric()
-    assert "starts from its beginning" in capsys.readouterr().err
-    assert run.set_aside() == ["3-1", "6-1"] and not run.checkpoint("1.removed").exists()
+    assert run.set_aside() == ["0-1", "0-2"] and not run.checkpoint("1.removed").exists()
 
 
 def test_storage_that_does_not_answer_condemns_no_checkpoint(tmp_path, unbroken, capsys):
@@ -87,10 +110,9 @@ def test_storage_that_does_not_answer_condemns_no_checkpoint(tmp_path, unbroken,
 def test_a_newer_format_and_a_foreign_checkpoint_are_refused_and_left_alone(tmp_path, unbroken, capsys):
     run = unbroken.copy(tmp_path)
     (run.checkpoint(5) / "checksums.json").unlink()
-    with mock.patch.object(integrity, "FORMAT", 2):
-        integrity.write_checksums(epath.Path(run.checkpoint(5)), integrity.HostGroup())
+    integrity.write_checksums(epath.Path(run.checkpoint(5)), integrity.HostGroup(), version=integrity.FORMAT + 1)
     run.train(2)
-    assert "format 2" in capsys.readouterr().err
+    assert f"format {integrity.FORMAT + 1}" in capsys.readouterr().err
     for name in ("checksums.json", "about.json"):
         (run.checkpoint(5) / name).unlink()
     run.train(2)

@@ -41,11 +41,59 @@ def test_an_allowed_change_of_data_starts_the_data_afresh(tmp_path, unbroken, ca
     assert run.metric()[3:] == kit.metric(tmp_path / "fresh") != unbroken.metric()[3:]
 
 
-def test_an_allowed_change_of_batch_goes_on_and_more_steps_warn(tmp_path, unbroken, capsys):
+def test_an_allowed_change_of_batch_goes_on(tmp_path, unbroken):
     run = unbroken.copy(tmp_path)
     run.train(steps=7, per_device_batch_size=4, allow_resume_changes=["per_device_batch_size"])
-    assert "steps has changed from 6 to 7. The learning rate schedule" in capsys.readouterr().err
     assert run.metric("learning/total_weights")[-2:] == [(5, 128), (6, 64)]
+
+
+def cosine(step, steps):
+    warmup = steps // 10
+    return 0.01 * (0.1 + 0.9 * (1 + np.cos(np.pi * (step - warmup) / (steps - warmup))) / 2)
+
+
+@pytest.mark.slow
+def test_with_more_steps_the_rate_eases_onto_the_new_schedule_and_resumes_on_it(tmp_path, unbroken):
+    run = unbroken.copy(tmp_path).train(steps=20)
+    rates = [rate for _, rate in run.metric("learning/current_learning_rate")]
+    last = cosine(5, steps=6)
+    eased = [cosine(step, 20) * (1 + (last / cosine(5, 20) - 1) * max(11 - step, 0) / 6) for step in range(5, 20)]
+    np.testing.assert_allclose(rates[5:], eased, rtol=1e-5)
+    assert cosine(6, 20) > 5 * last and rates[6] < 2 * last
+
+    resumed = run.copy(tmp_path / "resumed", without=[step for step in run.saved() if step > 8]).train(steps=20)
+    assert resumed.metric() == run.metric()
+    resumed.train(steps=20)  # It is finished, and the ramp is no other setting.
+    run.train(run_name="branch", load_full_state_path=str(unbroken.path), steps=20)
+    assert kit.metric(tmp_path / "branch") == run.metric()[6:]
+
+
+def test_steps_that_would_have_no_learning_rate_are_refused(tmp_path, unbroken, capsys):
+    run = unbroken.copy(tmp_path).train(2, steps=9, learning_rate_schedule_steps=6)
+    branch = {"run_name": "branch", "load_full_state_path": str(run.path)}
+    run.train(2, steps=9, learning_rate_schedule_steps=6, **branch)
+    assert capsys.readouterr().err.count("the learning rate is 0 after learning_rate_schedule_steps=6") == 2
+    run.train(2, **branch)
+    assert "has 6 steps, and steps=6 counts those too" in capsys.readouterr().err
+    assert run.metric() == unbroken.metric()
+
+
+@pytest.mark.parametrize("key", ["load_full_state_path", pytest.param("load_parameters_path", marks=pytest.mark.slow)])
+def test_weights_that_a_resume_would_not_load_are_refused(tmp_path, unbroken, capsys, key):
+    run = unbroken.copy(tmp_path, without=[5]).train(2, **{key: str(unbroken.checkpoint(2))})
+    assert f"{key}={unbroken.checkpoint(2)} would not be loaded" in capsys.readouterr().err
+
+    run.train(run_name="new", **{key: str(unbroken.checkpoint(2))})
+    run.train(run_name="new", **{key: f"{unbroken.checkpoint(2)}/items/"}).train(run_name="new")
+    run.train(2, run_name="new", **{key: str(unbroken.checkpoint(4))})
+    run.train(run_name="new", allow_resume_changes=[key], **{key: str(unbroken.checkpoint(4))})
+
+
+def test_a_finished_run_gives_its_last_loss_and_is_no_result_of_another_seed(tmp_path, unbroken):
+    run = unbroken.copy(tmp_path)
+    assert run.through_api().loss == unbroken.metric()[-1][1]
+    with pytest.raises(kit.api.Refusal, match="is finished, and was trained with init_weights_seed=0"):
+        run.through_api(init_weights_seed=1)
 
 
 def test_maxtexts_own_state_goes_on(tmp_path, reference_data):

@@ -56,7 +56,7 @@ def test_empty_folders_are_no_checkpoints(tmp_path, unbroken, capsys):
     for step in (4, 9):
         (run.checkpoint(step) / "items").mkdir(parents=True)
     assert run.train().metric() == unbroken.metric()
-    assert "not sound" not in capsys.readouterr().err and not run.set_aside()
+    assert "not intact" not in capsys.readouterr().err and not run.set_aside()
 
 
 @pytest.mark.parametrize(
@@ -109,6 +109,37 @@ def test_a_checkpoint_is_due_by_elapsed_time(run, unbroken):
         run.train(checkpoint_period=1000, checkpoint_period_seconds=3600)
     assert run.saved() == [0, 3, 5]
     assert run.copy(run.folder / "again", without=[5]).train().metric() == unbroken.metric()
+
+
+def every_step_takes(seconds):
+    clock = time.monotonic
+    ahead = []
+    later = mock.Mock(wraps=time, monotonic=lambda: clock() + sum(ahead))
+    stack = contextlib.ExitStack()
+    stack.enter_context(mock.patch("MaxText.checkpoint.manager.time", later))
+    for step in range(12):
+        stack.enter_context(mishaps.after_step(step, lambda: ahead.append(seconds)))
+    return stack
+
+
+@pytest.mark.parametrize(
+    ("keys", "saved", "kept"),
+    [
+        ({}, [2, 5, 8, 11], [8, 11]),
+        pytest.param({"checkpoint_period": 100}, [0, 3, 6, 9, 11], [0, 9, 11], marks=pytest.mark.slow),
+        pytest.param(
+            {"checkpoint_period": 100, "max_num_checkpoints_to_keep": 2},
+            [0, 3, 6, 9, 11],
+            [0, 11],
+            marks=pytest.mark.slow,
+        ),
+        pytest.param({"checkpoint_period_seconds": 1800}, [2, 5, 8, 11], [2, 5, 8, 11], marks=pytest.mark.slow),
+    ],
+)
+def test_by_default_the_clock_saves_and_only_saves_that_were_asked_for_stay(run, keys, saved, kept):
+    with every_step_takes(3600), mishaps.sharing_programs():
+        kit.train(run.folder, grain_train_files=str(run.corpus), steps=12, **keys)
+    assert ([event["step"] for event in run.events("checkpoint_saved")], run.saved()) == (saved, kept)
 
 
 @pytest.mark.slow

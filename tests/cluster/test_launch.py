@@ -2,12 +2,16 @@ import os
 import re
 import shutil
 import subprocess
+import tomllib
+from unittest import mock
 
 import pytest
 import yaml
 
 from MaxText import cli
+from MaxText.cluster import slurm
 from MaxText.cluster.submission import Submission
+from MaxText.errors import Refusal
 from MaxText.parallel.topology import Topology
 from MaxText.pyconfig import Request, load
 from MaxText.run.config import config_for_training
@@ -66,7 +70,7 @@ def test_the_pod_gets_secrets_variables_volumes_and_a_grace_period(capsys):
     [container] = pod["containers"]
     secret = {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "hub", "key": "token"}}}
     assert container["env"] == [{"name": "NOTE", "value": AWKWARD.replace("$", "$$")}, secret]
-    assert [mount["mountPath"] for mount in container["volumeMounts"]] == ["/data", "/local"]
+    assert [mount["mountPath"] for mount in container["volumeMounts"]] == ["/data", "/local", "/dev/shm"]
     assert pod["volumes"][0]["persistentVolumeClaim"] == {"claimName": "corpus"} and "hostPath" in pod["volumes"][1]
     assert (
         pod["terminationGracePeriodSeconds"] == 77
@@ -91,11 +95,75 @@ def test_a_key_at_its_default_still_beats_what_the_weights_imply(tmp_path, capsy
 
 def test_xpk_restarts_after_a_failure_and_gpudirect_gets_its_variables():
     keys = kit.config(launch_cluster="c", launch_volumes=["corpus"], launch_options=["--priority=high"]).launch
-    arguments = Submission("x", ["true"], Topology("h200", 8, 2), keys, "/local").xpk_arguments()
-    assert {"--restart-on-exit-codes=1", "--storage=corpus", "--priority=high", "--ramdisk-directory=local"} <= set(
-        arguments
-    )
+    arguments = Submission("x", ["true"], Topology("h200", 8, 2), keys).xpk_arguments()
+    assert {"--restart-on-exit-codes=1", "--storage=corpus", "--priority=high"} <= set(arguments)
     assert arguments[-1] == "--command=source /usr/local/gib/scripts/set_nccl_env.sh; true"
+
+
+def test_xpk_gets_a_ram_disk_on_tpus_and_refuses_one_that_it_would_drop():
+    keys = kit.config(launch_cluster="c").launch
+    assert "--ramdisk-directory=local" in Submission("x", ["true"], Topology("v5e", 16), keys, "/local").xpk_arguments()
+    with pytest.raises(Refusal, match="RAM disk only on TPUs"):
+        Submission("x", ["true"], Topology("h200", 8, 2), keys, "/local")
+
+
+def test_a_jobset_has_shared_memory_and_a_queue_and_may_write_to_a_volume(capsys):
+    launch("llama2-7b-h100-8", base_output_directory="/data/runs", launch_volumes=["corpus:/data"])
+    manifest = capsys.readouterr().out
+    assert yaml.safe_load(manifest)["metadata"]["labels"] == {"kueue.x-k8s.io/queue-name": "multislice-queue"}
+    pod = pod_of(manifest)
+    [name] = [mount["name"] for mount in pod["containers"][0]["volumeMounts"] if mount["mountPath"] == "/dev/shm"]
+    assert {"name": name, "emptyDir": {"medium": "Memory"}} in pod["volumes"]
+
+
+def test_the_image_has_every_extra_that_a_key_may_need():
+    extras = tomllib.loads((kit.ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    installed = re.search(r"\$\{DEVICE\},(.*)\]", (kit.ROOT / "Dockerfile").read_text())[1].split(",")
+    assert {"eval", "gcs", "hf", "quantize", "wandb"} <= set(installed) <= extras.keys()
+
+
+@pytest.mark.parametrize(
+    ("code", "squeue", "scontrol", "is_requeued"),
+    [
+        (143, ["RUNNING"], [""], True),
+        (1, ["down", "", "RUNNING"], ["down", "down", ""], True),
+        (1, ["down"] * 20, [""], True),
+        (143, ["down", "COMPLETING"], [""], False),
+        (2, ["RUNNING"], [""], False),
+        (0, ["RUNNING"], [""], False),
+    ],
+)
+def test_a_requeue_outlasts_a_controller_that_drops_calls(tmp_path, code, squeue, scontrol, is_requeued):
+    for name, answers in {"squeue": squeue, "scontrol": scontrol}.items():
+        (tmp_path / name).write_text("".join(f"{answer}\n" for answer in answers))
+    stand_ins = f"""
+    answer() {{ line=$(head -1 $1); sed -i 1d $1; [[ $line != down ]] && echo $line; }}
+    squeue() {{ answer squeue; }}
+    scontrol() {{ answer scontrol && touch "$1"; }}
+    srun() {{ return {code}; }}
+    sleep() {{ :; }}
+    """
+    script = slurm.script("x", ["true"], None, kit.config().launch, "")
+    assert subprocess.run(["bash", "-c", stand_ins + script], cwd=tmp_path, capture_output=True).returncode == code
+    assert (tmp_path / "requeue").exists() == is_requeued
+
+
+@pytest.mark.parametrize(
+    ("keys", "reason"),
+    [
+        ({}, "That needs a compiler"),
+        ({"auto_config": True}, "auto_config=true"),
+        ({"compile_topology": "", "launch_backend": "slurm", "launch_image": ""}, "That needs compile_topology"),
+    ],
+)
+def test_a_job_that_cannot_be_compiled_is_not_submitted_unchecked(tmp_path, capsys, keys, reason):
+    with (
+        mock.patch.object(Topology, "missing_compiler", "a compiler."),
+        mock.patch.object(shutil, "which", return_value=str(tmp_path / "sbatch")),
+    ):
+        launch("llama2-7b-h100-8", 2, launch_compile=True, **keys)
+    output, errors = capsys.readouterr()
+    assert not output and reason in errors and "add launch_compile=false" in errors
 
 
 def test_text_stays_text_in_slurms_script(tmp_path, capsys):
@@ -126,6 +194,10 @@ def test_text_stays_text_in_xpks_shell_command():
     [
         ({"ici_tensor_parallelism": 3}, "does not fit"),
         ({"base_output_directory": "runs"}, "lost with the container"),
+        ({"base_output_directory": "/runs"}, "lost with the container"),
+        ({"base_output_directory": "/data2", "launch_volumes": ["corpus:/data"]}, "lost with the container"),
+        ({"base_output_directory": "/data/../runs", "launch_volumes": ["corpus:/data"]}, "lost with the container"),
+        ({"base_output_directory": "/runs", "launch_cluster": "c"}, "lost with the container"),
         ({"hf_access_token": "hf_secret"}, "from a Secret"),
         ({"launch_dry_run": True}, "launch_cluster"),
         ({"launch_secrets": ["HF_TOKEN=hf_secret"]}, "as SECRET/KEY"),

@@ -99,7 +99,7 @@ def unbroken_losses(keys):
 
 def launch(keys):
     options = ["--nodes=1", "--ntasks=2", "--time=30"]
-    own = {"launch_backend": "slurm", "launch_options": options}
+    own = {"launch_backend": "slurm", "launch_options": options, "launch_compile": False}
     return kit.finish(kit.start("launch", *kit.arguments(keys | own))).split()[-1]
 
 

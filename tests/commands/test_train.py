@@ -6,16 +6,18 @@ import shlex
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from MaxText import cli
-from tests import kit
+from tests import kit, mishaps
 
 STEP_LINE = (
     r"completed step: \d+, seconds: \d+\.\d{3}, TFLOP/s/device: \d+\.\d{3}, "
-    r"Tokens/s/device: \d+\.\d{3}, total_weights: \d+, loss: \d+\.\d{3}\n"
+    r"Tokens/s/device: \d+\.\d{3}, total_weights: \d+, loss: \d+\.\d{3}, "
+    r"learning_rate: (\S+), grad_norm: (\d+\.\d{3})\n"
 )
 
 
@@ -31,7 +33,10 @@ def test_a_run_leaves_its_outputs_and_knows_when_it_is_finished(tmp_path, corpus
     result = kit.train(tmp_path, enable_tensorboard=True, metrics_file=str(tmp_path / "copy.jsonl"), **keys)
     run = tmp_path / "run"
     output = capsys.readouterr().out
-    assert len(re.findall(STEP_LINE, output)) == result.steps == 6
+    rates, norms = np.array(re.findall(STEP_LINE, output), float).T
+    assert len(rates) == result.steps == 6
+    np.testing.assert_allclose(rates, np.array(kit.metric(run, "learning/current_learning_rate"))[:, 1], rtol=5e-3)
+    np.testing.assert_allclose(norms, np.array(kit.metric(run, "learning/raw_grad_norm"))[:, 1], atol=1e-3)
     assert "number parameters: 0.000 billion" in output
     assert sorted(path.name for path in (run / "checkpoints").iterdir() if path.name.isdigit()) == ["0", "3", "4", "5"]
     assert [step for step, _ in kit.metric(run, "eval/avg_loss")] == [3, 5]
@@ -44,6 +49,22 @@ def test_a_run_leaves_its_outputs_and_knows_when_it_is_finished(tmp_path, corpus
     assert kit.train(tmp_path, run_name="moved", **keys).eval_loss == result.eval_loss
     assert "already finished" in capsys.readouterr().out
     assert len(kit.load(tmp_path / "moved").generate(["warp", "weft loom"], max_new_tokens=4)) == 2
+
+
+def test_the_step_line_has_the_mfu_where_the_peak_is_known(tmp_path, capsys):
+    with mock.patch("MaxText.run.job.peak_tflops", return_value=1e-3):
+        result = kit.train(tmp_path)
+    shown = re.findall(r", MFU: ([\d.]+)%\n", capsys.readouterr().out)
+    speeds = np.array(kit.metric(result.folder, "perf/per_device_tflops_per_sec"))[:, 1]
+    np.testing.assert_allclose(np.array(shown, float), 100 * speeds / 1e-3, atol=0.051)
+
+
+@pytest.mark.parametrize(("path", "start"), [(os.path.dirname(sys.executable), "maxloom decode"), ("", "-m MaxText")])
+def test_the_last_line_samples_by_the_installed_command(tmp_path, corpus, capsys, monkeypatch, path, start):
+    monkeypatch.setenv("PATH", path)
+    mishaps.Run(tmp_path, corpus).train()
+    last_line = capsys.readouterr().out.splitlines()[-1]
+    assert start in last_line and "decode run_name=run" in last_line and ".py" not in last_line
 
 
 def test_evaluation_is_the_mean_over_every_token_for_any_batch_size(tmp_path):

@@ -202,8 +202,7 @@ def write_litdata(folder, shares, compressed=False):
 def config(folder, **keys):
     usual = {"base_output_directory": str(folder / "runs"), "max_target_length": LENGTH, "vocab_size": 264}
     keys = keys if "load_lingua_state_path" in keys else usual | keys
-    (folder / "empty.yml").write_text("{}")  # Quicker to parse than base.yml, and means the same.
-    request = pyconfig.Request(str(folder / "empty.yml"), keys)
+    request = pyconfig.Request(overrides=keys)
     return pyconfig.load(request, implied_by_data(pyconfig.load(request)))
 
 

@@ -17,7 +17,7 @@ from tests import kit, mishaps
 
 # What differs from one start to the next, and the lines that merely repeat the keys.
 _INCIDENTAL = re.compile(
-    r"(?m)(?<=^keys:).*|^(goodput|Sample from|  \S*python|data: tokenizing|data: epoch).*\n"
+    r"(?m)(?<=^keys:).*(\n {6}.*)*|^(goodput|Sample from|  \S*python|  maxloom|data: tokenizing|data: epoch).*\n"
     r"|seconds: .*(?=total_w)|[\d.,]+ (ms|tokens/s)"
 )
 

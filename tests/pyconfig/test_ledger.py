@@ -24,7 +24,8 @@ OBSERVER_OF_SECTION = dict.fromkeys(OF_THE_STEP.split(), observers.step) | {
 }
 OBSERVER_OF_KEY = {
     "attention": observers.step,
-    "context_parallel_strategy": observers.step,
+    "context_parallel_strategy": observers.train,
+    "expert_exchange": observers.train,
     "compile_topology": observers.launch,
     "compile_topology_num_slices": observers.launch,
     "batches_file": observers.command("inspect_data"),
@@ -66,6 +67,7 @@ CONTEXTS = {
     "text_encoding|lowercase": {"grain_train_files": "../upper.txt"},
     "rebuild_token_cache": {"token_cache": False},
     "sharding_tolerance": {"base_emb_dim": 36},
+    "max_num_checkpoints_to_keep": {"checkpoint_period": 2},
     "launch_compile": {"auto_config": True, "launch_compile": False},
     "use_sft|sft_.*|chat_template.*": {"use_sft": True, "grain_train_files": "../chat.jsonl", "max_target_length": 64},
     "muon_include_mtp": {"opt_type": "muon", "mtp_num_layers": 1},
@@ -99,6 +101,7 @@ VALUES = {
     "adamw_mask": ["norm"],
     "param_groups": [{"match": "head", "learning_rate_scale": 2}],
     "muon_weight_decay": 0.5,
+    "learning_rate_ramp": [1, 2, 0.5],
     "lr_reference_layers": 32,
     "trainable_parameters_mask": ["norm"],
     "lora_module_path": "query",

@@ -3,12 +3,16 @@
 import json
 import re
 from html.parser import HTMLParser
+from unittest import mock
 
 import numpy as np
 import pytest
+from etils import epath
 
-from MaxText import cli
+from MaxText import cli, tokenizer
+from MaxText.telemetry import curves
 from MaxText.telemetry.charts import Line, chart
+from tests import kit
 
 HOSTILE = "<img src=x onerror=alert(1)>&\"'"
 
@@ -142,3 +146,42 @@ def test_odd_curves_are_drawn_inside_the_chart(values):
 def test_a_run_that_does_not_exist_is_refused(tmp_path, capsys):
     assert cli.main(["report", f"base_output_directory={tmp_path}", "run_name=absent"]) == 2
     assert "There is no run in" in capsys.readouterr().err
+
+
+def test_losses_per_token_of_other_tokenizers_are_never_set_side_by_side(tmp_path):
+    for name, path in {"first": "bytes", "second": "bytes", "third": "assets/tokenizer.demo"}.items():
+        logged(tmp_path, name)
+        tokenizer.save(
+            tokenizer.load(kit.config(tokenizer_path=path).tokenizer), epath.Path(tmp_path / name / "tokenizer")
+        )
+        with (tmp_path / name / "metrics.jsonl").open("a") as metrics:
+            metrics.write(json.dumps({"step": 199, "eval/news/bits_per_byte": 1.25}) + "\n")
+    assert cli.main(["report", f"base_output_directory={tmp_path}", "report_runs=first,second,third"]) == 0
+    text = (tmp_path / "first" / "report.html").read_text()
+
+    def runs_shown_with(label):
+        parts = re.findall(r"(?s)<figure>.*?</figure>|<table>.*?</table>", text)
+        return {tuple(sorted(set(re.findall(r">(first|second|third)<", part)))) for part in parts if label in part}
+
+    for per_token in (">Loss", "Last loss", "eval/news/loss"):
+        assert runs_shown_with(per_token) == {("first", "second"), ("third",)}
+    for comparable in ("eval/news/bits_per_byte", "eval/tasks/quiz/acc"):
+        assert runs_shown_with(comparable) == {("first", "second", "third")}
+    assert "losses per token cannot be compared" in text
+
+
+@pytest.mark.parametrize("name", ["events.jsonl", "metrics.jsonl", "config.yml"])
+def test_a_changed_letter_in_a_key_stops_neither_a_report_nor_a_resume(tmp_path, unbroken, capsys, name):
+    run = unbroken.copy(tmp_path, without=[5])
+    text = (run.path / name).read_text()
+    keys = set(re.findall(r'"[\w/]+":', text)) or {"max_target_length:", "load_parameters_path:"}
+    damaged = text
+    for key in sorted(keys):  # Each in a line of its own.
+        for line in {line.partition(", ")[0]: line for line in text.splitlines(True) if key in line}.values():
+            changed = line.replace(key, f"{key[:2]}Q{key[3:]}")
+            damaged = damaged.replace(line, changed) if name == "config.yml" else damaged + changed
+    (run.path / name).write_text(damaged)
+    with mock.patch.object(curves, "chart", return_value=""):
+        assert cli.main(["report", f"base_output_directory={tmp_path}", "run_name=run"]) == 0
+    assert run.train().saved() == [0, 2, 4, 5]
+    assert re.search(rf"{name}(, line \d+)? is damaged", capsys.readouterr().err)

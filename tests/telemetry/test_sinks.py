@@ -1,5 +1,6 @@
 """The places that metrics are written to."""
 
+import contextlib
 import json
 import socket
 import struct
@@ -9,10 +10,12 @@ import urllib.request
 from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 
+from MaxText.telemetry.prometheus import Exporter
 from MaxText.telemetry.recorder import Recorder
-from tests import mishaps
+from tests import kit, mishaps
 
 
 def written_after_step(run, step, **keys):
@@ -112,6 +115,15 @@ def test_prometheus_gets_progress_and_on_request_performance_and_a_heartbeat(run
     assert first["maxloom_perf_step_time_seconds"] == run.metric("perf/step_time_seconds")[3][1]
     beats = second["maxloom_heartbeat_timestamp_seconds"] - first["maxloom_heartbeat_timestamp_seconds"]
     assert beats == pytest.approx(round(beats), abs=1e-3) and beats > 0.5
+
+
+@pytest.mark.parametrize(("keys", "address"), [({}, "127.0.0.1"), ({"prometheus_host": "127.0.0.2"}, "127.0.0.2")])
+def test_prometheus_listens_on_loopback_unless_told_otherwise(keys, address):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with contextlib.closing(Exporter(kit.config(prometheus_port=port, **keys).telemetry, "run", {})):
+        listening = [each.laddr.ip for each in psutil.Process().net_connections() if each.laddr.port == port]
+    assert listening == [address]
 
 
 def test_a_port_in_use_and_keys_without_effect_are_refused(run, capsys):

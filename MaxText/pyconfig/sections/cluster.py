@@ -147,6 +147,7 @@ class LaunchKeys(Section):
     launch_secrets: tuple[str, ...]
     launch_volumes: tuple[str, ...]
     launch_reservation: Annotated[str, Field(pattern=r"^[\w./-]*$")]
+    launch_queue: Annotated[str, Field(pattern=r"^[-a-z0-9.]*$")]
     launch_options: tuple[str, ...]
 
     @property

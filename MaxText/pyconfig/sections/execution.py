@@ -52,7 +52,8 @@ class ExpertKernelKeys(Section):
 
     traits = {Trait.COMPILED}
 
-    grouped_matmul: Literal["auto", "loop", "batched", "tokamax"]
+    grouped_matmul: Literal["auto", "loop", "batched", "pallas", "tokamax"]
+    expert_exchange: Literal["auto", "padded", "ragged"]
     shard_exp_on_fsdp: bool
 
 

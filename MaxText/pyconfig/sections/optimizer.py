@@ -8,6 +8,7 @@ from MaxText.pyconfig.section import (
     Count,
     CountOrUnset,
     NonNegative,
+    Positive,
     PositiveFloat,
     PositiveOrUnset,
     Rate,
@@ -49,6 +50,7 @@ class OptimizerKeys(Section):
     warmup_steps: CountOrUnset
     rewarmup_steps: Count
     learning_rate_schedule_steps: PositiveOrUnset
+    learning_rate_ramp: tuple[()] | tuple[Count, Positive, NonNegative]
     gradient_clipping_threshold: NonNegative
     adam_b1: Rate
     adam_b2: Rate

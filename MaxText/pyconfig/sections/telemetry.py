@@ -2,6 +2,8 @@
 
 from typing import Annotated, Literal
 
+from pydantic import Field
+
 from MaxText.errors import Refusal
 from MaxText.pyconfig.section import Count, CountOrUnset, Positive, Section
 from MaxText.pyconfig.traits import Trait
@@ -34,6 +36,7 @@ class TelemetryKeys(Section):
     monitor_step_time_deviation: bool
     step_deviation_interval_seconds: Positive
     prometheus_port: Count
+    prometheus_host: Annotated[str, Field(min_length=1)]
     report_heartbeat_metric_for_gcp_monitoring: bool
     heartbeat_reporting_interval_in_seconds: Positive
     report_performance_metric_for_gcp_monitoring: bool
@@ -52,6 +55,7 @@ class TelemetryKeys(Section):
     hints = {"save_config_to_gcs": "config.yml is always written"}
 
     def check(self) -> None:
+        self.need("prometheus_port", "prometheus_host")
         if self.prometheus_port > 65535:
             raise Refusal(f"prometheus_port={self.prometheus_port} is no port. Choose one up to 65535.")
         for key, needed, example in (
