@@ -24,8 +24,8 @@ A `model_name` preset goes in just below the source that names it. Values replac
 `logical_axis_rules` merge, replacing their namesakes and moving to the end. On the command line a list is
 `key=[a,b]` or `key=a,b`, and in YAML a lone value is a list of one. Whole numbers must fit 64 bits, and others float32.
 
-A key that takes text keeps it as typed: `run_name: 1.10` is the folder `1.10`. Version 0.1.0 made that `1.1`, so
-rename such a folder to resume it.
+A key that takes text keeps it as typed: `run_name: 1.10` is the folder `1.10`. CONFIG may also be JSON. One that
+sets no key is refused.
 
 A key *works*, or is a *hint* (it has no effect in this design, and a start-up line says so), or is *refused*
 (changing it is an error).

@@ -81,7 +81,7 @@ def learning_rate_schedule(keys: OptimizerKeys, steps: int) -> optax.Schedule:
             "constant": optax.constant_schedule(peak),
         }[keys.lr_schedule_type]
     schedule = optax.join_schedules([warmup, decay, optax.constant_schedule(0.0)], [warmup_steps, length])
-    return _eased_onto(schedule, *keys.learning_rate_ramp) if keys.learning_rate_ramp else schedule
+    return _eased_onto(schedule, peak, *keys.learning_rate_ramp) if keys.learning_rate_ramp else schedule
 
 
 def ramp_from(rate: float, step: int, keys: OptimizerKeys, steps: int) -> Ramp:
@@ -101,7 +101,7 @@ def _warmup_steps(keys: OptimizerKeys, length: int) -> int:
     return int(length * keys.warmup_steps_fraction) if keys.warmup_steps == -1 else keys.warmup_steps
 
 
-def _eased_onto(schedule: optax.Schedule, first: int, steps: int, first_rate: float) -> optax.Schedule:
+def _eased_onto(schedule: optax.Schedule, peak: float, first: int, steps: int, first_rate: float) -> optax.Schedule:
     """Returns a schedule that has `first_rate` at step `first`, and closes the gap to `schedule` over `steps`."""
 
     def rate(step: jax.typing.ArrayLike) -> jax.Array:
@@ -110,7 +110,7 @@ def _eased_onto(schedule: optax.Schedule, first: int, steps: int, first_rate: fl
         gap = (first_rate - at_first) * jnp.clip(1 - (step - first) / steps, 0, 1)
         # The gap shrinks with a schedule that decays, so that the rate never falls below 0.
         gap *= jnp.where(own < at_first, own / jnp.maximum(at_first, 1e-30), 1)
-        return jnp.where(step < first, own, own + gap)
+        return jnp.where(step < first, own, jnp.minimum(own + gap, max(peak, first_rate)))
 
     return rate
 
