@@ -29,6 +29,9 @@ from MaxText.pyconfig.sections.run import BatchKeys, RunKeys
 from MaxText.pyconfig.sections.telemetry import TelemetryKeys
 from MaxText.pyconfig.traits import Trait
 
+_LINE_WIDTH = 120
+_LONGEST_VALUE = 60  # Of a path, the end says the most.
+
 
 @dataclasses.dataclass(frozen=True)
 class Config:
@@ -105,6 +108,22 @@ class Config:
         return dataclasses.replace(
             self.replace(**keys), given=self.given | keys.keys(), chosen=self.chosen | keys.keys()
         )
+
+    def summary(self) -> str:
+        """Returns the keys that the user has changed, in a few short lines, and how many others differ."""
+        changed = self.changed()
+        words = []
+        for key in filter(self.chosen.__contains__, changed):
+            text = " ".join(str(changed[key]).split())
+            words.append(f"{key}={text}" if len(text) <= _LONGEST_VALUE else f"{key}=...{text[-_LONGEST_VALUE:]}")
+        if others := len(changed.keys() - self.chosen):
+            words.append(f"({others} more are set by packaged configs or the weights)")
+        lines = ["keys:"]
+        for word in words:
+            if len(lines[-1]) + len(word) >= _LINE_WIDTH:
+                lines.append(" " * len("keys:"))
+            lines[-1] += f" {word}"
+        return "\n".join(lines)
 
     def hints(self) -> list[str]:
         """Returns one line for each key that was set and has no effect."""

@@ -105,6 +105,7 @@ def _eased_onto(schedule: optax.Schedule, peak: float, first: int, steps: int, f
     """Returns a schedule that has `first_rate` at step `first`, and closes the gap to `schedule` over `steps`."""
 
     def rate(step: jax.typing.ArrayLike) -> jax.Array:
+        step = jnp.asarray(step)
         own = schedule(step)
         at_first = schedule(first)
         gap = (first_rate - at_first) * jnp.clip(1 - (step - first) / steps, 0, 1)

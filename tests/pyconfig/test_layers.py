@@ -200,3 +200,10 @@ def test_the_help_of_train_has_the_keys_of_the_shape(capsys):
     assert cli.main(["train", "--help"]) == 0
     listed = re.findall(r"(?m)^  (\w+)=", capsys.readouterr().out)
     assert {"base_emb_dim", "base_num_decoder_layers", "base_num_query_heads", "base_mlp_dim"} <= set(listed)
+
+
+def test_the_summary_has_the_users_own_keys_in_short_lines():
+    own = {"model_name": "qwen3-0.6b", "chat_template": "{{ messages }}\n" * 50, "grain_train_files": "a/" * 99 + "b"}
+    summary = load(Request("sft.yml", own | {"steps": 7, "adam_b1": 0.9})).summary()
+    assert re.findall(r"(\w+)=", summary) == ["model_name", "steps", "chat_template", "grain_train_files"]
+    assert re.search(r"a/b\s+\(\d+ more", summary) and max(map(len, summary.splitlines())) <= 120

@@ -30,13 +30,17 @@ def test_a_decay_that_would_begin_in_the_warmup_is_refused():
         rates(wsd_decay_steps=95)
 
 
+def all_rates(config):
+    steps = np.arange(50_000)  # One shape for all, so that each operation is compiled once.
+    return np.asarray(learning_rate_schedule(config.optimizer, config.run.steps)(steps))[: config.run.steps]
+
+
 def continued(done, before, now):
     """Returns the rates of a run that had the keys `before` for `done` steps, and `now` from then on."""
     first, second = kit.config(**before), kit.config(**before | now)
     saved = {"keys": first.flat(), "steps": first.run.steps}
     ramp = ramp_after(saved, second, second.run.steps, second.optimizer.learning_rate, done)
-    parts = [(first, np.arange(done)), (second.replace(learning_rate_ramp=ramp), np.arange(done, second.run.steps))]
-    return np.concatenate([learning_rate_schedule(own.optimizer, own.run.steps)(steps) for own, steps in parts]), ramp
+    return np.concatenate([all_rates(first)[:done], all_rates(second.replace(learning_rate_ramp=ramp))[done:]]), ramp
 
 
 @pytest.mark.parametrize("kind", ["cosine", "linear", "wsd", "constant"])
@@ -46,7 +50,7 @@ def test_a_resume_with_other_steps_has_no_jump_and_joins_the_new_schedule(kind, 
     got, _ = continued(done, keys, {"steps": steps})
     assert np.abs(np.diff(got)).max() < 0.015 * 0.01
     assert got[1:].min() >= 0 and got.max() < 0.0101
-    plain = learning_rate_schedule(kit.config(**keys).optimizer, steps)(np.arange(steps))
+    plain = all_rates(kit.config(**keys | {"steps": steps}))
     joined = min(max(2 * done, done + steps // 10), steps - 1)
     np.testing.assert_allclose(got[joined:], plain[joined:], rtol=1e-6)
 
