@@ -74,7 +74,7 @@ def load(request: Request, implied: Mapping[str, Any] | None = None) -> Config:
     config = build(keys, frozenset(filter(is_key, given)), tuple(notes))
     chosen = frozenset(key for layer in layers if not layer.is_packaged for key in layer.given if is_key(key))
     config = dataclasses.replace(config, chosen=chosen, kept=frozenset(kept), extensions=request.extensions)
-    return phases.with_first_phase(config)
+    return phases.with_first_phase(config, from_arguments=layers[-1].keys)
 
 
 def requested_plugins(request: Request) -> list[str]:

@@ -1,7 +1,7 @@
 """The keys of each phase: those of the run, with the changes of `phases` and of the batch's ramp-up."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from MaxText import console
@@ -33,13 +33,22 @@ class Phase(NamedTuple):
     restarts_data: bool = False
 
 
-def with_first_phase(config: Config) -> Config:
-    """Checks every entry of `phases`. Returns the keys as they are at step 0, where an entry may start too."""
+def with_first_phase(config: Config, from_arguments: Collection[str] = ()) -> Config:
+    """Checks every entry of `phases`. Returns the keys as they are at step 0, where an entry may start too.
+
+    `from_arguments` has the keys of the command line, whose writer need not have seen the phases of a config.
+    """
     phases = listed(config)
     for entry in config.phases.phases[:1]:
         if entry.start_step == 0:
             now = phases[0].config.flat()
-            for key in sorted(key for key, value in config.flat().items() if key in config.given and value != now[key]):
+            for key in sorted(
+                key for key, value in config.flat().items() if key in config.chosen and value != now[key]
+            ):
+                if key in from_arguments and "phases" not in from_arguments:
+                    raise Refusal(
+                        f"{key} would have no effect: the config's phase at step 0 replaces it. Set it there."
+                    )
                 console.warn_once(f"{key} has no effect, since the phase at step 0 replaces it.")
     return phases[0].config
 

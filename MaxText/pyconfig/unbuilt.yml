@@ -54,7 +54,7 @@ groups:
     }
   - verdict: hint
     reason: >-
-      a checkpoint is written every checkpoint_period steps, after the last step, and when the job is told to stop
+      a checkpoint is written by checkpoint_period and checkpoint_period_seconds, at the end, and on a signal
     defaults: {
       save_checkpoint_on_start: true, save_checkpoint_on_completion: true, enable_continuous_checkpointing: false,
       enable_autocheckpoint: false,

@@ -11,13 +11,14 @@ from MaxText import console, storage
 from MaxText.checkpoint import integrity, migrate, trees
 from MaxText.checkpoint.store import metadata_of
 from MaxText.errors import Refusal
-from MaxText.pyconfig import Config, Request, load
+from MaxText.pyconfig import Config, Request, Trait, keys_with, load
 from MaxText.pyconfig.config import is_key
 from MaxText.pyconfig.files import parse_yaml
 from MaxText.pyconfig.sections.run import RunKeys
 
 # Keys from all over the file, so that one which was cut short lacks some.
 _IN_EVERY_CONFIG = {"run_name", "vocab_size", "num_experts", "use_dpo", "tokenizer_path", "serve_port", "batches_file"}
+_OF_LENGTH = {"steps", "max_train_tokens", "learning_rate_schedule_steps"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,10 +108,27 @@ class RunFolder:
 
 def as_resumed(request: Request) -> Request:
     """Returns the request, with the keys that its run keeps from its first start if it has checkpoints."""
-    keys = load(request).run
-    if not keys.run_name:
+    config = load(request)
+    if not config.run.run_name:
         return request
-    run = RunFolder.named(keys)
+    run = RunFolder.named(config.run)
     if not trees.has_steps(run.checkpoints) or not run.metadata_at(str(run.path)).get("keys"):
         return request
-    return dataclasses.replace(request, kept=migrate.kept_on_resume(run.saved_keys()))
+    stored = run.saved_keys()
+    return dataclasses.replace(request, kept=migrate.kept_on_resume(stored) | _left_out(config, stored))
+
+
+def _left_out(config: Config, stored: dict[str, Any]) -> dict[str, Any]:
+    """Returns the stored keys that shape the updates, and that a restart does not name.
+
+    Their defaults would make it another run. A guarded key is refused instead, and `auto_config` chooses anew.
+    """
+    if config.planning.auto_config:
+        return {}
+    names = {"init_weights_seed", "enable_dropout", *config.flat("optimizer"), *_OF_LENGTH}
+    if config.preference.use_dpo:
+        names.update(config.flat("preference"))
+    if config.given & _OF_LENGTH:  # Any one of them replaces the others.
+        names -= _OF_LENGTH
+    names -= config.given | keys_with(Trait.GUARDED) | {"learning_rate_ramp"}  # The checkpoint itself has its ramp.
+    return {key: stored[key] for key in names & stored.keys()}

@@ -1,8 +1,10 @@
 """Says which changed keys a training run has no use for. `model/idle_keys.py` does so for the architecture."""
 
+import re
 from collections.abc import Iterable, Iterator
 
 from MaxText import console, tokenizer
+from MaxText.errors import Refusal
 from MaxText.pyconfig import Config
 from MaxText.run.inputs.loader import Data
 from MaxText.run.job import Job
@@ -37,6 +39,27 @@ _DETAILS = {
     "auto_config": ("auto_config_memory_fraction", "auto_config_reference_batch"),
     "profiler": _OF_PROFILER,
 }
+# Keys that change the model which is trained, each with the key and the value that they need.
+_SWITCHES = (
+    ("wsd_.*", "lr_schedule_type", "wsd"),
+    ("muon_(beta|weight_decay|consistent_rms)", "opt_type", "muon"),
+    ("per_device_batch_size_(start|increment)|global_rampup_samples", "enable_rampup_batch_size", True),
+)
+
+
+def refuse_forgotten_switches(config: Config) -> None:
+    """Refuses keys that ask for another way of training, where the key that turns it on has not been written.
+
+    With that key written, the user has decided, and gets a warning. It is for new runs: a stored one goes on.
+    """
+    keys = config.flat()
+    asked = config.chosen & config.changed().keys()
+    for pattern, switch, value in _SWITCHES:
+        details = sorted(key for key in asked if re.fullmatch(pattern, key))
+        if details and keys[switch] != value and switch not in config.chosen:
+            raise Refusal(
+                f"{details[0]} has no effect without {switch}={str(value).lower()}. Add that, or leave it out."
+            )
 
 
 def announce(job: Job, data: Data) -> None:

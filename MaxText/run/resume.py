@@ -133,8 +133,22 @@ def _branch(jobs: Sequence[Job], data: Sequence[Data]) -> Start:
     changed = set(resume_check.changes(job, data[phase].identity, metadata))
     if metadata["identity"].get("dataset") != data[phase].identity.get("dataset"):
         changed.add("dataset")
-    states = _data_states(job, data[phase], data_states_of(items.parent), changed, job.config.phases.restart_data)
+    saved_states = data_states_of(items.parent)
+    is_same_data = metadata["identity"] == dict(data[phase].identity)
+    if is_same_data and data[phase].corpora and not job.config.phases.restart_data:
+        _check_place_is_kept(job, saved_states, changed)
+    states = _data_states(job, data[phase], saved_states, changed, job.config.phases.restart_data)
     return Start(state, _new_run_id(), states, branched_from=metadata)
+
+
+def _check_place_is_kept(job: Job, saved: list[State], changed: set[str]) -> None:
+    """Refuses a branch that would read its data again from the beginning, without having been asked to."""
+    reason = _why_place_is_lost(job, saved, changed, can_hand_over=places.have_places(saved))
+    if reason:
+        raise Refusal(
+            f"load_full_state_path cannot keep its place in the data, {reason}, so the run would repeat what it has "
+            "been trained on.\nPut that back, or add restart_data=true."
+        )
 
 
 def _new_run_id() -> str:
@@ -143,19 +157,25 @@ def _new_run_id() -> str:
 
 def _data_states(job: Job, data: Data, saved: list[State], changed: set[str], restarts: bool) -> list[State]:
     """Returns the states that the data goes on from, and says so where it cannot."""
-    reordering = sorted(changed & (keys_with(Trait.DATA_ORDER) | {"dataset", "use_dpo"}))
-    streams = job.config.data.data_streams
-    has_other_streams = any(streams not in (0, state.get("count", streams)) for state in saved)
+    reason = _why_place_is_lost(job, saved, changed, can_hand_over=bool(data.corpora) and places.have_places(saved))
     if restarts:
         reason = "as restart_data asks"
-    elif "data_streams" in reordering and has_other_streams:
-        reason = "since data_streams changed"
-    elif reordering and not (data.corpora and places.have_places(saved)):
-        reason = f"since {', '.join(reordering)} changed"
-    else:
+    if not reason:
         return saved
     console.say(f"note: the data starts afresh, {reason}.")
     return places.restarted(saved) if data.corpora else []
+
+
+def _why_place_is_lost(job: Job, saved: list[State], changed: set[str], can_hand_over: bool) -> str:
+    """Returns why the saved states are of no use after these keys have changed, or nothing if they are."""
+    reordering = sorted(changed & (keys_with(Trait.DATA_ORDER) | {"dataset", "use_dpo"}))
+    streams = job.config.data.data_streams
+    has_other_streams = any(streams not in (0, state.get("count", streams)) for state in saved)
+    if "data_streams" in reordering and has_other_streams:
+        return "since data_streams changed"
+    if reordering and not can_hand_over:
+        return f"since {', '.join(reordering)} changed"
+    return ""
 
 
 def _first_readable(job: Job, candidates: list[Saved], renewed: list[str]) -> tuple[Saved, TrainState]:

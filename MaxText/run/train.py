@@ -213,6 +213,7 @@ def _claim(folder: RunFolder, config: Config, stop: Stop, stack: contextlib.Exit
         stack.enter_context(lock.hold(folder.path, stop.evict))
     if not trees.has_steps(folder.checkpoints):
         _check_none_was_saved(folder)
+        idle_keys.refuse_forgotten_switches(config)
     elif not config.checkpoint.enable_checkpointing:
         raise Refusal(
             f"{folder.path} has checkpoints, and enable_checkpointing=false would overwrite their config and metrics.\n"

@@ -89,6 +89,14 @@ def test_weights_that_a_resume_would_not_load_are_refused(tmp_path, unbroken, ca
     run.train(run_name="new", allow_resume_changes=[key], **{key: str(unbroken.checkpoint(4))})
 
 
+def test_a_restart_that_leaves_out_the_learning_rate_and_the_steps_keeps_them(tmp_path, unbroken):
+    run = unbroken.copy(tmp_path, without=[4, 5])
+    keys = {key: value for key, value in run.keys().items() if key not in ("learning_rate", "steps")}
+    with kit.on_devices(1), mishaps.sharing_programs():
+        kit.api.train(**keys, callbacks=[lambda event: event.step > 5 and event.stop()])
+    assert run.metric() == unbroken.metric()
+
+
 def test_a_finished_run_gives_its_last_loss_and_is_no_result_of_another_seed(tmp_path, unbroken):
     run = unbroken.copy(tmp_path)
     assert run.through_api().loss == unbroken.metric()[-1][1]

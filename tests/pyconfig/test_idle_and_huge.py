@@ -95,3 +95,22 @@ def test_a_trillion_is_refused_or_harmless_for_every_numeric_key_under_a_memory_
     codes = dict(re.findall(r"(?m)^result (\w+) (-?\d+)$", result.stdout))
     assert list(codes) == NUMERIC
     assert {key: code for key, code in codes.items() if code not in ("0", "2")} == {}, result.stderr[-6000:]
+
+
+@pytest.mark.parametrize(
+    ("key", "switch"),
+    [
+        ("wsd_decay_steps", "lr_schedule_type=wsd"),
+        ("muon_weight_decay", "opt_type=muon"),
+        ("global_rampup_samples", "enable_rampup_batch_size=true"),
+    ],
+)
+def test_a_new_run_that_lacks_the_switch_of_a_way_of_training_is_refused(tmp_path, key, switch):
+    with pytest.raises(Refusal, match=f"{key} has no effect without {switch}. Add that"):
+        kit.train(tmp_path, **{key: 2})
+
+
+def test_an_argument_that_a_configs_first_phase_would_replace_is_refused(tmp_path):
+    (tmp_path / "a.yml").write_text("phases: [{start_step: 0, max_target_length: 32}]")
+    with pytest.raises(Refusal, match="max_target_length would have no effect"):
+        load(Request(str(tmp_path / "a.yml"), {"max_target_length": 64}))

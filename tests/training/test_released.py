@@ -55,6 +55,18 @@ def test_a_released_run_resumes_onto_its_curves(folder, capsys, name):
     assert "afresh" not in output and "anew" not in output and not errors
 
 
+def test_a_branch_that_would_repeat_its_data_is_refused(folder):
+    keys = {"run_name": "branch", "load_full_state_path": "dense", "max_target_length": 8}
+    with kit.on_devices(1), pytest.raises(kit.api.Refusal, match="(?s)since max_target_length changed.*restart_data"):
+        kit.api.train("dense/config.yml", base_output_directory=folder, jax_cache_dir=kit.JAX_CACHE, **keys)
+
+
+def test_a_released_run_that_is_finished_gives_its_last_loss(folder):
+    keys = {"steps": 4, "base_output_directory": folder, "jax_cache_dir": kit.JAX_CACHE}
+    with kit.on_devices(1):
+        assert kit.api.train("dense/config.yml", **keys).loss == kit.metric(folder / "dense")[3][1]
+
+
 def test_a_stored_run_keeps_a_default_that_has_changed_unless_the_user_sets_it(folder):
     (folder / "mine.yml").write_text("max_target_length: 48")
     stored = yaml.safe_load((folder / "dense" / "config.yml").read_text())
