@@ -232,7 +232,7 @@ def test_weights_open_with_the_keys_of_their_own_phase(tmp_path, unbroken, capsy
     damaged = unbroken.copy(tmp_path / "damaged", up_to=6)
     mishaps.flip(mishaps.largest_file(damaged.checkpoint(6) / "items"))
     assert cli.main(["export", f"load_parameters_path={damaged.path}", f"export_path={tmp_path / 'no'}"]) == 2
-    assert f"has another rope_max_timescale. Name it: {damaged.checkpoint(5)}" in capsys.readouterr().err
+    assert f"that is: load_parameters_path={damaged.checkpoint(5)}" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("is_interleaved", [True, False])
