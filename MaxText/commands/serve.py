@@ -22,6 +22,9 @@ from MaxText.serving.choices import ServedModel
 from MaxText.serving.scheduler import Scheduler
 from MaxText.tokenizer.chat.template import ChatTemplate
 
+# After SIGTERM, requests get this long to end. Without a limit, a client that stalls would keep the server alive.
+_GRACE_SECONDS = 5
+
 
 @heap.left_alone()  # A server lives long, and should hand back what a burst of requests took.
 def run(request: Request) -> None:
@@ -53,7 +56,10 @@ def run(request: Request) -> None:
         with contextlib.closing(scheduler):
             listener.listen(1024)
             console.say(f"serving {served.name} at http://{keys.serve_host}:{listener.getsockname()[1]}/v1")
-            settings = uvicorn.Config(Server(keys, served, scheduler).app(), log_level="warning", lifespan="off")
+            app = Server(keys, served, scheduler).app()
+            settings = uvicorn.Config(
+                app, log_level="warning", lifespan="off", timeout_graceful_shutdown=_GRACE_SECONDS
+            )
             uvicorn.Server(settings).run([listener])
 
 

@@ -1,6 +1,7 @@
 """The bodies of requests, by OpenAI's specification. An option that is not built is accepted only when neutral."""
 
 import json
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
@@ -17,6 +18,17 @@ Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
 Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 _MOST_FIELDS = 64
 _MOST_BIASES = 1024
+# Options that are not built, with the values that ask for nothing.
+_ONLY = {
+    "response_format": '{"type": "text"}',
+    "tool_choice": '"auto" and "none"',
+    "suffix": "empty",
+    "modalities": '["text"]',
+    "store": "false",
+    "service_tier": '"auto" and "default"',
+    "min_p": "0",
+    "repetition_penalty": "1",
+}
 
 
 class HttpError(Exception):
@@ -31,6 +43,16 @@ class HttpError(Exception):
     def body(self) -> dict[str, Any]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+def _explain(fault: Mapping[str, Any]) -> tuple[str, str | None]:
+    """Returns the text and OpenAI's code for one of pydantic's errors. An option that is not built is no bad value."""
+    name = fault["loc"][0] if fault["loc"] else ""
+    if name in _ONLY:
+        return f"it is not supported, other than {_ONLY[name]}", "unsupported_value"
+    if fault["type"] == "extra_forbidden" or fault["loc"][-1:] == ("include_obfuscation",):
+        return f"{str(fault['loc'][-1]):.80} is not supported. Leave it out", "unsupported_parameter"
+    return fault["msg"], None
 
 
 class StreamOptions(BaseModel):
@@ -60,6 +82,8 @@ class GenerationRequest(BaseModel):
     frequency_penalty: Penalty = 0
     presence_penalty: Penalty = 0
     logit_bias: dict[Count, Annotated[float, Field(ge=-100, le=100)]] = {}
+    min_p: Annotated[float, Field(ge=0, le=0)] = 0
+    repetition_penalty: Annotated[float, Field(ge=1, le=1)] = 1
 
     @classmethod
     def parse(cls, content: bytes | bytearray) -> Self:
@@ -78,9 +102,10 @@ class GenerationRequest(BaseModel):
             return cls.model_validate({name: value for name, value in body.items() if value is not None})
         except ValidationError as error:
             found = error.errors(include_input=False)[:8]
-            faults = {str(fault["loc"][0] if fault["loc"] else "body")[:80]: fault["msg"] for fault in found}
-            message = "; ".join(f"{name}: {text}" for name, text in faults.items())
-            raise HttpError(400, message, param=next(iter(faults))) from None
+            faults = {str(fault["loc"][0] if fault["loc"] else "body")[:80]: _explain(fault) for fault in found}
+            message = "; ".join(f"{name}: {text}" for name, (text, _) in faults.items())
+            param = next(iter(faults))
+            raise HttpError(400, message, param, code=faults[param][1]) from None
 
     @property
     def stops(self) -> list[str]:

@@ -255,3 +255,10 @@ def test_a_hugging_face_model_stops_at_any_id_of_its_generation_config(tmp_path)
     with serving(tmp_path, dtype="float32") as address:
         [choice] = choices(address, prompt="w6 w7", max_tokens=4)
     assert (choice["text"].split(), choice["finish_reason"]) == (unstopped[:2], "stop")
+
+
+def test_sigterm_ends_the_server_while_a_request_is_half_sent(trained):
+    with socket.socket() as client, serving(trained) as server:  # On leaving, that waits for exit code 143.
+        client.connect(server[:2])
+        client.sendall(b'POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\n\r\n{"prompt"')
+        assert ask(server, path="/health")[0] == 200

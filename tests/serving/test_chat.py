@@ -5,6 +5,7 @@ import json
 import pytest
 
 from MaxText.inference.chat import tool_calls_in
+from MaxText.serving.requests import ChatRequest, HttpError
 from tests.chat import material
 from tests.chat.conftest import base
 from tests.chat.material import exchange, turn
@@ -99,3 +100,24 @@ def test_a_model_that_was_taught_a_call_makes_it_and_reads_its_result(base, tmp_
 def test_only_a_well_formed_call_leaves_the_text(answer, text, names):
     rest, calls = tool_calls_in(answer)
     assert (rest, [call.name for call in calls]) == (text, names)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"response_format": {"type": "json_object"}},
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "a"}}},
+        {"tool_choice": {"type": "function", "function": {"name": "go"}}},
+        {"tool_choice": "required"},
+        {"min_p": 0.05},
+        {"repetition_penalty": 1.1},
+        {"guided_regex": "a+"},
+        {"stream_options": {"continuous_usage_stats": True}},
+    ],
+)
+def test_an_option_that_is_not_built_is_called_that(option):
+    neutral = {"messages": [turn("user", "a")], "min_p": 0.0, "repetition_penalty": 1}
+    ChatRequest.parse(json.dumps(neutral).encode())
+    with pytest.raises(HttpError, match="not supported") as caught:
+        ChatRequest.parse(json.dumps(neutral | option).encode())
+    assert (caught.value.status, [caught.value.param]) == (400, list(option))
