@@ -42,6 +42,7 @@ def run(request: Request) -> None:
         _reply(model, [], config.decode.prompt)
         return
     messages: list[Message] = []
+    unanswered = 0
     for line in _lines():
         if line == "/new":
             messages = []
@@ -49,25 +50,26 @@ def run(request: Request) -> None:
         try:
             messages = _reply(model, messages, line)
         except Refusal as refusal:
-            if not sys.stdin.isatty():
-                raise
-            console.warn(f"{refusal} /new starts afresh.")
+            unanswered += 1
+            console.warn(f"{refusal} This turn is left out, and the conversation is kept; /new starts afresh.")
+    if unanswered and not sys.stdin.isatty():
+        raise Refusal(f"{unanswered} turn(s) got no answer, for the reasons above.")
 
 
 def _reply(model: LoadedModel, earlier: list[Message], question: str) -> list[Message]:
     """Prints the answer as it is made. Returns the conversation with both new turns."""
     messages = [*earlier, {"role": "user", "content": question}]
-    cut = []
+    limits: list[str] = []
     answer = model.answer(
         model.config,
         [Conversation(messages)],
         max_new_tokens=None,
         on_text=lambda text: print(text, end="", flush=True),
-        on_cut=lambda: cut.append(True),
+        on_cut=limits.append,
     )[0]
     print(flush=True)
-    if cut:
-        console.warn("the answer was cut at its limit. max_new_tokens sets that.")
+    for limit in limits:
+        console.warn(f"the answer was cut at {limit}.")
     return [*messages, {"role": ASSISTANT, "content": answer}]
 
 

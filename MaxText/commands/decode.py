@@ -39,8 +39,9 @@ def run(request: Request) -> None:
     keys = config.decode
     if keys.prompts_file and "prompt" in config.changed():
         raise Refusal("prompt and prompts_file are both set. Keep one.")
-    if (config.chat.chat_template or config.chat.chat_template_path) and not config.chat.use_chat_template:
-        console.warn("The chat template has no effect on decode without use_chat_template=true.")
+    names_template = request.overrides.keys() & config.changed().keys() & {"chat_template", "chat_template_path"}
+    if names_template and not config.chat.use_chat_template:
+        raise Refusal("A chat template has no effect on plain prompts. Add use_chat_template=true, or leave it out.")
     prompts = _read_prompts(keys.prompts_file) if keys.prompts_file else [keys.prompt]
     model = LoadedModel(config)
     if keys.hf_model_path:
@@ -48,7 +49,7 @@ def run(request: Request) -> None:
     if keys.decode_stream:
         completions = [_streamed(model, prompt) for prompt in prompts]
     else:
-        completions = model.complete(config, prompts, max_new_tokens=None)
+        completions = model.complete(model.config, prompts, max_new_tokens=None)
         for prompt, completion in zip(prompts, completions, strict=True):
             console.say(f"Input `{prompt}` -> `{completion}`")
     if not all(completion.startswith(keys.autoregressive_decode_assert) for completion in completions):

@@ -41,6 +41,8 @@ _ZERO_IS_NULL = (
 # The text model in each multimodal one, and the fields around its config that speak of it.
 _TEXT_PARTS = {"gemma3": "gemma3_text", "llama4": "llama4_text"}
 _OF_THE_WHOLE = ("bos_token_id", "eos_token_id", "pad_token_id", "quantization_config", "transformers_weights")
+_WITHOUT_PADDING_IDX = ("gpt2", "gpt_neox")  # Their embeddings take no notice of pad_token_id.
+_WITH_BALANCE_LOSS = ("mixtral", "qwen3_moe", "qwen3_next", "gpt_oss")  # The other classes compute none.
 _SAME_AS = {"kimi_k2": "deepseek_v3"}
 
 Fields = Mapping[str, Any]  # The content of a config.json.
@@ -111,6 +113,20 @@ def read(fields: Fields) -> HfConfig:
         query_scalar = fields["query_pre_attn_scalar"]
     interleaved = fields.get("rope_interleave", True) if architecture.is_latent else architecture.interleaved
     return HfConfig(architecture, keys, query_scalar**-0.5, rotary_gain, interleaved)
+
+
+def training_keys(fields: Fields) -> Keys:
+    """Returns the keys with which a step changes the model's weights as it would in `transformers`."""
+    keys = read(fields).keys
+    padding: Any = fields.get("pad_token_id")
+    has_padding = isinstance(padding, int) and fields["model_type"] not in _WITHOUT_PADDING_IDX
+    implied = {"hf_weight_units": True, "padding_idx": padding % keys["vocab_size"] if has_padding else -1}
+    if keys.get("num_experts", 1) > 1:
+        is_balanced = fields.get("output_router_logits") and fields["model_type"] in _WITH_BALANCE_LOSS
+        implied["load_balance_loss_weight"] = fields.get("router_aux_loss_coef", 0.001) if is_balanced else 0.0
+    if keys.get("routed_bias"):
+        implied["routed_bias_update_rate"] = 0.0
+    return implied
 
 
 def write(keys: Mapping[str, Any], spec: ModelSpec, preferred: str = "") -> dict[str, Any]:

@@ -35,7 +35,7 @@ _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*")
 class Source:
     """A Hugging Face model. A file on the hub is downloaded when it is first asked for, but not a pod's weights."""
 
-    location: str  # A folder, on a disk or in a bucket, or hf://owner/name.
+    location: str  # A folder, on a disk or in a bucket, or hf://owner/name, perhaps with @revision.
     token: str = dataclasses.field(default="", repr=False)
 
     @functools.cached_property
@@ -53,9 +53,20 @@ class Source:
         """Whether `config` describes only the text part of the model."""
         return hf_config.is_multimodal(self._whole_config)
 
+    @property
+    def text_model_prefix(self) -> str:
+        """What stands for `model.` in the text model's modules, in the class that `AutoModelForCausalLM` chooses."""
+        return "model.language_model." if self._whole_config.get("model_type") == "gemma3" else "model."
+
+    @property
+    def commit(self) -> str | None:
+        """The commit that a model on the hub is read at. The library keeps files in a folder of that name."""
+        config = self.file(CONFIG) if self._repository else None
+        return config.parent.name if config else None
+
     def generation_config(self) -> dict[str, Any] | None:
         """Returns the fields of generation_config.json, if there is one."""
-        return self._json(GENERATION_CONFIG)
+        return self.json(GENERATION_CONFIG)
 
     def tensors(self) -> Tensors:
         """Returns the model's tensors. None is read until it is asked for. All hosts must call this together."""
@@ -67,11 +78,11 @@ class Source:
 
     @property
     def is_adapter_alone(self) -> bool:
-        return not self._file(CONFIG) and self.adapter_config() is not None
+        return not self.file(CONFIG) and self.adapter_config() is not None
 
     def adapter_config(self) -> dict[str, Any] | None:
         """Returns the fields of PEFT's adapter_config.json, if there is one."""
-        return self._json(ADAPTER_CONFIG)
+        return self.json(ADAPTER_CONFIG)
 
     def adapter_tensors(self) -> Tensors:
         file = self._weights_file(ADAPTER_WEIGHTS, may_download=True)
@@ -81,7 +92,7 @@ class Source:
 
     @functools.cached_property
     def _whole_config(self) -> dict[str, Any]:
-        fields = self._json(CONFIG)
+        fields = self.json(CONFIG)
         if fields is None:
             raise Refusal(
                 f"There is no checkpoint or model at {self.location.removeprefix('hf://')}, here or on the hub. "
@@ -100,10 +111,10 @@ class Source:
         """
         name = self._stated_config.get("transformers_weights")
         if not name:
-            name = _INDEX if not self._has(_WEIGHTS) and self._file(_INDEX) else _WEIGHTS
+            name = _INDEX if not self._has(_WEIGHTS) and self.file(_INDEX) else _WEIGHTS
         if not name.endswith(".json"):
             return {"": name}
-        weight_map = (self._json(name) or {}).get("weight_map")
+        weight_map = (self.json(name) or {}).get("weight_map")
         if not weight_map or not isinstance(weight_map, dict):
             raise Refusal(f"{self.location} has no {name} with a weight_map. Fetch it again.")
         return weight_map
@@ -130,7 +141,7 @@ class Source:
             if isinstance(found, hub.RemoteFile):
                 return WeightsFile(f"{self.location}/{name}", found.size, found.read, is_remote=True)
             return WeightsFile.at(str(found)) if found else None
-        path = self._file(name)
+        path = self.file(name)
         return WeightsFile.at(str(path)) if path else None
 
     def _has_own_head(self, architecture: Architecture) -> bool:
@@ -152,9 +163,9 @@ class Source:
         embedding, head = (tensors.read(stored[name]) for name in both)
         return not np.array_equal(embedding, head)
 
-    def _json(self, name: str) -> Any:
+    def json(self, name: str) -> Any:
         """Returns the object in a JSON file, or None if the model has no such file."""
-        path = self._file(name)
+        path = self.file(name)
         if path is None:
             return None
         try:
@@ -165,7 +176,8 @@ class Source:
             raise Refusal(f"{name} of {self.location} should hold a JSON object.")
         return content
 
-    def _file(self, name: str) -> epath.Path | None:
+    def file(self, name: str) -> epath.Path | None:
+        """Returns one of the model's files, downloaded if need be, or None if it has no such file."""
         if self._repository:
             copy = hub.download(self._repository, name, self.token)
             return epath.Path(copy) if copy else None
@@ -194,6 +206,11 @@ def find(path: str, token: str = "") -> Source | None:
     if _HUB_NAME.fullmatch(path) and not folder.parent.exists():
         return Source(f"hf://{path}", token)
     return None
+
+
+def is_hub_name(name: str) -> bool:
+    """Returns whether a name that is no local path may be a model's on the hub. The oldest have no owner."""
+    return bool(_HUB_NAME.fullmatch(name) or _HUB_NAME.fullmatch(f"owner/{name}"))
 
 
 def write_tensors(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:

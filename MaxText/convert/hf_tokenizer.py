@@ -31,7 +31,7 @@ _LOWERCASE = [hf_json.replace(r"(?<=\p{Cased})Σ(?!\p{Cased})", "ς"), {"type": 
 
 
 def files(tokenizer: PreparedTokenizer, add_bos: bool) -> dict[str, bytes]:
-    """Returns the files by name, chat templates included; or nothing, with a warning, if none can match."""
+    """Returns the files by name, chat templates included; or nothing, with a warning, if there is no such kind."""
     spec = _tokenizer_json(tokenizer.inner)
     if spec is None:
         console.warn(f"transformers has no tokenizer of tokenizer_type={tokenizer.kind}, so none is written.")

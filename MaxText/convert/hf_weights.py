@@ -59,10 +59,23 @@ def load_params(source: Source, model: Transformer) -> Tree:
 
 def tensors(params: Tree, model: Transformer, theirs: HfConfig) -> Iterator[tuple[str, np.ndarray]]:
     """Yields each of their tensors with its name. Every host must run through all of them, to give its shards."""
-    leaves = trees.flat(params)
     dtype = np.dtype(model.execution.precision.weight_dtype)
+    yield from _joined(params, links(model, theirs), dtype)
+    for name, shape in absent_tensors(model.spec, theirs).items():
+        yield name, np.zeros(shape, dtype)
+
+
+def some_tensors(
+    params: Tree, model: Transformer, theirs: HfConfig, names: set[str]
+) -> Iterator[tuple[str, np.ndarray]]:
+    """As `tensors`, for those of these names that the model has, and in float32."""
+    return _joined(params, [link for link in links(model, theirs) if link.name in names], np.dtype(np.float32))
+
+
+def _joined(params: Tree, all_links: Sequence[Link], dtype: np.dtype) -> Iterator[tuple[str, np.ndarray]]:
+    leaves = trees.flat(params)
     links_by_name = collections.defaultdict(list)
-    for link in links(model, theirs):
+    for link in all_links:
         links_by_name[link.name].append(link)
     for name, own_links in sorted(links_by_name.items()):
         tensor = np.empty(own_links[0].their_shape, dtype)
@@ -73,8 +86,6 @@ def tensors(params: Tree, model: Transformer, theirs: HfConfig) -> Iterator[tupl
                 piece = multihost_utils.process_allgather(piece, tiled=True)
             link.write(tensor if link.entry is None else tensor[link.entry], np.asarray(piece))
         yield name, tensor
-    for name, shape in absent_tensors(model.spec, theirs).items():
-        yield name, np.zeros(shape, dtype)
 
 
 def _stored_names(names: Sequence[str], theirs: HfConfig) -> dict[str, str]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from MaxText.checkpoint import trees
+from MaxText.convert.hf_architectures import ARCHITECTURES
 from MaxText.convert.hf_config import HfConfig
 from MaxText.convert.hf_files import ADAPTER_CONFIG, Source
 from MaxText.convert.hf_links import Link, links
@@ -35,6 +36,8 @@ _OTHER_METHODS = (
     "kasa_config",
 )
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
+# The weight that holds each of these projections where they are fused, or where a layer has no gate.
+_FUSED_IN = {"query": "qkv_proj", "key": "qkv_proj", "value": "qkv_proj", "wi_0": "wi", "wi_1": "wi"}
 _MERGE_IT = "Merge it in PEFT with merge_and_unload, and load the merged model."
 
 Arrays = dict[str, np.ndarray]
@@ -90,12 +93,36 @@ def read(source: Source, spec: ModelSpec, theirs: HfConfig) -> dict[str, Factors
     return found
 
 
-def fill(ours: Arrays, factors: Mapping[str, Factors], model: Transformer, theirs: HfConfig) -> set[str]:
+def module_pattern(source: Source) -> str:
+    """Returns a `lora_module_path` that finds our matrices for the adapter's modules, in any architecture."""
+    matches = filter(None, map(_TENSOR.fullmatch, source.adapter_tensors().names))
+    modules = {re.sub(r"\.\d+\.", ".{}.", match["module"].removesuffix(_INNER)) for match in matches}
+    names_by_part = collections.defaultdict(set)
+    if any(module.endswith(".experts") for module in modules):
+        names_by_part["MoeBlock_0"] = {"wi_0", "wi_1", "wo"}
+    for architecture in ARCHITECTURES.values():
+        for ours, theirs in architecture.parts.items():
+            part, _, name = ours.partition("/")
+            if name and any(module.endswith(f".{theirs}") for module in modules):
+                names_by_part[part] |= {name, _FUSED_IN.get(name, name)}
+    return "|".join(rf"{part}\w*/({'|'.join(sorted(names))})\b" for part, names in sorted(names_by_part.items()))
+
+
+def fill(
+    ours: Arrays, factors: Mapping[str, Factors], model: Transformer, theirs: HfConfig, adds_modules: bool
+) -> set[str]:
     """Writes factors into the model's new adapters. Returns the names of the matrices that they belong to.
 
-    Those of a lower rank fill the first places. The others keep a second factor of zero, and so change nothing.
+    Our adapters span all layers at one rank. Wherever PEFT's has no module, or a lower rank, both factors are zero,
+    so that neither ever gets a gradient. Only with `adds_modules`, or a higher rank than any of PEFT's, do those
+    places keep their random first factor, and train.
     """
     assert model.adapters is not None
+    adds_rank = model.adapters.rank > max(len(pair.down) for pair in factors.values())
+    fresh = {name: array.copy() for name, array in ours.items()}
+    if not adds_modules:
+        for array in ours.values():
+            array.fill(0)
     weights = trees.flat(model.weights)
     by_module = _links_by_module(model, theirs)
     usual = theirs.architecture.usual_names(f"{module}.weight" for module in factors)
@@ -116,18 +143,25 @@ def fill(ours: Arrays, factors: Mapping[str, Factors], model: Transformer, their
             if (down.shape[1], *up.shape) != (math.prod(link.inputs), *from_rank.their_shape):
                 raise Refusal(f"The adapter's {module} does not fit this model. Name its base in load_parameters_path.")
             own_down, own_up = _pieces(ours, link, weights[link.path])
+            own_down[...] = _pieces(fresh, link, weights[link.path])[0] if adds_rank else 0
             own_down[..., :rank] = down.T.reshape(*link.inputs, rank)
             own_up[:rank] = from_rank.read(up) * (factors[module].scale / model.adapters.scale)
             filled.add(link.path)
     return filled
 
 
-def write(ours: Arrays, model: Transformer, theirs: HfConfig, base: str) -> tuple[dict[str, Any], Arrays]:
-    """Returns the fields of adapter_config.json and the tensors, for the model's adapters."""
+def write(ours: Arrays, model: Transformer, theirs: HfConfig, text_model_prefix: str) -> tuple[dict[str, Any], Arrays]:
+    """Returns the fields of adapter_config.json and the tensors, for the model's adapters.
+
+    `text_model_prefix` stands for `model.` in the names of the base's modules.
+    """
     assert model.adapters is not None
     rank = model.adapters.rank
     weights = trees.flat(model.weights)
-    by_module = _links_by_module(model, theirs)
+    by_module = {
+        re.sub(r"^model\.", text_model_prefix, module): own_links
+        for module, own_links in _links_by_module(model, theirs).items()
+    }
     factors = {}
     for module, own_links in by_module.items():
         downs = []
@@ -140,7 +174,7 @@ def write(ours: Arrays, model: Transformer, theirs: HfConfig, base: str) -> tupl
                 downs.append(down.reshape(-1, rank).T)
                 ups.append(np.zeros(from_rank.their_shape, np.float32))
                 from_rank.write(ups[-1], up)
-        if downs:
+        if any(factor.any() for factor in downs + ups):  # `fill` leaves zeros for a module that has no adapter.
             factors[module] = (np.concatenate(downs), np.concatenate(ups, axis=1))
     counts = {module: len(down) // rank for module, (down, _) in factors.items()}
     stacked = {module for module in by_module if by_module[module][0].entries}
@@ -152,7 +186,10 @@ def write(ours: Arrays, model: Transformer, theirs: HfConfig, base: str) -> tupl
         for letter, factor in zip("AB", pair, strict=True):
             tensors[f"{_PREFIX}{module}.lora_{letter}.weight"] = np.ascontiguousarray(factor)
     modules = [module for module in by_module if module not in stacked]
-    return _fields(model.adapters, counts, parameters, modules, base, theirs), tensors
+    fields = _fields(model.adapters, counts, parameters, modules, theirs)
+    if text_model_prefix != "model.":  # The vision model has modules of the same short names.
+        fields["target_modules"] = sorted(counts)
+    return fields, tensors
 
 
 def _with_experts_stacked(factors: Mapping[str, _Pair], stacked: set[str]) -> dict[str, _Pair]:
@@ -174,7 +211,6 @@ def _fields(
     counts: Mapping[str, int],
     parameters: Mapping[str, int],
     modules: list[str],
-    base: str,
     theirs: HfConfig,
 ) -> dict[str, Any]:
     """`counts` and `parameters` have how many of our adapters each adapted module, and each stacked expert, holds."""
@@ -195,7 +231,6 @@ def _fields(
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
         "r": adapters.rank,
         "lora_alpha": adapters.alpha,
         "target_modules": sorted(targets),

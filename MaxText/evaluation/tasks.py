@@ -12,10 +12,12 @@ from typing import Any
 import numpy as np
 import yaml
 
+from MaxText import console
 from MaxText.errors import MaxloomError, Refusal
 from MaxText.evaluation.generation import Prompt
 from MaxText.evaluation.pace import CutShort
 from MaxText.evaluation.scoring import Query, Scores
+from MaxText.inference.chat import Chat
 from MaxText.pyconfig.sections.evaluation import EvaluationKeys
 from MaxText.tokenizer import Tokenizer
 
@@ -28,12 +30,17 @@ _FEWSHOT_SEED = 1234
 class Tasks:
     """The tasks of `eval_tasks`, with their data loaded."""
 
-    def __init__(self, keys: EvaluationKeys, tokenizer: Tokenizer, add_bos: bool) -> None:
+    def __init__(
+        self, keys: EvaluationKeys, tokenizer: Tokenizer, add_bos: bool, chat: Chat | None = None, system: str = ""
+    ) -> None:
+        """With `chat`, each question is a user's turn, after the `system` turn if there is one."""
         if not importlib.util.find_spec("lm_eval"):
             raise Refusal("eval_tasks needs lm-evaluation-harness. Install it with: pip install 'maxloom[eval]'")
         self._keys = keys
         self._tokenizer = tokenizer
         self._add_bos = add_bos
+        self._chat = chat
+        self._system = system
         manager = _manager(keys)
         with _explained("cannot be loaded"), _seeded():
             self._loaded = manager.load(list(keys.eval_tasks))
@@ -57,17 +64,44 @@ class Tasks:
         score: Callable[[Sequence[Query]], list[Scores]],
         write: Callable[[Sequence[Prompt]], list[str]],
     ) -> dict[str, float]:
-        from lm_eval import evaluator
-
+        """Returns the harness's figures under its names, and beside them what a reader must know of each."""
         from MaxText.evaluation.harness_model import HarnessModel
 
-        model = HarnessModel(self._tokenizer, self._add_bos, context, score, write)
-        for task in self._loaded["tasks"].values():
+        model = HarnessModel(self._tokenizer, self._add_bos, context, score, write, self._chat)
+        metrics = self._run(model, self._loaded)
+        for name, was_cut in model.was_cut.items():
+            if any(was_cut):
+                metrics[f"eval/tasks/{name}/truncated_fraction"] = float(np.mean(was_cut))
+                console.warn_once(
+                    f"{sum(was_cut):,} of {len(was_cut):,} requests of {name} do not fit a context of {context} "
+                    "tokens, so they lose their beginnings, as in the harness. truncated_fraction records that."
+                )
+        tasks = self._loaded["tasks"]
+        rolling = {name: task for name, task in tasks.items() if task.OUTPUT_TYPE == "loglikelihood_rolling"}
+        if rolling and model.doubles_bos:
+            console.say_once(
+                "note: the harness starts a rolling likelihood with two BOS. The /one_bos figures have one."
+            )
+            model.doubles_bos = False
+            metrics |= {f"{name}/one_bos": value for name, value in self._run(model, {"tasks": rolling}).items()}
+        return dict(sorted(metrics.items()))
+
+    def _run(self, model: Any, loaded: dict[str, Any]) -> dict[str, float]:
+        from lm_eval import evaluator
+
+        for task in loaded["tasks"].values():
             task.set_fewshot_seed(seed=_FEWSHOT_SEED)
-        limit = self._keys.eval_tasks_limit or None
         with _explained("cannot be run"), _seeded(), _without_its_bars():
-            # Standard errors are left out: the harness would fork this process for them.
-            found = evaluator.evaluate(model, self._loaded, limit=limit, bootstrap_iters=0, log_samples=False)
+            found = evaluator.evaluate(
+                model,
+                loaded,
+                limit=self._keys.eval_tasks_limit or None,
+                bootstrap_iters=0,  # Standard errors are left out: the harness would fork this process for them.
+                log_samples=False,
+                system_instruction=self._system or None,
+                apply_chat_template=self._chat is not None,
+                fewshot_as_multiturn=self._chat is not None,
+            )
         metrics = {}
         for task_name, results in found["results"].items():
             for label, value in results.items():

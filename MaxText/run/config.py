@@ -1,9 +1,10 @@
 """What a command implies besides the keys that it was given: the demo, a saved run's shape, the tokenizer's size."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from MaxText import console, pyconfig, tokenizer
+from MaxText import console, hub, pyconfig, tokenizer
 from MaxText.checkpoint import trees
 from MaxText.convert import hf_config, hf_files
 from MaxText.errors import Refusal
@@ -13,11 +14,12 @@ from MaxText.pyconfig import Config, Request, Trait, keys_with
 from MaxText.pyconfig.config import SECTIONS
 from MaxText.pyconfig.files import CONFIGS, defaults, read_keys
 from MaxText.pyconfig.phases import ROPE_KEYS, VARYING_KEYS
-from MaxText.run import adapters
-from MaxText.run.folder import RunFolder
+from MaxText.run import adapters, origin
+from MaxText.run.folder import RunFolder, as_resumed
 from MaxText.run.inputs.chat_template import DEFAULT_TOKENS
 from MaxText.run.inputs.loader import implied_by_data
 from MaxText.run.inputs.tokenizer import size_with_template
+from MaxText.run.source import ModelSource
 from MaxText.tokenizer import Tokenizer, locate
 
 _NO_DEMO = keys_with(Trait.NAMES_DATA) | {
@@ -26,7 +28,8 @@ _NO_DEMO = keys_with(Trait.NAMES_DATA) | {
     "load_parameters_path",
     "load_full_state_path",
 }
-_WITHOUT_PADDING_IDX = ("gpt2", "gpt_neox")  # Their embeddings take no notice of pad_token_id.
+_UNIT_KEYS = ("hf_weight_units", "padding_idx")
+_ADAPTER_KEYS = ("lora_rank", "lora_alpha", "lora_module_path")
 ARCHITECTURE = ("model", "positions", "experts")
 
 
@@ -35,57 +38,86 @@ def config_for_training(request: Request, resumes: bool = True) -> Config:
 
     Without `resumes`, the run's own folder is not looked at.
     """
-    request = adapters.with_base_named(request)
+    hub.forget()
+    if resumes:
+        request = as_resumed(request)
+    stored = _stored_keys(pyconfig.load(request)) if resumes else {}
+    request = adapters.with_base_named(request, stored)
     config = pyconfig.load(request)
     has_dataset = "dataset" in extensions_of(config).replacements
     if not has_dataset and not config.changed().keys() & _NO_DEMO:
         console.say("*** No data was named, so this is the demo: a small model on Python's standard library. ***")
         return pyconfig.load(request, read_keys(CONFIGS / "demo.yml") | adapters.implied_layout(config))
     implied = {}
-    if path := _weights_path(config):
-        first_start = _keys_from_first_start(path, config) if resumes else {}
-        implied = _keys_for_tuning(path, config, first_start) | _keys_of_adapter(config, first_start)
-        implied |= _keys_of_transformers(path, config, has_begun=bool(first_start))
+    source = ModelSource.of(config)
+    if source.path:
+        first_start = _keys_from_first_start(source.path, config, stored)
+        implied = _keys_for_tuning(source, config, first_start) | _keys_of_adapter(source, config, stored)
+        if not stored:
+            implied |= _keys_of_transformers(source, config)
+    if "add_bos" not in implied:
+        implied |= {"add_bos": stored["add_bos"]} if stored else _bos_of_named_tokenizer(config)
     implied |= adapters.implied_layout(config) | implied_by_data(config)
     if resumes:
         implied |= _keys_of_optimizer_state(config)
     config = with_vocabulary(pyconfig.load(request, implied))
+    if source.path and not stored:
+        config = _with_steady_routing(config)
     size = size_with_template(config)
     return config if size == config.model.vocab_size else config.replace(vocab_size=size)
 
 
 def config_for_trained(request: Request, also_implied: Mapping[str, Any] | None = None) -> Config:
     """Returns the keys that open trained weights: those that a path names, else those of `run_name`."""
+    request = with_weights_named(request)
     config = pyconfig.load(request)
-    if config.checkpoint.load_parameters_path or not config.run.run_name:
-        request = adapters.with_base_named(request)
-        config = pyconfig.load(request)
-    path = trained_path(config)
-    implied = _keys_of_weights(path, config) | dict(also_implied or {})
+    source = trained_source(config)
+    implied = _keys_of_weights(source, config) | dict(also_implied or {})
+    if "add_bos" not in implied:
+        implied |= _bos_of_named_tokenizer(config)
     of_phase = {}
-    if run := RunFolder.holding(path):
-        saved = run.keys_at(path)
+    if saved := source.keys:
         implied |= of_sections(saved, "precision") | {"max_target_length": saved["max_target_length"]}
-        if config.phases.phases:  # These are the keys that the run began with, and its phases have moved on from them.
-            chosen_now = set() if "phases" in request.overrides else request.overrides.keys()
-            first = run.saved_keys()
-            varying = (VARYING_KEYS & saved.keys() & first.keys()) - chosen_now
-            of_phase = {key: saved[key] for key in varying if saved[key] != first[key]}
+    if source.run and config.phases.phases:  # These are the keys that the run began with, and its phases have moved on.
+        chosen_now = set() if "phases" in request.overrides else request.overrides.keys()
+        first = source.run.saved_keys()
+        varying = (VARYING_KEYS & saved.keys() & first.keys()) - chosen_now
+        of_phase = {key: saved[key] for key in varying if saved[key] != first[key]}
     config = pyconfig.load(request, implied)
-    if run and saved.get("use_sft") and 0 < saved["vocab_size"] - config.model.vocab_size <= len(DEFAULT_TOKENS):
+    if saved.get("use_sft") and 0 < saved["vocab_size"] - config.model.vocab_size <= len(DEFAULT_TOKENS):
         of_phase["vocab_size"] = saved["vocab_size"]  # The keys of its training do not count the template's tokens.
-    return with_vocabulary(config.replace(**of_phase, load_parameters_path=path, load_full_state_path=""))
+    return with_vocabulary(config.replace(**of_phase, load_parameters_path=source.path, load_full_state_path=""))
 
 
-def trained_path(config: Config) -> str:
-    """Returns where the weights lie that a command is to open."""
-    return _weights_path(config) or str(RunFolder.named(config.run).path)
+def with_weights_named(request: Request) -> Request:
+    """Returns a request whose `load_parameters_path` and adapter are those of the model that the user means.
+
+    A config file that has trained a run still names the weights that it started from. With it, the run is meant.
+    """
+    hub.forget()
+    config = pyconfig.load(request)
+    naming = {"load_parameters_path": "", "load_full_state_path": "", "hf_lora_adapter_path": ""}
+    path = _weights_path(config) or config.lora.hf_lora_adapter_path
+    if path and not naming.keys() & request.overrides.keys():
+        stored = _stored_keys(config)
+        if path in (stored.get(key) for key in naming):
+            of_first_weights = {"use_ema": False} if stored.get("use_ema") else {}
+            return dataclasses.replace(request, overrides={**naming, **of_first_weights, **request.overrides})
+    if config.checkpoint.load_parameters_path or not config.run.run_name:
+        return adapters.with_base_named(request)
+    return request
+
+
+def trained_source(config: Config) -> ModelSource:
+    """Returns the weights that a command is to open."""
+    path = _weights_path(config) or str(RunFolder.named(config.run).path)
+    return ModelSource.at(path, config.data.hf_access_token)
 
 
 def config_for_teacher(config: Config, path: str) -> Config:
     """Returns the run's keys with the architecture of other weights, which then share its mesh and precision."""
     architecture = {key: defaults()[key] for key in config.flat(*ARCHITECTURE)}
-    found = _keys_of_weights(path, config, with_text=False)
+    found = _keys_of_weights(ModelSource.at(path, config.data.hf_access_token), config, with_text=False)
     if not found:
         raise Refusal(f"The teacher {path} is neither a run, a run's checkpoint nor a Hugging Face model. Check it.")
     shape = {key: value for key, value in found.items() if key in architecture or key in config.plugin_keys}
@@ -104,10 +136,22 @@ def _weights_path(config: Config) -> str:
     return config.checkpoint.load_parameters_path or config.checkpoint.load_full_state_path
 
 
-def _keys_for_tuning(path: str, config: Config, first_start: dict[str, Any]) -> dict[str, Any]:
+def _stored_keys(config: Config) -> dict[str, Any]:
+    """Returns the keys of the run `run_name` if it has trained and saved, and else nothing."""
+    if not config.run.run_name:
+        return {}
+    run = RunFolder.named(config.run)
+    if not trees.has_steps(run.checkpoints) or not run.config.exists():
+        return {}
+    return {} if "parameters_of" in run.metadata_at(str(run.path)) else run.saved_keys()
+
+
+def _keys_for_tuning(source: ModelSource, config: Config, first_start: dict[str, Any]) -> dict[str, Any]:
     """Returns the keys that weights imply for training. On a resume, `first_start` stands in if they are gone."""
+    if first_start and (source.lone_checkpoint or config.lora.hf_lora_adapter_path):
+        return first_start  # Earlier releases took less from these than a new run would.
     try:
-        implied = _keys_of_weights(path, config)
+        implied = _keys_of_weights(source, config)
     except Refusal:
         if not first_start:
             raise
@@ -116,28 +160,44 @@ def _keys_for_tuning(path: str, config: Config, first_start: dict[str, Any]) -> 
         return first_start
     if first_start:
         # Version 0.1.0 settled the first two otherwise for some folders. A run may since have entered another phase.
-        kept = {"add_bos", "vocab_size", *(ROPE_KEYS if RunFolder.holding(path) else ())}
+        kept = {"add_bos", "vocab_size", *(ROPE_KEYS if source.run else ())}
         return implied | {key: first_start[key] for key in kept & implied.keys() & first_start.keys()}
-    return implied | _room_for_own_tokenizer(path, implied, config)
+    return implied | _room_for_own_tokenizer(source, implied, config)
 
 
-def _keys_of_transformers(path: str, config: Config, has_begun: bool) -> dict[str, Any]:
-    """Returns the keys with which SFT and LoRA update a Hugging Face model as `transformers` does.
+def _keys_of_transformers(source: ModelSource, config: Config) -> dict[str, Any]:
+    """Returns the keys with which a new run updates weights from Hugging Face as `transformers` would."""
+    inherited = {key: source.keys[key] for key in _UNIT_KEYS if key in source.keys}
+    if config.checkpoint.load_full_state_path:  # The optimizer's state is in that run's units.
+        return inherited
+    fields = origin.of_weights(config, None).config
+    if not fields:
+        return inherited
+    implied = hf_config.training_keys(fields)
+    if "keys" in source.metadata:  # A run has trained them since, and its choices for the experts stand.
+        implied = inherited if inherited["hf_weight_units"] else {key: implied[key] for key in _UNIT_KEYS}
+    if "hf_weight_units" in config.given and not config.optimizer.hf_weight_units:
+        del implied["padding_idx"]
+    return implied
 
-    Other runs update its weights as they are stored, as MaxText and version 0.1.0 do.
-    """
-    if earlier := RunFolder.named(config.run) if has_begun else RunFolder.holding(path):
-        saved = earlier.saved_keys()
-        return {key: saved[key] for key in ("hf_weight_units", "padding_idx") if key in saved}
-    source = hf_files.find(path, config.data.hf_access_token)
-    is_tuning = config.chat.use_sft or config.lora.enable_lora
-    is_wanted = config.optimizer.hf_weight_units if "hf_weight_units" in config.given else is_tuning
-    if source is None or not is_wanted:
+
+def _with_steady_routing(config: Config) -> Config:
+    """The routing bias moves at its own rate, whatever the learning rate. That would undo a model that is tuned."""
+    is_tuning = config.chat.use_sft or config.preference.use_dpo or config.lora.enable_lora
+    has_bias = config.experts.routed_bias and config.model.decoder_block != "gpt_oss"
+    if is_tuning and has_bias and "routed_bias_update_rate" not in config.given:
+        return config.replace(routed_bias_update_rate=0.0)
+    return config
+
+
+def _bos_of_named_tokenizer(config: Config) -> dict[str, Any]:
+    """A tokenizer that says that it has no BOS, or adds none, gets none unless the user asks."""
+    keys = config.tokenizer
+    if not keys.tokenizer_path or keys.superset_tokenizers or keys.tokenizer_type == "bytes":
         return {}
-    padding: Any = source.config.get("pad_token_id")
-    has_padding = isinstance(padding, int) and source.config["model_type"] not in _WITHOUT_PADDING_IDX
-    size = hf_config.read(source.config).keys["vocab_size"]
-    return {"hf_weight_units": True, "padding_idx": padding % size if has_padding else -1}
+    if "add_bos" in config.given:
+        return {}
+    return {"add_bos": False} if tokenizer.declines_bos(keys.tokenizer_path, config.data.hf_access_token) else {}
 
 
 def _keys_of_optimizer_state(config: Config) -> dict[str, Any]:
@@ -153,15 +213,18 @@ def _keys_of_optimizer_state(config: Config) -> dict[str, Any]:
     return {}
 
 
-def _keys_of_adapter(config: Config, first_start: dict[str, Any]) -> dict[str, Any]:
+def _keys_of_adapter(source: ModelSource, config: Config, stored: dict[str, Any]) -> dict[str, Any]:
     """Returns the keys that a PEFT adapter implies. A run that has begun no longer needs its files."""
-    if first_start and config.lora.hf_lora_adapter_path and config.lora.enable_lora:
-        saved = RunFolder.named(config.run).saved_keys()
-        return {key: saved[key] for key in ("lora_rank", "lora_alpha") if key in saved}
+    if not config.lora.enable_lora:
+        return {}
+    if stored:
+        return {key: stored[key] for key in _ADAPTER_KEYS if key in stored}
+    if source.keys.get("enable_lora") and source.keys["hf_lora_adapter_path"]:
+        return {key: source.keys[key] for key in _ADAPTER_KEYS}
     return adapters.implied_by_adapter(config)
 
 
-def _room_for_own_tokenizer(path: str, implied: dict[str, Any], config: Config) -> dict[str, Any]:
+def _room_for_own_tokenizer(source: ModelSource, implied: dict[str, Any], config: Config) -> dict[str, Any]:
     """Returns a larger `vocab_size` if tokens were added to the weights' own tokenizer, but not to the weights."""
     if tokenizer.is_named(config.tokenizer) or config.data.dataset_type == "synthetic":
         return {}
@@ -169,25 +232,37 @@ def _room_for_own_tokenizer(path: str, implied: dict[str, Any], config: Config) 
         keys = config.tokenizer.model_copy(update={"tokenizer_path": location})
         own: Tokenizer | None = tokenizer.load(keys, config.data.hf_access_token)
     else:
-        run = RunFolder.holding(path)
-        own = tokenizer.load_saved(run.tokenizer) if run else None
+        own = source.kept_tokenizer()
     return {"vocab_size": max(own.vocab_size, implied["vocab_size"])} if own else {}
 
 
-def _keys_of_weights(path: str, config: Config, with_text: bool = True) -> dict[str, Any]:
+def _keys_of_weights(source: ModelSource, config: Config, with_text: bool = True) -> dict[str, Any]:
     """Returns the shape that the weights were saved with, and how their text was prepared, if that is known."""
-    if source := hf_files.find(path, config.data.hf_access_token):
-        text = _text_keys(source, config) if with_text else {}
-        return hf_config.read(source.config).keys | text
-    run = RunFolder.holding(path)
-    if run is None:
-        return {}
-    saved = run.keys_at(path)
-    _check_mixers_are_loaded(path, saved, config)
-    plugin_keys = {key: saved[key] for key in config.plugin_keys if key in saved}  # A mixer's shape may lie in them.
-    # The tokenizer itself is read from the run, since its first file may be gone.
-    located = {"tokenizer_path": "", "tokenizer_type": "auto", "model_name": saved["model_name"]}
-    return of_sections(saved, *ARCHITECTURE, "tokenizer") | plugin_keys | located
+    if source.hf:
+        keys = hf_config.read(source.hf.config).keys
+    elif source.keys:
+        keys = _keys_of_checkpoint(source, config)
+    else:
+        keys = {}
+    if not with_text:
+        return keys
+    adapter = adapters.named_in(config)
+    is_named = tokenizer.is_named(config.tokenizer)
+    if adapter and not is_named and locate.has_tokenizer(adapter.location, config.data.hf_access_token):
+        # An exported tokenizer has the rules for text built in.
+        usual = {key: defaults()[key] for key in ("lowercase", "special_markers", "superset_tokenizers")}
+        return keys | usual | {"tokenizer_type": "auto"} | _text_keys(adapter, config)
+    return keys | _text_keys(source.hf, config) if source.hf else keys
+
+
+def _keys_of_checkpoint(source: ModelSource, config: Config) -> dict[str, Any]:
+    saved = source.keys
+    _check_mixers_are_loaded(source.path, saved, config)
+    keys = of_sections(saved, *ARCHITECTURE, "tokenizer") | {"model_name": saved["model_name"]}
+    keys |= {key: saved[key] for key in config.plugin_keys if key in saved}  # A mixer's shape may lie in them.
+    if source.run or source.has_kept_tokenizer or tokenizer.is_named(config.tokenizer):
+        keys |= {"tokenizer_path": "", "tokenizer_type": "auto"}  # The kept copy is read; the first may be gone.
+    return keys
 
 
 def _text_keys(source: hf_files.Source, config: Config) -> dict[str, Any]:
@@ -214,14 +289,11 @@ def _check_mixers_are_loaded(path: str, saved: dict[str, Any], config: Config) -
         )
 
 
-def _keys_from_first_start(path: str, config: Config) -> dict[str, Any]:
+def _keys_from_first_start(path: str, config: Config, saved: dict[str, Any]) -> dict[str, Any]:
     """Returns the run's own saved shape, so that it still resumes once the weights that it started from are gone."""
-    if not config.run.run_name:
+    if path not in saved.values():
         return {}
     run = RunFolder.named(config.run)
-    if not trees.has_steps(run.checkpoints) or not run.config.exists() or path not in run.saved_keys().values():
-        return {}
-    saved = run.saved_keys()
     keys = of_sections(saved, *ARCHITECTURE, "tokenizer") | {"max_target_length": saved["max_target_length"]}
     came_with_weights = not tokenizer.is_named(config.tokenizer) and not keys["superset_tokenizers"]
     if came_with_weights and keys["tokenizer_type"] != "bytes" and run.tokenizer.exists():

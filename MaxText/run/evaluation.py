@@ -14,6 +14,7 @@ from MaxText.evaluation.scoring import BatchSize, Scorer
 from MaxText.evaluation.sets import DocumentSet
 from MaxText.evaluation.tasks import Tasks
 from MaxText.inference.cache import CacheFormat
+from MaxText.inference.chat import Chat
 from MaxText.inference.sampling import Sampler
 from MaxText.inference.text import StopTokens, encode_prompt
 from MaxText.model.lora import Adapters
@@ -25,6 +26,7 @@ from MaxText.run.inputs.eval_sets import read_set, set_corpora
 from MaxText.run.inputs.tokenizer import find_tokenizer
 from MaxText.run.job import Job
 from MaxText.telemetry.results import Results, Sample
+from MaxText.tokenizer.chat.conversation import Conversation
 from MaxText.tokenizer.prepared import PreparedTokenizer
 
 _SAMPLE_TOKENS = 64
@@ -67,10 +69,15 @@ class Material:
             sets.append(DocumentSet(name, documents, tokenizer))
         if tokenizer is None:
             return cls(sets)
-        tasks = Tasks(keys, tokenizer, config.tokenizer.add_bos) if keys.eval_tasks else None
-        prompts = [_prompt(config, tokenizer, text) for text in keys.eval_prompts]
         stop_ids = [*stop_ids, *([] if tokenizer.eos_id is None else [tokenizer.eos_id])]
-        return cls(sets, tasks, prompts, tokenizer, StopTokens.of(tokenizer, stop_ids))
+        is_chat = config.chat.use_chat_template and bool(keys.eval_tasks or keys.eval_prompts)
+        chat = Chat.for_tokenizer(tokenizer, stop_ids) if is_chat else None
+        system = config.decode.system_prompt
+        if system and not is_chat and (keys.eval_tasks or keys.eval_prompts):
+            raise Refusal("system_prompt is for a conversation. Add use_chat_template=true, or leave it out.")
+        tasks = Tasks(keys, tokenizer, config.tokenizer.add_bos, chat, system) if keys.eval_tasks else None
+        prompts = [_prompt(config, tokenizer, chat, text) for text in keys.eval_prompts]
+        return cls(sets, tasks, prompts, tokenizer, chat.stop_tokens if chat else StopTokens.of(tokenizer, stop_ids))
 
 
 @dataclasses.dataclass
@@ -132,8 +139,15 @@ class Evaluator:
         return Writer(model, self.material.tokenizer, self.material.stop_tokens, cache_format, slots)
 
 
-def _prompt(config: Config, tokenizer: PreparedTokenizer, text: str) -> Prompt:
-    tokens = encode_prompt(tokenizer, text, config.tokenizer.add_bos)
+def _prompt(config: Config, tokenizer: PreparedTokenizer, chat: Chat | None, text: str) -> Prompt:
+    if chat:
+        system = [{"role": "system", "content": config.decode.system_prompt}] if config.decode.system_prompt else []
+        try:
+            tokens = chat.prompt(Conversation([*system, {"role": "user", "content": text}]))
+        except Refusal as refusal:
+            raise Refusal(f"{text!r:.60} of eval_prompts{refusal}") from None
+    else:
+        tokens = encode_prompt(tokenizer, text, config.tokenizer.add_bos)
     length = config.batch.max_target_length
     wanted = config.decode.max_new_tokens
     new_tokens = min(_SAMPLE_TOKENS, length + 1 - len(tokens)) if wanted == -1 else wanted
@@ -143,4 +157,4 @@ def _prompt(config: Config, tokenizer: PreparedTokenizer, text: str) -> Prompt:
             f"max_target_length={length}. Shorten it, or lower max_new_tokens."
         )
     sampler = Sampler.from_keys(config.decode, tokenizer.vocab_size)
-    return Prompt(tokens, new_tokens, sampler, config.decode.decode_stop_strings)
+    return Prompt(tokens, new_tokens, sampler, [*config.decode.decode_stop_strings, *(chat.stops if chat else ())])

@@ -1,29 +1,34 @@
 """What weights bring besides their keys: the context length, and the configs of the model that they came from."""
 
-import dataclasses
 import json
 from typing import Any
 
 from MaxText import console, storage, tokenizer
 from MaxText.checkpoint import integrity, trees
+from MaxText.checkpoint.records import Record
 from MaxText.convert import hf_carry, hf_config, hf_files
 from MaxText.errors import Refusal
+from MaxText.inference.chat import answer_end_ids, ids_within_answers
 from MaxText.pyconfig import Config
+from MaxText.run import adapters
 from MaxText.run.folder import RunFolder
+from MaxText.run.source import ModelSource
 from MaxText.tokenizer import Tokenizer
 from MaxText.tokenizer.chat.encoder import ChatEncoder
+from MaxText.tokenizer.prepared import PreparedTokenizer
 
-_FORMAT = 1
 _EOS = "eos_token_id"
 _IDENTIFYING = ("decoder_block", "base_emb_dim", "base_num_decoder_layers")  # Keys that tuning cannot change.
 
 
-@dataclasses.dataclass(frozen=True)
-class Origin:
+class Origin(Record):
     """The facts that pass from a Hugging Face model to a run, from run to run, and at last into an export."""
 
+    FILE = "origin.json"
+    IF_REMOVED = "it is read from the weights that the run started from"
+
     context_length: int = 0  # The longest sequence that the weights are known to handle. 0: unknown.
-    config: dict[str, Any] = dataclasses.field(default_factory=dict)  # config.json. Empty for our own models.
+    config: dict[str, Any] = {}  # config.json. Empty for our own models.
     generation_config: dict[str, Any] | None = None  # generation_config.json, if there was one.
     missing: str = ""  # The weights that a run of version 0.1.0 started from, if they are gone.
 
@@ -41,70 +46,89 @@ class Origin:
         stop_ids = _as_list(self.generation.get(_EOS))
         if not self.config or token_id is None or token_id in stop_ids:
             return self
-        generation = self.generation | {_EOS: [*stop_ids, token_id] if stop_ids else token_id}
-        if self.generation_config is None:
-            return dataclasses.replace(self, config=generation)
-        return dataclasses.replace(self, generation_config=generation)
+        return self.with_stop_ids([*stop_ids, token_id] if stop_ids else token_id)
+
+    def with_stop_ids(self, ids: int | list[int]) -> "Origin":
+        field = "config" if self.generation_config is None else "generation_config"
+        return self.model_copy(update={field: self.generation | {_EOS: ids}})
 
 
-def of_weights(config: Config, encoder: Tokenizer | None) -> Origin:
+def of_weights(config: Config, encoder: PreparedTokenizer | None) -> Origin:
     """Returns the origin of the weights that the keys name, with token ids that hold for `encoder`."""
-    path = config.checkpoint.load_parameters_path or config.checkpoint.load_full_state_path
-    origin = _at(path, config) if path else Origin()
-    is_own_tokenizer = config.tokenizer.tokenizer_path in (path, f"hf://{path}")
-    if encoder is None or not origin.config or is_own_tokenizer or not tokenizer.is_named(config.tokenizer):
+    source = ModelSource.of(config)
+    origin = _at(source, config)
+    adapter = adapters.named_in(config)
+    if adapter and origin.config and (generation_config := adapter.generation_config()):
+        origin = origin.model_copy(update={"generation_config": generation_config})
+    if encoder is None or not origin.config:
         return origin
-    return _for_other_tokenizer(origin, _tokenizer_at(path, config), encoder)
+    is_own_tokenizer = config.tokenizer.tokenizer_path in (source.path, f"hf://{source.path}")
+    if not is_own_tokenizer and tokenizer.is_named(config.tokenizer):
+        origin = _for_other_tokenizer(origin, _tokenizer_at(source.path, config), encoder)
+    return origin if source.hf else _not_stopping_within_answers(origin, encoder)
 
 
-def keep_with_training(folder: RunFolder, config: Config, encoder: Tokenizer | None, chat: ChatEncoder | None) -> None:
+def _not_stopping_within_answers(origin: Origin, encoder: PreparedTokenizer) -> Origin:
+    """Runs of an earlier release took the token after a model's reasoning for a stop token, and stored it."""
+    stop_ids = origin.stop_ids(encoder)
+    if len(stop_ids) < 2:
+        return origin
+    within = ids_within_answers(encoder)
+    kept = [token for token in stop_ids if token not in within]
+    return origin.with_stop_ids(kept) if kept and kept != stop_ids else origin
+
+
+def context_length(config: Config) -> int:
+    """Returns `max_target_length` if the user has set it, and else the longest sequence that the weights handle."""
+    length = config.batch.max_target_length
+    return length if "max_target_length" in config.chosen else of_weights(config, None).context_length or length
+
+
+def keep_with_training(
+    folder: RunFolder, config: Config, encoder: PreparedTokenizer | None, chat: ChatEncoder | None
+) -> None:
     """Writes a run's origin, as training changes it. Once there is a checkpoint, its first weights are not needed."""
     has_checkpoint = trees.has_steps(folder.checkpoints)
     origin = _of_run(folder, config) if has_checkpoint and folder.config.exists() else of_weights(config, encoder)
     ends = [encoder.eos_id] if encoder and config.tokenizer.add_eos else []
     if chat:
-        ends = [*chat.end_ids]
+        ends = answer_end_ids(chat)
     trained = _trained(origin, config.batch.max_target_length, None)
     for token in ends:
         if (stopping := trained.stopping_at(token)) != trained:
             what = "turns" if chat else "documents"
             console.say(f"note: {what} end with token {token}, so the model's generation config now stops there too.")
             trained = stopping
-    save(trained, folder)
-
-
-def save(origin: Origin, folder: RunFolder) -> None:
-    storage.write(folder.origin, json.dumps({"format": _FORMAT} | dataclasses.asdict(origin), indent=1).encode())
+    trained.write(folder.path)
 
 
 def _trained(origin: Origin, length: int, eos_id: int | None) -> Origin:
-    return dataclasses.replace(origin.stopping_at(eos_id), context_length=max(origin.context_length, length))
+    return origin.stopping_at(eos_id).model_copy(update={"context_length": max(origin.context_length, length)})
 
 
-def _at(path: str, config: Config) -> Origin:
-    if source := hf_files.find(path, config.data.hf_access_token):
-        return _of_source(source)
-    run = RunFolder.holding(path)
-    if run is None:
+def _at(source: ModelSource, config: Config) -> Origin:
+    if source.hf:
+        return _of_source(source.hf)
+    if source.run:
+        origin = _of_run(source.run, config)
+    elif source.lone_checkpoint and source.keys:
+        origin = Origin.read(source.lone_checkpoint) or Origin(context_length=source.keys["max_target_length"])
+    else:
         return Origin()
     # The file knows the length of the first phase alone.
-    return _trained(_of_run(run, config), run.metadata_at(path).get("longest_length", 0), eos_id=None)
+    return _trained(origin, source.metadata.get("longest_length", 0), eos_id=None)
 
 
 def _of_source(source: hf_files.Source) -> Origin:
-    return Origin(hf_carry.context_length(source.config), source.config, source.generation_config())
+    return Origin(
+        context_length=hf_carry.context_length(source.config),
+        config=source.config,
+        generation_config=source.generation_config(),
+    )
 
 
 def _of_run(run: RunFolder, config: Config) -> Origin:
-    if not run.origin.exists():
-        return _of_released_run(run, config)
-    try:
-        content = json.loads(storage.read(run.origin))
-    except ValueError as error:
-        raise Refusal(f"{run.origin} is damaged: {error}. Restore it, or remove it to go on without.") from None
-    if (version := content.pop("format")) > _FORMAT:
-        raise Refusal(f"{run.origin} has format {version}, which a newer maxloom wrote. Upgrade maxloom.")
-    return Origin(**content)
+    return Origin.read(run.path) or _of_released_run(run, config)
 
 
 def _of_released_run(run: RunFolder, config: Config) -> Origin:
@@ -143,11 +167,10 @@ def _still_at(path: str, run: RunFolder, config: Config) -> Origin | None:
 def _tokenizer_at(path: str, config: Config) -> Tokenizer | None:
     """Returns the tokenizer that came with weights, if there is one that we can read."""
     token = config.data.hf_access_token
-    source = hf_files.find(path, token)
-    if source is None:
-        run = RunFolder.holding(path)
-        return tokenizer.load_saved(run.tokenizer) if run else None
-    own = {"tokenizer_path": source.location, "tokenizer_type": "auto", "superset_tokenizers": ()}
+    source = ModelSource.at(path, token)
+    if source.hf is None:
+        return source.kept_tokenizer()
+    own = {"tokenizer_path": source.hf.location, "tokenizer_type": "auto", "superset_tokenizers": ()}
     try:
         return tokenizer.load(config.tokenizer.model_copy(update=own), token)
     except Refusal:  # That may be why the user named another.
@@ -172,7 +195,7 @@ def _for_other_tokenizer(origin: Origin, before: Tokenizer | None, now: Tokenize
         return fields
 
     generation_config = origin.generation_config and refitted(origin.generation_config)
-    origin = dataclasses.replace(origin, config=refitted(origin.config), generation_config=generation_config)
+    origin = origin.model_copy(update={"config": refitted(origin.config), "generation_config": generation_config})
     has_new_eos = now.eos_id is not None and texts_now.get(now.eos_id) != texts_before.get(before.eos_id)
     return origin.stopping_at(now.eos_id) if has_new_eos else origin
 

@@ -9,26 +9,26 @@ from MaxText.errors import Refusal
 from MaxText.model.lora import is_adapter
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
-from MaxText.pyconfig import Config, Trait, keys_with
-from MaxText.pyconfig.config import SECTIONS
+from MaxText.pyconfig import Config
 from MaxText.run import adapters, origin
-from MaxText.run.folder import RunFolder
+from MaxText.run.source import ModelSource, despite_pruning
 
 
 def load_params(config: Config, path: str, model: Transformer, use_ema: bool = False) -> Tree:
     """Reads the weights of a run, a checkpoint or a Hugging Face model onto the devices."""
-    source = hf_files.find(path, config.data.hf_access_token)
-    if source and use_ema:
-        raise Refusal(f"use_ema=true, but {path} is a Hugging Face model, which holds no average. Leave it out.")
-    if not source:
-        check_keys_were_its_own(path)
+    source = ModelSource.at(path, config.data.hf_access_token)
+    if source.hf:
+        _check_is_plain_model(source.hf, config, use_ema)
     size = model.spec.vocab_size
-    stored_size = min(_stored_vocab_size(source, path) or size, size)
+    stored_size = min(_stored_vocab_size(source) or size, size)
     stored = model
     if stored_size < size:
         spec = dataclasses.replace(model.spec, vocab_size=stored_size)
         stored = Transformer(spec, model.execution, model.adapters, model.dtypes)
-    params = hf_weights.load_params(source, stored) if source else orbax_weights.load_params(path, stored, use_ema)
+    if source.hf:
+        params = hf_weights.load_params(source.hf, stored)
+    else:
+        params = despite_pruning(path, lambda: orbax_weights.load_params(path, stored, use_ema))
     console.say(f"weights: {'their moving average, ' if use_ema else ''}loaded from {path}")
     if stored_size < size:
         console.say(f"note: the vocabulary grows from {stored_size} to {size}. New tokens start at the others' mean.")
@@ -51,8 +51,6 @@ def initial_params(config: Config, model: Transformer) -> Tree:
         if any(map(is_adapter, trees.flat(params))):
             raise Refusal(f"{path} has adapters of its own. Leave hf_lora_adapter_path out, or export it first.")
         params = adapters.with_peft_adapter(config, model, params, _as_transformers_has_it(config, model))
-    elif (source := hf_files.find(path, config.data.hf_access_token)) and source.adapter_config():
-        console.warn_once(f"{path} also holds a PEFT adapter, which is not applied. Add hf_lora_adapter_path={path}.")
     leaves = trees.flat(params)
     if lacking := [name for name in trees.flat(model.weights) if name not in leaves]:
         leaves |= trees.flat(model.init(seed, only=lacking))
@@ -65,22 +63,18 @@ def _as_transformers_has_it(config: Config, model: Transformer) -> hf_config.HfC
     return hf_config.read(hf_carry.write(config.flat(), model.spec, source.config, length))
 
 
-def check_keys_were_its_own(path: str) -> None:
-    """A run's keys are read from its newest checkpoint. If that is damaged, one with other keys may take its place."""
-    run = RunFolder.holding(path)
-    if run is None:
-        return
-    items = trees.find_items(path)
-    assumed = run.keys_at(path)
-    own = run.keys_at(str(items))
-    deciding = {key for name in ("model", "positions", "experts") for key in SECTIONS[name].model_fields}
-    if differing := sorted(key for key in deciding & keys_with(Trait.GUARDED) if assumed.get(key) != own.get(key)):
-        raise Refusal(f"The last sound checkpoint of {path} has another {differing[0]}. Name it: {items.parent}")
+def _check_is_plain_model(source: hf_files.Source, config: Config, use_ema: bool) -> None:
+    if use_ema:
+        raise Refusal(f"use_ema=true, but {source.location} is a Hugging Face model, with no average. Leave it out.")
+    adapter = adapters.named_in(config)
+    is_applied = adapter is not None and adapter.location == source.location
+    if not is_applied and source.adapter_config() is not None:
+        raise Refusal(
+            f"{source.location} holds an adapter as well as weights, and here only weights can be used. "
+            "Export it to merge the two, or move the adapter's files away."
+        )
 
 
-def _stored_vocab_size(source: hf_files.Source | None, path: str) -> int | None:
-    """Returns the size of the weights' vocabulary. None for a checkpoint without a run, whose padding is unknown."""
-    if source:
-        return hf_config.read(source.config).keys["vocab_size"]
-    run = RunFolder.holding(path)
-    return run.keys_at(path)["vocab_size"] if run else None
+def _stored_vocab_size(source: ModelSource) -> int | None:
+    """Returns the size of the weights' vocabulary. None for another program's checkpoint, whose padding is unknown."""
+    return hf_config.read(source.hf.config).keys["vocab_size"] if source.hf else source.keys.get("vocab_size")

@@ -31,7 +31,7 @@ def work_for(request: ChatRequest, model: ServedModel, emit: Emit) -> Work:
 
 
 class ChatChoice(Choice):
-    """The assistant's next turn. One that may call tools is sent whole, since only its end shows what it is."""
+    """The assistant's next turn. One that may call tools or reason is sent whole, since only its end shows that."""
 
     def __init__(
         self, index: int, ids: list[int], new_tokens: int, request: ChatRequest, model: ServedModel, emit: Emit
@@ -42,7 +42,8 @@ class ChatChoice(Choice):
         self._model = model
         self._emit = emit
         self._may_call = bool(request.tools) and request.tool_choice == "auto"
-        self._is_piecewise = request.stream and not self._may_call
+        self._chat = model.chat
+        self._is_piecewise = request.stream and not self._may_call and not model.chat.answer_header
         self._has_emitted = False
         self._tokens_reported = 0
         self._stop_tokens = model.chat.stop_tokens
@@ -52,12 +53,14 @@ class ChatChoice(Choice):
         self.generation.wants_logprobs = request.logprobs
 
     def finish(self) -> None:
-        text = self._stream.close()
+        reasoning, text = self._chat.parts(self._stream.close())
         reason = self.generation.finish_reason
         message: Message = {"content": text}
         if self._may_call:
             message = self._with_calls(text)
             reason = "tool_calls" if "tool_calls" in message and reason == "stop" else reason
+        if reasoning:
+            message["reasoning_content"] = reasoning
         if not self._request.stream:
             self._send("message", {"role": ASSISTANT, "refusal": None} | message, reason)
             return

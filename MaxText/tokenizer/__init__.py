@@ -17,7 +17,7 @@ from MaxText.tokenizer.superset import SupersetTokenizer
 from MaxText.tokenizer.tik_token import TiktokenTokenizer
 from MaxText.tokenizer.utf8 import ByteTokenizer
 
-__all__ = ["Tokenizer", "digest", "is_named", "load", "load_saved", "save", "starts_text_with_bos"]
+__all__ = ["Tokenizer", "declines_bos", "digest", "is_named", "load", "load_saved", "save", "starts_text_with_bos"]
 
 UNMAPPED = "unmapped:"  # Before a superset's member whose ids pass through as they are.
 _FORMAT = 1
@@ -70,11 +70,24 @@ def starts_text_with_bos(location: str, token: str = "") -> bool | None:
     return bool(before)
 
 
+def declines_bos(location: str, token: str = "") -> bool:
+    """Returns whether a Hugging Face tokenizer adds no BOS, and its settings say so outright."""
+    try:
+        if location == "bytes" or _is_saved(location):
+            return False
+        with _refusing_bad_files(location):
+            folder = locate.with_side_files(locate.find(location, "auto", token), token)
+            return folder is not None and folder.declines_bos
+    except Refusal:  # Some commands need no tokenizer. The others refuse it when they load it.
+        return False
+
+
 def save(tokenizer: Tokenizer, folder: epath.Path) -> None:
     """Writes a tokenizer's files, and then their manifest."""
     files = tokenizer.files()
-    manifest = json.dumps({"format": _FORMAT, "kind": tokenizer.kind, "files": list(files)}).encode()
-    for name, content in (files | {_MANIFEST: manifest}).items():
+    checksums = {name: xxhash.xxh3_64_hexdigest(content) for name, content in files.items()}
+    manifest = {"format": _FORMAT, "kind": tokenizer.kind, "files": list(files), "xxh3_64": checksums}
+    for name, content in (files | {_MANIFEST: json.dumps(manifest).encode()}).items():
         storage.write(folder / name, content)
 
 
@@ -82,10 +95,29 @@ def load_saved(folder: epath.Path) -> Tokenizer | None:
     """Returns the tokenizer that `save` wrote into a folder, if it did."""
     if not (folder / _MANIFEST).exists():
         return None
-    manifest = json.loads((folder / _MANIFEST).read_text())
-    if manifest["format"] > _FORMAT:
-        raise Refusal(f"{folder} has format {manifest['format']}, which a newer maxloom wrote. Upgrade maxloom.")
-    return _build(manifest["kind"], locate.read(str(folder), manifest["files"]), str(folder))
+    advice = "Restore it from the tokenizer folder of a checkpoint, or from a backup."
+    try:
+        manifest = json.loads(storage.read(folder / _MANIFEST))
+        if manifest["format"] > _FORMAT:
+            raise Refusal(f"{folder} has format {manifest['format']}, which a newer maxloom wrote. Upgrade maxloom.")
+        kind = manifest["kind"]
+        checksums = {name: manifest["xxh3_64"][name] if "xxh3_64" in manifest else None for name in manifest["files"]}
+    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
+        raise Refusal(f"{folder / _MANIFEST} is damaged. {advice}") from None
+    files = locate.read(str(folder), list(checksums))
+    for name, checksum in checksums.items():
+        if not _is_intact(name, files.get(name), checksum):
+            raise Refusal(f"{folder / name} is missing, or has changed since it was saved. {advice}")
+    return _build(kind, files, str(folder))
+
+
+def _is_intact(name: str, content: bytes | None, checksum: str | None) -> bool:
+    """Earlier releases wrote no checksums. Of their files, only a marker may be empty."""
+    if content is None:
+        return False
+    if checksum is None:
+        return bool(content) or name.endswith(hugging_face.SPECIALS_ARE_TEXT)
+    return xxhash.xxh3_64_hexdigest(content) == checksum
 
 
 def digest(tokenizer: Tokenizer) -> str:

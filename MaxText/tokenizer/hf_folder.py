@@ -53,6 +53,12 @@ class Folder:
         is_usual = sentence_piece.FILE in self._files and not self.has_json
         return bool(self.settings.get("add_bos_token", is_usual) and self.settings.get("bos_token"))
 
+    @property
+    def declines_bos(self) -> bool:
+        """Whether no BOS is added, and the settings say that there is none, or that none is to be added."""
+        is_stated = self.settings.get("bos_token", "") is None or self.settings.get("add_bos_token") is False
+        return is_stated and not self.tokens_around_text()[0]
+
     def tokens_around_text(self) -> tuple[int, int]:
         """Returns how many special tokens `transformers` puts before a text, and how many after it."""
         if not self.has_json:

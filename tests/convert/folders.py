@@ -95,9 +95,10 @@ def load(source, **keys):
     return kit.load(source, **{"dtype": "float32"} | keys)
 
 
-def run(command, exit_code=0, devices=1, **keys):
+def run(command, exit_code=0, devices=1, config="base.yml", **keys):
+    arguments = kit.arguments({"jax_cache_dir": kit.JAX_CACHE} | keys)
     with kit.on_devices(devices):
-        assert cli.main([command, *kit.arguments({"jax_cache_dir": kit.JAX_CACHE} | keys)]) == exit_code
+        assert cli.main([command, str(config), *arguments]) == exit_code
 
 
 def export(source, target, **keys):

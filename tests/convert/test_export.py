@@ -130,6 +130,8 @@ def test_a_run_without_an_origin_takes_it_from_the_weights_that_it_names(tmp_pat
     folders.run("generate_param_only_checkpoint", load_parameters_path=source, **named(tmp_path, "run"))
     (tmp_path / "run" / "origin.json").unlink()
     shutil.rmtree(tmp_path / "run" / "tokenizer" / "for_export")
+    manifest = {"format": 1, "kind": "huggingface", "files": ["tokenizer.json", "tokenizer_config.json"]}
+    folders.write_files(tmp_path / "run" / "tokenizer", {"manifest.json": manifest})
     assert_is_chat_model(folders.export(tmp_path / "run", tmp_path / "out"))
 
 

@@ -58,5 +58,5 @@ def test_the_moving_average_is_exported_with_the_frozen_weights(evaluated, tmp_p
     exported = load_file(tmp_path / "hf" / "model.safetensors")
     [averaged] = under("buffers/ema/", run.checkpoint(5)).values()
     np.testing.assert_array_equal(exported["model.embed_tokens.weight"], averaged)
-    frozen = under("params/params/", run.checkpoint(5))["decoder/logits_dense/kernel"]
+    frozen = under("params/params/", *(run.path / "checkpoints").glob("frozen-*"))["decoder/logits_dense/kernel"]
     np.testing.assert_array_equal(exported["lm_head.weight"], frozen.T)

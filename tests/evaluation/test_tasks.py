@@ -10,6 +10,7 @@ import yaml
 
 from MaxText import api, cli
 from tests import kit, mishaps
+from tests.convert import folders
 
 pytestmark = pytest.mark.peer
 NAMES = ["own_choice", "own_text", "own_writing"]
@@ -108,11 +109,46 @@ def test_training_scores_tasks_as_the_harness_scores_its_export(tmp_path):
         assert (early, last, ours) == (3, 5, pytest.approx(value, rel=1e-3))
 
 
+def test_cut_prompts_and_a_second_bos_show_beside_the_harnesss_figures(evaluated, tmp_path):
+    keys = write_tasks(tmp_path / "tasks", "warp weft") | {"max_target_length": 32}
+    sets = [{"name": "same", "files": str(tmp_path / "tasks" / "data.jsonl")}]
+    with kit.on_devices(1):
+        assert cli.main(["export", f"load_parameters_path={evaluated.path}", f"export_path={tmp_path / 'hf'}"]) == 0
+        ours = api.evaluate(evaluated.path, jax_cache_dir=kit.JAX_CACHE, eval_sets=sets, add_eos=False, **keys)
+    theirs = by_the_harness(tmp_path / "hf", keys)
+    assert {key: ours[key] for key in theirs} == pytest.approx(theirs, rel=1e-3)
+
+    rolling = "eval/tasks/own_text/bits_per_byte"
+    assert ours[f"{rolling}/one_bos"] == pytest.approx(ours["eval/same/bits_per_byte"], rel=1e-5)
+    assert ours[f"{rolling}/one_bos"] != pytest.approx(ours[rolling], rel=1e-5)
+    # A token is a byte, and BOS comes first.
+    is_cut = [1 + len(f"{question} {choice}".encode()) > 33 for question, choices in FACTS for choice in choices]
+    assert ours["eval/tasks/own_choice/truncated_fraction"] == np.mean(is_cut) < 1
+    is_cut = [1 + len(question) > 32 - 3 for question, _ in FACTS]
+    assert ours["eval/tasks/own_writing/truncated_fraction"] == np.mean(is_cut)
+
+
+def test_tasks_under_a_chat_template_score_as_in_the_harness(evaluated, tmp_path):
+    template = "{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor %}{{ '> ' if add_generation_prompt }}"
+    keys = write_tasks(tmp_path / "tasks", "warp") | {"max_target_length": 256}
+    chat = {"use_chat_template": True, "system_prompt": "Weave.", "eval_tasks_num_fewshot": 1}
+    model = folders.export(evaluated.path, tmp_path / "hf", chat_template=template)
+    with kit.on_devices(1):
+        ours = api.evaluate(model, jax_cache_dir=kit.JAX_CACHE, **keys, **chat)
+    theirs = by_the_harness(model, keys, apply_chat_template=True, system_instruction="Weave.", num_fewshot=1)
+    assert {key: ours[key] for key in theirs} == pytest.approx(theirs, rel=1e-3)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
         ("task: own_choice", "task: own_choices", "Did you mean own_choices?"),
         ("doc_to_text: q", "doc_to_text: '{{question}}'", "'question' is undefined"),
+        (
+            "output_type: multiple_choice",
+            "output_type: generate_until\ngeneration_kwargs: {num_beams: 4}",
+            "num_beams=4",
+        ),
         ("data.jsonl", "absent.jsonl", "eval_tasks cannot be loaded"),
         ("test_split: test", "test_split: [test", "is not valid YAML"),
     ],

@@ -14,10 +14,13 @@ from MaxText.data.corpus.cache import describe_corpus
 from MaxText.data.corpus.corpus import Corpus, Position
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Config
+from MaxText.run import adapters
 from MaxText.run.folder import RunFolder
 from MaxText.run.inputs import chat_template
 from MaxText.run.inputs.cache_folder import cache_root
+from MaxText.run.source import ModelSource
 from MaxText.tokenizer import Tokenizer, hf_folder, hugging_face, sentence_piece
+from MaxText.tokenizer.chat.template import DEFAULT, sources_in
 from MaxText.tokenizer.prepared import PreparedTokenizer, TextRules
 
 _EXCERPTS = 16  # Of a text that is longer than the budget.
@@ -94,11 +97,50 @@ def _weights_path(config: Config) -> str:
 
 def _given(config: Config) -> Tokenizer | None:
     """Returns the tokenizer that the keys name, directly or through the weights, if they do."""
+    found = _named_or_kept(config)
+    if found is None:
+        return None
+    source = ModelSource.of(config)
+    if source.lone_checkpoint and "tokenizer_path" not in config.given:
+        _check_it_is_the_checkpoints(found, source, config)
+    template = _template_of_adapter(config)
+    if not template:
+        return found
+    return chat_template.with_named_template(config.replace(chat_template=template), found)
+
+
+def _template_of_adapter(config: Config) -> str:
+    """Returns a chat template that an adapter has without a tokenizer, unless the run or the user has chosen one."""
+    adapter = adapters.named_in(config)
+    if adapter is None or config.tokenizer.tokenizer_path == adapter.location:
+        return ""
+    if config.chat.chat_template or config.chat.chat_template_path:
+        return ""
+    if config.run.run_name and config.tokenizer.tokenizer_path == str(RunFolder.named(config.run).tokenizer):
+        return ""
+    file = adapter.file(hf_folder.TEMPLATE)
+    files = {hf_folder.TEMPLATE: file.read_bytes()} if file else {}
+    return sources_in(files, adapter.json(hugging_face.SETTINGS[0]) or {}).get(DEFAULT, "")
+
+
+def _check_it_is_the_checkpoints(found: Tokenizer, source: ModelSource, config: Config) -> None:
+    """A checkpoint of an earlier release has no copy of its tokenizer, but it knows that one's digest."""
+    trained_with = source.metadata.get("identity", {}).get("tokenizer_path")
+    is_implied = config.tokenizer.tokenizer_path == source.keys.get("tokenizer_path") and not source.has_kept_tokenizer
+    if is_implied and trained_with and trained_with != tokenizer.digest(found):
+        raise Refusal(
+            f"{source.path} was trained with another tokenizer than its keys name now. "
+            "Set tokenizer_path to the tokenizer folder of its run."
+        )
+
+
+def _named_or_kept(config: Config) -> Tokenizer | None:
     keys = config.tokenizer
-    run = RunFolder.holding(_weights_path(config)) if _weights_path(config) else None
-    is_its_own = run and (not tokenizer.is_named(keys) or _was_given_a_template(run, config))
-    if run and is_its_own and (kept := tokenizer.load_saved(run.tokenizer)):
-        _check_it_was_not_replaced(run, _weights_path(config))
+    source = ModelSource.of(config)
+    is_its_own = not tokenizer.is_named(keys) or (source.run and _was_given_a_template(source.run, config))
+    if is_its_own and (kept := source.kept_tokenizer()):
+        if source.run:
+            _check_it_was_not_replaced(source.run, source.path)
         return kept
     if not tokenizer.is_named(keys) and not keys.superset_tokenizers:
         return None

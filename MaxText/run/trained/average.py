@@ -1,47 +1,76 @@
-"""The mean of several checkpoints' weights, as a run of its own."""
+"""The mean of several models' weights, as a run of its own."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
 from MaxText import console, pyconfig, tokenizer
 from MaxText.checkpoint import trees
+from MaxText.convert import comparison, hf_config
 from MaxText.convert.orbax_weights import StoredWeights
 from MaxText.errors import Refusal
+from MaxText.model.transformer import Transformer
 from MaxText.parallel import runtime
 from MaxText.pyconfig import Config, Request, Trait, keys_with
 from MaxText.run.config import ARCHITECTURE, config_for_trained
 from MaxText.run.execution import build_model
 from MaxText.run.folder import RunFolder
+from MaxText.run.source import ModelSource
 from MaxText.run.trained import export
-from MaxText.run.weights import check_keys_were_its_own
+from MaxText.run.weights import initial_params
+from MaxText.tokenizer import Tokenizer
+
+_PROBE = "The loom's 12 shuttles cost 3.50 €.\n  def weave(warp): return 織"
+# These change neither what the weights compute nor, once they are read, how they lie.
+_OF_TRAINING = {"load_balance_loss_weight", "routed_bias_update_rate", "param_scan_axis"}
+
+
+class _Term:
+    """One of the models. A checkpoint is read a weight at a time; a Hugging Face model or an adapter is held whole."""
+
+    def __init__(self, own: Config, model: Transformer) -> None:
+        self.config = own
+        self.source = ModelSource.of(own)
+        self._stored = None
+        self._whole: dict[str, jax.Array] = {}
+        if self.source.hf or own.lora.hf_lora_adapter_path:
+            self.name = own.lora.hf_lora_adapter_path or self.source.path
+            self._whole = trees.flat(initial_params(own, model))
+        else:
+            self._stored = StoredWeights(self.source.path, model, own.checkpoint.use_ema)
+            self.name = str(self._stored.items.parent)
+            self.source = ModelSource.at(self.name)
+        self.weights = list(self._stored.weights if self._stored else self._whole)
+
+    def take(self, name: str) -> jax.Array:
+        return self._stored.read([name], "float32")[name] if self._stored else self._whole.pop(name).astype("float32")
 
 
 def average(request: Request) -> None:
-    """Writes the mean of `average_checkpoints` as the run `run_name`. The last of them gives the keys."""
-    paths = _paths(pyconfig.load(request))
-    overrides = {**request.overrides, "load_parameters_path": paths[-1], "load_full_state_path": ""}
-    config = config_for_trained(dataclasses.replace(request, overrides=overrides))
-    target = RunFolder.named(config.run)
+    """Writes the mean of `average_checkpoints` as the run `run_name`.
+
+    The last checkpoint among them gives the keys, since Hugging Face models can be read under any conventions.
+    """
+    configs = [_config_at(path, request) for path in _paths(pyconfig.load(request))]
+    config = next((own for own in reversed(configs) if not ModelSource.of(own).hf), configs[-1])
     model = build_model(config, runtime.start(config.runtime))
-    export.check_is_free(target)
-    sources = [StoredWeights(path, model, config.checkpoint.use_ema) for path in paths]
-    check_keys_were_its_own(paths[-1])
-    _check_alike(config, sources)
+    export.check_is_free(RunFolder.named(config.run))
+    terms = [_Term(own, model) for own in configs]
+    _check_alike(terms, terms[configs.index(config)], model)
 
     # Besides the result, the devices hold only one weight's sum and one of its terms.
     add = jax.jit(lambda total, term: total + term, donate_argnums=0)
-    finish = jax.jit(lambda total: (total / len(sources)).astype(config.precision.weight_dtype), donate_argnums=0)
+    finish = jax.jit(lambda total: (total / len(terms)).astype(config.precision.weight_dtype), donate_argnums=0)
     means = {}
-    for name in sources[-1].weights:
-        total = sources[0].read([name], "float32")[name]
-        for source in sources[1:]:
-            total = add(total, source.read([name], "float32")[name])
+    for name in terms[0].weights:
+        total = terms[0].take(name)
+        for term in terms[1:]:
+            total = add(total, term.take(name))
         means[name] = finish(total)
-    for source in sources:
-        console.say(f"averaged: {source.items.parent}")
+    for term in terms:
+        console.say(f"averaged: {term.name}")
     export.write_weights(config, model, trees.nested(means))
 
 
@@ -54,29 +83,44 @@ def _paths(config: Config) -> Sequence[str]:
     return paths
 
 
-def _check_alike(config: Config, sources: Sequence[StoredWeights]) -> None:
+def _config_at(path: str, request: Request) -> Config:
+    named = {"load_parameters_path": path, "load_full_state_path": "", "hf_lora_adapter_path": ""}
+    return config_for_trained(dataclasses.replace(request, overrides={**request.overrides, **named}))
+
+
+def _check_alike(terms: Sequence[_Term], last: _Term, model: Transformer) -> None:
     """Weights of the same shapes may still mean other things, under another RoPE or with another tokenizer."""
-    folders = [str(source.items.parent) for source in sources]
-    if twice := [folder for folder in folders if folders.count(folder) > 1]:
-        raise Refusal(f"average_checkpoints names {twice[0]} twice. A run's folder stands for its newest checkpoint.")
-    meanings = [_meaning(config, folder) for folder in folders]
-    last = meanings[-1]
-    for folder, source, own in zip(folders, sources, meanings, strict=True):
-        if differing := sorted(key for key in own.keys() & last.keys() if own[key] != last[key]):
-            key = differing[0]
-            values = "" if key == "tokenizer" else f": {own[key]} and {last[key]}"
-            raise Refusal(f"{folder} and {folders[-1]} differ in their {key}{values}. Their mean would be no model.")
-        if source.weights.keys() != sources[-1].weights.keys():
-            raise Refusal(f"Only one of {folder} and {folders[-1]} has an MTP module. Add mtp_num_layers=0.")
+    for first, second in itertools.combinations(terms, 2):
+        if first.name == second.name:
+            raise Refusal(f"average_checkpoints names {first.name} twice. A run stands for its newest checkpoint.")
+    last_tokenizer = export.tokenizer_if_any(last.config)
+    for term in terms:
+        differences = _differences(term, last, model)
+        if not _have_same_ids(export.tokenizer_if_any(term.config), last_tokenizer):
+            differences.append("tokenizer")
+        if differences:
+            raise Refusal(
+                f"{term.name} and {last.name} differ in their {differences[0]}. Their mean would be no model."
+            )
+        if set(term.weights) != set(last.weights):
+            raise Refusal(f"Only one of {term.name} and {last.name} has an MTP module. Add mtp_num_layers=0.")
 
 
-def _meaning(config: Config, folder: str) -> dict[str, Any]:
-    """Returns what decides the meaning of a checkpoint's weights, as far as its run tells."""
-    run = RunFolder.holding(folder)
-    if run is None:
-        return {}
-    deciding = config.flat(*ARCHITECTURE).keys() & keys_with(Trait.GUARDED)
-    found = {key: value for key, value in run.keys_at(folder).items() if key in deciding}
-    if kept := tokenizer.load_saved(run.tokenizer):
-        found["tokenizer"] = tokenizer.digest(kept)
-    return found
+def _differences(term: _Term, last: _Term, model: Transformer) -> list[str]:
+    if term.source.hf:
+        return comparison.differences(model.spec, hf_config.read(term.source.hf.config).spec)
+    deciding = last.config.flat(*ARCHITECTURE).keys() & keys_with(Trait.GUARDED) - _OF_TRAINING
+    own = term.source.keys
+    theirs = last.source.keys
+    shared = sorted(deciding & own.keys() & theirs.keys())
+    return [f"{key}: {own[key]} and {theirs[key]}" for key in shared if own[key] != theirs[key]]
+
+
+def _have_same_ids(first: Tokenizer | None, second: Tokenizer | None) -> bool:
+    """An export converts a tokenizer, so equal ones may have other files."""
+    if first is None or second is None or tokenizer.digest(first) == tokenizer.digest(second):
+        return True
+    if first.kind == second.kind and first.pieces() != second.pieces():
+        return False
+    first_ids, second_ids = (each.encode([_PROBE])[0].tolist() for each in (first, second))
+    return first.vocab_size == second.vocab_size and first_ids == second_ids

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 
 from MaxText import console, pyconfig, storage
-from MaxText.convert import hf_carry, hf_files
 from MaxText.data.batch import Batch, Source, plan_batches
 from MaxText.data.prefetch import Prefetcher
 from MaxText.errors import Refusal
@@ -21,16 +20,16 @@ from MaxText.model.weights import Tree
 from MaxText.parallel import hosts, runtime
 from MaxText.pyconfig import Config, Request
 from MaxText.run import origin
-from MaxText.run.config import config_for_trained, of_sections, trained_path
+from MaxText.run.config import config_for_trained, of_sections, trained_source, with_weights_named
 from MaxText.run.evaluation import Evaluator, Material
 from MaxText.run.execution import build_model
-from MaxText.run.folder import RunFolder
 from MaxText.run.inputs.corpora import names_eval_data, train_corpora
 from MaxText.run.inputs.loader import open_evaluation
 from MaxText.run.inputs.split import target_limit
 from MaxText.run.job import batch_sharding
 from MaxText.run.trained.export import tokenizer_if_any
-from MaxText.run.trained.quantize import params_for_inference
+from MaxText.run.trained.quantize import params_for_inference, with_exact_type_on_cpu
+from MaxText.telemetry.recorder import as_scalars
 from MaxText.telemetry.results import Results
 from MaxText.training.objective import NextToken
 from MaxText.training.step import Evaluated
@@ -44,13 +43,12 @@ _BATCH_KEYS = {"per_device_batch_size", "eval_per_device_batch_size"}
 
 def config_for_evaluation(request: Request) -> Config:
     """Returns the keys of `eval`. Unless something is named to evaluate, a run is evaluated as it was in training."""
+    request = with_weights_named(request)
     config = pyconfig.load(request)
-    path = trained_path(config)
+    saved = trained_source(config).keys
+    is_as_in_training = bool(saved) and not _names_anything(config)
     implied: dict[str, Any] = {}
-    if source := hf_files.find(path, config.data.hf_access_token):
-        implied["max_target_length"] = hf_carry.context_length(source.config) or config.batch.max_target_length
-    elif (run := RunFolder.holding(path)) and not _names_anything(config):
-        saved = run.keys_at(path)
+    if is_as_in_training:
         implied = of_sections(saved, "evaluation") | {"eval_output_file": ""}
         if not saved["use_dpo"]:  # Its own data has pairs, whose loss needs the reference model.
             implied |= of_sections(saved, "data", "chat") | {"chat_template": "", "chat_template_path": ""}
@@ -60,12 +58,22 @@ def config_for_evaluation(request: Request) -> Config:
         raise Refusal("There is nothing to evaluate. Set eval_sets, eval_tasks, eval_prompts or grain_eval_files.")
     if config.preference.use_dpo:
         raise Refusal("eval scores text, and use_dpo=true names pairs. Leave it out, and set eval_sets or eval_tasks.")
-    return config
+    if is_as_in_training:
+        return config.override(dtype=config.precision.dtype)
+    # The scores of named sets and tasks must not depend on whether the model is opened as a run or as its export.
+    return _reading_conversations(config.replace(max_target_length=origin.context_length(config)))
+
+
+def _reading_conversations(config: Config) -> Config:
+    """Under `use_chat_template`, the records of sets and of evaluation data are conversations, as in SFT."""
+    has_records = config.evaluation.eval_sets or _names_data(config)
+    return config.replace(use_sft=True) if config.chat.use_chat_template and has_records else config
 
 
 def evaluate(config: Config) -> Results:
     """Runs every evaluation that the keys name. All is read and checked before the weights are loaded."""
     devices = runtime.start(config.runtime)
+    config = with_exact_type_on_cpu(config, devices)
     for hint in config.hints():
         console.say(f"note: {hint}")
     # A run's accumulation and global batch play no part, and may not fit these devices.
@@ -87,7 +95,7 @@ def evaluate(config: Config) -> Results:
     of_sets = evaluator.sets(params, pace)
     overall = _loss(config, devices, params, source, rows) if source else mean_of_sets(of_sets.metrics)
     results = Results(overall) | of_sets | evaluator.tasks(params, pace) | evaluator.samples(params, pace)
-    results = Results({name: float(value) for name, value in results.metrics.items()}, results.samples)
+    results = Results(as_scalars(results.metrics), results.samples)
     if path := config.evaluation.eval_output_file:
         hosts.from_first(_write, path, json.dumps(results.metrics, indent=1) + "\n")
     return results

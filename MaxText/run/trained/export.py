@@ -2,48 +2,51 @@
 
 import contextlib
 import json
-import shutil
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+import os
 
 import jax
 import numpy as np
 from etils import epath
-from safetensors import SafetensorError
 
 from MaxText import console, storage, tokenizer
 from MaxText.checkpoint import trees
 from MaxText.checkpoint.store import Contents, Store
-from MaxText.convert import hf_carry, hf_config, hf_files, hf_tokenizer, hf_weights, orbax_weights
+from MaxText.convert import hf_carry, hf_config, hf_files, hf_tokenizer, hf_weights, orbax_weights, publish
 from MaxText.errors import Refusal, RunFailure
+from MaxText.inference.chat import answer_end_ids
 from MaxText.model.spec import ModelSpec
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
 from MaxText.parallel import hosts, runtime
 from MaxText.pyconfig import Config
-from MaxText.run import adapters, origin
+from MaxText.run import origin
 from MaxText.run.execution import build_model
 from MaxText.run.folder import RunFolder
 from MaxText.run.inputs.tokenizer import tokenizer_of_trained
 from MaxText.run.origin import Origin
+from MaxText.run.source import ModelSource
+from MaxText.run.trained.export_adapter import peft_files
 from MaxText.run.weights import initial_params
 from MaxText.tokenizer import Tokenizer
 from MaxText.tokenizer.chat.encoder import ChatEncoder
 from MaxText.tokenizer.chat.template import ChatTemplate
 from MaxText.tokenizer.prepared import PreparedTokenizer
 
-_Tensors = Iterable[tuple[str, np.ndarray]]
-
 
 def export(config: Config) -> epath.Path:
     """Writes the model as a Hugging Face folder at `export_path`, and returns that folder."""
-    target = _export_folder(config.export.export_path)
     model = build_model(config, runtime.start(config.runtime))
+    target = _export_folder(config.export.export_path)
     encoder = tokenizer_if_any(config)
     source = origin.of_weights(config, encoder)
     fields = hf_carry.write(config.flat(), model.spec, source.config, _context_length(config, source))
+    files = hf_tokenizer.files(encoder, config.tokenizer.add_bos) if encoder else {}
+    if source.generation_config is not None:
+        files[hf_files.GENERATION_CONFIG] = json.dumps(source.generation_config, indent=2).encode()
     if config.lora.export_adapter:
-        _export_adapter(target, adapters.peft_files(config, model, fields), encoder, config)
+        files |= peft_files(config, model, fields)
+        hosts.from_first(publish.publish, target, None, files)
+        console.say(f"exported: the adapters to {target}")
         return target
     params = initial_params(config, model)
     _tell_what_is_left_out(model.spec, encoder, source)
@@ -58,27 +61,17 @@ def export(config: Config) -> epath.Path:
             pass
         return target
 
-    files = hf_tokenizer.files(encoder, config.tokenizer.add_bos) if encoder else {}
     files[hf_files.CONFIG] = json.dumps(fields, indent=2).encode()
-    if source.generation_config is not None:
-        files[hf_files.GENERATION_CONFIG] = json.dumps(source.generation_config, indent=2).encode()
-    _publish(target, tensors, files)
+    publish.publish(target, tensors, files)
     console.say(f"exported: {fields['architectures'][0]} to {target}")
     return target
-
-
-def _export_adapter(
-    target: epath.Path, files: dict[str, bytes], encoder: PreparedTokenizer | None, config: Config
-) -> None:
-    if hosts.is_first():
-        _publish(target, None, files | (hf_tokenizer.files(encoder, config.tokenizer.add_bos) if encoder else {}))
-        console.say(f"exported: the adapters to {target}")
 
 
 def _stop_ids(encoder: PreparedTokenizer) -> int | list[int] | None:
     """Returns EOS, and for a chat model the tokens that end a turn as well."""
     template = ChatTemplate.of(encoder)
-    ends = [token for token in ChatEncoder(encoder, template).end_ids if token != encoder.eos_id] if template else []
+    ends = answer_end_ids(ChatEncoder(encoder, template)) if template else []
+    ends = [token for token in ends if token != encoder.eos_id]
     if not ends:
         return encoder.eos_id
     return ends if encoder.eos_id is None else [encoder.eos_id, *ends]
@@ -91,9 +84,8 @@ def _context_length(config: Config, source: Origin) -> int:
         return length
     if "max_target_length" not in config.given:
         return source.context_length
-    path = config.checkpoint.load_parameters_path
-    run = RunFolder.holding(path)
-    is_chosen_for_export = run and not source.config and length != run.keys_at(path)["max_target_length"]
+    saved = ModelSource.of(config).keys
+    is_chosen_for_export = saved and not source.config and length != saved["max_target_length"]
     return length if is_chosen_for_export else max(length, source.context_length)
 
 
@@ -109,42 +101,6 @@ def _tell_what_is_left_out(spec: ModelSpec, encoder: Tokenizer | None, source: O
         console.warn("transformers has no capacity_factor: the exported model drops no token.")
     if not encoder:
         console.warn("The model has no tokenizer, so none is written. Set tokenizer_path to add one.")
-
-
-def _publish(target: epath.Path, tensors: _Tensors | None, files: Mapping[str, bytes]) -> None:
-    if storage.is_remote(target):
-        _upload_folder(target, tensors, files)
-    else:
-        _write_folder(Path(target), tensors, files)
-
-
-def _write_folder(target: Path, tensors: _Tensors | None, files: Mapping[str, bytes]) -> None:
-    draft = target.with_name(f".{target.name}.partial")  # So that no half-written model has the final name.
-    try:
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
-        if tensors:
-            hf_files.write_tensors(draft, tensors)
-        for name, content in files.items():
-            (draft / name).parent.mkdir(exist_ok=True)
-            (draft / name).write_bytes(content)
-        draft.replace(target)
-    except (OSError, SafetensorError) as error:
-        shutil.rmtree(draft, ignore_errors=True)
-        raise RunFailure(f"{target} cannot be written: {error}. Check export_path and the free space.") from None
-
-
-def _upload_folder(target: epath.Path, tensors: _Tensors | None, files: Mapping[str, bytes]) -> None:
-    try:
-        if tensors:
-            hf_files.upload_tensors(target, tensors)
-        # The config goes last, since no program takes a folder without it for a model.
-        for name in sorted(files, key=lambda name: name in (hf_files.CONFIG, hf_files.ADAPTER_CONFIG)):
-            storage.write(target / name, files[name])
-    except Exception as error:  # Storage clients share no base class.
-        with contextlib.suppress(Exception):
-            storage.remove(target)
-        raise RunFailure(f"{target} cannot be written: {storage.reason(error)}. Check export_path.") from None
 
 
 def write_parameters(config: Config) -> None:
@@ -173,11 +129,11 @@ def write_as_new_run(folder: RunFolder, config: Config, tree: Tree) -> None:
     check_is_free(folder)
     try:
         hosts.from_first(folder.write_config, config)
-        hosts.from_first(origin.save, source, folder)
+        hosts.from_first(source.write, folder.path)
         if encoder:
             hosts.from_first(tokenizer.save, encoder, folder.tokenizer)
         store.clear_leftovers()
-        metadata = {"parameters_of": config.checkpoint.load_parameters_path}
+        metadata = {"parameters_of": config.checkpoint.load_parameters_path, "keys_of_parameters": config.flat()}
         store.write(folder.checkpoints / "0", Contents(tree, {}, metadata), on_copied=lambda: None)
     except (OSError, ValueError) as error:
         raise RunFailure(f"{folder.path} cannot be written: {storage.reason(error)}. Check the path.") from None
@@ -187,17 +143,16 @@ def write_as_new_run(folder: RunFolder, config: Config, tree: Tree) -> None:
 def _export_folder(path: str) -> epath.Path:
     if not path:
         raise Refusal("export needs a folder to write to, on a disk or in a bucket. Add export_path=FOLDER.")
-    target = storage.locate(path)
-    if storage.is_file(str(target)) or storage.children(target):
-        raise Refusal(f"export_path={path} is not empty, and nothing is overwritten. Name a new folder, or remove it.")
+    target = storage.locate(path if storage.is_remote(path) else os.path.realpath(os.path.expanduser(path)))
+    hosts.from_first(publish.check_is_free, target)
     return target
 
 
 def tokenizer_if_any(config: Config) -> PreparedTokenizer | None:
     """Returns the tokenizer that the keys name or that the weights come with. Weights may have none."""
-    run = RunFolder.holding(config.checkpoint.load_parameters_path)
-    is_saved_with_run = run and run.tokenizer.exists()
-    if not is_saved_with_run and not tokenizer.is_named(config.tokenizer):
+    source = ModelSource.of(config)
+    run = source.run
+    if not source.has_kept_tokenizer and not tokenizer.is_named(config.tokenizer):
         return None
     encoder = tokenizer_of_trained(config)
     if run and not run.origin.exists() and not tokenizer.is_named(config.tokenizer):

@@ -21,10 +21,8 @@ from MaxText.pyconfig import Config, Trait, keys_with
 from MaxText.run import origin
 from MaxText.run.execution import build_model
 from MaxText.run.inputs.tokenizer import tokenizer_of_trained
-from MaxText.run.trained.quantize import params_for_inference
+from MaxText.run.trained.quantize import params_for_inference, with_exact_type_on_cpu
 from MaxText.tokenizer.chat.conversation import Conversation, messages_of
-from MaxText.tokenizer.chat.encoder import ChatEncoder
-from MaxText.tokenizer.chat.template import ChatTemplate
 from MaxText.tokenizer.prepared import PreparedTokenizer
 
 # Settings of a generation config that change even greedy text in `transformers`, and the value at which each is idle.
@@ -52,8 +50,9 @@ class LoadedModel:
     """
 
     def __init__(self, config: Config) -> None:
-        self.config = config
         self.devices = runtime.start(config.runtime)
+        config = with_exact_type_on_cpu(config, self.devices)
+        self.config = config
         for hint in config.hints():
             console.say(f"note: {hint}")
         model = build_model(config, self.devices, packed=False)
@@ -75,17 +74,12 @@ class LoadedModel:
 
     @functools.cached_property
     def chat(self) -> Chat:
-        template = ChatTemplate.of(self.tokenizer)
-        if template is None:
-            raise Refusal(
-                "The model has no chat template. Fine-tune it with configs/sft.yml, or set chat_template_path to the "
-                "one that it was trained with."
-            )
-        return Chat.of(ChatEncoder(self.tokenizer, template), self.stop_tokens.special | self.stop_tokens.ordinary)
+        return Chat.for_tokenizer(self.tokenizer, self.stop_tokens.special | self.stop_tokens.ordinary)
 
-    @property
+    @functools.cached_property
     def context_length(self) -> int:
-        length = self.config.batch.max_target_length
+        """The longest conversation, or request to a server."""
+        length = origin.context_length(self.config)
         return min(length, self.runner.model.spec.learned_positions or length)
 
     def encode(self, prompt: str) -> list[int]:
@@ -145,22 +139,30 @@ class LoadedModel:
         conversations: Sequence[Conversation],
         max_new_tokens: int | None,
         on_text: Callable[[str], None] = lambda text: None,
-        on_cut: Callable[[], None] = lambda: None,
+        on_cut: Callable[[str], None] = lambda cause: None,
     ) -> list[str]:
-        """Returns the assistant's next turn in each conversation. `on_cut` is called for each that meets its limit."""
+        """Returns the assistant's next turn in each conversation. `on_cut` gets the limit that has cut one short.
+
+        Where a model writes reasoning before its answer, only `on_text` gets that.
+        """
         encoded = [self._prompt_of(config, conversation) for conversation in conversations]
         if not encoded:
             return []
         if max_new_tokens is None and config.decode.max_new_tokens != -1:
             max_new_tokens = config.decode.max_new_tokens
-        limits = [self._room_after(ids) if max_new_tokens is None else max_new_tokens for ids in encoded]
+        rooms = [self._room_after(ids) for ids in encoded]
+        limits = [room if max_new_tokens is None else min(room, max_new_tokens) for room in rooms]
         stops = [*config.decode.decode_stop_strings, *self.chat.stops]
         streams = [TextStream(self.tokenizer, [], stops, on_text, self.chat.stop_tokens) for _ in encoded]
         generations = self._generate(config, encoded, limits, streams)
-        answers = [stream.close() for stream in streams]
-        for generation in generations:
-            if generation.finish_reason == "length":
-                on_cut()
+        answers = [self.chat.parts(stream.close())[1] for stream in streams]
+        for generation, room in zip(generations, rooms, strict=True):
+            if generation.finish_reason != "length":
+                continue
+            if len(generation.tokens) == room:
+                on_cut(f"the end of the context of {self.context_length} tokens, which max_target_length sets")
+            else:
+                on_cut(f"max_new_tokens={max_new_tokens}")
         return answers
 
     def _prompt_of(self, config: Config, conversation: Conversation) -> list[int]:

@@ -1,8 +1,11 @@
-"""Weights for inference, quantized on loading or read as such."""
+"""Weights for inference: the type that they are computed in, and their quantization."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 
-from MaxText import storage
+from MaxText import console, storage
 from MaxText.checkpoint import trees
 from MaxText.errors import Refusal
 from MaxText.inference.quantized import Quantized, weight_quantizer
@@ -10,10 +13,25 @@ from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree, WeightSpec, path_name
 from MaxText.pyconfig import Config
 from MaxText.run.folder import RunFolder
+from MaxText.run.source import ModelSource
 from MaxText.run.trained import export
 from MaxText.run.weights import initial_params
 
 _STORED = "quantized_params"  # Not `params`, so that nothing takes them for ordinary weights.
+
+
+def with_exact_type_on_cpu(config: Config, devices: Sequence[Any]) -> Config:
+    """Returns the keys with `dtype=float32` for float32 weights on a CPU, unless the user has chosen a type.
+
+    A narrower type changes greedy text, and pays only on an accelerator. Saved prompts are valid for one type alone.
+    """
+    keys = config.precision
+    if "dtype" in config.given or keys.weight_dtype != "float32" or keys.dtype == "float32":
+        return config
+    if devices[0].platform == "cpu" and not config.decode.prefill_cache_dir:
+        return config.replace(dtype="float32")
+    console.say(f"note: the model computes in {keys.dtype}. dtype=float32 does not round.")
+    return config
 
 
 def params_for_inference(config: Config, model: Transformer) -> Tree:
@@ -24,8 +42,7 @@ def params_for_inference(config: Config, model: Transformer) -> Tree:
         if config.checkpoint.use_ema:
             raise Refusal("use_ema=true, but quantized weights hold no average. Give it when they are quantized.")
         return _read_quantized(path, model)
-    run = RunFolder.holding(path)
-    if run and run.saved_keys().get("checkpoint_is_quantized"):
+    if ModelSource.of(config).keys.get("checkpoint_is_quantized"):
         raise Refusal(f"{path} holds quantized weights. Add checkpoint_is_quantized=true.")
     params = initial_params(config, model)
     if keys.quantization:
