@@ -2,8 +2,10 @@
 
 maxloom inspect_data grain_train_files='corpus/*.jsonl' tokenizer_path=my.model
 maxloom inspect_data grain_train_files=corpus.csv num_epoch=1 batches_file=rows.jsonl
+maxloom inspect_data run_name=mine
 
-It takes the keys of `train`. With batches_file, each sequence until `steps` or the data's end is a line of JSON.
+It takes the keys of `train`, or else those of a run.
+With batches_file, each sequence until `steps` or the data's end is a line of JSON.
 """
 
 from MaxText.pyconfig import Request
@@ -22,4 +24,4 @@ MAIN_KEYS = (
 
 
 def run(request: Request) -> None:
-    inspection.inspect(config_for_training(request))
+    inspection.inspect(config_for_training(inspection.with_keys_of_run(request)))

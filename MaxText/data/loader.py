@@ -14,7 +14,7 @@ from MaxText.data.places import Handover
 from MaxText.errors import Refusal, RunFailure
 
 _REMEMBERED_TOKENS = 2**24  # Of one host's rows of streamed evaluation data. Each takes 20 bytes.
-_NEWEST_STATE_FORMAT = 2
+_NEWEST_STATE_FORMAT = 3
 
 
 @dataclasses.dataclass

@@ -17,6 +17,7 @@ from MaxText.pyconfig.phases import ROPE_KEYS, VARYING_KEYS
 from MaxText.run import adapters, origin
 from MaxText.run.folder import RunFolder, as_resumed
 from MaxText.run.inputs.chat_template import DEFAULT_TOKENS
+from MaxText.run.inputs.length import with_length_for_tuning
 from MaxText.run.inputs.loader import implied_by_data
 from MaxText.run.inputs.tokenizer import size_with_template
 from MaxText.run.source import ModelSource
@@ -64,7 +65,9 @@ def config_for_training(request: Request, resumes: bool = True) -> Config:
     if source.path and not stored:
         config = _with_steady_routing(config)
     size = size_with_template(config)
-    return config if size == config.model.vocab_size else config.replace(vocab_size=size)
+    if size != config.model.vocab_size:
+        config = config.replace(vocab_size=size)
+    return config if stored else with_length_for_tuning(config, needs_data=resumes)
 
 
 def config_for_trained(request: Request, also_implied: Mapping[str, Any] | None = None) -> Config:

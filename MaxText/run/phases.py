@@ -1,14 +1,20 @@
 """A run as a row of jobs, one for each phase."""
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from MaxText import console
+from MaxText.data import forecast
 from MaxText.data.batch import BatchPlan
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Config, phases
 from MaxText.pyconfig.phases import Phase
+from MaxText.run.inputs import begun
+from MaxText.run.inputs.loader import Data
 from MaxText.run.job import Job, batch_plan, build_job, count_steps
 
 
@@ -22,6 +28,7 @@ def build_jobs(config: Config, devices: Sequence[Any], packed: bool = True) -> l
         except Refusal as refusal:
             raise of_phase(refusal, phase.start) from None
         jobs.append(dataclasses.replace(job, start=phase.start, restarts_data=phase.restarts_data))
+    _check_rotation(config, jobs)
     return jobs
 
 
@@ -64,16 +71,43 @@ def index_at(jobs: Sequence[Job], step: int) -> int:
     return max(index for index, job in enumerate(jobs) if job.start <= max(step, 0))
 
 
+def describe_data(config: Config, plans: Mapping[int, BatchPlan], data: Sequence[Data], steps: int) -> None:
+    """Prints each source's share of the run's tokens, and its epochs. `plans` has each phase's, by its first step."""
+    lengths = np.diff([*plans, steps]).tolist()
+    reading = zip(plans.values(), lengths, data, strict=True)
+    sources = [(own.sizes(), plan.rows * length) for plan, length, own in reading if own.sizes]
+    for line in forecast.lines(sources, config.data.num_epoch):
+        console.say(f"data: {line}")
+
+
 def describe(jobs: Sequence[Job]) -> None:
     """Prints the first job, and what each later phase changes."""
     jobs[0].describe()
     for index in range(1, len(jobs)):
         console.say(f"phase {index}, from step {jobs[index].start}: {changes(jobs[index - 1], jobs[index])}")
-        if _rotary_pairs(jobs[index]) != _rotary_pairs(jobs[index - 1]):
-            console.warn(
-                f"Phase {index} changes which channels RoPE pairs, so attention must be learned anew. Under "
-                "rope_type=yarn, rope_interleave chooses them."
-            )
+
+
+def _check_rotation(config: Config, jobs: Sequence[Job]) -> None:
+    """YaRN has keys of its own, whose defaults would undo what attention has learned. A run that has begun goes on."""
+    for before, job in itertools.pairwise(jobs):
+        fix = _lost_rotation(before, job)
+        if fix and begun.newest_checkpoint(config).get("keys", {}).get("phases") != config.flat("phases")["phases"]:
+            raise Refusal(f"The phase from step {job.start} {fix} in that phase.")
+
+
+def _lost_rotation(before: Job, job: Job) -> str:
+    """Returns what a phase changes of RoPE without asking for it, and the key that keeps it. Empty if nothing."""
+    if _rotary_pairs(job) != _rotary_pairs(before):
+        return f"changes which channels RoPE pairs. Set rope_interleave={str(any(_rotary_pairs(before))).lower()}"
+    old, new = (
+        "rope_theta" if each.config.positions.rope_type == "yarn" else "rope_max_timescale" for each in (before, job)
+    )
+    base = getattr(before.config.positions, old)
+    if new != old and new not in job.config.given and getattr(job.config.positions, new) != base:
+        return (
+            f"takes RoPE's base from {new}, and no longer from {old}. Set {new}={base:.0f}, or the base that you mean,"
+        )
+    return ""
 
 
 def _rotary_pairs(job: Job) -> set[bool]:

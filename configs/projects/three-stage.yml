@@ -14,7 +14,6 @@ base_num_decoder_layers: 4
 data_mixture:
   - {name: general, files: "{stdlib}/*.py", weight: 0.9}
   - {name: network, files: "{stdlib}/asyncio/*.py", weight: 0.1}
-data_mixture_unit: token
 max_target_length: 128
 per_device_batch_size: 16
 

@@ -69,18 +69,17 @@ STYLES = {
         "{% endfor %}\n{% if add_generation_prompt %}  {{ '<assistant>\\n' }}{% endif %}",
         "THINK{}END",
     ),
-    "a plain transcript": (
-        "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}{{ '\\n\\n' }}{% endfor %}"
-        "{% if add_generation_prompt %}Assistant:{% endif %}",
-        " {}\n\n",
-    ),
     "generation blocks that end early": (
-        "{% for m in messages %}{% if m.role == 'system' %}{% continue %}{% endif %}[{{ m.role }}]"
+        "{% for m in messages %}{% if not m.content %}{% continue %}{% endif %}[{{ m.role }}]"
         "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}{% endgeneration %}"
         "{% else %}{{ m.content }}{% endif %}{{ eos_token }}{% endfor %}",
         "{}END",
     ),
 }
+TRANSCRIPT = (  # It has no token that ends a turn.
+    "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}{{ '\\n\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{% endif %}"
+)
 WITH_TOOLS = (
     "{% if tools %}Tools: {{ tools | tojson(indent=2) }}{{ eos_token }}{% endif %}"
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}"

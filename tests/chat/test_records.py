@@ -22,6 +22,7 @@ from tests.data import samples, writers
 SHORT = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
 SHORT += "{{ 'a:' if add_generation_prompt }}"
 KEYS = {"tokenizer_type": "bytes", "use_sft": True, "chat_template": SHORT, "max_target_length": 40, "num_epoch": 1}
+SKIPPING = {"skip_records": ["too_long"]}
 PAIRS = KEYS | {"use_sft": False, "use_dpo": True}
 
 
@@ -49,7 +50,7 @@ def read(folder, records=None, dataset=None, keys=KEYS, **others):
     [
         ({"messages": exchange("q", "x") + exchange("r", "y"), "prompt": "q"}, "u:q$a:X#u:r$a:Y#"),
         ({"Conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "x"}]}, "u:q$a:X#"),
-        ({"prompt": "q", "completion": "[1]", "system": "z", "text": "unused"}, "s:z$u:q$a:[1]#"),
+        ({"prompt": "q", "completion": "[1]", "system": "z", "text": "z q [1]"}, "s:z$u:q$a:[1]#"),
         (
             {"prompt": [*exchange("q", "x"), turn("user", "r")], "completion": [turn("assistant", "y")]},
             "u:q$a:x$u:r$a:Y#",
@@ -115,11 +116,13 @@ def many(count=60):
 
 
 @samples.MODES
-def test_conversations_are_packed_whole_and_those_too_long_are_counted(tmp_path, mode, capsys):
+def test_conversations_are_packed_whole_and_those_too_long_are_refused_or_counted(tmp_path, mode, capsys):
     records, expected = many()
-    assert read(tmp_path, records, **mode) == expected
+    with pytest.raises(Refusal, match=r"max_target_length=40.\nSet max_target_length=57 or more, add too_long"):
+        samples.data(tmp_path, grain_train_files=material.write(tmp_path / "chat.jsonl", records), **KEYS | mode)
+    assert read(tmp_path, records, **mode | SKIPPING) == expected
     assert "conversations do not fit max_target_length=40, and are left out" in capsys.readouterr().err
-    source = samples.data(tmp_path, grain_train_files=str(tmp_path / "chat.jsonl"), **KEYS | mode).train
+    source = samples.data(tmp_path, grain_train_files=str(tmp_path / "chat.jsonl"), **KEYS | mode | SKIPPING).train
     if mode["token_cache"]:
         assert "6 of 60 conversations" in capsys.readouterr().err
         assert np.mean([batch.segment_ids > 0 for batch in samples.until_the_end(source)]) > 0.8
@@ -137,7 +140,7 @@ def test_a_mixture_with_plain_text_loses_no_token_and_resumes_anywhere(tmp_path,
     mixture = [
         {"name": name, "files": material.write(tmp_path / f"{name}.jsonl", own)} for name, own in sources.items()
     ]
-    keys = KEYS | mode | {"data_mixture": [source | {"weight": 1} for source in mixture]}
+    keys = KEYS | SKIPPING | mode | {"data_mixture": [source | {"weight": 1} for source in mixture]}
     found = read(tmp_path, keys=keys)
     assert {segment: count for segment, count in found.items() if ":" in segment} == expected
     assert sum(len(segment) - 1 for segment in found.elements() if ":" not in segment) == len(text) + 1
@@ -149,7 +152,7 @@ def test_a_mixture_with_plain_text_loses_no_token_and_resumes_anywhere(tmp_path,
 
 def test_a_stream_goes_on_at_another_length_without_loss_or_repetition(tmp_path):
     records, expected = many()
-    keys = KEYS | samples.STREAMED | {"grain_train_files": material.write(tmp_path / "chat.jsonl", records)}
+    keys = KEYS | SKIPPING | samples.STREAMED | {"grain_train_files": material.write(tmp_path / "chat.jsonl", records)}
     first = [
         parts[0] for _, parts in zip(range(2), samples.host_parts(samples.data(tmp_path, **keys).train), strict=False)
     ]
@@ -162,7 +165,7 @@ def test_a_stream_goes_on_at_another_length_without_loss_or_repetition(tmp_path)
 def test_a_holdout_and_training_share_out_the_conversations(tmp_path, mode):
     records, expected = many()
     files = {"grain_train_files": material.write(tmp_path / "chat.jsonl", records)}
-    data = samples.data(tmp_path, eval_holdout_fraction=0.3, eval_interval=1, **KEYS | mode | files)
+    data = samples.data(tmp_path, eval_holdout_fraction=0.3, eval_interval=1, **KEYS | SKIPPING | mode | files)
     held_out, trained = (spelled(samples.until_the_end(source)) for source in (data.evaluation, data.train))
     assert held_out and held_out + trained == expected
 
@@ -189,7 +192,7 @@ def test_pairs_have_a_loss_from_where_they_differ_and_stay_side_by_side(tmp_path
         {"chosen": start + exchange("r", "x" * n), "rejected": start + exchange("r", "y" * n)} for n in range(1, 31)
     ]
     files = {"grain_train_files": material.write(tmp_path / "pairs.jsonl", records)}
-    batches = samples.until_the_end(samples.data(tmp_path, **PAIRS | mode | files).train)
+    batches = samples.until_the_end(samples.data(tmp_path, **PAIRS | SKIPPING | mode | files).train)
     assert spelled(batches) == {f"u:q$a:w$u:r$a:{letter * n}#": 1 for n in range(1, 27) for letter in "XY"}
     assert "pairs do not fit" in capsys.readouterr().err
     for batch in batches:
@@ -202,14 +205,14 @@ def test_pairs_have_a_loss_from_where_they_differ_and_stay_side_by_side(tmp_path
         ({"messages": exchange("q", "x") + [turn("robot", "x")]}, {}, "line 2, turn 3 has the role 'robot'"),
         ({"messages": []}, {}, "line 2 has an empty conversation"),
         ({"messages": None}, {}, "line 2 has an empty conversation"),
-        ({"prompt": "q"}, {}, "line 2 has an empty conversation"),
+        ({"prompt": "q"}, {}, "line 2 has no column completion"),
         ({"messages": "hello"}, {}, "line 2 holds 'hello', not a list of turns"),
         ({"messages": [turn("user", "q")]}, {}, "line 2 has no turn of the assistant's"),
         ({"messages": exchange("q", None)}, {}, "line 2, turn 2 has no content"),
         ({"messages": exchange([{"type": "image"}], "x")}, {}, "line 2, turn 1 has a part of type 'image'"),
         ({"messages": exchange("q", "\ud800")}, {}, "line 2 has half of a surrogate pair"),
         ({"messages": exchange("q", "x"), "tools": "{"}, {}, "line 2 has tools='{'"),
-        ({"question": "q"}, {}, "line 2 has no column messages"),
+        ({"body": "q"}, {}, "line 2 has no column messages"),
         (
             {"messages": exchange("q", "x")[::-1]},
             {"chat_template": next(iter(material.STYLES.values()))[0]},
@@ -230,13 +233,6 @@ def test_a_fault_is_named_with_its_place(tmp_path, record, keys, message):
 def test_plain_text_alone_is_no_sft(tmp_path):
     with pytest.raises(Refusal, match="holds no conversations"):
         read(tmp_path, [{"text": "warp"}])
-
-
-def test_what_a_template_leaves_out_is_said(tmp_path, capsys):
-    source = SHORT.replace("in messages", "in messages if m.role != 'tool'")
-    read(tmp_path, [{"messages": material.WITH_CALLS, "tools": material.TOOLS}], chat_template=source)
-    warnings = capsys.readouterr().err
-    assert "have tools," in warnings and "have tool_calls," in warnings and "some tool turns" in warnings
 
 
 @pytest.mark.slow

@@ -84,6 +84,17 @@ def test_templates_of_other_styles(style, tokenizer_path, tmp_path):
         assert_as_counted(theirs, messages, row, answers(messages, form, theirs.eos_token))
 
 
+@pytest.mark.parametrize("tokenizer_path", [f"hf://{SMOL}", PIECES], ids=["byte-level", "sentencepiece"])
+def test_a_plain_transcript_gets_eos_after_each_answer(tokenizer_path, tmp_path):
+    messages = material.CONVERSATIONS[1]
+    keys = {"tokenizer_path": tokenizer_path, "chat_template": material.TRANSCRIPT}
+    data, rows = first_row(tmp_path, [{"messages": messages}] * 3, **keys)
+    theirs = exported(data, tmp_path)
+    for stop, (ids, mask) in zip((3, 5, 7), rows, strict=True):
+        assert (ids[-1], mask[-1]) == (theirs.eos_token_id, 1)
+        assert_as_counted(theirs, messages[:stop], (ids[:-1], mask[:-1]), [f" {messages[stop - 1]['content']}\n\n"])
+
+
 @pytest.mark.parametrize("is_default", [False, True], ids=["named", "default"])
 def test_tools_their_calls_and_their_results(is_default, tmp_path):
     keys = {"tokenizer_path": PIECES, "chat_template": "" if is_default else material.WITH_TOOLS}

@@ -1,5 +1,6 @@
 """inspect_data, pretokenize and train_tokenizer, and training on real data from end to end."""
 
+import errno
 import json
 import re
 import shutil
@@ -12,6 +13,7 @@ import sentencepiece
 
 from MaxText import cli
 from MaxText.errors import RunFailure
+from MaxText.run.inputs import inspection
 from tests import kit
 
 
@@ -178,3 +180,43 @@ def test_hosts_whose_streams_end_at_different_steps_stop_together(tmp_path):
     for process in kit.start_hosts(2, "train", *arguments):
         kit.finish(process)
     assert [weight for _, weight in kit.metric(tmp_path / "run", "learning/total_weights")] == [82, 64, 64, 64, 48]
+
+
+@pytest.mark.parametrize("mode", [{}, {"token_cache": False}], ids=["cached", "streamed"])
+def test_a_mixture_counts_tokens_and_its_shares_and_epochs_are_told_before_the_first_step(tmp_path, capsys, mode):
+    for name, size in {"short": 4, "long": 39}.items():  # Each has 10,000 targets.
+        (tmp_path / f"{name}.jsonl").write_text((json.dumps({"text": "a" * size}) + "\n") * (10_000 // (size + 1)))
+    mixture = [{"name": name, "files": str(tmp_path / f"{name}.jsonl")} for name in ("short", "long")]
+    keys = mode | {"grain_train_files": "", "data_mixture": mixture, "shuffle_buffer_size": 48}
+    assert command("train", tmp_path, **keys) == 0
+    about = "about " if mode else ""
+    output = capsys.readouterr().out
+    for name in ("short", "long"):
+        line = f"the run reads {about}384 tokens of {name}, 50.0% of all, in {about}0.0384 epochs"
+        assert line in output.partition("completed step")[0]
+        assert kit.metric(tmp_path / "run", f"data/tokens/{name}")[-1][1] == pytest.approx(384, abs=40)
+
+
+def test_inspect_data_shows_the_data_of_the_run_that_it_names(tmp_path, texts, capsys):
+    assert command("train", tmp_path, data_shuffle_seed=3) == 0
+    assert command("inspect_data", tmp_path, data_shuffle_seed=3, batches_file=tmp_path / "by_keys.jsonl") == 0
+    keys = [f"base_output_directory={tmp_path}", f"batches_file={tmp_path}/by_name.jsonl"]
+    with kit.on_devices(1):
+        assert cli.main(["inspect_data", "run_name=run", *keys]) == 0
+        assert cli.main(["inspect_data", "run_name=ran", *keys]) == 2
+    assert (tmp_path / "by_name.jsonl").read_text() == (tmp_path / "by_keys.jsonl").read_text()
+    assert f"There is no run at {tmp_path}/ran" in capsys.readouterr().err
+
+
+def test_inspect_data_names_a_full_disk_and_leaves_no_part_of_its_file(tmp_path, texts, capsys, monkeypatch):
+    write_rows = inspection._write_rows
+
+    def until_full(file, step, batch):
+        if step == 2:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write_rows(file, step, batch)
+
+    monkeypatch.setattr(inspection, "_write_rows", until_full)
+    assert command("inspect_data", tmp_path, batches_file=tmp_path / "rows.jsonl") == 1
+    assert "rows.jsonl cannot be written: No space left on device" in capsys.readouterr().err
+    assert not (tmp_path / "rows.jsonl").exists()

@@ -11,6 +11,7 @@ from MaxText.data.batch import BatchWithState
 from MaxText.data.phased import PhaseData, PhasedBatches
 from MaxText.run.inputs.loader import open_phases
 from MaxText.run.phases import plan_phases
+from tests.chat import material, test_records
 from tests.data import samples
 from tests.data.samples import CACHED, MODES, STREAMED
 
@@ -70,7 +71,7 @@ def ledger(tmp_path_factory):
         return [{"name": name, "files": str(folder / name), "weight": weight} for name, weight in weights.items()]
 
     mixture.documents = documents
-    mixture.keys = {"tokenize_train_data": False, "data_mixture_unit": "token"}
+    mixture.keys = {"tokenize_train_data": False}
     return mixture
 
 
@@ -120,7 +121,7 @@ def test_a_source_begins_again_only_when_its_epoch_is_over(tmp_path, ledger, mod
             count for count in range(len(own)) if own[count] in set(own[max(count - IDS, 0) : count])
         )
         epoch = sum(len(ids) - 1 for ids in ledger.documents[NAMES[index]])
-        # A stream's shuffle buffer holds the end of one epoch together with the start of the next.
+        # Each stream has its own share of an epoch, and some end theirs a little sooner.
         buffered = 0 if mode is CACHED else (STREAMED["shuffle_buffer_size"] + 8) * samples.LENGTH * 2
         assert epoch - buffered <= before_any_repeat <= epoch
 
@@ -149,10 +150,55 @@ def test_restart_data_replays_the_start_while_the_count_goes_on(tmp_path, ledger
     assert steps[7].metrics["data/tokens"] == 2 * steps[3].metrics["data/tokens"]
 
 
-def test_a_new_length_says_that_it_shuffles_anew(tmp_path, ledger, capsys):
-    keys = ledger.keys | {"data_mixture": ledger(a=1), "phases": [{"start_step": 20, "max_target_length": 16}]}
-    steps = read(tmp_path, keys | CACHED, 22)
-    assert "a new shuffle starts" in capsys.readouterr().out
-    assert steps[20].batch.inputs.shape == (4, 16)
-    passes = [loaded.metrics["data/passes/a"] for loaded in steps[19:21]]
-    assert 0 < passes[1] - passes[0] < 0.03
+def lengths(*changes):
+    return {"phases": [{"start_step": step, "max_target_length": length} for step, length in changes]}
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{}, {"packing": False}, {"mask_across_documents": False}, {"enable_data_shuffling": False}, STREAMED],
+    ids=["packed", "unpacked", "joined", "unshuffled", "streamed"],
+)
+def test_other_lengths_finish_an_epoch_before_any_token_comes_again(tmp_path, ledger, keys):
+    keys = ledger.keys | CACHED | keys | {"data_mixture": ledger(a=1), "num_epoch": 2}
+    steps = read(tmp_path, keys | lengths((20, 20), (30, 6), (140, 16)), 1000)
+    is_joined = "mask_across_documents" in keys
+    epoch = sorted(sum((ids if is_joined else ids[1:] for ids in ledger.documents["a"]), []))[is_joined:]
+    seen = targets(steps).tolist()
+    assert sorted(seen) == sorted(2 * epoch)
+    firsts = {ids[0] for ids in ledger.documents["a"]}
+    assert all(before + 1 == token or token in firsts for before, token in samples.pairs(each.batch for each in steps))
+    if keys["token_cache"]:  # Each stream has its own share of an epoch, and some end theirs a little sooner.
+        assert sorted(seen[: len(epoch)]) == epoch
+        passes = [loaded.metrics["data/passes/a"] for loaded in steps]
+        assert passes == sorted(passes) and passes[-1] == pytest.approx(2)
+
+
+def test_a_longer_row_gets_what_is_left_of_a_document_in_one_piece(tmp_path):
+    keys, _ = samples.write(tmp_path / "data", "megatron", docs=[list(range(3 * IDS))])
+    steps = read(tmp_path, keys | lengths((5, 64)), 30)
+    assert np.mean([loaded.batch.segment_ids.max(axis=1) == 1 for loaded in steps[5:]]) > 0.8
+
+
+@pytest.mark.parametrize("kind", ["use_sft", "use_dpo"])
+def test_other_lengths_finish_an_epoch_of_conversations_or_pairs(tmp_path, kind):
+    answers = {"completion": "x"} if kind == "use_sft" else {"chosen": "x", "rejected": "y"}
+    files = material.write(tmp_path / "records.jsonl", [{"prompt": str(n)} | answers for n in range(200)])
+    keys = test_records.KEYS | CACHED | {"use_sft": False, kind: True, "grain_train_files": files}
+    steps = read(tmp_path, keys | lengths((5, 24), (9, 60)), 1000)
+    found = test_records.spelled(loaded.batch for loaded in steps)
+    assert len(found) == 200 * len(answers) and set(found.values()) == {1}
+
+
+@pytest.mark.parametrize("sources", [1, 2])
+def test_a_stream_that_is_smaller_than_the_shuffle_buffer_ends_an_epoch_before_it_repeats(tmp_path, ledger, sources):
+    small = [list(range(2 * IDS + start, 2 * IDS + start + 10)) for start in range(0, 300, 10)]
+    samples.write(tmp_path / "small", "ids.jsonl", docs=small)
+    mixture = [{"name": "small", "files": str(tmp_path / "small")}, *ledger(a=3)][:sources]
+    steps = read(tmp_path, ledger.keys | {"data_mixture": mixture, "token_cache": False}, 150)
+    seen = targets(steps)
+    epoch = sorted(token for ids in small for token in ids[1:])
+    own = seen[seen >= 2 * IDS]
+    epochs = own[: len(own) // len(epoch) * len(epoch)].reshape(-1, len(epoch))
+    assert len(epochs) >= 3 and (np.sort(epochs) == epoch).all()
+    assert (np.diff(epochs[1]) < 0).sum() > 8  # It is shuffled all the same.

@@ -79,7 +79,7 @@ def test_positions_that_do_not_fit_are_refused(tmp_path):
     for options, message in [
         ({"states": states[:1]}, "lacks the position of data stream 2"),
         ({"states": states, "rows": 6}, "6 rows cannot be shared by data_streams=4"),
-        ({"states": [{"format": 3}]}, "newer maxloom"),
+        ({"states": [{"format": 4}]}, "newer maxloom"),
     ]:
         with pytest.raises(Refusal, match=message):
             samples.take(source, 1, **options)
@@ -135,5 +135,5 @@ def test_a_mixtures_identity_has_its_weights_but_not_its_paths(tmp_path):
     ],
 )
 def test_states_of_format_1_keep_their_meaning(tmp_path, state, first_inputs):
-    source = samples.data(tmp_path, shuffle_buffer_size=6, **mixture(tmp_path)[0]).train
+    source = samples.data(tmp_path, shuffle_buffer_size=6, data_mixture_unit="document", **mixture(tmp_path)[0]).train
     assert samples.take(source, 1, states=[state])[0][0].inputs[:, 0].tolist() == first_inputs

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from MaxText import cli
-from MaxText.run.phases import build_jobs, describe
+from MaxText.errors import Refusal
+from MaxText.run.phases import build_jobs
 from MaxText.training.loop import Loop
 from tests import kit, mishaps
 from tests.data import samples
@@ -235,8 +236,11 @@ def test_weights_open_with_the_keys_of_their_own_phase(tmp_path, unbroken, capsy
     assert f"that is: load_parameters_path={damaged.checkpoint(5)}" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("is_interleaved", [True, False])
-def test_a_phase_that_pairs_other_rotary_channels_gets_a_warning(is_interleaved, capsys):
-    entry = {"start_step": 3, "rope_type": "yarn", "rope_interleave": is_interleaved}
-    describe(build_jobs(kit.config(phases=[entry]), jax.devices()[:1]))
-    assert ("which channels RoPE pairs" in capsys.readouterr().err) == is_interleaved
+def test_a_phase_that_pairs_other_rotary_channels_or_drops_their_base_is_refused():
+    entry = {"start_step": 3, "rope_type": "yarn"}
+    with pytest.raises(Refusal, match="changes which channels RoPE pairs.*Set rope_interleave=false in that phase"):
+        build_jobs(kit.config(phases=[entry | {"rope_interleave": True}]), jax.devices()[:1])
+    entry["rope_interleave"] = False
+    assert len(build_jobs(kit.config(phases=[entry]), jax.devices()[:1])) == 2
+    with pytest.raises(Refusal, match="Set rope_theta=500000, or the base that you mean"):
+        build_jobs(kit.config(phases=[entry], rope_max_timescale=500_000), jax.devices()[:1])

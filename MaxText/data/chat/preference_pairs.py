@@ -1,20 +1,17 @@
-"""Preference pairs for DPO: their tokens, and their batches."""
+"""Preference pairs that are held in memory, and their batches."""
 
 import dataclasses
-import os
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
 from MaxText.data import grain_ops, usage
 from MaxText.data.batch import Batch, Batches, BatchWithState, HostShard, Source, State
-from MaxText.data.corpus.documents import as_text
+from MaxText.data.corpus.corpus import Corpus
 from MaxText.data.order.permutation import hash_seed, shuffled
 from MaxText.errors import Refusal
-from MaxText.pyconfig.sections.data import TokenizerKeys
-from MaxText.tokenizer import Tokenizer
 
 _FORMAT = 1
 
@@ -27,48 +24,18 @@ class Pair(NamedTuple):
     prompt_length: int
 
 
-def pair_of_texts(texts: Sequence[Any], tokenizer: Tokenizer, keys: TokenizerKeys) -> Pair:
-    """Takes [prompt, chosen, rejected], or [chosen, rejected], where the prompt is whatever both begin with.
-
-    A refusal begins in the middle of a sentence.
-    """
-    if not all(isinstance(text, str) for text in texts):
-        raise Refusal(": the columns of a pair should each hold text, or else messages in every record.")
-    bos = [tokenizer.bos_id] if keys.add_bos and tokenizer.bos_id is not None else []
-    eos = [tokenizer.eos_id] if keys.add_eos and tokenizer.eos_id is not None else []
-    encoded = [ids.tolist() for ids in tokenizer.encode([as_text(text) for text in texts])]
-    has_prompt = len(encoded) == 3
-    prompt = bos + encoded[0] if has_prompt else bos
-    chosen = prompt + encoded[-2] + eos
-    rejected = prompt + encoded[-1] + eos
-    prompt_length = len(prompt if has_prompt else os.path.commonprefix([chosen, rejected]))
-    if max(len(chosen), len(rejected)) <= max(prompt_length, 1):
-        raise Refusal(" has no answer that differs from the other. Remove it.")
-    return Pair(np.array(chosen, np.int32), np.array(rejected, np.int32), prompt_length)
-
-
-def tokenize_pairs(
-    records: Iterable[tuple[str, list[Any]]], tokenizer: Tokenizer, keys: TokenizerKeys, length: int, truncate: bool
-) -> tuple[list[Pair], int]:
-    """Returns a pair for each record, and how many were cut to `length`. A record is its place and its texts."""
-    max_tokens = length + 1  # The first is only an input, and the last only a target.
-    pairs = []
-    truncated = 0
-    for place, texts in records:
+def pairs_of(corpus: Corpus) -> Iterator[tuple[str, Pair]]:
+    """Yields each pair of a corpus of plain texts in file order, after its place."""
+    assert corpus.reader is not None
+    for place, cells in corpus.records():
         try:
-            chosen, rejected, prompt_length = pair_of_texts(texts, tokenizer, keys)
+            documents = corpus.reader.documents(corpus.columns, cells, is_columnar=False)
         except Refusal as refusal:
             raise Refusal(f"{place}{refusal}") from None
-        longest = max(len(chosen), len(rejected))
-        if longest > max_tokens:
-            if not truncate or prompt_length >= max_tokens:
-                raise Refusal(
-                    f"{place} has {longest} tokens, {prompt_length} of them the prompt's, "
-                    f"but max_target_length={length}.\nRaise it, or set use_truncation=true to cut long answers."
-                )
-            truncated += 1
-        pairs.append(Pair(chosen[:max_tokens], rejected[:max_tokens], prompt_length))
-    return pairs, truncated
+        if documents:
+            (chosen, has_loss), (rejected, _) = documents
+            assert has_loss is not None
+            yield place, Pair(chosen, rejected, prompt_length=len(has_loss) - int(has_loss.sum()))
 
 
 def hold_out(pairs: Sequence[Pair], fraction: float, seed: int) -> tuple[list[Pair], list[Pair]]:

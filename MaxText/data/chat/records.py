@@ -1,206 +1,279 @@
-"""From the cells of a record to a conversation, or to the two of a preference pair.
+"""From a record of SFT or DPO, in any of the usual layouts, to its prompt and its answers.
 
 The refusals here begin in the middle of a sentence: the caller puts the record's place in front.
 """
 
-import ast
 import dataclasses
-import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
-
+from MaxText.data.chat import cells
+from MaxText.data.chat.fields import Fields, key_of
+from MaxText.data.chat.messages import TurnReader, as_function, turns_in
 from MaxText.data.corpus.documents import as_text
-from MaxText.data.formats.records import Columns, fold
+from MaxText.data.formats.records import Columns
 from MaxText.errors import Refusal
-from MaxText.tokenizer.chat.conversation import ASSISTANT, Conversation, Message, messages_of
+from MaxText.tokenizer.chat.conversation import ASSISTANT, Conversation, Message
 
-Row = Mapping[str, Any]  # A record's cells by column, without the empty ones.
-
-_TURNS = ("messages", "conversations", "conversation")
-_EXCHANGES = (("prompt", "completion"), ("instruction", "output"))
-_BESIDE = ("system", "tools", "chat_template_kwargs")
+# The names of each kind of column. The first that a record has filled in is used.
+_TURNS = ("messages", "conversations", "conversation", "chat", "dialogue", "dialog")
+_QUESTIONS = ("prompt", "instruction", "question", "query", "problem", "inputs", "input")
+_ADDITIONS = ("input", "context")  # They follow the question after a blank line.
+_ANSWERS = ("completion", "output", "response", "answer", "solution", "targets", "target")
+_CHOSEN = ("chosen", "preferred_output", "chosen_response", "response_chosen")
+_REJECTED = ("rejected", "non_preferred_output", "rejected_response", "response_rejected")
+_SYSTEM = ("system", "system_prompt", "system_message")
+_TOOLS = ("tools", "functions")
+_HISTORY = "history"
+_OPTIONS = "chat_template_kwargs"
 _TEXT = "text"
 
 
-def conversation_columns(named: Sequence[str], key: str) -> Columns:
-    """Returns the columns of SFT: any that the user has named, and the usual ones, of which a record needs some."""
-    if len(named) > 2:
-        raise Refusal(f"{key}={list(named)} should name one column of turns, or two: a prompt and a completion.")
-    leading = list(dict.fromkeys([*named[:1], *_TURNS, *(prompt for prompt, _ in _EXCHANGES), _TEXT]))
-    others = [*named[1:], *(completion for _, completion in _EXCHANGES), "input", *_BESIDE]
-    optional = tuple(dict.fromkeys([*leading[1:], *others]))
-    fix = ", or name the columns messages, or prompt and completion"
-    return Columns((leading[0],), key, optional, fix, alternatives=tuple(leading[1:]))
+class NoAnswer(Refusal):
+    """A record that has nothing to learn from, which `skip_records` can leave out."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f" {cause}. Mend or remove it, or add no_answer to skip_records.")
 
 
-def pair_columns(named: Sequence[str], key: str) -> Columns:
-    """Returns the columns of DPO, from [chosen, rejected] or [prompt, chosen, rejected]."""
-    if len(named) not in (2, 3):
-        raise Refusal(f"use_dpo=true needs {key}=[chosen,rejected] or [prompt,chosen,rejected].")
-    taken = set(map(fold, named))
-    return Columns(tuple(named), key, tuple(name for name in ("prompt", *_TURNS, *_BESIDE) if name not in taken))
+class Exchange(NamedTuple):
+    """What a record holds: one conversation for SFT, and for DPO the chosen and the rejected one."""
+
+    conversations: list[Conversation]
+    first: int  # The number of the first message that is no part of the prompt.
 
 
-def row_of(columns: Columns, cells: Sequence[Any], is_columnar: bool = False) -> Row:
-    """In Parquet and Arrow, an object has every field that any object of its column has. Those are dropped again."""
-    row = {name: _plain(cell) for name, cell in zip((*columns.names, *columns.optional), cells, strict=True)}
-    row = {name: cell for name, cell in row.items() if cell is not None}
-    return _without_nulls(row) if is_columnar else row
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Reads records by the columns that the user has named, and otherwise by the usual ones."""
+
+    named: Sequence[str]
+    key: str  # The key that names them, for messages.
+    are_pairs: bool
+    ignored: Collection[str] = ()
+
+    def __post_init__(self) -> None:
+        if self.are_pairs and len(self.named) not in (2, 3):
+            raise Refusal(f"use_dpo=true needs {self.key}=[chosen,rejected] or [prompt,chosen,rejected].")
+        if not self.are_pairs and len(self.named) > 2:
+            raise Refusal(
+                f"{self.key}={list(self.named)} should name one column of turns, or two: a prompt and a completion."
+            )
+
+    @property
+    def columns(self) -> Columns:
+        """Returns what a file's reader is asked for: all columns, below a header that has one of these."""
+        usual = _CHOSEN if self.are_pairs else (*_TURNS, *_QUESTIONS, _TEXT)
+        first, *others = dict.fromkeys([*self.named[:1], *usual])
+        return Columns((first,), self.key, alternatives=tuple(others), takes_all=True)
+
+    def fields(self, row: Mapping[str, Any], is_columnar: bool = False) -> Fields:
+        fields = Fields(row, self.ignored, is_columnar)
+        request = cells.parsed(fields.get("input")) if self.are_pairs else None
+        if isinstance(request, Mapping) and "messages" in request:  # OpenAI's pairs have their prompt in an object.
+            fields.take("input")
+            fields.add(request)
+        return fields
+
+    def text_column(self, fields: Fields) -> str:
+        """Returns the column of a record that is a document and no conversation, or else an empty text."""
+        if len(self.named) == 1 and fields.has(self.named):
+            name = self.named[0]
+        elif fields.has([_TEXT]) and not fields.first([*_TURNS, *self.named[1:], *_ANSWERS]):
+            name = _TEXT
+        else:
+            return ""
+        cell = fields.get(name)
+        is_lines = isinstance(cell, list) and all(isinstance(cells.parsed(line), str) for line in cell)
+        return name if key_of(name) not in _TURNS and (is_lines or turns_in(cell) is None) else ""
+
+    def needs_template(self, fields: Fields) -> bool:
+        """Returns whether a pair is a conversation. Otherwise its answers continue its prompt, if it has one."""
+        prompts = (*self._named_question, "prompt")
+        others = () if fields.has(prompts) else _QUESTIONS
+        if fields.has([*others, *_TURNS, *_SYSTEM, *_TOOLS, _HISTORY]):
+            return True
+        return any(turns_in(fields.get(name)) for name in (*prompts, *self.named, *_CHOSEN, *_REJECTED))
+
+    def texts(self, fields: Fields) -> tuple[str, str, str]:
+        """Returns the prompt, which may be empty, and the two answers of a pair that needs no template."""
+        chosen, rejected = self._take_pair(fields)
+        has_prompt_column = fields.has([*self._named_question, *_QUESTIONS])
+        prompt = self._take_question(fields) or ""
+        has_turns = any(turns_in(cell) is not None for cell in (prompt, chosen, rejected))
+        if has_turns or fields.first([*_TURNS, *_SYSTEM, *_TOOLS, _HISTORY]):
+            raise Refusal(" is a conversation, but the first pair is plain text. Set use_chat_template=true.")
+        fields.check_the_rest("column")
+        if has_prompt_column and not prompt and _text(chosen).split()[:1] != _text(rejected).split()[:1]:
+            raise NoAnswer("has an empty prompt, and answers that do not begin with one")
+        return _text(prompt), _text(chosen), _text(rejected)
+
+    def exchange(self, fields: Fields, turns: TurnReader) -> Exchange:
+        lead = _history(fields, turns)
+        if self.are_pairs:
+            sides, first = self._pair(fields, turns, lead)
+        else:
+            sides, first = self._conversation(fields, turns, lead)
+        system = fields.take(*_SYSTEM)
+        tools = _object(fields, _TOOLS, list)
+        tools = tools and [as_function(tool, "a tool") for tool in tools]
+        options = _object(fields, [_OPTIONS], dict) or {}
+        fields.check_the_rest("column")
+        conversations = [Conversation(_with_system(messages, system), tools, options) for messages in sides]
+        if first:  # A system turn may have moved the messages.
+            first += len(conversations[0].messages) - len(sides[0])
+        return Exchange(conversations, first)
+
+    def _conversation(self, fields: Fields, turns: TurnReader, lead: list[Message]) -> tuple[list[list[Message]], int]:
+        question_names = self._named_question
+        name = "" if fields.first(question_names) else fields.first([*self._named_turns, *_TURNS])
+        if not name and not fields.first([*question_names, *_QUESTIONS]) and fields.first([_TEXT]):
+            if turns_in(fields.get(_TEXT)) is None:
+                raise Refusal(" is plain text among conversations. Give it a file of its own, in data_mixture.")
+            name = _TEXT
+        prompt = _messages(fields.take(name), turns) if name else _side(self._take_question(fields), "user", turns)
+        if not prompt:
+            if fields.has([*self.named, *_TURNS]) or (fields.has(_QUESTIONS) and fields.has(_ANSWERS)):
+                raise NoAnswer("has an empty conversation or prompt")
+            raise self._absent(fields, "messages, nor prompt and completion")
+
+        answer_names = (*self.named[1:], *_ANSWERS)
+        if name and (prompt[-1]["role"] == ASSISTANT or not fields.first(answer_names)):
+            return [_after(lead, prompt)], 0
+        if not fields.has(answer_names):
+            raise self._absent(fields, "completion, output or response")
+        answer = _side(fields.take(*answer_names), ASSISTANT, turns)
+        if not answer:
+            raise NoAnswer("has an empty answer")
+        messages = _after(lead, _after_prompt(prompt, answer))
+        # The answers of a history are learned too, as in the tools that this layout comes from.
+        return [messages], 0 if lead else min(len(prompt), len(messages) - 1)
+
+    def _pair(self, fields: Fields, turns: TurnReader, lead: list[Message]) -> tuple[list[list[Message]], int]:
+        answers = [_side(cell, ASSISTANT, turns) for cell in self._take_pair(fields)]
+        is_alone = answers[0][0]["role"] == ASSISTANT
+        name = fields.first(_TURNS) if is_alone and not fields.first(self._named_question) else ""
+        prompt = _messages(fields.take(name), turns) if name else []
+        if prompt and _gist(prompt[-1]) == _gist(answers[0][-1]):  # It is the whole of the chosen conversation.
+            prompt.pop()
+        prompt = prompt or _side(self._take_question(fields), "user", turns)
+        if not prompt and is_alone:
+            if fields.has([*self._named_question, *_QUESTIONS, *_TURNS]):
+                raise NoAnswer("has an empty prompt")
+            raise self._absent(fields, "prompt, which the chat template needs before the answers")
+        chosen, rejected = (_after(lead, _after_prompt(prompt, answer)) for answer in answers)
+        shortest = min(len(chosen), len(rejected))
+        differing = (number for number in range(shortest) if chosen[number] != rejected[number])
+        return [chosen, rejected], shortest - 1 if chosen == rejected else next(differing, shortest)
+
+    def _take_pair(self, fields: Fields) -> list[Any]:
+        answers = []
+        for named, usual in zip(self.named[-2:], (_CHOSEN, _REJECTED), strict=True):
+            if not fields.has([named, *usual]):
+                raise self._absent(fields, named)
+            answers.append(fields.take(named) if fields.has([named]) else fields.take(*usual))
+            if answers[-1] is None:
+                raise NoAnswer(f"has nothing in {named}")
+        return answers
+
+    def _take_question(self, fields: Fields) -> Any:
+        """Returns the question's cell. Alpaca's input, or Dolly's context, follows a text after a blank line."""
+        name = fields.first([*self._named_question, *_QUESTIONS])
+        if key_of(name) == "prompt" and fields.first(["instruction"]) and fields.first(["output"]):
+            name = fields.first([*self._named_question, "instruction"])  # The prompt is all of the record, written out.
+        question = fields.take(name)
+        if question is None or key_of(name) not in _QUESTIONS or turns_in(question) is not None:
+            return question
+        for addition in _ADDITIONS:
+            is_answer = addition in map(key_of, self.named[1:])
+            if not is_answer and fields.first([addition]) and fields.get(addition) != question:
+                question = f"{_text(question)}\n\n{_text(fields.take(addition))}"
+        return question
+
+    @property
+    def _named_question(self) -> Sequence[str]:
+        return self.named[:1] if len(self.named) == (3 if self.are_pairs else 2) else ()
+
+    @property
+    def _named_turns(self) -> Sequence[str]:
+        return self.named if len(self.named) == 1 else ()
+
+    def _absent(self, fields: Fields, what: str) -> Refusal:
+        listed = ", ".join(name[:40] for name in fields.names[:30]) or "none"
+        fix = ", or use_dpo=true for pairs" if not self.are_pairs and fields.has(_CHOSEN) else ""
+        return Refusal(f" has no column {what}. Its columns: {listed}.\nSet {self.key}{fix}.")
 
 
-def is_plain_text(row: Row, named: Sequence[str]) -> bool:
-    """Returns whether a record is a document, and no conversation."""
-    if len(named) == 1 and named[0] in row:
-        return not _are_turns(_decoded(row[named[0]])) and named[0] not in _TURNS
-    has_others = any(name in row for name in (*_TURNS, *named[1:], "completion", "output"))
-    return _TEXT in row and not has_others and not _are_turns(_decoded(row[_TEXT]))
+def _text(cell: Any) -> str:
+    """A whole number has one spelling, so it is as good as its text."""
+    return str(cell) if type(cell) is int else as_text(cell)
 
 
-def conversation_of(row: Row, named: Sequence[str]) -> tuple[Conversation, int]:
-    """Returns a record's conversation, and the number of its first message that is no part of a prompt."""
-    if len(named) != 2 or named[0] not in row:
-        for name in (*named[:1], *_TURNS):
-            if row.get(name, "") != "":
-                return _conversation(row, messages_of(_turns(row[name]))), 0
-    for prompt_name, completion_name in ([named] if len(named) == 2 else []) + [*_EXCHANGES]:
-        if row.get(prompt_name, "") != "" and row.get(completion_name, "") != "":
-            question = row[prompt_name]
-            if prompt_name == "instruction" and row.get("input"):
-                question = f"{as_text(question)}\n\n{as_text(row['input'])}"
-            completion = _side(row[completion_name], ASSISTANT)
-            conversation = _conversation(row, _side(question, "user") + completion)
-            return conversation, len(conversation.messages) - len(completion)
-    if _are_turns(turns := _decoded(row.get(_TEXT))):
-        return _conversation(row, messages_of(turns)), 0
-    if _TEXT in row:
-        raise Refusal(" is plain text among conversations. Give it a file of its own, in data_mixture.")
-    raise Refusal(" has an empty conversation. Give it messages, or a prompt and a completion, or remove it.")
+def _messages(cell: Any, turns: TurnReader) -> list[Message]:
+    found = turns_in(cell)
+    if found is None and isinstance(cells.parsed(cell), list):  # Its turns are faulty, and the fault is to be named.
+        found = cells.parsed(cell)
+    if found is None:
+        raise Refusal(
+            f' holds {cell!r:.40}, not a list of turns such as {{"role": "user", "content": "..."}}. Mend it.'
+        )
+    return turns.messages(found)
 
 
-def has_turns(row: Row, named: Sequence[str]) -> bool:
-    """Returns whether a pair is made of messages, and not of plain texts."""
-    return any(not isinstance(_decoded(row[name]), str) for name in (*named, "prompt") if name in row)
+def _side(cell: Any, role: str, turns: TurnReader) -> list[Message]:
+    """Returns the messages of a prompt or of an answer. A plain text is one turn of this role."""
+    if cell is None:
+        return []
+    found = turns_in(cell)
+    return [{"role": role, "content": _text(cell)}] if found is None else turns.messages(found)
 
 
-def texts_of_pair(row: Row, named: Sequence[str]) -> list[Any]:
-    """Returns [prompt, chosen, rejected], or [chosen, rejected] if there is no prompt or both have it already."""
-    texts = [row.get(name, "") for name in named]
-    prompt = row.get("prompt")
-    if len(named) == 3 or not prompt or all(str(text).startswith(str(prompt)) for text in texts):
-        return texts
-    return [prompt, *texts]
+def _history(fields: Fields, turns: TurnReader) -> list[Message]:
+    """Returns the turns before the question. Alpaca's layout has them as pairs of texts."""
+    history = _object(fields, [_HISTORY], list) or []
+    if all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
+        roles = ("user", ASSISTANT)
+        history = [{"role": role, "content": text} for pair in history for role, text in zip(roles, pair, strict=True)]
+    try:
+        return turns.messages(history)
+    except Refusal as refusal:
+        raise Refusal(f", {_HISTORY}{refusal}") from None
 
 
-def conversations_of_pair(row: Row, named: Sequence[str]) -> tuple[list[Conversation], int]:
-    """Returns the chosen and the rejected conversation, and the number of their first message that differs."""
-    for name in named[-2:]:
-        if row.get(name, "") == "":
-            raise Refusal(f" has nothing in {name}. Fill it in, or remove the record.")
-    answers = [_side(row[name], ASSISTANT) for name in named[-2:]]
-    is_alone = answers[0][0]["role"] == ASSISTANT
-    sources = (named[0],) if len(named) == 3 else ("prompt", *(_TURNS if is_alone else ()))
-    prompt = next((_side(row[name], "user") for name in sources if row.get(name)), [])
-    if not prompt and is_alone:
-        raise Refusal(" has answers, but no prompt for the chat template. Add a prompt column.")
-    chosen, rejected = (_conversation(row, _after_prompt(prompt, answer)) for answer in answers)
-    both = zip(chosen.messages, rejected.messages, strict=False)
-    shortest = min(len(chosen.messages), len(rejected.messages))
-    shared = next((number for number, (one, other) in enumerate(both) if one != other), shortest)
-    if chosen == rejected:
-        shared = shortest - 1
-    return [chosen, rejected], shared
+def _object(fields: Fields, names: Sequence[str], kind: type) -> Any:
+    """Returns a cell that holds a list or an object, which may be written out. None if it is empty."""
+    name = fields.first(names)
+    cell = fields.take(name)
+    value = cells.parsed(cell)
+    if value and not isinstance(value, kind):
+        raise Refusal(f" has {name}={cell!r:.40}, which is no JSON {'list' if kind is list else 'object'}. Mend it.")
+    return value or None
+
+
+def _gist(message: Message) -> tuple[str, str]:
+    return message["role"], str(message["content"]).strip()
 
 
 def _after_prompt(prompt: list[Message], answer: list[Message]) -> list[Message]:
     """Many data sets repeat the prompt at the start of each answer."""
-
-    def gist(message: Message) -> tuple[str, str]:
-        return message["role"], str(message["content"]).strip()
-
-    if set(map(gist, prompt)) <= set(map(gist, answer)):
+    if set(map(_gist, prompt)) <= set(map(_gist, answer)):
         return answer
     if prompt[-1]["role"] == "user" and answer[0]["role"] in ("user", "system"):
         raise Refusal(" has a prompt, and answers that begin with another. Make them agree, or remove the prompt.")
     return prompt + answer
 
 
-def _conversation(row: Row, messages: list[Message]) -> Conversation:
-    system = as_text(row.get("system"))
-    if system and messages[0]["role"] != "system":
-        messages = [{"role": "system", "content": system}, *messages]
-    elif system and system.strip() != str(messages[0]["content"]).strip():
+def _after(history: list[Message], messages: list[Message]) -> list[Message]:
+    system = messages[:1] if messages[0]["role"] == "system" else []
+    return system + history + messages[len(system) :]
+
+
+def _with_system(messages: list[Message], cell: Any) -> list[Message]:
+    if cell is None:
+        return messages
+    system = _text(cell)
+    if messages[0]["role"] != "system":
+        return [{"role": "system", "content": system}, *messages]
+    if system.strip() != str(messages[0]["content"]).strip():
         raise Refusal(" has a system turn, and another text in its system column. Keep one.")
-    conversation = Conversation(messages, _object(row, "tools", list))
-    return dataclasses.replace(conversation, options=_object(row, "chat_template_kwargs", dict) or {})
-
-
-def _object(row: Row, name: str, kind: type) -> Any:
-    """Returns a cell that holds a list or an object, which may be written out. None if it is empty."""
-    cell = row.get(name)
-    value = _parsed(cell) if isinstance(cell, str) else cell
-    if value and not isinstance(value, kind):
-        raise Refusal(f" has {name}={cell!r:.40}, which is no JSON {'list' if kind is list else 'object'}. Mend it.")
-    return value or None
-
-
-def _side(cell: Any, role: str) -> list[Message]:
-    """Returns the messages of a prompt or of an answer. A plain text is one turn of this role."""
-    value = _decoded(cell)
-    if isinstance(value, str):
-        return [{"role": role, "content": value}]
-    is_single = isinstance(value, dict) and isinstance(value.get("role", value.get("from")), str)
-    return messages_of([value] if is_single else _turns(value))
-
-
-def _turns(cell: Any) -> Any:
-    """Returns a list of turns, however a container holds one: written out, or as a list for each field."""
-    value = _parsed(cell) if isinstance(cell, str) else cell
-    if isinstance(value, list):
-        return [_parsed(turn) if isinstance(turn, str) else turn for turn in value]
-    has_lists = isinstance(value, dict) and all(isinstance(field, list) for field in value.values())
-    if has_lists and len(set(map(len, value.values()))) == 1:
-        return [dict(zip(value, fields, strict=True)) for fields in zip(*value.values(), strict=True)]
-    return value
-
-
-def _decoded(cell: Any) -> Any:
-    """Returns the turns that a text spells out. Any other text stays text, even if it is JSON."""
-    value = _parsed(cell) if isinstance(cell, str) else cell
-    return value if _are_turns(value) else cell
-
-
-def _are_turns(value: Any) -> bool:
-    first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, dict) and ({"role", "content"} <= first.keys() or {"from", "value"} <= first.keys())
-
-
-def _parsed(text: str) -> Any:
-    """Returns the list or object that a text is, in JSON or as pandas writes one to CSV; or else the text."""
-    if not text.lstrip().startswith(("[", "{")):
-        return text
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(text.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    return text
-
-
-def _plain(cell: Any) -> Any:
-    """Returns a cell with texts for bytes. A tf.train.Example holds a lone text as a list of one."""
-    if isinstance(cell, np.ndarray):
-        cell = cell.tolist()
-    if isinstance(cell, list) and cell and all(isinstance(item, bytes) for item in cell):
-        texts = [as_text(item) for item in cell]
-        return texts[0] if len(texts) == 1 else texts
-    if isinstance(cell, float):
-        return None if np.isnan(cell) else cell
-    return as_text(cell) if isinstance(cell, bytes) else cell
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _without_nulls(field) for name, field in value.items() if field is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+    return messages

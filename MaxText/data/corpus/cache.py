@@ -29,6 +29,7 @@ _COMMIT_TOKENS = 2**22  # An interrupted build loses no more than this.
 _PART_TOKENS = 2**20
 _VERIFIED_AT_ONCE = 2**27  # Tokens. That takes a fraction of a second.
 _BUILDS = 4
+_SAMPLED_DOCUMENTS = 2**16
 
 Ledger = dict[str, Any]  # The content of ledger.json, which says how much of the other files is valid.
 
@@ -36,7 +37,7 @@ Ledger = dict[str, Any]  # The content of ledger.json, which says how much of th
 class TokenCache:
     """The cache of one corpus. Its folder is named by a digest of all that decides its content."""
 
-    def __init__(self, root: Path, corpus: Corpus, encoder: Encoder | None) -> None:
+    def __init__(self, root: Path, corpus: Corpus, encoder: Encoder | None, suffix: str = "") -> None:
         self._corpus = corpus
         self._encoder = encoder if corpus.is_text else None
         self._vocab_size = self._encoder.tokenizer.vocab_size if self._encoder else corpus.vocab_size
@@ -45,7 +46,7 @@ class TokenCache:
         # A cache of format 1 may have been made without regard to the mask columns, so those get another name.
         self._format = _MASKED_FORMAT if corpus.has_mask_columns else _PLAIN_FORMAT
         digest = xxhash.xxh3_128_hexdigest(json.dumps(self._inputs, sort_keys=True).encode())
-        self.folder = root / f"v{self._format}-{digest}"
+        self.folder = root / f"v{self._format}-{digest}{suffix}"
         self._ledger_file = self.folder / "ledger.json"
         self._tokens_file = self.folder / "tokens.bin"
         self._bounds_file = self.folder / "bounds.bin"
@@ -53,6 +54,23 @@ class TokenCache:
 
     def is_complete(self) -> bool:
         return self._ledger()["complete"]
+
+    def has_doubled_marks(self) -> bool:
+        """Returns whether this is a cache of version 0.1.0 that added BOS or EOS to texts which had their own."""
+        ledger = self._ledger()
+        if not self._encoder or "sums" in ledger or not ledger["complete"] or not ledger["tokens"]:
+            return False
+        try:
+            shard = self._map(ledger)
+        except Damage:  # It is built again.
+            return False
+        stride = -(-ledger["documents"] // _SAMPLED_DOCUMENTS)
+        starts, stops = shard.bounds[:-1:stride], shard.bounds[1::stride]
+        is_long = stops - starts > 2
+        keys, tokenizer = self._encoder.keys, self._encoder.tokenizer
+        has_two_bos = keys.add_bos and (shard.tokens[starts[is_long] + 1] == tokenizer.bos_id).any()
+        has_two_eos = keys.add_eos and (shard.tokens[stops[is_long] - 2] == tokenizer.eos_id).any()
+        return bool(has_two_bos or has_two_eos)
 
     def open(self, workers: int, rebuild: bool = False) -> TokenShard:
         """Returns the corpus's tokens, after building what is missing or damaged."""

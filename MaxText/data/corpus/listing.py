@@ -49,8 +49,7 @@ def _matches(pattern: str, key: str, hints: Hints, split: WantedSplit) -> list[F
         where = f" (from {os.getcwd()})" if is_relative else ""
         raise Refusal(f"{key}: no file matches {pattern}{where}. Check the path.")
     files = splits.choose(files, listing, split, pattern)
-    tfds.warn_of_copies(files, pattern)
-    return files
+    return tfds.without_copies(files, pattern) if hints.rules > 1 else files
 
 
 def _is_hidden(path: str, pattern: str) -> bool:

@@ -41,6 +41,7 @@ class Hints:
     file_type: str = "auto"
     encoding: str = ""
     column: str = "text"
+    rules: int = 2  # The run's `data_rules`.
 
 
 def data_files(listing: Listing, hints: Hints) -> list[File]:
@@ -153,16 +154,16 @@ def _binary_format(head: bytes) -> str | None:
 
 
 def _json_format(file: File, hints: Hints) -> str | None:
-    """A file is JSON records if its first object has the column, or if it has objects on two lines."""
+    """A file is JSON records if its first object has the column, or if it begins with two objects."""
     with decoding.open_text(file.path, hints.encoding) as text:
         if not _JSON_START.match(text.head):
             return None
         rows = list(_until_a_fault(row for row, _ in itertools.islice(jsonl.values(text), 2)))
         has_column = bool(rows) and fold(hints.column) in map(fold, rows[0])
-        has_object_lines = jsonl.has_lines(text) and len(rows) == 2 and isinstance(rows[1], dict)
+        has_two_objects = (jsonl.has_lines(text) or hints.rules > 1) and len(rows) == 2 and isinstance(rows[1], dict)
         # JSON Lines are never UTF-16, but that is what Notepad may save a .txt file as.
         is_unicode_text = text.is_wide and file.name.lower().endswith(".txt")
-        if is_unicode_text or not (has_column or has_object_lines):
+        if is_unicode_text or not (has_column or has_two_objects):
             return _TEXT_LIKE_JSON if file.format == "text" else None
         return "jsonl" if jsonl.has_lines(text) and text.has_random_access else "json_stream"
 

@@ -54,7 +54,9 @@ def among(files: Sequence[File], by_name_alone: bool) -> list[File]:
 
 def report(files: Sequence[File]) -> None:
     if files:
-        console.say(f"data: not read, as they do not look like data: {named(files)}. To read one, list it by its name.")
+        console.say_once(
+            f"data: not read, as they do not look like data: {named(files)}. To read one, list it by its name."
+        )
 
 
 def warn_of_texts(files: Sequence[File]) -> None:

@@ -64,7 +64,8 @@ def _records(part: Part, columns: Columns, batch: Any, span: range, first_row: i
         rows.validate(full=True)  # Arrow trusts the offsets in a file, and would read outside it.
         for done, row in enumerate(rows.to_pylist(), first + 1):
             progress = (span.start + len(span) * done / len(batch)) / part.file.size
-            yield Record([row.get(name) for name in names], Cursor(0, first_row + done), progress)
+            cells = columns.cells(names, [row.get(name) for name in names])
+            yield Record(cells, Cursor(0, first_row + done), progress)
 
 
 def _opened(file: File) -> contextlib.AbstractContextManager[Any]:

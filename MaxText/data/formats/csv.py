@@ -19,7 +19,8 @@ def read(part: Part, columns: Columns, cursor: Cursor) -> Iterator[Record]:
     if not header:
         return
     names = header.names
-    indices = [None if name is None else names.index(name) for name in columns.match(names, file.path)]
+    matched = columns.match(names, file.path)
+    indices = [None if name is None else names.index(name) for name in matched]
     min_cells = max(index + 1 for index, name in enumerate(names) if name.strip())
     may_be_unquoted = dialect.quoting == "auto" and header.delimiter in _UNQUOTED_DELIMITERS
 
@@ -54,7 +55,8 @@ def read(part: Part, columns: Columns, cursor: Cursor) -> Iterator[Record]:
                             f"{text.place(row_start + 1)} has {len(row)} cells, but the header has {len(names)}. "
                             + _advice_on_cells(header, dialect, row_lines)
                         )
-                    cells = [None if index is None else row[index] for index in indices]
+                    values = [None if index is None or index >= len(row) else row[index] for index in indices]
+                    cells = columns.cells(matched, values)
                     yield Record(cells, Cursor(text.offset, number + 1), part.progress_at(text.offset, total))
                 row_start = text.offset
                 row_lines.clear()

@@ -7,6 +7,7 @@ then the columns. A compressed shard is all of that, compressed as a whole.
 
 import contextlib
 import dataclasses
+import functools
 import io
 import itertools
 import json
@@ -21,7 +22,8 @@ import numpy as np
 from MaxText import console, storage
 from MaxText.data.corpus.files import File, Listing
 from MaxText.data.formats import decoding
-from MaxText.data.formats.records import MAX_RECORD_BYTES, Columns, Cursor, Part, Record, damaged, too_large
+from MaxText.data.formats.records import MAX_RECORD_BYTES, Columns, Cursor, Part, Record, damaged, fold, too_large
+from MaxText.data.formats.token_layout import PLAUSIBLE_IDS
 from MaxText.errors import Refusal
 
 _INDEX = "index.json"
@@ -29,6 +31,7 @@ _SHARD_NAME = re.compile(r".*\.mds(\.(br|bz2|gz|snappy|zstd))?")
 # How an array of no fixed type names its own.
 _ARRAY_DTYPES = {8: "u1", 9: "i1", 16: "<u2", 17: "<i2", 18: "<f2", 32: "<u4", 33: "<i4", 34: "<f4"}
 _ARRAY_DTYPES |= {64: "<u8", 65: "<i8", 66: "<f8"}
+_SAMPLED_RECORDS = 64
 _SCALAR = re.compile(r"u?int\d*|float\d+|str_(int|float|decimal)")
 
 
@@ -89,8 +92,8 @@ def read(part: Part, columns: Columns, cursor: Cursor) -> Iterator[Record]:
             if stop - start > MAX_RECORD_BYTES:
                 raise too_large(place)
             fields = _fields(stream.read(stop - start), stored, place)
-            cells = [_cell(*fields[name], columns, file, place) if name else None for name in names]
-            yield Record(cells, Cursor(0, number + 1), part.progress(count, number + 1))
+            values = [_cell(*fields[name], columns, file, place) if name else None for name in names]
+            yield Record(columns.cells(names, values), Cursor(0, number + 1), part.progress(count, number + 1))
         if numbers.stop == count and stream.read(1):  # Reading past the end also checks a compressor's checksum.
             raise damaged(file.path)
 
@@ -206,6 +209,8 @@ def _cell(column: _Column, content: bytes, wanted: Columns, file: File, place: s
             return json.loads(content)
         if kind == "ndarray":
             return _array(content, options)
+        if wanted.takes_all:
+            return _any_other(kind, content)
     except (ValueError, KeyError, IndexError, TypeError):
         raise damaged(place) from None
     if kind == "bytes":
@@ -216,6 +221,13 @@ def _cell(column: _Column, content: bytes, wanted: Columns, file: File, place: s
         f"{file.path} has the column {column.name} as {column.encoding!s:.40}, but only str, bytes, json and ndarray "
         f"are read. Set {wanted.key} to another, or write it as one of those."
     )
+
+
+def _any_other(kind: str, content: bytes) -> Any:
+    """Returns a number as such, and any other kind of column as its bytes."""
+    if _SCALAR.fullmatch(kind) and not kind.startswith("str_"):
+        return np.frombuffer(content, "int64" if kind == "int" else kind)[0].item()
+    return content
 
 
 def _array(content: bytes, options: list[str]) -> np.ndarray:
@@ -233,17 +245,34 @@ def _array(content: bytes, options: list[str]) -> np.ndarray:
 
 
 def _bytes_cell(column: _Column, content: bytes, wanted: Columns, file: File, place: str) -> bytes | np.ndarray:
-    """Bytes are text, or the ids of an array that was written with `tobytes`, as LLM Foundry did with int64."""
+    """Bytes are text, or the ids of an array that was written with `tobytes`, as LLM Foundry did."""
     if not wanted.hold_ids:
         if b"\0\0" in content:
             raise Refusal(f"{place} holds binary data. For token ids, set tokenize_train_data (or _eval_) to false.")
         return content
     name = file.detail.id_dtype
     if name == "auto":
-        name = "int64"
-        console.warn_once(f"The bytes of the MDS column {column.name} are read as int64. token_file_dtype sets that.")
+        name = _apparent_dtype(file, wanted.names[0])
     if len(content) % np.dtype(name).itemsize:
         raise Refusal(
             f"{place} has {len(content)} bytes, which is no whole number of {name} ids. Set token_file_dtype."
         )
     return np.frombuffer(content, name)
+
+
+@functools.lru_cache(256)
+def _apparent_dtype(file: File, column: str) -> str:
+    """Returns the widest type in which a shard's first ids are plausible. A narrower one would fit too."""
+    numbers = range(min(file.detail.samples, _SAMPLED_RECORDS))
+    with _opened(file) as stream:
+        offsets, stored = _read_head(stream, file, numbers)
+        stream.seek(offsets[0])
+        samples = [_fields(stream.read(stop - start), stored, file.path) for start, stop in itertools.pairwise(offsets)]
+    contents = [content for sample in samples for name, (_, content) in sample.items() if fold(name) == fold(column)]
+    for name in ("int64", "uint32"):
+        size = np.dtype(name).itemsize
+        if not any(len(content) % size for content in contents):
+            ids = np.frombuffer(b"".join(contents), name)
+            if ids.min(initial=0) >= 0 and ids.max(initial=0) < PLAUSIBLE_IDS:
+                return name
+    return "uint16"

@@ -32,7 +32,8 @@ def read(part: Part, columns: Columns, cursor: Cursor) -> Iterator[Record]:
             count = parquet.metadata.num_rows
             present = list(dict.fromkeys(name for name in names if name))
             for number, row in _rows(part, parquet, present, part.numbers(count, cursor)):
-                yield Record([row.get(name) for name in names], Cursor(0, number + 1), part.progress(count, number + 1))
+                cells = columns.cells(names, [row.get(name) for name in names])
+                yield Record(cells, Cursor(0, number + 1), part.progress(count, number + 1))
     except pyarrow.ArrowException as error:
         raise Refusal(f"{path} is not a sound Parquet file: {error!s:.200}\nCopy it again, or leave it out.") from None
 

@@ -39,6 +39,8 @@ class Columns(NamedTuple):
     optional: tuple[str, ...] = ()  # Their cells follow the others.
     other_fix: str = ""  # What else may help where a column is absent, as the end of a sentence.
     alternatives: tuple[str, ...] = ()  # Optional columns, any of which makes up for the lack of the first one.
+    # A record's only cell is then a dict of all its columns. The names serve to find a CSV file's header.
+    takes_all: bool = False
 
     @property
     def hold_ids(self) -> bool:
@@ -48,6 +50,10 @@ class Columns(NamedTuple):
     def match(self, present: Iterable[str], place: str) -> list[str | None]:
         """Returns the file's own spelling of each column. Letter case and surrounding space do not matter."""
         present = list(present)
+        if self.takes_all:
+            if twice := [name for name in present if name.strip() and present.count(name) > 1]:
+                raise Refusal(f"{place} has the column {twice[0]} {present.count(twice[0])} times. Rename all but one.")
+            return list(present)
         is_replaced = not set(map(fold, present)).isdisjoint(map(fold, self.alternatives))
         matched: list[str | None] = []
         for name in (*self.names, *self.optional):
@@ -59,6 +65,10 @@ class Columns(NamedTuple):
             matched.append(found[0] if found else None)
         return matched
 
+    def cells(self, matched: Sequence[str | None], values: Sequence[Any]) -> list[Any]:
+        """Returns a record's cells, from the result of `match` and the value of each of those columns."""
+        return [dict(zip(matched, values, strict=True))] if self.takes_all else list(values)
+
     def absent(self, name: str, present: Sequence[str], place: str) -> Refusal:
         """Returns the refusal for a column that the file lacks."""
         listed = ", ".join(own[:40] for own in present[:30]) or "none"
@@ -68,6 +78,8 @@ class Columns(NamedTuple):
         """Returns the cells of a row that is a dict. `place` may have to count lines, so only a fault calls it."""
         if not isinstance(row, dict):
             raise Refusal(f'{place()} holds {row!r:.40}, not an object such as {{"{self.names[0]}": "..."}}. Mend it.')
+        if self.takes_all:
+            return [row]
         try:
             return [row[name] for name in self.names] + [row.get(name) for name in self.optional]
         except KeyError:
@@ -87,6 +99,8 @@ class Columns(NamedTuple):
 
     def only(self, cell: Any) -> list[Any]:
         """Returns the cells of a record that has nothing but its one column."""
+        if self.takes_all:
+            return [{self.names[0]: cell}]
         return [cell] + [None] * len(self.optional)
 
 

@@ -29,8 +29,14 @@ def cells(serialized: bytes, columns: Columns, place: str) -> list[Any]:
         example = _example_class().FromString(serialized)
     except DecodeError:
         raise Refusal(f"{place} is not a tf.train.Example. Write the records as such, or use JSONL.") from None
+    if columns.takes_all:
+        return [{entry.key: _values(entry.cell) for entry in example.entries.entry}]
     found = columns.cells_of({entry.key: entry.cell for entry in example.entries.entry}, lambda: place)
-    return [None if cell is None else [*cell.texts.value, *cell.floats.value, *cell.ids.value] for cell in found]
+    return [None if cell is None else _values(cell) for cell in found]
+
+
+def _values(cell: Any) -> list[Any]:
+    return [*cell.texts.value, *cell.floats.value, *cell.ids.value]
 
 
 @functools.cache

@@ -63,15 +63,28 @@ def is_shard(file: File, listing: Listing) -> bool:
     return bool(split_of(file) and listing.find(os.path.join(os.path.dirname(file.path), _FEATURES)))
 
 
-def warn_of_copies(files: Sequence[File], pattern: str) -> None:
-    """A data set's folder may hold the same records in several versions."""
-    folders = {os.path.dirname(file.path) for file in files if split_of(file)}
-    versions = sorted(folder for folder in folders if re.fullmatch(r"\d+\.\d+\.\d+", os.path.basename(folder)))
-    if len({os.path.dirname(folder) for folder in versions}) < len(versions):
-        console.warn_once(
-            f"{pattern} holds several versions of a TFDS data set, and all are read. "
-            f"Name one, such as {versions[-1]}, or set dataset_path and dataset_name."
-        )
+def without_copies(files: Sequence[File], pattern: str) -> list[File]:
+    """Returns only the newest version of each data set, in one file format. The others hold the same records."""
+
+    def copy_of(file: File) -> tuple[str, tuple[list[int], int]] | None:
+        """Returns a shard's data set, and what makes its copy preferable."""
+        name = _SHARD_NAME.fullmatch(file.name)
+        if not name:
+            return None
+        folder = os.path.dirname(file.path)
+        parent, version = os.path.split(folder)
+        preference = -list(_FORMATS).index(name["suffix"])
+        if re.fullmatch(r"\d+\.\d+\.\d+", version):
+            return parent, ([int(number) for number in version.split(".")], preference)
+        return None
+
+    copies = [copy_of(file) for file in files]
+    best = dict(sorted(filter(None, copies)))
+    is_read = [not copy or copy[1] == best[copy[0]] for copy in copies]
+    if others := [file for file, read in zip(files, is_read, strict=True) if not read]:
+        folders = ", ".join(sorted({os.path.dirname(file.path) for file in others}))
+        console.say_once(f"data: {pattern} has a TFDS data set more than once. The copies in {folders} are left out.")
+    return [file for file, read in zip(files, is_read, strict=True) if read]
 
 
 def read_parquet(part: Part, columns: Columns, cursor: Cursor) -> Iterator[Record]:

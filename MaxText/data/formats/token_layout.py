@@ -17,7 +17,7 @@ from MaxText.errors import Refusal
 from MaxText.pyconfig.sections.data import DataKeys
 
 _DTYPES = {dtype.itemsize: dtype for dtype in map(np.dtype, ["u1", "<u2", "<u4", "<i8"])}
-_PLAUSIBLE_IDS = 2**19  # No vocabulary in use is larger. Two narrow ids that are read as one nearly always are.
+PLAUSIBLE_IDS = 2**19  # No vocabulary in use is larger. Two narrow ids that are read as one nearly always are.
 _SAMPLE_BYTES = 2**16
 _SAMPLE_IDS = 2**18
 _SAMPLED_FILES = 16
@@ -33,16 +33,18 @@ _END_OF_TEXT = {
 }
 
 
-def settle(files: Sequence[File], keys: DataKeys, vocab_size: int, key: str, bounds_folder: str) -> list[File]:
-    """Returns the files, ready to be read. `key` names them, for messages."""
+def settle(
+    files: Sequence[File], keys: DataKeys, vocab_size: int, key: str, bounds_folder: str, marks: Sequence[int]
+) -> list[File]:
+    """Returns the files, ready to be read. `key` names them, and `marks` are the run's EOS and BOS, if it has those."""
     stated = [_stated_layout(file, bounds_folder) for file in files]
     untyped = [file for file, layout in zip(files, stated, strict=True) if not layout]
-    dtype = _dtype(untyped, keys.token_file_dtype, vocab_size, key)
+    dtype = _dtype(untyped, keys, vocab_size, key)
     files = [
         dataclasses.replace(file, detail=layout or _plain_layout(file, dtype))
         for file, layout in zip(files, stated, strict=True)
     ]
-    separator, leads = _separator([file for file in files if not file.detail.side_files.index], keys, key)
+    separator, leads = _separator([file for file in files if not file.detail.side_files.index], keys, key, marks)
     return [_finished(file, separator, leads, bounds_folder) for file in files]
 
 
@@ -100,16 +102,22 @@ def _mismatch(file: File, side_file: File) -> Refusal:
     return Refusal(f"{side_file.path} does not describe the {file.size:,} bytes of {file.name}. Copy both again.")
 
 
-def _dtype(files: Sequence[File], given: str, vocab_size: int, key: str) -> np.dtype:
+def _dtype(files: Sequence[File], keys: DataKeys, vocab_size: int, key: str) -> np.dtype:
     """Returns the type of the ids in the files that do not tell it."""
+    given = keys.token_file_dtype
     looks = {_apparent_dtype(file, vocab_size): file for file in files if file.size}
     if given != "auto":
         dtype = np.dtype(given).newbyteorder("<")
         if not files:
             console.say(f"note: token_file_dtype has no effect on {key}, whose files tell their own type.")
         for apparent, file in looks.items():
-            if apparent.itemsize > dtype.itemsize > 1:
-                console.warn(f"{file.path} looks like {apparent.name} ids, but is read as token_file_dtype={given}.")
+            # Narrow ids that are read as wide ones lie beyond the vocabulary, unless every second one is 0.
+            is_wider = apparent.itemsize > dtype.itemsize > 1 and 0 < _sample(file, apparent).max() < vocab_size
+            if is_wider and keys.data_rules > 1:
+                raise Refusal(
+                    f"{file.path} holds {apparent.name} ids, so token_file_dtype={given} would put zeros between them. "
+                    f"Set token_file_dtype={apparent.name}."
+                )
         return dtype
     if not looks:
         return _DTYPES[2]
@@ -131,7 +139,7 @@ def _apparent_dtype(file: File, vocab_size: int) -> np.dtype:
     for dtype in (_DTYPES[8], _DTYPES[4]):
         if file.size % dtype.itemsize == 0:
             ids = _sample(file, dtype)
-            if ids.min() >= 0 and ids.max() < max(vocab_size, _PLAUSIBLE_IDS):
+            if ids.min() >= 0 and ids.max() < max(vocab_size, PLAUSIBLE_IDS):
                 return dtype
     return _DTYPES[2]
 
@@ -141,7 +149,7 @@ def _sample(file: File, dtype: np.dtype) -> np.ndarray:
     return np.frombuffer(head, dtype, len(head) // dtype.itemsize)
 
 
-def _separator(files: Sequence[File], keys: DataKeys, key: str) -> tuple[int | None, bool]:
+def _separator(files: Sequence[File], keys: DataKeys, key: str, marks: Sequence[int]) -> tuple[int | None, bool]:
     """Returns the id between the documents of files without an index, and whether it begins each."""
     given = keys.token_file_separator
     if given == "auto":  # The rows of a matrix are its documents.
@@ -153,19 +161,24 @@ def _separator(files: Sequence[File], keys: DataKeys, key: str) -> tuple[int | N
         return None, False
 
     if given == "auto":
-        separator = max(int(file.detail.ids(file)[:_SAMPLE_IDS].max()) for file in files[:_SAMPLED_FILES])
-        if separator not in _END_OF_TEXT:
+        samples = [file.detail.ids(file)[:_SAMPLE_IDS] for file in files[:_SAMPLED_FILES]]
+        ends = [file.detail.ids(file)[-_SAMPLE_IDS:] for file in files[:_SAMPLED_FILES] if marks]
+        own = [mark for mark in marks if any(mark in ids for ids in [*samples, *ends])]
+        separator = own[0] if own else max(int(ids.max()) for ids in samples)
+        if not own and separator not in _END_OF_TEXT:
             console.say(
                 f"data: {key}: assumed that each file is one document, as nothing marks any in {named(files)}. "
                 "token_file_separator names the id between them."
             )
             return None, False
-        reason = f", the end of text of {_END_OF_TEXT[separator]}. token_file_separator sets another, or -1 for none"
+        whose = "the run's tokenizer" if own else _END_OF_TEXT[separator]
+        reason = f", the end of text of {whose}. token_file_separator sets another, or -1 for none"
     else:
         separator = given
         reason = ""
     first = files[0]
-    leads = first.detail.separator_leads or int(first.detail.ids(first)[:1][0]) == separator
+    is_bos = given == "auto" and separator in marks[1:] and separator != marks[0]
+    leads = is_bos or first.detail.separator_leads or int(first.detail.ids(first)[:1][0]) == separator
     console.say(f"data: {key}: assumed that each document {'begins' if leads else 'ends'} with id {separator}{reason}.")
     return separator, leads
 

@@ -29,7 +29,7 @@ def read(part: Part, columns: Columns, cursor: Cursor) -> Iterator[Record]:
     number = cursor.number
 
     def is_needed(extension: str) -> bool:
-        return part.takes(number) and _column(extension) in wanted
+        return part.takes(number) and (columns.takes_all or _column(extension) in wanted)
 
     with decoding.open_decompressed(file.path) as (stream, _):
         stream.seek(cursor.offset)
@@ -116,7 +116,7 @@ def _cells(members: _Members, columns: Columns, place: str) -> list[Any]:
     if isinstance(row.get("json"), dict):
         row = row.pop("json") | row
     if "txt" in row:
-        row["text"] = row["txt"]
+        row["text"] = row.pop("txt") if columns.takes_all else row["txt"]
     if row.keys() & {"jsonl", "csv", "parquet"}:
         columns = columns._replace(other_fix=", or unpack the archive if its members are files of many records")
     return columns.cells_of(row, lambda: place)

@@ -8,6 +8,7 @@ The origin of a buffer, which is saved, has these fields:
     begun     The corpus whose next entry was partly served in the buffer before, if there is one.
     skip      The units of that entry that were served.
     limit     The `num_epoch` with which the buffer was made.
+    ordered   Its shuffle keeps each corpus's epochs in their order. Runs with data_rules=1 lack this field.
 """
 
 import bisect
@@ -77,6 +78,7 @@ class CorpusStreams:
     # What later phases bring. The number of streams stays for the run's life, so it must suit them too.
     later_rows: Sequence[int] = ()
     later_corpora: Sequence[Corpus] = ()
+    orders_epochs: bool = True  # False under data_rules=1.
 
     @property
     def names(self) -> list[str]:
@@ -104,7 +106,12 @@ class CorpusStreams:
     def origin_at(self, positions: Sequence[State | None]) -> State:
         first = {"position": list(Position()), "amount": 0, "passes": 0.0}
         sources = [first | (position or {}) | {"amount": 0} for position in positions]
-        return {"buffer": 0, "begun": None, "skip": 0, "limit": self.epochs, "sources": sources}
+        return {"buffer": 0, "begun": None, "skip": 0, "limit": self.epochs, "sources": sources} | self._rules
+
+    @property
+    def _rules(self) -> State:
+        """An origin says by which rules its buffer is made, since a branch may go on in one of an older run."""
+        return {"ordered": True} if self.orders_epochs else {}
 
     def buffers(self, index: int, count: int, origin: State | None, workers: int) -> Iterator[Buffer]:
         origin = origin or self.origin_at([None] * len(self.corpora))
@@ -131,11 +138,41 @@ class CorpusStreams:
             size = min(capacity, len(sequences) if data_ended else units // per_sequence)
             key = None if self.seed is None else hash_seed(self.seed, index, origin["buffer"])
             order = [shuffled(number, size, key) for number in range(size)]
+            if origin.get("ordered"):
+                order = self._with_epochs_in_order(order, waiting, origin["skip"])
             is_last = data_ended and size == len(sequences)
             positions_after = functools.partial(self._positions_after, origin, list(waiting))
             following = self._advance(origin, waiting, size * per_sequence, is_last)
             yield Buffer(origin, sequences, order, sources, epochs_at(origin), epochs_at(following), positions_after)
             origin = following
+
+    def _with_epochs_in_order(self, order: list[int], entries: Sequence[Drawn], skip: int) -> list[int]:
+        """Returns a buffer's shuffle, changed so that no corpus begins an epoch before it has ended the one before.
+
+        Each sequence may move only as far as the ends of the epochs that it has tokens of. One without any tokens of a
+        small corpus is so still shuffled with the whole buffer.
+        """
+        size = len(order)
+        per_sequence = self.packing.units_per_sequence
+        stretches: dict[tuple[int, int], list[range]] = {}  # The sequences of each entry, by its corpus and epoch.
+        unit = -skip - self.packing.overlap
+        for drawn in entries:
+            numbers = range(max(unit // per_sequence, 0), min((unit + drawn.units - 1) // per_sequence + 1, size))
+            if drawn.units and numbers:
+                stretches.setdefault((drawn.source, drawn.entry.after.epoch), []).append(numbers)
+            unit += drawn.units
+
+        earliest = np.zeros(size)
+        latest = np.full(size, float(size))
+        for before, after in itertools.pairwise(sorted(stretches)):
+            if before[0] == after[0]:
+                turn = stretches[after][0].start
+                for numbers in stretches[before]:
+                    latest[numbers.start : numbers.stop].clip(max=turn, out=latest[numbers.start : numbers.stop])
+                for numbers in stretches[after]:
+                    earliest[numbers.start : numbers.stop].clip(min=turn, out=earliest[numbers.start : numbers.stop])
+        times = earliest + (latest - earliest) * (np.argsort(order) + 0.5) / max(size, 1)
+        return np.argsort(times, kind="stable").tolist()
 
     def _fill(
         self, waiting: collections.deque[Drawn], draws: Iterator[Drawn], skip: int, wanted: int
@@ -194,7 +231,7 @@ class CorpusStreams:
             sources = [source | {"passes": float(self.epochs)} for source in sources]
             skip = 0
         begun = waiting[0].source if skip else None
-        return origin | {"buffer": origin["buffer"] + 1, "begun": begun, "skip": skip, "sources": sources}
+        return origin | self._rules | {"buffer": origin["buffer"] + 1, "begun": begun, "skip": skip, "sources": sources}
 
     def _draws(self, index: int, count: int, origin: State, workers: int) -> Iterator[Drawn]:
         """Yields the mixture's entries, each from the corpus furthest behind its weight, so no generator is saved."""

@@ -150,9 +150,9 @@ class PackedSequences:
         self.documents = 0
         self.tokens = 0
         self.targets = 0
-        self._shards = shards
+        self.shards = shards
         self._skip = skip
-        self._vocab_size = vocab_size
+        self.vocab_size = vocab_size
 
         self.is_full = packing.packing
         self.is_remote = any(shard.is_remote for shard in shards)
@@ -221,7 +221,7 @@ class PackedSequences:
                 unit += units
             if shard.verify:
                 shard.verify(spans[0].start, spans[-1].stop)
-            if self._vocab_size:
+            if self.vocab_size:
                 self._check(pieces[checked:], shard)
                 checked = len(pieces)
         return pieces
@@ -229,16 +229,16 @@ class PackedSequences:
     def _check(self, pieces: Sequence[Piece], shard: TokenShard) -> None:
         """Checks the ids of all the pieces at once, as a call for each would take longer than reading them."""
         try:
-            check_ids(np.concatenate([piece.tokens for piece in pieces]), self._vocab_size, shard.name)
+            check_ids(np.concatenate([piece.tokens for piece in pieces]), self.vocab_size, shard.name)
         except Refusal:
             for piece in pieces:
-                check_ids(piece.tokens, self._vocab_size, f"{shard.name}, document {piece.document + 1}")
+                check_ids(piece.tokens, self.vocab_size, f"{shard.name}, document {piece.document + 1}")
 
     def _group_with(self, unit: int) -> _Group:
         """Returns the group of documents that has a unit."""
         group = bisect.bisect_right(self._units_before, unit) - 1
         shard_index = bisect.bisect_right(self._first_groups, group) - 1
-        shard = self._shards[shard_index]
+        shard = self.shards[shard_index]
         if shard.watch:
             shard.watch()
         first_document = (group - self._first_groups[shard_index]) * _GROUP

@@ -3,10 +3,13 @@
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 
+import numpy as np
 import xxhash
 
 _ROUNDS = 4
+_AT_ONCE = 2**20
 _LOW_64_BITS = 2**64 - 1
 
 
@@ -33,6 +36,27 @@ def shuffled(index: int, count: int, key: int | None) -> int:
         index = (left << half_bits) | right
         if index < count:
             return index
+
+
+def first_shuffled(stop: int, count: int, key: int) -> Iterator[np.ndarray]:
+    """Yields what `shuffled` gives for each index below `stop`, many at a time."""
+    half_bits = max(((count - 1).bit_length() + 1) // 2, 2)
+    half_mask = (1 << half_bits) - 1
+    rounds = [
+        np.array([_scrambled(((right << 2) | number) ^ key) & half_mask for right in range(half_mask + 1)])
+        for number in range(_ROUNDS)
+    ]
+    for start in range(0, stop, _AT_ONCE):
+        indices = np.arange(start, min(start + _AT_ONCE, stop))
+        waiting = np.arange(len(indices))
+        while len(waiting):
+            left = indices[waiting] >> half_bits
+            right = indices[waiting] & half_mask
+            for scrambled in rounds:
+                left, right = right, left ^ scrambled[right]
+            indices[waiting] = (left << half_bits) | right
+            waiting = waiting[indices[waiting] >= count]
+        yield indices
 
 
 @functools.lru_cache(2**14)  # An epoch asks for few values: four times the root of its length.

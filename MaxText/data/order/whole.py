@@ -8,6 +8,7 @@ import numpy as np
 
 from MaxText.data.batch import Batch
 from MaxText.data.order.packing import Packing, Piece, TokenShard, write_segments
+from MaxText.errors import Refusal
 
 # More would waste less, but move a document further from its neighbours where the order is to be kept.
 _OPEN_SEQUENCES = 64
@@ -25,10 +26,11 @@ class WholeSequences:
     def __init__(self, shard: TokenShard, packing: Packing, may_split: np.ndarray | bool = False) -> None:
         self.packing = packing
         self.is_remote = shard.is_remote
-        self._shard = shard
+        self.shard = shard
         bounds = np.asarray(shard.bounds[:])
         targets = np.maximum(shard.sizes(bounds) - 1, 0)
         self.tokens = int(shard.sizes(bounds).sum())
+        self.longest = int(targets[~np.broadcast_to(may_split, len(targets))].max(initial=0))  # Of those kept whole.
         self.too_long, counts = self._pieces_per_document(targets, may_split)
         self.documents = int(np.count_nonzero(counts))
 
@@ -61,6 +63,10 @@ class WholeSequences:
         starts = self._offset[own]
         stops = starts + self._targets[own] + 1
         return list(zip(self._document[own].tolist(), starts.tolist(), stops.tolist(), strict=True))
+
+    def documents_of(self, chosen: np.ndarray) -> np.ndarray:
+        """Returns the documents in the sequences for which `chosen`, bool [sequences], is true."""
+        return self._document[self._order[np.repeat(chosen, np.diff(self._bounds))]]
 
     @property
     def _room(self) -> int:
@@ -95,7 +101,7 @@ class WholeSequences:
         return np.array(places, np.int64)
 
     def _read(self, number: int) -> list[Piece]:
-        shard = self._shard
+        shard = self.shard
         if shard.watch:
             shard.watch()
         pieces = []
@@ -126,8 +132,9 @@ class PairSequences(WholeSequences):
         return self.packing.length // 2
 
     def _pieces_per_document(self, targets: np.ndarray, may_split: np.ndarray | bool) -> tuple[int, np.ndarray]:
-        is_too_long = targets.reshape(-1, 2).max(axis=1, initial=0) > self._room
-        is_kept = ~is_too_long | self.packing.truncated
+        longest = targets.reshape(-1, 2).max(axis=1, initial=0)
+        is_too_long = longest > self._room
+        is_kept = (~is_too_long | self.packing.truncated) & (longest > 0)
         return int(is_too_long.sum()), np.repeat(is_kept, 2).astype(np.int64)
 
     def _places(self) -> np.ndarray:
@@ -139,9 +146,20 @@ def as_pairs(packing: Packing) -> Packing:
     return dataclasses.replace(packing, length=2 * packing.length, packing=False)
 
 
-def report_too_long(count: str, are_pairs: bool, packing: Packing) -> str:
-    """Returns the warning for `count` records that do not fit."""
-    what = f"{count} {'pairs' if are_pairs else 'conversations'} do not fit max_target_length={packing.length}"
-    if packing.truncated:
+def report_too_long(count: str, sequences: WholeSequences, may_skip: bool) -> str:
+    """Returns the warning for `count` records that do not fit, or refuses them if no key says what is to happen."""
+    are_pairs = isinstance(sequences, PairSequences)
+    length = sequences.packing.length // 2 if are_pairs else sequences.packing.length
+    what = f"{count} {'pairs' if are_pairs else 'conversations'} do not fit max_target_length={length}"
+    if sequences.packing.truncated:
         return f"{what}, and use_truncation cuts them."
-    return f"{what}, and are left out. Raise it, or set use_truncation=true to cut them."
+    if not may_skip:
+        raise too_long(what, sequences.longest)
+    return f"{what}, and are left out."
+
+
+def too_long(cause: str, longest: int) -> Refusal:
+    return Refusal(
+        f"{cause}.\nSet max_target_length={longest} or more, add too_long to skip_records to leave such records out, "
+        "or set use_truncation=true to cut them."
+    )

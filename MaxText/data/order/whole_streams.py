@@ -28,35 +28,42 @@ class WholeStreams(CorpusStreams):
     """The `Streams` of a mixture with conversations, or of preference pairs."""
 
     are_pairs: bool = False
+    may_skip: bool = False  # A record that is too long is left out, and not refused.
 
     def _buffers(self, index: int, count: int, origin: State, workers: int) -> Iterator[Buffer]:
         draws = self._draws(index, count, origin, workers)
         following = next(draws, None)
         while True:
-            entries, following = self._take(following, draws, max(self.buffer_sequences // count, 1))
+            capacity = max(self.buffer_sequences // count, 1)
+            entries, following = self._take(following, draws, capacity, origin.get("ordered", False))
             sequences, sources = self._sequences(entries)
             key = None if self.seed is None else hash_seed(self.seed, index, origin["buffer"])
             order = [shuffled(number, len(sequences), key) for number in range(len(sequences))]
             after = self._advance(origin, collections.deque(entries), _units(entries), is_last=following is None)
-            after["too_long"] = self._counted(origin.get("too_long", 0), sequences.too_long)
+            after["too_long"] = self._counted(origin.get("too_long", 0), sequences)
             positions_after = functools.partial(self._served_positions, origin, entries, sequences)
             epochs = epochs_at(origin), epochs_at(after)
             yield Buffer(origin, sequences, order, sources, *epochs, positions_after, after["too_long"])
             origin = after
 
-    def _take(self, drawn: Drawn | None, draws: Iterator[Drawn], capacity: int) -> tuple[list[Drawn], Drawn | None]:
+    def _take(
+        self, drawn: Drawn | None, draws: Iterator[Drawn], capacity: int, is_ordered: bool
+    ) -> tuple[list[Drawn], Drawn | None]:
         """Returns the entries of about `capacity` sequences, from `drawn` on, and the one that follows them."""
         entries: list[Drawn] = []
         filled = 0.0
         unfit = 0
+        epochs: dict[int, int] = {}  # Of each corpus's last entry.
         while drawn and filled < capacity:
-            # A single corpus is not shuffled across its epochs.
-            if filled and len(self.corpora) == 1 and drawn.entry.after.epoch != entries[-1].entry.after.epoch:
+            # No corpus is shuffled across its epochs.
+            epoch = drawn.entry.after.epoch
+            if filled and (is_ordered or len(self.corpora) == 1) and epochs.get(drawn.source, epoch) != epoch:
                 break
+            epochs[drawn.source] = epoch
             share = self._share(drawn)
             unfit = 0 if share or drawn.starts is not None else unfit + 1
             if unfit > _MOST_UNFIT_IN_A_ROW:
-                raise Refusal(report_too_long(f"{unfit:,} successive", self.are_pairs, self.packing))
+                raise Refusal(report_too_long(f"{unfit:,} successive", self._sequences(entries)[0], may_skip=False))
             entries.append(drawn)
             filled += share
             drawn = next(draws, None)
@@ -83,11 +90,13 @@ class WholeStreams(CorpusStreams):
         may_split = np.array([not self.corpora[source].is_whole for source in sources], bool)
         return WholeSequences(shard, self.packing, may_split), sources
 
-    def _counted(self, before: int, more: int) -> int:
+    def _counted(self, before: int, sequences: WholeSequences) -> int:
         """Returns the new count of records that are too long. It is told each time that it has doubled."""
-        total = before + more
-        if total.bit_length() > before.bit_length():
-            console.warn_once(report_too_long(f"So far, {total:,} of a stream's", self.are_pairs, self.packing))
+        total = before + sequences.too_long
+        if sequences.too_long:
+            report = report_too_long(f"So far, {total:,} of a stream's", sequences, self.may_skip)
+            if total.bit_length() > before.bit_length():
+                console.warn_once(report)
         return total
 
     def _served_positions(

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from MaxText import console, storage
 from MaxText.checkpoint import trees
+from MaxText.checkpoint.records import Record
 from MaxText.convert import hf_tokenizer
 from MaxText.data.corpus.corpus import Corpus
 from MaxText.errors import Refusal
@@ -20,16 +21,16 @@ from MaxText.tokenizer.hugging_face import FOR_EXPORT, HuggingFaceTokenizer
 from MaxText.tokenizer.prepared import PreparedTokenizer
 
 DEFAULT_TOKENS = ("<|im_start|>", "<|im_end|>")
-_DATE_FILE = "template_date.json"
-_DATE_FORMAT = 1
+_BUILT_IN = "chatml"  # The value of `chat_template` that names the default one.
 _CONFIG = hugging_face.SETTINGS[0]
-# ChatML, with the common form of tools. OPEN, CLOSE and START stand for Jinja expressions.
+# ChatML, with the common form of tools. OPEN, CLOSE, START and REASONING stand for Jinja.
 _DEFAULT = r"""{{- START -}}
 {%- if tools -%}
   {{- OPEN + 'tools\n' + tools | map('tojson') | join('\n') + CLOSE + '\n' -}}
 {%- endif -%}
 {%- for message in messages -%}
   {{- OPEN + message.role + '\n' -}}
+REASONING
   {{- message.content if message.content is string else (message.content | tojson if message.content else '') -}}
   {%- for call in message.tool_calls or [] -%}
     {%- set function = call.function or call -%}
@@ -42,24 +43,45 @@ _DEFAULT = r"""{{- START -}}
   {{- OPEN + 'assistant\n' -}}
 {%- endif -%}
 """
+_REASONING = r"""  {{- '<think>\n' + message.reasoning_content + '\n</think>\n' if message.reasoning_content -}}
+"""
+
+
+class _FirstDay(Record):
+    """The date that a run's chat template sees."""
+
+    FILE = "template_date.json"
+    IF_REMOVED = "the chat template sees today's date, which changes the run's tokens"
+
+    date: datetime.date
 
 
 def with_named_template(config: Config, tokenizer: Tokenizer) -> Tokenizer:
     """Returns the tokenizer with the template that the keys name, if they do."""
+    if config.chat.chat_template == _BUILT_IN:
+        return _with_built_in(config, tokenizer, room=tokenizer.vocab_size)
     sources = _named_sources(config)
     return _with_templates(_matching_specials(config, tokenizer), sources) if sources else tokenizer
 
 
 def for_training(config: Config, tokenizer: Tokenizer, room: float) -> Tokenizer:
     """Returns the tokenizer with the named template, its own, or the default. It grows to `room` tokens at most."""
-    tokenizer = with_named_template(config, tokenizer)
-    if ChatTemplate.of(tokenizer):
-        return tokenizer
+    if config.chat.chat_template != _BUILT_IN:
+        tokenizer = with_named_template(config, tokenizer)
+        if ChatTemplate.of(tokenizer):
+            return tokenizer
+        console.say_once("note: the tokenizer has no chat template, so it gets the built-in one, chatml.")
+    return _with_built_in(config, tokenizer, room)
+
+
+def _with_built_in(config: Config, tokenizer: Tokenizer, room: float) -> Tokenizer:
     tokenizer = _matching_specials(config, tokenizer)
     lacking = [token for token in DEFAULT_TOKENS if token not in tokenizer.specials()]
     is_frozen = config.lora.enable_lora or config.optimizer.trainable_parameters_mask
     # A frozen embedding cannot learn a new token, and a branch's optimizer state has no room for one.
-    if not is_frozen and not config.checkpoint.load_full_state_path and tokenizer.vocab_size + len(lacking) <= room:
+    may_grow = not is_frozen and not config.checkpoint.load_full_state_path
+    is_asked_for = config.chat.chat_template == _BUILT_IN and not lacking
+    if is_asked_for or (may_grow and tokenizer.vocab_size + len(lacking) <= room):
         opening, closing = map(repr, DEFAULT_TOKENS)
         tokenizer = _with_tokens(tokenizer, lacking)
     elif tokenizer.eos_id is not None:
@@ -69,9 +91,7 @@ def for_training(config: Config, tokenizer: Tokenizer, room: float) -> Tokenizer
     has_bos = config.tokenizer.add_bos and tokenizer.bos_id is not None
     start = repr(_name_of(tokenizer, tokenizer.bos_id) if has_bos else "")
     source = _DEFAULT.replace("OPEN", opening).replace("CLOSE", closing).replace("START -", f"{start} -")
-    console.say_once(
-        f"note: the tokenizer has no chat template, so it gets a default one, whose turns end with {closing}."
-    )
+    source = source.replace("REASONING\n", _REASONING if config.data.data_rules > 1 else "")
     return _with_templates(tokenizer, {templates.DEFAULT: source})
 
 
@@ -94,14 +114,13 @@ def encoder_in(corpora: Sequence[Corpus]) -> ChatEncoder | None:
 def keep_date(folder: RunFolder, chat: ChatEncoder | None) -> None:
     """With another date, a resumed run would read other tokens."""
     if chat and chat.template.today:
-        content = {"format": _DATE_FORMAT, "date": chat.template.today.isoformat()}
-        storage.write(folder.path / _DATE_FILE, json.dumps(content).encode())
+        _FirstDay(date=chat.template.today).write(folder.path)
 
 
 def _first_day(config: Config) -> datetime.date:
     folder = RunFolder.named(config.run) if config.run.run_name else None
-    if folder and (content := storage.read(folder.path / _DATE_FILE)) and trees.has_steps(folder.checkpoints):
-        return datetime.date.fromisoformat(json.loads(content)["date"])
+    if folder and trees.has_steps(folder.checkpoints) and (first_day := _FirstDay.read(folder.path)):
+        return first_day.date
     return datetime.date.today()
 
 

@@ -2,41 +2,41 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
-from MaxText.data.chat import records
-from MaxText.data.chat.readers import ConversationReader, PairReader
-from MaxText.data.corpus.corpus import Corpus
+from MaxText.data.chat.reader import TuningReader
+from MaxText.data.chat.records import Layout
+from MaxText.data.chat.rules_1 import readers as readers_1
+from MaxText.data.chat.rules_1 import records as records_1
+from MaxText.data.corpus.corpus import Corpus, Reader
 from MaxText.data.formats.records import Columns
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Config
 from MaxText.run.inputs import chat_template
 from MaxText.run.inputs.tokenizer import find_tokenizer
 
+Answer = TypeVar("Answer")
+
 _PAIR = ("chosen", "rejected")
-
-
-def named_columns(config: Config, split: str) -> Sequence[str]:
-    """Returns the columns that the user has named for train or eval, or else the usual ones of pairs."""
-    changed = config.changed()
-    named = changed.get(f"{split}_data_columns") or changed.get("train_data_columns") or ()
-    return tuple(named or (_PAIR if config.preference.use_dpo else ()))
 
 
 def columns(config: Config, split: str) -> Columns | None:
     """Returns the columns of conversations or of pairs, if the run is to read those."""
-    key = f"{split}_data_columns"
-    if config.preference.use_dpo:
-        return records.pair_columns(named_columns(config, split), key)
-    if config.chat.use_sft and getattr(config.data, f"tokenize_{split}_data"):
-        return records.conversation_columns(named_columns(config, split), key)
-    return None
+    are_pairs = config.preference.use_dpo
+    if not are_pairs and not (config.chat.use_sft and getattr(config.data, f"tokenize_{split}_data")):
+        return None
+    layout = _layout(config, split)
+    if config.data.data_rules == 1:
+        return (records_1.pair_columns if are_pairs else records_1.conversation_columns)(layout.named, layout.key)
+    return layout.columns
 
 
 def read_as_asked(config: Config, corpora: Sequence[Corpus], split: str = "train") -> list[Corpus]:
     """Returns the corpora as they are, unless the run is one of SFT or DPO."""
     if config.preference.use_dpo:
-        return _pairs(config, corpora, split)
+        reader = _reader(config, split, has_template=needs_template(config, corpora, split))
+        return [_read_by(reader, corpus, config, split) for corpus in corpora]
     if not config.chat.use_sft:
         return list(corpora)
     found = _conversations(config, corpora, split)
@@ -50,49 +50,73 @@ def read_as_asked(config: Config, corpora: Sequence[Corpus], split: str = "train
 
 def needs_template(config: Config, corpora: Sequence[Corpus], split: str = "train") -> bool:
     """Returns whether a DPO run's pairs are written out by a chat template."""
-    own = columns(config, split)
-    assert own is not None
-    rows = (_first_row(corpus, own) for corpus in corpora)
-    return config.chat.wants_template or any(records.has_turns(row, own.names) for row in rows)
+    layout = _layout(config, split)
+
+    def is_conversation(own: Columns, cells: list[Any]) -> bool:
+        if config.data.data_rules == 1:
+            return records_1.has_turns(records_1.row_of(own, cells), own.names)
+        return layout.needs_template(layout.fields(cells[0]))
+
+    return config.chat.wants_template or any(_of_first(config, split, corpus, is_conversation) for corpus in corpora)
 
 
 def _conversations(config: Config, corpora: Sequence[Corpus], split: str) -> list[Corpus]:
-    own = columns(config, split)
-    named = named_columns(config, split)
+    layout = _layout(config, split)
+    reader = functools.cache(lambda: _reader(config, split, has_template=True))
 
-    @functools.cache
-    def reader() -> ConversationReader:
-        chat = chat_template.encoder_for_training(config, find_tokenizer(config))
-        return ConversationReader(chat, named, config.chat.sft_train_on_completion_only)
+    def text_column(own: Columns, cells: list[Any]) -> str:
+        if config.data.data_rules > 1:
+            return layout.text_column(layout.fields(cells[0]))
+        row = records_1.row_of(own, cells)
+        if not records_1.is_plain_text(row, layout.named):
+            return ""
+        return layout.named[0] if len(layout.named) == 1 and layout.named[0] in row else "text"
 
     def as_read(corpus: Corpus) -> Corpus:
-        if own is None or not corpus.is_text:  # Ids with a loss mask are conversations that are tokenized already.
+        # Ids with a loss mask are conversations that are tokenized already.
+        if columns(config, split) is None or not corpus.is_text:
             return dataclasses.replace(corpus, is_whole=corpus.has_mask_columns)
-        is_text = corpus.files[0].format == "text"
-        row = {} if is_text else _first_row(corpus, own)
-        if is_text or records.is_plain_text(row, named):
-            name = named[0] if len(named) == 1 and named[0] in row else "text"
+        if name := "text" if corpus.files[0].format == "text" else _of_first(config, split, corpus, text_column):
             return dataclasses.replace(corpus, columns=corpus.columns._replace(names=(name,)))
-        size = config.model.vocab_size
-        return dataclasses.replace(corpus, columns=own, vocab_size=size, reader=reader(), is_whole=True)
+        return _read_by(reader(), corpus, config, split)
 
     return [as_read(corpus) for corpus in corpora]
 
 
-def _pairs(config: Config, corpora: Sequence[Corpus], split: str) -> list[Corpus]:
+def _layout(config: Config, split: str) -> Layout:
+    """The columns are those that the user has named for train or eval, or else the usual ones."""
+    key = f"{split}_data_columns"
+    changed = config.changed()
+    are_pairs = config.preference.use_dpo
+    named = changed.get(key) or changed.get("train_data_columns") or (_PAIR if are_pairs else ())
+    return Layout(tuple(named), key, are_pairs, config.chat.ignored_data_columns)
+
+
+def _reader(config: Config, split: str, has_template: bool) -> Reader:
+    layout = _layout(config, split)
+    tokenizer = find_tokenizer(config)
+    chat = chat_template.encoder_for_training(config, tokenizer) if has_template else None
+    if config.data.data_rules > 1:
+        return TuningReader(layout, config.chat, tokenizer, config.tokenizer, chat)
+    if layout.are_pairs:
+        return readers_1.PairReader(tokenizer, config.tokenizer, chat, layout.named)
+    assert chat is not None
+    return readers_1.ConversationReader(chat, layout.named, config.chat.sft_train_on_completion_only)
+
+
+def _read_by(reader: Reader, corpus: Corpus, config: Config, split: str) -> Corpus:
     own = columns(config, split)
     assert own is not None
-    tokenizer = find_tokenizer(config)
-    chat = chat_template.encoder_for_training(config, tokenizer) if needs_template(config, corpora, split) else None
-    reader = PairReader(tokenizer, config.tokenizer, chat, own.names)
-    size = config.model.vocab_size
-    return [dataclasses.replace(each, columns=own, vocab_size=size, reader=reader, is_whole=True) for each in corpora]
+    return dataclasses.replace(corpus, columns=own, vocab_size=config.model.vocab_size, reader=reader, is_whole=True)
 
 
-def _first_row(corpus: Corpus, own: Columns) -> records.Row:
+def _of_first(config: Config, split: str, corpus: Corpus, ask: Callable[[Columns, list[Any]], Answer]) -> Answer:
+    """Returns what `ask` says of the cells of a corpus's first record."""
+    own = columns(config, split)
+    assert own is not None
     for place, cells in dataclasses.replace(corpus, columns=own).records():
         try:
-            return records.row_of(own, cells)
+            return ask(own, cells)
         except Refusal as refusal:
             raise Refusal(f"{place}{refusal}") from None
     raise corpus.empty()

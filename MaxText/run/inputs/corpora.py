@@ -1,12 +1,14 @@
 """From the keys that name data to corpora."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Sequence
 
 from MaxText import console
+from MaxText.data.corpus import splits
 from MaxText.data.corpus.corpus import Corpus, Position
 from MaxText.data.corpus.documents import ID_COLUMNS
-from MaxText.data.corpus.files import File
+from MaxText.data.corpus.files import File, named
 from MaxText.data.corpus.holdout import Holdout
 from MaxText.data.corpus.listing import find_files
 from MaxText.data.corpus.recognition import Hints
@@ -21,6 +23,7 @@ from MaxText.pyconfig import Config
 from MaxText.pyconfig.files import defaults
 from MaxText.run.inputs import conversations, hub_revision
 from MaxText.run.inputs.cache_folder import cache_root
+from MaxText.run.inputs.tokenizer import tokenizer_for
 
 DATASET = "dataset"  # Stands where a key would, for the data set that `api.train` is given.
 
@@ -68,24 +71,24 @@ def source_key(config: Config, dataset: Dataset | None = None) -> str:
     """Returns the key that names the training data, or `DATASET`."""
     kind = config.data.dataset_type
     possible = [key for key, own_kind in _SOURCE_TYPES.items() if kind in ("auto", own_kind)]
-    named = [key for key in possible if getattr(config.data, key)]
+    naming = [key for key in possible if getattr(config.data, key)]
     if dataset is not None:
         if kind not in ("auto", "grain"):
             raise Refusal(f"dataset and dataset_type={kind} both name training data. Keep one.")
-        named.append(DATASET)
-    if len(named) > 1:
-        raise Refusal(f"{' and '.join(named)} both name training data. Keep one.")
-    if named:
-        return named[0]
+        naming.append(DATASET)
+    if len(naming) > 1:
+        raise Refusal(f"{' and '.join(naming)} both name training data. Keep one.")
+    if naming:
+        return naming[0]
     if kind == "auto":
         raise Refusal("No data is named. Set grain_train_files, hf_path or dataset_path, or dataset_type=synthetic.")
     raise Refusal(f"dataset_type={kind} names no data. Set {possible[0] if possible else 'another dataset_type'}.")
 
 
-def unused_keys(config: Config, source: str) -> list[str]:
+def unused_keys(config: Config, source: str, except_for: Sequence[str] = ()) -> list[str]:
     """Returns the changed keys that belong to other kinds of source than this one."""
     of_any_source = set(_SOURCE_TYPES).union(*_COMPANION_KEYS.values())
-    of_others = of_any_source - {source, *_COMPANION_KEYS.get(source, ())}
+    of_others = of_any_source - {source, *except_for, *_COMPANION_KEYS.get(source, ())}
     if config.data.grain_eval_files:
         of_others.discard("eval_split")
     return [key for key in config.changed() if key in of_others]
@@ -117,8 +120,8 @@ def eval_corpora(config: Config, source: str, training: Sequence[Corpus]) -> lis
 def names_eval_data(config: Config) -> bool:
     """Returns whether the keys name data for `eval/avg_loss`. A TFDS data set has its own by default."""
     keys = config.data
-    named = (keys.grain_eval_files, keys.hf_eval_files, keys.hf_eval_split, keys.eval_holdout_fraction)
-    return any(named) or bool(keys.dataset_path) or keys.dataset_type == "synthetic"
+    naming = (keys.grain_eval_files, keys.hf_eval_files, keys.hf_eval_split, keys.eval_holdout_fraction)
+    return any(naming) or bool(keys.dataset_path) or keys.dataset_type == "synthetic"
 
 
 def named_eval_corpus(config: Config, key: str, patterns: str) -> Corpus:
@@ -127,6 +130,27 @@ def named_eval_corpus(config: Config, key: str, patterns: str) -> Corpus:
     if config.preference.use_dpo:  # Its columns are those of pairs.
         config = config.replace(train_data_columns=["text"], eval_data_columns=["text"], **_WITHOUT_DPO)
     return _by_own_or_training_keys(config, lambda keys: _corpus(keys, "eval", key, _find(keys, "eval", key, patterns)))
+
+
+def check_evaluation_is_held_out(config: Config, training: Sequence[Corpus]) -> None:
+    """Refuses a file for evaluation that training's folder or glob takes too. To name the same files is a choice."""
+    patterns = {"grain_eval_files": config.data.grain_eval_files}
+    patterns |= {f"eval_sets' {entry.name}": entry.files for entry in config.evaluation.eval_sets}
+    if config.run.eval_interval <= 0 or config.data.train_split == splits.ALL:
+        return
+
+    def place(file: File) -> str:
+        return file.path if file.remote else os.path.abspath(file.path)
+
+    for key in filter(patterns.get, patterns):
+        evaluated = set(map(place, _find(config, "eval", key, patterns[key])))
+        for corpus in training:
+            both = [file for file in corpus.files if place(file) in evaluated]
+            if 0 < len(both) < len(corpus.files):
+                raise Refusal(
+                    f"{key} names {named(both)}, which {corpus.key} would train on too.\n"
+                    f"Move it or narrow that glob, or set train_split={splits.ALL} if that is meant."
+                )
 
 
 def held_out(config: Config, corpus: Corpus) -> Corpus:
@@ -197,8 +221,8 @@ def _eval_corpus(config: Config, source: str) -> Corpus:
         split = "train" if keys.hf_eval_files else keys.hf_eval_split  # The library puts named files in that split.
         files, digest = _hf_files(config, keys.hf_eval_files, split)
         return _corpus(config, "eval", "hf_eval_files" if keys.hf_eval_files else "hf_eval_split", files, digest)
-    named = "hf_eval_split, hf_eval_files" if source == "hf_path" else "grain_eval_files"
-    raise Refusal(f"eval_interval is set, but there is no evaluation data. Set {named} or eval_holdout_fraction.")
+    fix = "hf_eval_split, hf_eval_files" if source == "hf_path" else "grain_eval_files"
+    raise Refusal(f"eval_interval is set, but there is no evaluation data. Set {fix} or eval_holdout_fraction.")
 
 
 def _by_own_or_training_keys(config: Config, make: Callable[[Config], Corpus]) -> Corpus:
@@ -229,9 +253,11 @@ def _like_training(config: Config) -> Config:
 def _find(config: Config, split: str, key: str, patterns: str) -> list[File]:
     """Returns the files that some globs or folders name. `split` is train or eval."""
     keys = config.data
-    hints = Hints(keys.grain_file_type, keys.text_encoding, *getattr(keys, f"{split}_data_columns")[:1])
+    column = getattr(keys, f"{split}_data_columns")[:1] or ("text",)
+    hints = Hints(keys.grain_file_type, keys.text_encoding, column[0], keys.data_rules)
     split_key = f"{split}_split"
-    wanted = WantedSplit(getattr(keys, split_key), split_key, is_default=split_key not in config.changed())
+    is_set = split_key in config.changed() or (split_key in config.given and keys.data_rules > 1)
+    wanted = WantedSplit(getattr(keys, split_key), split_key, not is_set, keys.data_rules)
     return find_files(patterns, key, hints, wanted)
 
 
@@ -246,7 +272,9 @@ def _token_files(config: Config, key: str, files: Sequence[File]) -> list[File]:
     root = cache_root(config)
     settled = {}
     if flat := [file for file in files if file.format == "tokens"]:
-        flat = token_layout.settle(flat, config.data, config.model.vocab_size, key, str(root / "bounds"))
+        own = tokenizer_for(config, ()) if config.data.data_rules > 1 else None
+        marks = [token for token in (own.eos_id, own.bos_id) if token is not None] if own else []
+        flat = token_layout.settle(flat, config.data, config.model.vocab_size, key, str(root / "bounds"), marks)
         settled = {file.path: file for file in flat}
     return [settled.get(file.path) or litdata.decompressed(file, str(root / "unpacked")) for file in files]
 

@@ -3,25 +3,28 @@
 import contextlib
 import dataclasses
 import functools
-import itertools
 import json
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import IO
 
 import numpy as np
 from etils import epath
 
 from MaxText import console, storage
-from MaxText.data import usage
+from MaxText.data import preview, usage
 from MaxText.data.batch import Batch, BatchPlan, BatchWithState, HostShard
 from MaxText.data.phased import PhaseData, PhasedBatches
-from MaxText.errors import Refusal
+from MaxText.errors import Refusal, RunFailure
 from MaxText.parallel import hosts
-from MaxText.pyconfig import Config
+from MaxText.plugins import extensions_of
+from MaxText.pyconfig import Config, Request, Trait, keys_with, load
+from MaxText.pyconfig.config import is_key
+from MaxText.pyconfig.files import defaults
 from MaxText.pyconfig.phases import Phase
 from MaxText.run import extensions, phases
+from MaxText.run.folder import RunFolder
 from MaxText.run.inputs.loader import Data, open_phases
 from MaxText.run.startup import start_for_training
 from MaxText.tokenizer import Tokenizer
@@ -32,8 +35,6 @@ _SAMPLE_SECONDS = 5
 
 _SHOWN_ROWS = 3
 _SHOWN_SEGMENTS = 4
-_SHOWN_RUNS = 8  # Of tokens with and without a loss, in one segment.
-_SHOWN_CHARS = 200
 _WRITTEN_ARRAYS = ("inputs", "targets", "segment_ids", "loss_weights")
 
 
@@ -58,6 +59,25 @@ class _Totals:
         self.metrics = loaded.metrics
 
 
+def with_keys_of_run(request: Request) -> Request:
+    """Returns the request with the stored keys of the run that it names, unless it names data of its own."""
+    config = load(request)
+    has_dataset = "dataset" in extensions_of(config).replacements
+    if not config.run.run_name or has_dataset or config.changed().keys() & keys_with(Trait.NAMES_DATA):
+        return request
+    run = RunFolder.named(config.run)
+    if not run.config.exists():
+        raise Refusal(f"There is no run at {run.path}, and no data is named. Check run_name, or name the data.")
+    saved = {key: value for key, value in run.saved_keys().items() if is_key(key)}
+    if not any(saved[key] != defaults()[key] for key in keys_with(Trait.NAMES_DATA) & saved.keys()):
+        raise Refusal(f"The keys of {run.path} name no data. Add the plug-in or the files that it was trained on.")
+    # The run's plug-ins are not imported, as opening a folder must not run code that it points to.
+    skipped = {"plugins", "run_name", "base_output_directory", "rebuild_token_cache", *config.given}
+    own = {key: value for key, value in saved.items() if key not in skipped and value != defaults().get(key)}
+    own |= {key: saved[key] for key in {"max_target_length"} - skipped}
+    return dataclasses.replace(request, overrides=own | dict(request.overrides))
+
+
 def inspect(config: Config) -> None:
     """Carries out `inspect_data`."""
     config, devices = start_for_training(config)
@@ -68,6 +88,7 @@ def inspect(config: Config) -> None:
         raise Refusal(f"The data continues at step {first}, but the run ends at steps={steps}. Raise steps.")
     if not hosts.is_first():
         return
+    phases.describe_data(config, {phase.start: plan for phase, plan in zip(reached, plans, strict=True)}, data, steps)
     path = config.inspect.batches_file
     read = {os.path.realpath(file.path) for own in data for corpus in own.corpora for file in corpus.files}
     if path and os.path.realpath(os.path.expanduser(path)) in read:
@@ -130,14 +151,27 @@ def _read(
             return
 
 
-def _create(path: str) -> IO[str]:
-    file = epath.Path(path).expanduser()
-    storage.check_replaceable(file, "batches_file", rb'{"step": \d+, "inputs": ')
+@contextlib.contextmanager
+def _create(path: str) -> Iterator[IO[str]]:
+    """A file that cannot be written to its end is removed, since it would pass for all of the batches."""
+    target = epath.Path(path).expanduser()
+    storage.check_replaceable(target, "batches_file", rb'{"step": \d+, "inputs": ')
     try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        return file.open("w")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        file = target.open("w")
     except OSError as error:
         raise Refusal(f"batches_file={path} cannot be written: {error.strerror}. Choose another.") from None
+    try:
+        with file:
+            yield file
+    except BaseException as error:
+        if os.path.isfile(target) and not os.path.islink(target):
+            target.unlink()
+        if isinstance(error, OSError) and not isinstance(error, BrokenPipeError):
+            raise RunFailure(
+                f"batches_file={path} cannot be written: {storage.reason(error)}. Make room, or lower steps."
+            ) from None
+        raise
 
 
 def _write_rows(file: IO[str], step: int, batch: Batch) -> None:
@@ -149,6 +183,7 @@ def _write_rows(file: IO[str], step: int, batch: Batch) -> None:
 def _show_rows(batch: Batch, tokenizer: Tokenizer | None) -> None:
     # The second half of a pair's row is numbered as a sequence of its own. Here it is to be a further segment.
     is_real = batch.segment_ids > 0
+    readable = preview.Readable(tokenizer)
     batch = batch._replace(segment_ids=np.cumsum(is_real & (batch.positions == 0), axis=1) * is_real)
     for row, segment_ids in enumerate(batch.segment_ids[:_SHOWN_ROWS]):
         padding = np.count_nonzero(segment_ids == 0)
@@ -158,31 +193,9 @@ def _show_rows(batch: Batch, tokenizer: Tokenizer | None) -> None:
             ids = [*inputs, int(batch.targets[row, segment_ids == segment][-1])]
             has_loss = [False, *(batch.loss_weights[row, segment_ids == segment] > 0)]
             if all(has_loss[1:]):
-                console.say(f"  {_excerpt(ids, tokenizer)}")
-                continue
-            console.say(f"  segment {segment}:")
-            runs = itertools.groupby(zip(ids, has_loss, strict=True), key=lambda pair: pair[1])
-            for counts, run in itertools.islice(runs, _SHOWN_RUNS):
-                console.say(f"    {'loss   ' if counts else 'no loss'} {_excerpt([i for i, _ in run], tokenizer)}")
-
-
-def _excerpt(ids: list[int], tokenizer: Tokenizer | None) -> str:
-    text = _readable(ids, tokenizer)
-    return f"{text[:_SHOWN_CHARS]!r}{' ...' if len(text) > _SHOWN_CHARS else ''}"
-
-
-def _readable(ids: list[int], tokenizer: Tokenizer | None) -> str:
-    """Returns the text of some ids, with BOS and EOS shown. Without a tokenizer, it is their numbers."""
-    if not tokenizer:
-        return " ".join(map(str, ids))
-    names = {tokenizer.bos_id: "<bos>", tokenizer.eos_id: "<eos>"}
-    text = ""
-    start = 0
-    for index, token in enumerate(ids):
-        if token in names:
-            text += tokenizer.decode(ids[start:index]) + names[token]
-            start = index + 1
-    return text + tokenizer.decode(ids[start:])
+                console.say(f"  {readable.excerpt(ids)}")
+            else:
+                console.say("\n    ".join([f"  segment {segment}:", *preview.masked_lines(ids, has_loss, readable)]))
 
 
 def _summarize(totals: _Totals, plan: BatchPlan) -> None:

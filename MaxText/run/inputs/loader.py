@@ -1,14 +1,18 @@
 """Opens the data that the keys name, or a user's data set."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 import xxhash
 
 from MaxText import console
+from MaxText.data import forecast, preview
 from MaxText.data.batch import BatchPlan, Source, plan_batches
-from MaxText.data.corpus.corpus import Corpus
+from MaxText.data.corpus.corpus import Corpus, Position
+from MaxText.data.corpus.documents import Document
 from MaxText.data.corpus.tokenize import Encoder
 from MaxText.data.formats.dataset import Dataset
 from MaxText.data.formats.records import Item
@@ -17,8 +21,10 @@ from MaxText.data.lingua import state as lingua_state
 from MaxText.data.synthetic import SyntheticSource
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Config, phases
-from MaxText.run.inputs import chat_template, lingua, preferences
+from MaxText.run.folder import RunFolder
+from MaxText.run.inputs import begun, chat_template, lingua, preferences
 from MaxText.run.inputs.corpora import (
+    check_evaluation_is_held_out,
     eval_corpora,
     names_eval_data,
     source_key,
@@ -28,6 +34,7 @@ from MaxText.run.inputs.corpora import (
 )
 from MaxText.run.inputs.split import AllPhases, Split
 from MaxText.run.inputs.tokenizer import find_tokenizer, tokenizer_for
+from MaxText.tokenizer import Tokenizer
 from MaxText.tokenizer.prepared import PreparedTokenizer
 
 __all__ = [
@@ -55,17 +62,24 @@ class Data(NamedTuple):
     first_step: int = 0  # Where a run without a checkpoint starts.
     corpora: Sequence[Corpus] = ()  # Those of `train`, where it is a mixture in which each keeps its place.
     evaluation_digest: str = ""  # Of the content of `evaluation`.
+    sizes: Callable[[], Sequence[forecast.Size]] | None = None  # Of the sources of `train`. It may have to read some.
 
 
 def implied_by_data(config: Config) -> dict[str, Any]:
     """Returns the keys that the data settles, unless the user sets them."""
     if config.data.load_lingua_state_path:
-        return lingua.implied_keys(lingua_state.load(config.data.load_lingua_state_path)[0])
+        rank = lingua_state.load(config.data.load_lingua_state_path)[0]
+        has_rate = rank.peak_learning_rate is not None and config.data.data_rules > 1
+        return lingua.implied_keys(rank) | ({"learning_rate": rank.peak_learning_rate} if has_rate else {})
     sources = [source for phase in phases.listed(config) for source in phase.config.data.data_mixture]
     members = list(dict.fromkeys(source.tokenizer for source in sources if source.tokenizer))
     loads_weights = config.checkpoint.load_parameters_path or config.checkpoint.load_full_state_path
     if members and not loads_weights:
         return {"tokenizer_type": "super", "superset_tokenizers": members}
+    if (path := config.checkpoint.load_full_state_path) and (run := RunFolder.holding(path)):
+        saved = run.keys_at(path)
+        if saved["data_mixture"] or not sources:  # The weights of a branch mean what they did in its run.
+            return {"data_mixture_unit": saved["data_mixture_unit"]}
     return {}
 
 
@@ -96,11 +110,15 @@ def open_splits(
         eval_corpora(own, source_key(own, dataset), corpora) if evaluated else []
         for own, corpora in zip(configs, training, strict=True)
     ]
+    if config.data.data_rules > 1 and not begun.newest_checkpoint(config):
+        check_evaluation_is_held_out(config, _each_once(training))
     all_training = AllPhases(_each_once(training), [plan.rows for plan in plans])
     all_evaluation = AllPhases(_each_once(evaluation), [plan.evaluation for plan in plans])
     everything = [*all_training.corpora, *all_evaluation.corpora]
     if unused := unused_format_keys(config, everything):
-        console.warn(f"{', '.join(unused)} has no effect, since no file of the data has the format that it is for.")
+        console.warn_once(
+            f"{', '.join(unused)} has no effect, since no file of the data has the format that it is for."
+        )
     tokenizer = tokenizer_for(config, all_training.corpora if chat_template.encoder_in(everything) else training[0])
     if not tokenizer and any(corpus.is_text for corpus in everything):
         tokenizer = find_tokenizer(config)
@@ -139,17 +157,17 @@ def has_loss_evaluation(config: Config) -> bool:
 def _open_each(configs: Sequence[Config], plans: Sequence[BatchPlan], dataset: Dataset | None) -> list[Data]:
     config = configs[0]
     evaluated = has_loss_evaluation(config)
-    if config.preference.use_dpo:
-        preferences.check_keys(config)
-        if all(preferences.are_held_in_memory(own, dataset) for own in configs):
-            return [_open_preferences(own, dataset, evaluated) for own in configs]
-    else:
-        _check_chat_keys(config)
+    check_tuning_keys(config)
+    if config.data.data_rules == 1:
+        console.say("note: data_rules=1 reads the data as version 0.1 did, with the faults that CHANGELOG.md lists.")
+    if config.preference.use_dpo and all(preferences.are_held_in_memory(own, dataset) for own in configs):
+        return [_open_preferences(own, dataset, evaluated) for own in configs]
     if config.data.dataset_type == "synthetic" and dataset is None:
         return [_open_synthetic(own, evaluated) for own in configs]
 
     key = source_key(config, dataset)
-    if unused := unused_keys(config, key):
+    # A stored run names the unit that was the default in its time.
+    if unused := unused_keys(config, key, except_for=["data_mixture_unit"] if _continues_a_run(config) else []):
         console.warn(f"{', '.join(unused)} has no effect, since the data is named by {key}.")
     if config.data.eval_holdout_fraction and not evaluated:
         console.warn("eval_holdout_fraction keeps data from training, but nothing is evaluated. Set eval_interval.")
@@ -158,21 +176,51 @@ def _open_each(configs: Sequence[Config], plans: Sequence[BatchPlan], dataset: D
             raise Refusal("A lingua run's data keeps lingua's mixture and length, so phases cannot change those.")
         return [_continue_lingua(config, evaluated, plans)]
 
-    return [
-        Data(
-            identity=_identity(source_key(training.config, dataset), training),
-            train=training.training_loader(),
-            evaluation=evaluation.evaluation_loader() if evaluation else None,
-            tokenizer=training.encoder.tokenizer if training.encoder else None,
-            corpora=training.corpora,
-            evaluation_digest=" ".join(corpus.digest for corpus in evaluation.corpora) if evaluation else "",
-        )
-        for training, evaluation in open_splits(configs, plans, evaluated, dataset)
-    ]
+    splits = open_splits(configs, plans, evaluated, dataset)
+    data = [_data_of(training, evaluation, dataset) for training, evaluation in splits]
+    for corpus in splits[0][0].all_phases.corpora:
+        if corpus.is_whole:
+            first = next(corpus.entries(Position(), epochs=1, seed=None))
+            _show_example(corpus.name, cast(list[Document], first.content), data[0].tokenizer, config)
+    return data
 
 
-def _check_chat_keys(config: Config) -> None:
+def _data_of(training: Split, evaluation: Split | None, dataset: Dataset | None) -> Data:
+    identity = _identity(source_key(training.config, dataset), training)
+    loader = training.training_loader()
+    return Data(
+        identity=identity,
+        train=loader,
+        evaluation=evaluation.evaluation_loader() if evaluation else None,
+        tokenizer=training.encoder.tokenizer if training.encoder else None,
+        corpora=training.corpora,
+        evaluation_digest=" ".join(corpus.digest for corpus in evaluation.corpora) if evaluation else "",
+        sizes=functools.partial(training.sizes, loader.fresh),
+    )
+
+
+def _show_example(source: str, documents: Sequence[Document], tokenizer: Tokenizer | None, config: Config) -> None:
+    """Prints what the model reads and learns of a source's first record."""
+    titles = ("chosen", "rejected") if config.preference.use_dpo else ("example",)
+    for title, (ids, mask) in zip(titles, documents[-len(titles) :], strict=True):
+        has_loss = [False, *([True] * (len(ids) - 1) if mask is None else mask[1:])]
+        lines = preview.masked_lines(ids.tolist(), has_loss, preview.Readable(tokenizer, by_own_names=True))
+        console.say("\n  ".join([f"{title}, from the first record{f' of {source}' if source else ''}:", *lines]))
+
+
+def _continues_a_run(config: Config) -> bool:
+    return bool(config.checkpoint.load_full_state_path or begun.newest_checkpoint(config))
+
+
+def check_tuning_keys(config: Config) -> None:
+    """Refuses the keys of SFT and DPO where they would do nothing, and other keys that do not apply to those."""
     changed = config.changed()
+    if config.data.data_rules == 1:
+        for key in sorted(changed.keys() & {"ignored_data_columns", "skip_records"}):
+            raise Refusal(f"{key} has no effect under data_rules=1, which this run began with. Leave it out.")
+    if config.preference.use_dpo:
+        preferences.check_keys(config)
+        return
     if not config.chat.use_sft:
         for key in sorted(changed.keys() & config.flat("chat").keys()):
             raise Refusal(f"{key} has no effect on training without use_sft=true or use_dpo=true. Set one.")
@@ -186,7 +234,9 @@ def _each_once(by_phase: Sequence[Sequence[Corpus]]) -> list[Corpus]:
 
 
 def _open_synthetic(config: Config, evaluated: bool) -> Data:
-    used = {"dataset_type", "data_shuffle_seed"}
+    used = {"dataset_type", "data_shuffle_seed", "data_rules"}
+    if _continues_a_run(config):
+        used.add("data_mixture_unit")
     if unused := sorted(config.changed().keys() & (config.flat("data", "chat").keys() - used)):
         console.say(f"note: {', '.join(unused)} has no effect on synthetic data.")
     train = SyntheticSource(config.model.vocab_size, config.batch.max_target_length, config.data.data_shuffle_seed)
@@ -196,9 +246,14 @@ def _open_synthetic(config: Config, evaluated: bool) -> Data:
 
 def _open_preferences(config: Config, dataset: Dataset | None, evaluated: bool) -> Data:
     encoder = Encoder(find_tokenizer(config), config.tokenizer, config.data.data_shuffle_seed)
-    pairs = preferences.open_pairs(config, encoder.tokenizer, dataset, evaluated)
+    pairs = preferences.open_pairs(config, dataset, evaluated)
+    *sides, prompt_length = pairs.train.pairs[0]
+    first = [Document(ids, np.arange(len(ids)) >= prompt_length) for ids in sides]
+    _show_example("", first, encoder.tokenizer, config)
     identity = {source_key(config, dataset): pairs.digest} | pairs.marks | _tokenizer_identity(encoder)
-    return Data(pairs.train, pairs.evaluation, encoder.tokenizer, identity)
+    targets = sum(len(pair.chosen) + len(pair.rejected) - 2 for pair in pairs.train.pairs)
+    size = forecast.Size("", 1, targets, len(pairs.train.pairs))
+    return Data(pairs.train, pairs.evaluation, encoder.tokenizer, identity, sizes=lambda: [size])
 
 
 def _continue_lingua(config: Config, evaluated: bool, plans: Sequence[BatchPlan]) -> Data:

@@ -12,22 +12,24 @@ import numpy as np
 import xxhash
 
 from MaxText import console, storage
-from MaxText.data.batch import Source
+from MaxText.data import forecast
+from MaxText.data.batch import MixedSource, Source
 from MaxText.data.corpus.cache import TokenCache
-from MaxText.data.corpus.corpus import Corpus
+from MaxText.data.corpus.corpus import Corpus, Position
 from MaxText.data.corpus.documents import joined_loss_mask
 from MaxText.data.corpus.sample import sample
-from MaxText.data.corpus.tokenize import Encoder
+from MaxText.data.corpus.tokenize import Encoder, tokenize_entries
 from MaxText.data.loader import EvaluationLoader, TrainingLoader
 from MaxText.data.order.corpus_streams import CorpusStreams
 from MaxText.data.order.indexed import IndexedSource
 from MaxText.data.order.packing import PackedSequences, Packing, Sequences, TokenShard, check_ids
 from MaxText.data.order.streaming import StreamedSource
-from MaxText.data.order.whole import PairSequences, WholeSequences, as_pairs, report_too_long
+from MaxText.data.order.whole import PairSequences, WholeSequences, as_pairs, report_too_long, too_long
 from MaxText.data.order.whole_streams import WholeStreams
 from MaxText.errors import Refusal
 from MaxText.parallel import hosts
 from MaxText.pyconfig import Config
+from MaxText.run.inputs import begun
 from MaxText.run.inputs.cache_folder import cache_root
 
 _SMALL_BYTES = 2**26  # token_cache=auto tokenizes this much before the first step, at most.
@@ -56,7 +58,7 @@ class Split:
     is_training: bool
     all_phases: AllPhases
 
-    def training_loader(self) -> Source:
+    def training_loader(self) -> TrainingLoader:
         indexed = functools.cache(self.indexed)
         streamed = functools.cache(self._streamed)
         return TrainingLoader(
@@ -68,6 +70,17 @@ class Split:
             order=self._order_digest(),
             digests={corpus.name: self._digest(corpus) for corpus in self.corpora},
         )
+
+    def sizes(self, source: MixedSource) -> list[forecast.Size]:
+        """Returns the size of each corpus of a source that this split has made."""
+        if isinstance(source, IndexedSource):
+            corpora = zip(source.corpora.items(), source.weights, strict=True)
+            return [forecast.Size(name, weight, own.targets, len(own)) for (name, own), weight in corpora]
+        by_token = self.config.data.data_mixture_unit == "token"
+        return [
+            forecast.estimated_size(corpus, self.encoder, self._packing, by_token, self._are_pairs)
+            for corpus in self.corpora
+        ]
 
     def evaluation_loader(self) -> Source:
         """Under a limit, the sequences come evenly from all the files, and not from the first ones."""
@@ -93,6 +106,27 @@ class Split:
                 opened[names[corpus.name]] = self._packed(corpus)
         return self._mixture_of({name: opened[full_name] for name, full_name in names.items()})
 
+    def longest_whole(self) -> int:
+        """Returns the most targets of any record that is kept whole. It reads them all, and so finds a bad one too."""
+        return max((self._longest(corpus) for corpus in self.corpora if corpus.is_whole), default=0)
+
+    def _longest(self, corpus: Corpus) -> int:
+        if self.config.data.token_cache is not False:
+            return int(np.diff(self._cache(corpus).open(self._workers).bounds).max()) - 1
+        entries = tokenize_entries(corpus, corpus.entries(Position(), epochs=1, seed=None), None, workers=0)
+        return max((len(document.tokens) - 1 for entry in entries for document in entry.documents), default=0)
+
+    def _check_before_streaming(self) -> None:
+        """A record that is bad or too long would end the run when a stream reaches it, and every restart too."""
+        keys = self.config.data
+        has_rule = self._may_skip or keys.use_truncation
+        if keys.data_rules == 1 or (has_rule and keys.token_cache is False) or begun.newest_checkpoint(self.config):
+            return
+        length = self._packing.length
+        if (longest := self.longest_whole()) > length and not has_rule:
+            cause = f"The longest {self._name} record has {longest:,} tokens, but max_target_length={length}"
+            raise too_long(cause, longest)
+
     def _mixture_of(self, packed: dict[str, Sequences]) -> IndexedSource:
         keys = self.config.data
         # It is sequences that alternate, so a weight in documents or tokens becomes one in sequences.
@@ -104,7 +138,9 @@ class Split:
         unused = [key for key in ("shuffle_buffer_size", "data_streams") if key in self.config.changed()]
         if unused and self.is_training:
             console.say(f"note: {', '.join(unused)} has no effect: tokens with an index are shuffled as a whole.")
-        return IndexedSource(packed, weights, self._seed, self._epochs, keys.grain_worker_count)
+        return IndexedSource(
+            packed, weights, self._seed, self._epochs, keys.grain_worker_count, finishes_epochs=keys.data_rules > 1
+        )
 
     def _streamed(self) -> StreamedSource:
         keys = self.config.data
@@ -114,7 +150,8 @@ class Split:
             console.say("note: rebuild_token_cache has no effect on streamed data. Set token_cache=true to build one.")
         make_streams: Callable[..., CorpusStreams] = CorpusStreams
         if any(corpus.is_whole for corpus in self.corpora):
-            make_streams = functools.partial(WholeStreams, are_pairs=self._are_pairs)
+            self._check_before_streaming()
+            make_streams = functools.partial(WholeStreams, are_pairs=self._are_pairs, may_skip=self._may_skip)
         streams = make_streams(
             corpora=self.corpora,
             encoder=self.encoder,
@@ -127,6 +164,7 @@ class Split:
             wanted_streams=keys.data_streams if self.is_training else 1,
             later_rows=self.all_phases.rows[1:] if self.is_training else (),
             later_corpora=self.all_phases.corpora,
+            orders_epochs=keys.data_rules > 1,
         )
         rows = as_pairs(self._packing) if self._are_pairs else self._packing
         return StreamedSource(streams, rows.length, rows.has_segments, keys.grain_worker_count)
@@ -141,6 +179,8 @@ class Split:
         if any(map(self._varies, need_cache)):
             return False
         missing = [corpus for corpus in need_cache if keys.rebuild_token_cache or not self._cache(corpus).is_complete()]
+        if keys.data_rules > 1:  # Tuning records of any size are all checked before the first step.
+            missing = [corpus for corpus in missing if not corpus.is_whole]
         files = [file for corpus in missing for file in corpus.files]
         # A stream would have to tokenize a text file whole before its first step, too.
         largest_text = max((file.size for file in files if file.format == "text"), default=0)
@@ -162,10 +202,7 @@ class Split:
             scan = _shared_out if is_main and len(set(hosts.gather(corpus.digest))) == 1 else storage.each
             sequences = PackedSequences(_token_shards(corpus), self._packing, 0, corpus.vocab_size, scan)
         else:
-            workers = keys.grain_worker_count if "grain_worker_count" in self.config.given else _cores()
-            shard = self._cache(corpus).open(workers, keys.rebuild_token_cache)
-            if self.encoder and corpus.is_text:
-                _warn_of_doubled_marks(corpus, shard, self.encoder)
+            shard = self._cache(corpus).open(self._workers, keys.rebuild_token_cache)
             sequences = self._sequences_of(corpus, shard)
         if not len(sequences):
             raise corpus.empty()
@@ -191,9 +228,7 @@ class Split:
         if sequences.too_long:
             records = (len(shard.bounds) - 1) // (2 if self._are_pairs else 1)
             count = f"In {corpus.key}, {sequences.too_long:,} of {records:,}"
-            if not len(sequences):
-                raise Refusal(report_too_long(count, self._are_pairs, self._packing))
-            console.warn(report_too_long(count, self._are_pairs, self._packing))
+            console.warn(report_too_long(count, sequences, self._may_skip and len(sequences) > 0))
         return sequences
 
     def _digest(self, corpus: Corpus) -> str:
@@ -227,11 +262,23 @@ class Split:
         return self.is_training and self.encoder is not None and self.encoder.varies(corpus)
 
     def _cache(self, corpus: Corpus) -> TokenCache:
-        return TokenCache(cache_root(self.config), corpus, self.encoder)
+        cache = TokenCache(cache_root(self.config), corpus, self.encoder)
+        if self.config.data.data_rules > 1 and cache.has_doubled_marks():  # It stays, for the runs that began with it.
+            return TokenCache(cache_root(self.config), corpus, self.encoder, suffix="-2")
+        return cache
 
     @property
     def _are_pairs(self) -> bool:
         return self.config.preference.use_dpo
+
+    @property
+    def _may_skip(self) -> bool:
+        return "too_long" in self.config.chat.skip_records or self.config.data.data_rules == 1
+
+    @property
+    def _workers(self) -> int:
+        """The threads that build a cache."""
+        return self.config.data.grain_worker_count if "grain_worker_count" in self.config.given else _cores()
 
     @property
     def _name(self) -> str:
@@ -289,18 +336,6 @@ def _shared_out(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
     index, count = hosts.place()
     shares = hosts.gather(storage.each(work, items[index::count])) if count > 1 else [storage.each(work, items)]
     return [shares[number % count][number // count] for number in range(len(items))]
-
-
-def _warn_of_doubled_marks(corpus: Corpus, shard: TokenShard, encoder: Encoder) -> None:
-    """Version 0.1.0 added BOS and EOS to texts that had their own. Its caches stay, since positions depend on them."""
-    first = shard.tokens[: shard.bounds[1]]
-    has_two_bos = encoder.keys.add_bos and first[:2].tolist() == [encoder.tokenizer.bos_id] * 2
-    has_two_eos = encoder.keys.add_eos and first[-2:].tolist() == [encoder.tokenizer.eos_id] * 2
-    if has_two_bos or has_two_eos:
-        console.warn(
-            f"The token cache of {corpus.key} has BOS or EOS twice in a row. Unless the text has them so, "
-            "rebuild_token_cache=true mends that; do so for a new run, as it moves the sequences."
-        )
 
 
 def _cores() -> int:

@@ -12,6 +12,7 @@ from MaxText.errors import Refusal
 Message = dict[str, Any]  # With `role` and `content`, and whatever else a template may read, such as `tool_calls`.
 
 ASSISTANT = "assistant"
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", "thought")  # Templates read one, or none.
 _ROLES = ("system", "user", ASSISTANT, "tool", "developer", "ipython", "function")
 _SHAREGPT_ROLES = {"human": "user", "gpt": ASSISTANT, "chatgpt": ASSISTANT, "model": ASSISTANT, "observation": "tool"}
 _EXAMPLE = '{"role": "user", "content": "..."}'
@@ -35,13 +36,13 @@ def messages_of(turns: Any) -> list[Message]:
     messages = []
     for number, turn in enumerate(turns, 1):
         try:
-            messages.append(_message(turn))
+            messages.append(checked_message(turn))
         except Refusal as refusal:
             raise Refusal(f", turn {number}{refusal}") from None
     return messages
 
 
-def _message(turn: Any) -> Message:
+def checked_message(turn: Any) -> Message:
     if not isinstance(turn, Mapping):
         raise Refusal(f" is {turn!r:.40}, not an object such as {_EXAMPLE}. Mend it.")
     fields = {name: value for name, value in turn.items() if value is not None}

@@ -3,15 +3,17 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
 from MaxText.errors import Refusal
 from MaxText.tokenizer import digest, hugging_face
 from MaxText.tokenizer.chat.conversation import ASSISTANT, Conversation
+from MaxText.tokenizer.chat.forms import Forms
+from MaxText.tokenizer.chat.markers import Kind, Part
 from MaxText.tokenizer.chat.template import ChatTemplate
-from MaxText.tokenizer.chat.turns import Span, Turns
+from MaxText.tokenizer.chat.turns import Rendering, Span, Turns
 from MaxText.tokenizer.prepared import PreparedTokenizer
 
 
@@ -28,7 +30,12 @@ class ChatEncoder:
     @functools.cached_property
     def turns(self) -> Turns:
         added = json.loads(self.tokenizer.files()[hugging_face.FILE]).get("added_tokens") or ()
-        return Turns(self.template, [token["content"] for token in added if token["special"]])
+        eos = next((name for name, token in self.tokenizer.specials().items() if token == self.tokenizer.eos_id), "")
+        return Turns(self.template, [token["content"] for token in added if token["special"]], eos)
+
+    @functools.cached_property
+    def _forms(self) -> Forms:
+        return Forms(self.template)
 
     @functools.cached_property
     def end_ids(self) -> list[int]:
@@ -48,27 +55,52 @@ class ChatEncoder:
 
     def prompt(self, conversation: Conversation) -> list[int]:
         """Returns the ids after which the assistant answers."""
-        return self._ids(self.template.render(conversation, as_prompt=True)).tolist()
+        return self.ids(self.template.render(self._forms.adapted(conversation), as_prompt=True)).tolist()
 
-    def whole(self, conversation: Conversation) -> np.ndarray:
-        return self._ids(self.template.render(conversation))
+    def with_masks(self, conversation: Conversation, answers: Collection[int]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Returns ids, each with bool [ids] that is true in some of the `answers`, which are numbers of messages.
 
-    def with_mask(self, conversation: Conversation, first: int = 0) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the ids, and bool [ids]: true in the assistant's turns from message `first` on, but for weight 0."""
-        text, spans = self.turns.find(conversation)
-        messages = enumerate(conversation.messages)
-        counts = [i >= first and turn.get("weight", 1) == 1 for i, turn in messages if turn["role"] == ASSISTANT]
-        if not all(counts):
-            if len(spans) != len(counts):
-                raise Refusal(" has turns without a loss, but not one generation block for each. Mend the template.")
-            spans = [span for span, has_loss in zip(spans, counts, strict=True) if has_loss]
-        ids = self._ids(text)
+        Each answer has its loss once, with all its texts and its end token. A template may write those only for the
+        last turn, as Qwen3's does with reasoning. The conversation up to such an answer is then a further example.
+        """
+        examples = []
+        waiting = set(answers)
+        for rendering in self._renderings(conversation, answers):
+            spans = [span for number in waiting for span in rendering.spans.get(number, ())]
+            waiting -= rendering.spans.keys()
+            if spans:
+                examples.append(self.masked(rendering.text, spans))
+        return examples[::-1]
+
+    def without_masks(self, conversation: Conversation) -> list[np.ndarray]:
+        """Returns the ids of the conversation, after those of any beginnings that have texts which it leaves out."""
+        return [self.ids(rendering.text) for rendering in self._renderings(conversation, ())][::-1]
+
+    def _renderings(self, conversation: Conversation, answers: Collection[int]) -> Iterator[Rendering]:
+        """Yields the conversation, then ever shorter beginnings, until each text and answer has been in one."""
+        conversation = self._forms.adapted(conversation)
+        messages = conversation.messages
+        unwritten = set(range(len(messages)))
+        unended = set(answers)
+        while waiting := unwritten | unended:
+            last = max(waiting)
+            rendering = self.turns.find(dataclasses.replace(conversation, messages=messages[: last + 1]))
+            for part in rendering.left_out:
+                if part.kind is Kind.TOOL or part.message == last or messages[part.message]["role"] != ASSISTANT:
+                    raise _left_out(part, conversation)
+            unwritten &= {part.message for part in rendering.left_out}
+            unended -= rendering.spans.keys()
+            yield rendering
+
+    def masked(self, text: str, spans: Sequence[Span]) -> tuple[np.ndarray, np.ndarray]:
+        """Returns a text's ids, and bool [ids], which is true for those that overlap a span."""
+        ids = self.ids(text)
         mask = np.zeros(len(ids), bool)
         for start, stop in self._token_spans(text, ids, [span for span in spans if span[0] < span[1]]):
             mask[start:stop] = True
         return ids, mask
 
-    def _ids(self, text: str) -> np.ndarray:
+    def ids(self, text: str) -> np.ndarray:
         try:
             text.encode()
         except UnicodeEncodeError:
@@ -98,6 +130,19 @@ class ChatEncoder:
         texts = {**self.tokenizer.pieces(), **{token: name for name, token in self.tokenizer.specials().items()}}
         found = (texts.get(token, b"") for token in range(self.tokenizer.vocab_size))
         return [text if isinstance(text, bytes) else text.encode() for text in found]
+
+
+def _left_out(part: Part, conversation: Conversation) -> Refusal:
+    fix = "Set chat_template_path to a template that writes it, or chat_template=chatml"
+    if part.kind is Kind.TOOL:
+        return Refusal(f" has tools, which the chat template leaves out.\n{fix}, or add tools to ignored_data_columns.")
+    message = conversation.messages[part.message]
+    if part.kind is Kind.REASONING and part.text not in (message["content"] or ""):
+        fix += ", or add the reasoning's field to ignored_data_columns"
+    return Refusal(
+        f" has a turn of the role {message['role']} whose {part.kind.value} the chat template leaves out: "
+        f"{part.text[:40]!r}.\n{fix}."
+    )
 
 
 def _shared_length(first: np.ndarray, second: np.ndarray) -> int:

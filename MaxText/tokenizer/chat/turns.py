@@ -1,43 +1,44 @@
 """Finds the assistant's turns in a rendered conversation.
 
-A template with generation blocks says where they are. Any other is rendered once more with a marker at the end of
-each message. A turn then reaches from the header that a prompt ends with to the token that ends a turn, both of
-which small sample conversations reveal.
+The conversation is rendered once more, with a marker in each of its texts. A turn reaches from the header that a
+prompt ends with, or from the start of its generation block, to the token that ends a turn. Small sample conversations
+reveal the header and that token.
 """
 
-import contextlib
 import dataclasses
 import functools
 import os
-import re
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
-from MaxText import console
 from MaxText.errors import Refusal
+from MaxText.tokenizer.chat import forms, markers
 from MaxText.tokenizer.chat.conversation import ASSISTANT, Conversation, Message
-from MaxText.tokenizer.chat.template import ChatTemplate, has_generation_blocks, variables_of
+from MaxText.tokenizer.chat.forms import ANSWER, NEXT_QUESTION, QUESTION, RESULT, TOOL
+from MaxText.tokenizer.chat.markers import BLOCK_END, BLOCK_START, Kind, Part, marker
+from MaxText.tokenizer.chat.template import ChatTemplate
 
 Span = tuple[int, int]  # Of characters.
 
-# Markers are digits, which no filter of a template changes.
-_STEM = "80417395526108"
-_MARKER = re.compile(rf"{_STEM}(\d{{7}})")
-_BLOCK_START, _BLOCK_END = 9_999_998, 9_999_999
-_UNFOUND = (
+UNFOUND = (
     " is rendered so that the assistant's turns cannot be found. "
     "Put {% generation %} and {% endgeneration %} around them in the chat template."
 )
 
 
-def _marker(number: int) -> str:
-    return f"{_STEM}{number:07d}"
+class Rendering(NamedTuple):
+    """A conversation as text. If the template does not end a last turn of the assistant's, its end is added."""
+
+    text: str
+    spans: dict[int, list[Span]]  # What the assistant writes in each turn that an end token closes, by message.
+    left_out: list[Part]  # The texts that the template does not write.
 
 
-_QUESTION, _ANSWER, _NEXT = (
-    {"role": role, "content": _marker(number)} for number, role in enumerate(("user", ASSISTANT, "user"))
-)
-_CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "name", "arguments": {"key": _marker(1)}}}
-_TOOL = {"name": "name", "description": "", "parameters": {"type": "object", "properties": {}}}
+class _Placed(NamedTuple):
+    """A text of the conversation, and the place of its marker."""
+
+    part: Part
+    place: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,141 +47,164 @@ class Turns:
 
     template: ChatTemplate
     specials: Collection[str]
+    eos: str = ""  # Ends a turn where the template has no token for that.
 
     @functools.cached_property
     def end_tokens(self) -> list[str]:
         """The special tokens that end a turn: the last of a conversation, an earlier one, and one that calls a tool."""
-        calling = {"role": ASSISTANT, "content": "", "tool_calls": [_CALL]}
-        tails = [
-            self._after(1, Conversation([_QUESTION, _ANSWER])),
-            self._after(1, Conversation([_QUESTION, _ANSWER, _NEXT])),
-            self._after(1, Conversation([_QUESTION, calling], [{"type": "function", "function": _TOOL}])),
-        ]
-        found = [token for tail in tails if (token := self._first_special(tail))]
-        return list(dict.fromkeys(found))
+        last = self.first_special(self.after(1, Conversation([QUESTION, ANSWER])))
+        earlier = self.first_special(self.after(1, Conversation([QUESTION, ANSWER, NEXT_QUESTION])))
+        after_call = self.after(1, Conversation([QUESTION, self._call], [TOOL]))
+        if not last:  # As in GLM, the header of the next turn ends a turn.
+            calling = self.first_special(self._ending_of_call)
+        elif last in after_call or (earlier and earlier in after_call):
+            calling = ""
+        else:  # Any special token before the last one closes a part of the call.
+            calling = max((token for token in self.specials if token in after_call), key=after_call.rfind, default="")
+        return list(dict.fromkeys(filter(None, [last, earlier, calling])))
 
     @functools.cached_property
     def before_next_question(self) -> str:
         """The text between an answer and the next question. Without an end token, an answer ends there."""
-        return self._after(1, Conversation([_QUESTION, _ANSWER, _NEXT])).rstrip(" ")
+        return self.after(1, Conversation([QUESTION, ANSWER, NEXT_QUESTION])).rstrip(" ")
 
-    def find(self, conversation: Conversation) -> tuple[str, list[Span]]:
-        """Returns the text, and a span for each of the assistant's messages or else for each generation block."""
-        source = self.template.source_for(conversation)
+    def find(self, conversation: Conversation) -> Rendering:
+        """Takes a conversation in the template's forms."""
         text = self.template.render(conversation)
-        _warn_of_unread_tools(conversation, source)
-        if has_generation_blocks(source):
-            marked = self.template.render(conversation, marks=(_marker(_BLOCK_START), _marker(_BLOCK_END)))
-            plain, places = _unmarked(marked)
-            if plain != text:
-                raise Refusal(_UNFOUND)
-            starts, stops = ([place for own, place in places if own == kind] for kind in (_BLOCK_START, _BLOCK_END))
-            return text, [(start, self._with_end_token(text, stop)) for start, stop in zip(starts, stops, strict=True)]
-        return text, self._spans(conversation.messages, text, self._content_ends(conversation, text))
-
-    def _content_ends(self, conversation: Conversation, text: str) -> dict[int, int]:
-        """Returns where each message's text ends, by its number. A template may test how a user's text ends."""
-        messages = conversation.messages
-        with_text = [
-            i for i, turn in enumerate(messages) if isinstance(turn["content"], str) and turn["content"].strip()
-        ]
-        for chosen in (set(with_text), {i for i in with_text if messages[i]["role"] == ASSISTANT}):
-            marked = [_marked(turn, i) if i in chosen else turn for i, turn in enumerate(messages)]
-            plain, places = _unmarked(self.template.render(dataclasses.replace(conversation, messages=marked)))
-            if plain == text:
-                ends = dict(places)
-                for role in sorted({messages[i]["role"] for i in chosen - ends.keys()}):
-                    console.warn_once(f"The chat template leaves out the text of some {role} turns.")
-                return ends
-        raise Refusal(_UNFOUND)
-
-    def _spans(self, messages: Sequence[Message], text: str, ends: dict[int, int]) -> list[Span]:
-        spans = []
+        placed, blocks, left_out = self._places(conversation, text)
+        spans = {}
         place = 0  # All before it belongs to earlier turns.
-        for number, message in enumerate(messages):
-            end = ends.get(number)
-            if message["role"] == ASSISTANT:
-                start = self._start(text, place, message["content"], end)
-                following = min((own for later, own in ends.items() if later > number), default=len(text))
-                place = self._stop(text, start if end is None else end, following)
-                spans.append((start, place))
-            elif end is not None and message["role"] != "system":  # Some move a system turn to the last question.
-                place = max(place, end)
-        return spans
+        for number, message in enumerate(conversation.messages):
+            own = [each for each in placed if each.part.message == number]
+            if message["role"] != ASSISTANT:
+                if message["role"] != "system":  # Some templates move a system turn to the last question.
+                    place = max([place, *(each.place for each in own)])
+                continue
+            if any(part.message == number for part in left_out):
+                place = max([place, *(each.place for each in own)])
+                continue
 
-    def _start(self, text: str, after: int, content: str, end: int | None) -> int:
-        """Returns where a turn's own text begins. Its content ends at `end`, if it has any."""
-        content = content.strip()
-        content_start = end - len(content) if end is not None and text.endswith(content, 0, end) else None
-        header, lead = self._opening
-        if header and (found := text.find(header, after, end if content_start is None else content_start)) >= 0:
+            limit = min((each.place for each in placed if each.part.message > number), default=len(text))
+            blocks = [block for block in blocks if block[1] >= place]
+            if own:
+                written = max(each.place for each in own)
+            else:
+                written = blocks[0][0] if blocks else self._start(text, place, limit, own)
+            stop = self._stop(text, written, limit)
+            if stop is None and number == len(conversation.messages) - 1:
+                text += self._ending(message)
+                stop = len(text)
+            own_blocks = [block for block in blocks if block[0] <= written or block[0] < (stop or 0)]
+            blocks = blocks[len(own_blocks) :]
+            if stop is not None:
+                spans[number] = self._spans(text, (place, stop), own, own_blocks)
+            place = stop or written
+        return Rendering(text, spans, left_out)
+
+    def _places(self, conversation: Conversation, text: str) -> tuple[list[_Placed], list[Span], list[Part]]:
+        """Returns the texts that are written, the generation blocks, and the texts that are left out."""
+        marking = markers.Marking(conversation)
+        marks = (marker(BLOCK_START), marker(BLOCK_END))
+        plain, places = markers.unmarked(self.template.render(marking.conversation, marks=marks))
+        written = {number for number, _ in places}
+        left_out = [part for number, part in enumerate(marking.parts) if number not in written]
+        if plain != text:  # The template tests how a user's text ends, so only the assistant's can be marked.
+            both = zip(marking.conversation.messages, conversation.messages, strict=True)
+            messages = [marked if message["role"] == ASSISTANT else message for marked, message in both]
+            marked_answers = dataclasses.replace(conversation, messages=messages)
+            plain, places = markers.unmarked(self.template.render(marked_answers, marks=marks))
+        if plain != text:
+            raise Refusal(UNFOUND)
+
+        first_places = dict(reversed(places))  # A function's name may come again, with its result.
+        placed = [_Placed(part, first_places[i]) for i, part in enumerate(marking.parts) if i in first_places]
+        starts = [place for number, place in places if number == BLOCK_START]
+        stops = [place for number, place in places if number == BLOCK_END]
+        return placed, list(zip(starts, stops, strict=True)), left_out
+
+    def _spans(self, text: str, within: Span, own: Sequence[_Placed], blocks: list[Span]) -> list[Span]:
+        """Returns a turn's generation blocks, the last with the end token. If they miss a text, all of the turn."""
+        after, stop = within
+        if blocks:
+            blocks = [*blocks[:-1], (blocks[-1][0], max(blocks[-1][1], stop))]
+            if all(any(start < each.place <= end for start, end in blocks) for each in own):
+                return blocks
+        return [(self._start(text, after, stop, own), stop)]
+
+    def _start(self, text: str, after: int, limit: int, own: Sequence[_Placed]) -> int:
+        """Returns where a turn's own text begins."""
+        first_text = None
+        if own:
+            part, limit = min(own, key=lambda each: each.place)
+            written = self._before_call + part.text if part.kind is Kind.CALL else part.text
+            if text.endswith(written, after, limit):
+                first_text = limit - len(written)
+                limit = first_text
+        header, lead = self.opening
+        if header and (found := text.find(header, after, limit)) >= 0:
             return found + len(header)
-        if content_start is not None:
-            return content_start
-        if header or end is not None:
-            raise Refusal(_UNFOUND)
+        if first_text is not None:
+            return first_text
+        if header or own:
+            raise Refusal(UNFOUND)
         return after + len(lead) if text.startswith(lead, after) else after
 
-    def _stop(self, text: str, after: int, limit: int) -> int:
-        """Returns the place after the token that ends a turn, which lies before `limit`."""
-        found = [(place, token) for token in self.end_tokens if (place := text.find(token, after, limit)) >= 0]
-        if found:
-            place, token = min(found)
-            return place + len(token)
-        closing = self._after(1, Conversation([_QUESTION, _ANSWER]))
-        place = text.find(closing or self.before_next_question, after, limit)
-        if place >= 0:
-            return place + len(closing)
-        return limit if limit == len(text) else after
+    def _stop(self, text: str, after: int, limit: int) -> int | None:
+        """Returns the place after the token that ends a turn, if there is one before `limit`."""
+        tokens = filter(None, self.end_tokens or [self.eos])
+        found = [(place, token) for token in tokens if (place := text.find(token, after, limit)) >= 0]
+        if not found:
+            return None
+        place, token = min(found)
+        return place + len(token)
 
-    def _with_end_token(self, text: str, stop: int) -> int:
-        """Some templates close a generation block just before the token that ends the turn."""
-        if text[:stop].rstrip().endswith(tuple(self.end_tokens)):
-            return stop
-        return stop + next((len(token) for token in self.end_tokens if text.startswith(token, stop)), 0)
+    def _ending(self, message: Message) -> str:
+        """Returns what ends a last turn that the template leaves open: what would come next in it, or else EOS."""
+        if message.get("tool_calls") and self.first_special(self._ending_of_call) in self.end_tokens:
+            return self._ending_of_call
+        ending = self._up_to_special(Conversation([QUESTION, ANSWER, NEXT_QUESTION]))
+        ending = ending or next(iter(self.end_tokens), self.eos)
+        if not ending:
+            raise Refusal(" has an answer that no token ends, and the tokenizer has no EOS. Set another chat_template.")
+        return ending
 
     @functools.cached_property
-    def _opening(self) -> tuple[str, str]:
+    def _ending_of_call(self) -> str:
+        return self._up_to_special(Conversation([QUESTION, self._call, RESULT], [TOOL]))
+
+    def _up_to_special(self, sample: Conversation) -> str:
+        """Returns what a sample's third message adds after the second, up to and with the first special token."""
+        closing = self.after(1, dataclasses.replace(sample, messages=sample.messages[:2]))
+        between = self.after(1, sample)
+        added = between[len(os.path.commonprefix([between, closing])) :]
+        if self.first_special(closing) and not sample.tools:  # The template has its own end for a last turn.
+            return ""
+        token = self.first_special(added)
+        return added[: added.index(token) + len(token)]
+
+    @functools.cached_property
+    def _call(self) -> Message:
+        return forms.Forms(self.template).message(forms.sample_call({"key": marker(1)}))
+
+    @functools.cached_property
+    def _before_call(self) -> str:
+        """What the assistant writes before the name of the function that it calls."""
+        between = self.after(0, Conversation([QUESTION, self._call], [TOOL])).rpartition(forms.FUNCTION)[0]
+        return between[len(os.path.commonprefix([between, self.opening[1]])) :]
+
+    @functools.cached_property
+    def opening(self) -> tuple[str, str]:
         """What a prompt adds before an answer, and all that lies between a question and that answer."""
-        between = self._after(0, Conversation([_QUESTION, _ANSWER]))
-        lead = os.path.commonprefix([between, self._after(0, Conversation([_QUESTION]), as_prompt=True)])
-        closing = os.path.commonprefix([lead, self._after(0, Conversation([_QUESTION]))])
+        between = self.after(0, Conversation([QUESTION, ANSWER]))
+        lead = os.path.commonprefix([between, self.after(0, Conversation([QUESTION]), as_prompt=True)])
+        closing = os.path.commonprefix([lead, self.after(0, Conversation([QUESTION]))])
         return lead[len(closing) :], lead
 
-    def _after(self, number: int, sample: Conversation, as_prompt: bool = False) -> str:
+    def after(self, number: int, sample: Conversation, as_prompt: bool = False) -> str:
         """Returns a sample's text from one marker to the next. It is empty if the template cannot render that."""
-        system = {"role": "system", "content": "system"}
-        for messages in (sample.messages, [system, *sample.messages]):  # Some insist on a system turn.
-            with contextlib.suppress(Refusal):
-                text = self.template.render(dataclasses.replace(sample, messages=messages), as_prompt)
-                return text.partition(_marker(number))[2].partition(_STEM)[0]
-        return ""
+        text = forms.rendered_sample(self.template, sample, as_prompt)
+        return text.partition(marker(number))[2].partition(markers.STEM)[0]
 
-    def _first_special(self, text: str) -> str:
+    def first_special(self, text: str) -> str:
         found = [(text.find(token), -len(token), token) for token in self.specials if token in text]
         return min(found)[2] if found else ""
-
-
-def _marked(message: Message, number: int) -> Message:
-    """The marker goes before any space at the end, which a template may trim."""
-    content = message["content"]
-    end = len(content.rstrip())
-    return message | {"content": content[:end] + _marker(number) + content[end:]}
-
-
-def _unmarked(marked: str) -> tuple[str, list[tuple[int, int]]]:
-    """Returns a text without its markers, and each marker's number and place in that."""
-    parts = _MARKER.split(marked)
-    places = []
-    place = 0
-    for before, number in zip(parts[::2], parts[1::2], strict=False):
-        place += len(before)
-        places.append((int(number), place))
-    return "".join(parts[::2]), places
-
-
-def _warn_of_unread_tools(conversation: Conversation, source: str) -> None:
-    if conversation.tools and "tools" not in variables_of(source):
-        console.warn_once("Some conversations have tools, which the chat template leaves out.")
-    if "tool_calls" not in source and any(message.get("tool_calls") for message in conversation.messages):
-        console.warn_once("Some conversations have tool_calls, which the chat template leaves out.")

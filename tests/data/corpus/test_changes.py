@@ -121,15 +121,21 @@ def test_a_file_that_is_cut_under_a_run_ends_it_as_a_failure(tmp_path, kind, mod
 
 def test_a_shard_of_a_large_corpus_that_was_rewritten_is_found_on_resume(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(files, "_HASHED_WHOLE", 100)
+    monkeypatch.setattr(changes, "_SAMPLE_BYTES", 1)
     for index in range(40):
         (tmp_path / f"{index:02d}.txt").write_text(f"shard {index:02d} of the corpus")
     run = mishaps.Run(tmp_path, f"{tmp_path}/*.txt").train(steps=2)
     os.utime(tmp_path / "01.txt", (0, 0))
     run.train(steps=2)
-    assert "have been written or copied since the checkpoint" in capsys.readouterr().err
-    (tmp_path / "01.txt").write_text("other words, as long..")
+    assert not capsys.readouterr().err
+    (tmp_path / "01.txt").write_text("sword 01 of the corpus")  # No sample has a changed byte.
     run.train(2, steps=2)
     assert "the content of grain_train_files has changed" in capsys.readouterr().err
+
+    monkeypatch.setattr(changes, "_MOST_BYTES_COMPARED", 200)
+    run.train(2, steps=2)
+    assert "may have changed: its files have been written or copied since" in capsys.readouterr().err
+    run.train(steps=2, allow_resume_changes=["grain_train_files"])
 
 
 def test_a_streamed_evaluation_is_tokenized_once(tmp_path):

@@ -3,6 +3,7 @@
 import gzip
 import json
 import lzma
+import shutil
 
 import pytest
 import zstandard
@@ -106,9 +107,44 @@ def test_a_folder_with_splits_trains_on_its_training_split_alone(tmp_path, capsy
         read(tmp_path, {}, train_split="train[:5%]")
 
 
-def test_held_out_names_without_a_training_split_are_warned_of(tmp_path, capsys):
-    assert read(tmp_path, {"a.jsonl": line("a"), "a_val.jsonl": line("b")}) == ["a", "b"]
-    assert "some names suggest held-out data: a_val.jsonl" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("trained", "held_out"),
+    [
+        ("shard_0.jsonl", "val.jsonl"),
+        ("a.jsonl", "a_val.jsonl"),
+        ("en.00.json", "c4-validation.00000-of-00008.json"),
+        ("0.jsonl", "dev_set/0.jsonl"),
+        ("wiki.jsonl", "held-out-1.jsonl"),
+        ("wiki_0.txt", "wiki.valid.txt"),
+        ("book.txt", "Val.txt"),
+    ],
+)
+def test_held_out_files_are_left_to_evaluation_though_none_is_named_for_training(tmp_path, trained, held_out):
+    content = str if trained.endswith(".txt") else line
+    assert read(tmp_path, {trained: content("a"), held_out: content("b")}) == ["a"]
+    assert sorted(read(tmp_path, {}, train_split="all")) == ["a", "b"]
+    keys = dict.fromkeys(["grain_train_files", "grain_eval_files"], str(tmp_path / "data"))
+    evaluated = samples.evaluated(tmp_path, tokenizer_type="bytes", **keys)
+    assert evaluated == samples.pairs_of([[samples.BOS, ord("b"), samples.EOS]])
+
+
+def test_a_name_that_may_mean_held_out_data_is_asked_about_and_a_title_is_not(tmp_path):
+    files = {"a.jsonl": line("a"), "dev_blog.jsonl": line("b")}
+    with pytest.raises(Refusal, match="may not mean held-out data: dev_blog.jsonl.\nSet train_split=train"):
+        read(tmp_path, files)
+    assert read(tmp_path, {}, train_split="train") == ["a"]
+    assert read(tmp_path / "books", {"emma.txt": "a", "the_acid_test.txt": "b"}) == ["a", "b"]
+
+
+def test_a_file_that_is_named_for_evaluation_is_not_trained_on_too(tmp_path):
+    files = {"a.jsonl": line("a"), "b.jsonl": line("b")}
+    with pytest.raises(Refusal, match="grain_eval_files names b.jsonl, which grain_train_files would train on too"):
+        read(tmp_path, files, grain_eval_files=str(tmp_path / "data" / "b.jsonl"), eval_interval=1)
+
+
+def test_an_array_of_records_under_the_name_of_a_text_is_not_trained_on_as_text(tmp_path):
+    with pytest.raises(Refusal, match="has no column text. Its columns: body"):
+        read(tmp_path, {"a.txt": '[{"body": "one"}, {"body": "two"}]'})
 
 
 def test_splits_of_containers(tmp_path):
@@ -122,6 +158,14 @@ def test_a_tfds_folder_as_files_gives_its_training_split(tmp_path):
     by_name = samples.texts(tmp_path, dataset_path=root, dataset_name="web/en")
     assert samples.texts(tmp_path, grain_train_files=root) == by_name
     assert len(samples.texts(tmp_path, grain_train_files=root, train_split="all")) > len(by_name)
+
+
+def test_a_tfds_folder_as_files_gives_its_newest_version_in_one_format(tmp_path):
+    inputs = kit.ROOT / "tests/data/golden/inputs"
+    expected = samples.texts(tmp_path, grain_train_files=str(inputs / "tfds_array_record"))
+    for version, kind in [("1.9.0", "tfrecord"), ("1.10.0", "tfrecord"), ("1.10.0", "array_record")]:
+        shutil.copytree(inputs / f"tfds_{kind}/web/en/1.0.0", tmp_path / "data/web/en" / version, dirs_exist_ok=True)
+    assert read(tmp_path, {}) == expected
 
 
 def test_keys_of_formats_that_the_data_lacks_are_warned_of(tmp_path, capsys):

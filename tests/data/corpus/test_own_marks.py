@@ -54,12 +54,12 @@ def test_a_tokenizer_that_reads_them_as_text_is_told_to_take_markers(tmp_path, k
     assert marked[0] == [samples.BOS, *b" a b ", samples.EOS]
 
 
-def test_an_older_cache_that_has_them_twice_is_read_with_a_warning(tmp_path, keys, capsys):
+def test_an_older_cache_that_has_them_twice_serves_only_the_runs_that_began_with_it(tmp_path, keys):
     documents(tmp_path, **keys)
     (tokens,) = tmp_path.glob("runs/token_cache/v1-*/tokens.bin")
     ledger = json.loads(tokens.with_name("ledger.json").read_text())
     del ledger["sums"], ledger["xxh3_64"]  # That release kept no checksums.
     tokens.with_name("ledger.json").write_text(json.dumps(ledger))
-    np.memmap(tokens, "<u2", "r+")[1] = 0
-    assert documents(tmp_path, **keys)[0] == [0, 0, 3, 1]
-    assert "has BOS or EOS twice in a row" in capsys.readouterr().err
+    np.memmap(tokens, "<u2", "r+")[11] = 0
+    assert documents(tmp_path, **keys) == EXPECTED
+    assert documents(tmp_path, data_rules=1, **keys) == [*EXPECTED[:3], [0, 0, 0, 3, 1]]

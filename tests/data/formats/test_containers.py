@@ -63,6 +63,8 @@ def test_mds_folders_with_and_without_a_merged_index(folder):
         ("json", lambda ids: json.dumps(ids).encode(), {}),
         ("bytes", lambda ids: writers.flat([ids], "<i8"), {}),
         ("bytes", lambda ids: writers.flat([ids], "<u2"), {"token_file_dtype": "uint16"}),
+        ("bytes", lambda ids: writers.flat([ids], "<u2"), {}),
+        ("bytes", lambda ids: writers.flat([ids], "<i4"), {}),
     ],
 )
 def test_mds_columns_of_ids(folder, encoding, encode, keys):
@@ -78,7 +80,7 @@ def test_mds_refuses_pickles_and_ids_of_another_width(folder):
         texts(folder)
     writers.mds(folder, [[writers.flat([[1, 2, 3, 4]], "<i4")]], "bytes")
     with pytest.raises(Refusal, match="No vocabulary is that large.* token_file_dtype"):
-        pairs(folder)
+        pairs(folder, token_file_dtype="int64")
 
 
 @pytest.mark.parametrize(

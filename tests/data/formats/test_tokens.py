@@ -125,10 +125,18 @@ def test_a_folder_as_nanogpt_leaves_it(folder, capsys):
     assert "input.txt, meta.pkl, prepare.py, readme.md" in capsys.readouterr().out
 
 
-def test_a_type_that_looks_wrong_is_warned_of(folder, capsys):
+def test_a_type_that_would_put_zeros_between_the_ids_is_refused(folder):
     (folder / "a.bin").write_bytes(writers.flat([[1, 2]], "<u4"))
-    assert documents(folder, token_file_dtype="uint16") == [[1, 0, 2, 0]]
-    assert "looks like uint32 ids, but is read as token_file_dtype=uint16" in capsys.readouterr().err
+    with pytest.raises(Refusal, match="holds uint32 ids, so token_file_dtype=uint16 would put zeros"):
+        documents(folder, token_file_dtype="uint16")
+    (folder / "a.bin").write_bytes(writers.flat([[1, 2, 3, 1]], "<u2"))
+    assert documents(folder, token_file_dtype="uint16", vocab_size=4) == [[1, 2, 3, 1]]
+
+
+@pytest.mark.parametrize("docs", [[[5, 6, 2], [4000, 7, 8, 2]], [[5, 6], [1, 4000, 7], [1, 8]]], ids=["eos", "bos"])
+def test_the_documents_of_a_flat_file_are_found_by_the_runs_own_tokenizer(folder, docs):
+    (folder / "a.bin").write_bytes(writers.flat(docs))
+    assert documents(folder, tokenizer_path="assets/tokenizer.demo") == docs
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def test_a_run_continues_with_linguas_own_next_batches(tmp_path, run, hosts, cap
     np.testing.assert_array_equal([batch.targets for batch, _, _ in steps], expected["targets"])
     assert all((batch.segment_ids == 1).all() and batch.loss_weights.all() for batch, _, _ in steps)
     assert (data.first_step, data.train.packed) == (21, False)
-    assert "peaks at 0.001, but learning_rate=3e-05" in capsys.readouterr().err
+    assert samples.config(tmp_path, **run).optimizer.learning_rate == 0.001 and "peaks" not in capsys.readouterr().err
     for step, (_, states, _) in enumerate(steps[:-1]):
         states = through_a_checkpoint(tmp_path, states) if step == 10 else states
         np.testing.assert_array_equal(
