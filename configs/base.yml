@@ -331,7 +331,7 @@ token_cache: auto  # Tokenize once into memory-mapped files. auto: for small loc
 token_cache_dir: ""  # Where the cache lives. Empty: token_cache under base_output_directory.
 rebuild_token_cache: false  # Tokenize again even if the cache matches.
 data_mixture: []  # Weighted sources: a list of {name, files, weight, tokenizer}.
-data_mixture_unit: document  # Whether the weights count documents or tokens.
+data_mixture_unit: token  # Whether the weights count tokens or documents.
 data_rules: 2  # Version of the rules by which files become sequences. A resumed run keeps the one that it began with.
 data_streams: 0  # Logical streams of streamed data, fixed for the run's life. 0: chosen from the batch.
 expansion_factor_real_data: -1  # When over 1, only one host in this many reads data.

@@ -88,19 +88,9 @@ def check_files(config: Config, corpora: Sequence[Corpus], saved: Mapping[str, A
         before = saved.get("fingerprints", {}).get(corpus.name)
         if not before or changed & {"data_mixture", "grain_train_files"}:
             continue
-        before = Fingerprint(*before)
-        now = corpus.fingerprint
-        if (
-            now.kind == before.kind
-            and now.content != before.content
-            and key not in config.checkpoint.allow_resume_changes
-        ):
-            raise Refusal(_refusal_message(config.run.run_name, {key: f"the content of {corpus.key} has changed"}))
-        if now != before:
-            console.warn(
-                f"Files of {corpus.key} have been written or copied since the checkpoint, and are too large to be "
-                "compared whole. The run goes on from its place in them."
-            )
+        difference = corpus.fingerprint.difference(Fingerprint(*before))
+        if difference and key not in config.checkpoint.allow_resume_changes:
+            raise Refusal(_refusal_message(config.run.run_name, {key: f"the content of {corpus.key} {difference}"}))
 
 
 def check_finished(job: Job, saved: Mapping[str, Any]) -> None:

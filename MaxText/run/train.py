@@ -77,6 +77,7 @@ def train_run(config: Config) -> Progress:
             intervals = [part.interval for part in train_evaluation.RunEvaluation(jobs, data, material).parts()]
             agreement.check_inputs(data, material)
             phases.describe(jobs)
+            phases.describe_data(config, {job.start: job.plan for job in jobs}, data, jobs[0].steps)
             idle_keys.announce(jobs[0], data[0])
             hosts.from_first(_claim, folder, config, stop, stack)
             if config.checkpoint.enable_checkpointing:
