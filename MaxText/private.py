@@ -6,6 +6,7 @@ pyproject.toml gives these libraries upper bounds.
 
 import contextlib
 import importlib
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from MaxText.errors import Refusal
 
 CUDNN_STAND_IN = "cudnn_stand_in"
 _CUDNN = "jax._src.cudnn.fused_attention_stablehlo"
+_TOKAMAX = "tokamax._src.ops.attention"
 
 
 def find(module: str, name: str) -> Any:
@@ -62,11 +64,39 @@ def without_compilation_cache() -> Iterator[None]:
         reset()
 
 
-def cudnn_attention(query: Any, key: Any, value: Any, mask: Any, window: int | None) -> Any:
-    """Calls cuDNN's causal attention. JAX's public wrapper would scale the queries again."""
-    causal = find(_CUDNN, "MaskType").CAUSAL
+def cudnn_attention(query: Any, key: Any, value: Any, mask: Any, causal: bool, window: int | None) -> Any:
+    """Returns cuDNN's output and logsumexp. JAX's public wrapper would scale the queries again."""
     attention = find(_CUDNN, "dot_product_attention")
-    return attention(query, key, value, mask=mask, mask_type=causal, sliding_window_length=window)
+    mask_type = _cudnn_mask_type(causal)
+    return attention(query, key, value, mask=mask, mask_type=mask_type, sliding_window_length=window, return_residual=True)
+
+
+def cudnn_attention_grads(
+    query: Any, key: Any, value: Any, output: Any, logsumexp: Any, grad: Any, mask: Any, causal: bool, window: int | None
+) -> Any:
+    """Returns the gradients of query, key and value. JAX's own rule takes only the results of its own forward pass."""
+    import jax.numpy as jnp
+
+    settings = {
+        "scale": 1.0,
+        "seed": 42,
+        "dropout_rate": 0.0,
+        "variadic_args": (mask is not None, False),  # Whether there is a bias, and whether it needs a gradient.
+        "mask_type": _cudnn_mask_type(causal),
+        "layout": find(_CUDNN, "AttentionLayout").BTNH.value,
+        "sliding_window_length": window,
+    }
+    if "score_mod" in inspect.signature(find(_CUDNN, "dot_product_attention")).parameters:
+        settings["score_mod"] = None
+    unused = jnp.zeros(0, query.dtype)
+    bias = unused if mask is None else jnp.where(mask, 0, find(_CUDNN, "get_large_negative_number")(query.dtype))
+    lengths_offsets_and_pages = [unused] * 6
+    backward = find(_CUDNN, "_dot_product_attention_bwd_p_wrapper")
+    return backward.bind(query, key, value, bias, *lengths_offsets_and_pages, logsumexp, output, grad, **settings)[:3]
+
+
+def _cudnn_mask_type(causal: bool) -> Any:
+    return find(_CUDNN, "MaskType")["CAUSAL" if causal else "NO_MASK"]
 
 
 @contextlib.contextmanager
@@ -99,8 +129,45 @@ def qwix_dot(lhs: Any, rhs: Any, **settings: Any) -> Any:
     return find(module, "dot_general_qt")(lhs, rhs, (((1,), (0,)), ((), ())), config)
 
 
-def tokamax_attention(query: Any, key: Any, value: Any, first_key: Any, soft_cap: float | None) -> Any:
-    """Calls tokamax's causal GPU attention. Its public function takes packed rows only as a dense mask."""
-    mask = find("tokamax._src.ops.attention.base", "Mask")(k_start=first_key, is_causal=True)
-    kernel = find("tokamax._src.ops.attention.pallas_mosaic_gpu", "PallasMosaicGpuFlashAttention")()
-    return kernel(query, key, value, mask=mask, logits_scale=1.0, logits_soft_cap=soft_cap)
+def tokamax_attention(query: Any, key: Any, value: Any, soft_cap: float | None, **ranges: Any) -> Any:
+    """Returns the output and the logsumexp of tokamax's GPU attention. Its public function takes only dense masks."""
+    import jax.numpy as jnp
+
+    kernel = find(f"{_TOKAMAX}.pallas_mosaic_gpu", "PallasMosaicGpuFlashAttention")()
+    mask = _tokamax_mask(**ranges)
+    output, (largest, total) = kernel(
+        query, key, value, mask=mask, logits_scale=1.0, logits_soft_cap=soft_cap, return_residuals=True
+    )
+    return output, largest + jnp.log(total)
+
+
+def tokamax_attention_grads(
+    query: Any, key: Any, value: Any, output: Any, logsumexp: Any, grad: Any, soft_cap: float | None, **ranges: Any
+) -> Any:
+    """Returns the gradients of query, key and value. tokamax's own rule takes only its own forward pass's results."""
+    import jax
+    import jax.numpy as jnp
+
+    kernel = find(f"{_TOKAMAX}.pallas_mosaic_gpu_vjp", "PallasMosaicGpuFlashAttentionVjp")()
+    default_precision = (jax.lax.Precision.DEFAULT,) * 2
+    grads = kernel(
+        (logsumexp, jnp.ones_like(logsumexp)),
+        output,
+        grad,
+        query,
+        key,
+        value,
+        precision=(default_precision, default_precision),
+        logits_dtype=jnp.dtype(jnp.float32),
+        logits_scale=1.0,
+        logits_soft_cap=soft_cap,
+        mask=_tokamax_mask(**ranges),
+        dropout_rate=0.0,
+        normalize_output=True,
+        **dict.fromkeys(("bias", "dropout_mask", "paging_info", "q_indices", "k_indices")),
+    )
+    return grads["q"], grads["k"], grads["v"]
+
+
+def _tokamax_mask(key_start: Any, key_end: Any, causal: bool) -> Any:
+    return find(f"{_TOKAMAX}.base", "Mask")(k_start=key_start, k_end=key_end, is_causal=causal)

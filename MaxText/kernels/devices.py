@@ -1,6 +1,10 @@
 """What kernels need to know of a device, and the compiler's options for it."""
 
+import importlib.util
+import re
 from typing import Any
+
+import jax
 
 from MaxText.errors import Refusal
 from MaxText.parallel import compiler_flags, described_gpu, hardware
@@ -30,6 +34,20 @@ def compiler_options(device: Any) -> dict[str, Any]:
 def compute_capability(gpu: Any) -> float:
     """Returns 8.0 for an A100, 9.0 for Hopper and 10.0 for Blackwell."""
     return float(getattr(gpu, "compute_capability", 9))
+
+
+def stating_flops(kind: str, flops: float) -> Any:
+    """Returns a scope that names the FLOPs of the hand-written kernels in it, which a compiled program cannot show."""
+    return jax.named_scope(f"{kind}_of_{round(flops)}_flops")
+
+
+def stated_flops(source: str) -> re.Match[str] | None:
+    """Finds that scope in an instruction's source. The match has the groups `kind` and `flops`."""
+    return re.search(r"(?P<kind>[a-z_]+)_of_(?P<flops>\d+)_flops", source)
+
+
+def has_tokamax() -> bool:
+    return importlib.util.find_spec("tokamax") is not None
 
 
 def import_tokamax(key: str) -> Any:

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 
-from MaxText.kernels.attention.options import with_gpu_kernels_as_context
 from MaxText.pyconfig.sections.execution import MemoryKeys
 
 _QKV = ("query_proj", "key_proj", "value_proj")
@@ -54,4 +53,4 @@ def rematerialized(function: Callable[..., Any], keys: MemoryKeys, in_loop: bool
         offload_dst="pinned_host",
     )
     # A loop already keeps XLA from merging the recomputation with the forward pass.
-    return jax.checkpoint(function, policy=with_gpu_kernels_as_context(policy), prevent_cse=not in_loop)
+    return jax.checkpoint(function, policy=policy, prevent_cse=not in_loop)

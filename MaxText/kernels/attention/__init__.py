@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,17 +11,42 @@ from jax.sharding import PartitionSpec
 
 from MaxText import console
 from MaxText.errors import Refusal
-from MaxText.kernels.attention import blockwise, cudnn, dot_product, mosaic
-from MaxText.kernels.attention.options import AttentionOptions
+from MaxText.kernels import problems
+from MaxText.kernels.attention import blockwise, cudnn, dot_product, fused, mosaic, ring
+from MaxText.kernels.attention.fused import Operands
+from MaxText.kernels.attention.options import AttentionOptions, first_visible_key
 from MaxText.kernels.attention.sequence import SequenceSplit
+from MaxText.kernels.attention.span import Span
 from MaxText.kernels.dropout import subkey
 from MaxText.parallel.layout import Layout, partition
 from MaxText.pyconfig.sections.execution import AttentionKeys
 
+# What `autoselected` means where no race has chosen.
 _FAST = {"tpu": "splash", "gpu": "cudnn_flash_te", "cpu": "blockwise"}
-# They take whole sequences, so for them the sequence axis splits the heads instead.
-_GPU_KERNELS = {"cudnn_flash_te": cudnn, "tokamax": mosaic}
+GPU_KERNELS: dict[str, Any] = {"cudnn_flash_te": cudnn, "tokamax": mosaic}
 _LENGTH_MULTIPLE = {"splash": 128, "tokamax": 128, "cudnn_flash_te": 2, "blockwise": 2}
+# From this length on, a ring hides its traffic behind the matmuls, which an all-to-all of the heads cannot.
+_RING_FROM_LENGTH = 32768
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionProblem:
+    """What one device asks of a back end."""
+
+    operands: tuple[jax.ShapeDtypeStruct, ...]
+    options: AttentionOptions
+    packed: bool
+    sinks: bool
+    dropout: bool
+    strategy: str  # How the rows are split over devices, or nothing.
+
+
+class _Shards(NamedTuple):
+    """The mesh axes of each dimension."""
+
+    batch: tuple[str, ...]
+    length: tuple[str, ...]
+    heads: tuple[str, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,13 +57,24 @@ class AttentionKernel:
     layout: Layout
 
     def __post_init__(self) -> None:
-        if self.name in _GPU_KERNELS and self.layout.platform != "gpu":
+        if self.name in GPU_KERNELS and self.layout.platform != "gpu":
             raise Refusal(f"attention={self.name} needs a GPU, not a {self.layout.platform}. Set attention=flash.")
+        strategy = self.keys.context_parallel_strategy
+        if strategy == "auto" or not self.layout.offered("activation_length"):
+            return
+        if self.name == "dot_product" or (self.name == "splash" and strategy == "ring"):
+            raise Refusal(
+                f"{self.name} attention has no context_parallel_strategy={strategy}. "
+                "Leave that key out, or set attention=blockwise."
+            )
+
+    @property
+    def is_auto(self) -> bool:
+        return self.keys.attention in ("autoselected", "flash")
 
     @property
     def name(self) -> str:
-        asked = self.keys.attention
-        return _FAST[self.layout.platform] if asked in ("autoselected", "flash") else asked
+        return _FAST[self.layout.platform] if self.is_auto else self.keys.attention
 
     def __call__(
         self,
@@ -58,50 +96,68 @@ class AttentionKernel:
                 key -= jax.lax.stop_gradient(key.astype(jnp.float32).mean(1, keepdims=True)).astype(key.dtype)
 
         layout = self.layout
-        back_end = self._back_end(query, value, options, dropout_key is not None, sinks is not None)
-        if back_end in _GPU_KERNELS:
-            batch, heads = layout.assign(("activation_batch", "activation_heads"), query.shape[::2])
-            length: tuple[str, ...] = ()
-        else:
-            axes = ("activation_batch", "activation_length", "activation_heads")
-            batch, _, heads = layout.assign(axes, query.shape[:3])
-            length = layout.offered("activation_length")
-        if key.shape[2] % layout.size(heads):  # Too few kv heads to go round.
-            repeats = query.shape[2] // key.shape[2]
-            key = jnp.repeat(key, repeats, axis=2)
+        back_end = self._back_end(query, value, options, dropout_key is not None)
+        strategy, (batch, length, heads) = self._split(query, key, dropout_key is not None)
+        if (repeats := layout.size(heads) // math.gcd(layout.size(heads), key.shape[2])) > 1:
+            key = jnp.repeat(key, repeats, axis=2)  # There are too few kv heads to go round.
             value = jnp.repeat(value, repeats, axis=2)
 
         # Padding goes at the end, where causality hides it.
         queries = query.shape[1]
-        spare = -queries % (layout.size(length) * _LENGTH_MULTIPLE[back_end])
-        operands = jax.tree.map(functools.partial(_pad_length, spare), (query, key, value, segments))
-        split = SequenceSplit(length, layout.size(length)) if length else None
+        multiple = _LENGTH_MULTIPLE[back_end]
+        if strategy == "ring" and back_end in GPU_KERNELS:
+            multiple *= 2  # Each of a device's two pieces goes to the kernel alone.
+        spare = -queries % (layout.size(length) * multiple)
+        operands, segments = jax.tree.map(functools.partial(_pad_length, spare), (Operands(query, key, value), segments))
+        split = SequenceSplit(length, layout.size(length), strategy) if length else None
         shard = functools.partial(self._on_a_device, back_end, options, split, batch + length + heads)
         spec = partition(batch, length, heads)
-        run = layout.per_device(shard, (spec, spec, spec, partition(batch), PartitionSpec(), partition(heads)), spec)
-        return run(*operands, dropout_key, sinks)[:, :queries]
+        run = layout.per_device(shard, (spec, partition(batch), PartitionSpec(), partition(heads)), spec)
+        return run(operands, segments, dropout_key, sinks)[:, :queries]
 
-    def obstacle(self, query: jax.Array, value: jax.Array, options: AttentionOptions) -> str:
+    def obstacle(self, query: Any, value: Any, options: AttentionOptions, dropout: bool = False) -> str:
         """Returns what the chosen back end cannot do with such operands, or nothing."""
-        if self.name in _GPU_KERNELS:
-            return _GPU_KERNELS[self.name].obstacle(query, value, options, self.layout.device)
+        if dropout and self.name in (*GPU_KERNELS, "splash"):
+            return "has no attention dropout"
+        if self.name in GPU_KERNELS:
+            return GPU_KERNELS[self.name].obstacle(query, value, options, self.layout.device)
         if self.name == "splash" and query.dtype == jnp.float16 and self.layout.platform == "tpu":
             return "has no float16 form"
         return ""
 
-    def _back_end(
-        self, query: jax.Array, value: jax.Array, options: AttentionOptions, dropout: bool, sinks: bool
-    ) -> str:
+    def _back_end(self, query: jax.Array, value: jax.Array, options: AttentionOptions, dropout: bool) -> str:
         """Returns the chosen back end if it can do this, and otherwise warns and returns `blockwise`."""
-        if self.name in ("blockwise", "sage"):
+        if self.name in ("blockwise", "sage") or problems.are_collected():
             return "blockwise"
-        obstacle = "has no attention dropout" if dropout else self.obstacle(query, value, options)
-        if sinks and self.name in _GPU_KERNELS:
-            obstacle = "has no sinks"
-        if not obstacle:
-            return self.name
-        console.warn_once(f"{self.name} attention {obstacle}, so the slower blockwise kernel runs instead.")
-        return "blockwise"
+        if obstacle := self.obstacle(query, value, options, dropout):
+            console.warn_once(f"{self.name} attention {obstacle}, so the slower blockwise kernel runs instead.")
+            return "blockwise"
+        return self.name
+
+    def _split(self, query: jax.Array, key: jax.Array, dropout: bool) -> tuple[str, _Shards]:
+        """Returns the strategy for the sequence axis, or nothing without that axis, and the shards that it needs."""
+        layout = self.layout
+        axes = ("activation_batch", "activation_length", "activation_heads")
+        batch, _, heads = layout.assign(axes, query.shape[:3])
+        length = layout.offered("activation_length")
+        if not length:
+            return "", _Shards(batch, (), heads)
+        ways = layout.size(heads + length)
+        strategy = self.keys.context_parallel_strategy
+        if strategy == "auto" and (layout.platform != "gpu" or dropout):
+            strategy = "all_gather"
+        elif strategy == "auto":
+            strategy = "ring" if key.shape[2] % ways or query.shape[1] >= _RING_FROM_LENGTH else "ulysses"
+        if strategy == "ring" and dropout:
+            raise Refusal("Ring attention has no attention dropout. Set context_parallel_strategy=all_gather.")
+        if strategy != "ulysses":
+            return strategy, _Shards(batch, length, heads)
+        if query.shape[2] % ways:
+            raise Refusal(
+                f"context_parallel_strategy=ulysses splits the heads, and {query.shape[2]} do not go into {ways} equal "
+                "parts. Set context_parallel_strategy=ring."
+            )
+        return strategy, _Shards(batch, (), heads + length)
 
     def _on_a_device(
         self,
@@ -109,28 +165,40 @@ class AttentionKernel:
         options: AttentionOptions,
         split: SequenceSplit | None,
         mesh_axes: tuple[str, ...],
-        query: jax.Array,
-        key: jax.Array,
-        value: jax.Array,
+        operands: Operands,
         segments: jax.Array | None,
         dropout_key: jax.Array | None,
         sinks: jax.Array | None,
     ) -> jax.Array:
+        shapes = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands)
+        features = segments is not None, sinks is not None, dropout_key is not None
+        problems.note(AttentionProblem(shapes, options, *features, split.strategy if split else ""))
         if mesh_axes:
             dropout_key = subkey(dropout_key, jax.lax.axis_index(mesh_axes))
+        if split and split.strategy == "ring":
+            return ring.attend(GPU_KERNELS.get(back_end, blockwise), operands, segments, options, split, sinks)
         if split:
-            query = split.deal(query)
-            key = split.whole(key)
-            value = split.whole(value)
+            operands = Operands(split.deal(operands.query), split.whole(operands.key), split.whole(operands.value))
         if back_end == "splash":
             from MaxText.kernels.attention import splash  # Pallas takes a second to import.
 
-            output = splash.attend(query, key, value, segments, options, self.keys, split, sinks)
-        elif back_end in _GPU_KERNELS:
-            output = _GPU_KERNELS[back_end].attend(query, key, value, segments, options)
+            output = splash.attend(*operands, segments, options, self.keys, split, sinks)
+        elif back_end in GPU_KERNELS:
+            span = _span(operands, segments, options.window, split)
+            output = fused.attend(GPU_KERNELS[back_end], operands, span, options, sinks)
         else:
-            output = blockwise.attend(query, key, value, segments, options, dropout_key, split, sinks=sinks)
+            output = blockwise.attend(*operands, segments, options, dropout_key, split, sinks=sinks)
         return split.deal(output, back=True) if split else output
+
+
+def _span(operands: Operands, segments: jax.Array | None, window: int, split: SequenceSplit | None) -> Span:
+    """Returns what a device's queries see of whole rows of keys."""
+    if not split:
+        return Span.of_rows(segments, window)
+    batch, keys = operands.key.shape[:2]
+    own = jnp.asarray(split.query_order(keys))[split.rank]
+    first = first_visible_key(segments, (batch, keys), window)[:, own]
+    return Span(first, jnp.broadcast_to(own, first.shape), causal=False)
 
 
 def _pad_length(spare: int, x: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """Attention one tile of scores at a time, in plain JAX, with a softmax that is rescaled as it goes."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,8 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from MaxText.kernels.attention.fused import Attended, Operands
 from MaxText.kernels.attention.options import MASKED, AttentionOptions, first_visible_key, name_context
 from MaxText.kernels.attention.sequence import SequenceSplit
+from MaxText.kernels.attention.span import Span
 from MaxText.kernels.dropout import dropout, subkey
 
 _BLOCK = 128
@@ -27,9 +30,9 @@ class _Blocks(NamedTuple):
 
 
 class _Mask(NamedTuple):
-    """A query sees the keys from its `first_key` to its own index."""
+    """A query sees the keys from its `first_key` to its `last_key`."""
 
-    query_index: jax.Array  # [blocks, rows]
+    last_key: jax.Array  # [blocks, rows]
     first_key: jax.Array  # [blocks, batch, rows]
     dropout_key: jax.Array | None
 
@@ -54,30 +57,80 @@ def attend(
     block: int | None = None,
     sinks: jax.Array | None = None,
 ) -> jax.Array:
-    batch, length, heads, _ = query.shape
+    batch, length = query.shape[:2]
     keys, kv_heads = key.shape[1:3]
     if dropout_key is None:
-        size = _even_block(length, block or (_GPU_BLOCK if options.matmul.platform == "gpu" else _BLOCK))
+        size = _block_size(length, options, block)
     else:  # Dropout's masks are drawn tile by tile, so there the block is part of the result.
-        size = block or _BLOCK
-    size = min(size, length)
+        size = min(block or _BLOCK, length)
+    tiling = _Tiling(options, size, kv_heads, query.shape[2] // kv_heads)
 
-    def by_tile_row(x: jax.Array) -> jax.Array:
-        """Takes a value for each position, [batch, keys], to [blocks, batch, rows]."""
-        own = x[:, jnp.asarray(split.query_order(keys))[split.rank]] if split else x
-        return jnp.tile(_cut(own, size, "edge"), heads // kv_heads)
-
-    def tiles(x: jax.Array) -> jax.Array:
-        # Fused with the padding and the transpose, what made `x` would run one element at a time.
-        cut = _cut(options.matmul.row_major(x), size, "constant").swapaxes(2, 3)
-        return cut.reshape(len(cut), batch, kv_heads, -1, x.shape[-1])
+    def own(x: jax.Array) -> jax.Array:
+        return x[:, jnp.asarray(split.query_order(keys))[split.rank]] if split else x
 
     first_key = first_visible_key(segments, (batch, keys), options.window)
-    mask = _Mask(by_tile_row(jnp.arange(keys)[None])[:, 0], by_tile_row(first_key), dropout_key)
+    mask = tiling.mask(own(first_key), own(jnp.arange(keys)[None]), dropout_key)
     sink_rows = None if sinks is None else jnp.repeat(sinks, size).reshape(kv_heads, -1, 1)
-    output = _attend(options, _Blocks(tiles(query), tiles(key), tiles(value), sink_rows), mask)
-    output = output.reshape(len(output), batch, heads, size, -1).transpose(1, 0, 3, 2, 4)
-    return output.reshape(batch, -1, heads, value.shape[-1])[:, :length]
+    blocks = _Blocks(tiling.cut(query), tiling.cut(key), tiling.cut(value), sink_rows)
+    return tiling.joined(_attend(options, blocks, mask), length)
+
+
+def forward(operands: Operands, span: Span, options: AttentionOptions) -> Attended:
+    """With the next two functions, this makes the module a `fused.BackEnd`."""
+    tiling, blocks, mask = _of_span(operands, span, options)
+    results = lax.map(functools.partial(_forward_block, tiling.options, blocks, mask), jnp.arange(len(blocks.query)))
+    output, logsumexp = (tiling.joined(x, operands.query.shape[1]) for x in results)
+    return Attended(output, logsumexp[..., 0].swapaxes(1, 2))
+
+
+def backward(operands: Operands, span: Span, options: AttentionOptions, attended: Attended, grad: jax.Array) -> Operands:
+    tiling, blocks, mask = _of_span(operands, span, options)
+    logsumexp = attended.logsumexp.swapaxes(1, 2)[..., None]
+    saved = _Saved(blocks, mask, tiling.cut(attended.output), tiling.cut(logsumexp))
+    grads, _ = _backward(tiling.options, saved, tiling.cut(grad))
+    return Operands(*(tiling.joined(tiles, x.shape[1]) for tiles, x in zip(grads[:3], operands, strict=True)))
+
+
+def skips_outside_window(span: Span) -> bool:
+    return True
+
+
+class _Tiling(NamedTuple):
+    """How arrays are cut into `_Blocks`."""
+
+    options: AttentionOptions
+    size: int
+    kv_heads: int
+    queries_per_key: int  # In heads.
+
+    def cut(self, x: jax.Array) -> jax.Array:
+        # Fused with the padding and the transpose, what made `x` would run one element at a time.
+        blocks = _cut(self.options.matmul.row_major(x), self.size, "constant").swapaxes(2, 3)
+        return blocks.reshape(len(blocks), len(x), self.kv_heads, -1, x.shape[-1])
+
+    def joined(self, blocks: jax.Array, length: int) -> jax.Array:
+        count, batch, _, _, channels = blocks.shape
+        x = blocks.reshape(count, batch, -1, self.size, channels).transpose(1, 0, 3, 2, 4)
+        return x.reshape(batch, count * self.size, -1, channels)[:, :length]
+
+    def mask(self, first_key: jax.Array, last_key: jax.Array, dropout_key: jax.Array | None = None) -> _Mask:
+        """Takes a value for each query, [batch, queries]. All rows have the same last keys."""
+        first, last = (jnp.tile(_cut(x, self.size, "edge"), self.queries_per_key) for x in (first_key, last_key))
+        return _Mask(last[:, 0], first, dropout_key)
+
+
+def _of_span(operands: Operands, span: Span, options: AttentionOptions) -> tuple[_Tiling, _Blocks, _Mask]:
+    batch, length, heads, _ = operands.query.shape
+    keys, kv_heads = operands.key.shape[1:3]
+    options = dataclasses.replace(options, window=span.window)
+    tiling = _Tiling(options, _block_size(length, options), kv_heads, heads // kv_heads)
+    blocks = _Blocks(tiling.cut(operands.query), tiling.cut(operands.key), tiling.cut(operands.value), None)
+    return tiling, blocks, tiling.mask(*span.bounds(batch, length, keys))
+
+
+def _block_size(length: int, options: AttentionOptions, block: int | None = None) -> int:
+    largest = block or (_GPU_BLOCK if options.matmul.platform == "gpu" else _BLOCK)
+    return min(_even_block(length, largest), length)
 
 
 def _even_block(length: int, largest: int) -> int:
@@ -100,7 +153,7 @@ def _over_key_blocks(
     count, _, _, block, _ = blocks.key.shape
     first = mask.first_key[i].min() // block
     if options.matmul.platform != "gpu":
-        return lax.fori_loop(first, mask.query_index[i].max() // block + 1, visit, carry)
+        return lax.fori_loop(first, mask.last_key[i].max() // block + 1, visit, carry)
     # A GPU would wait for the host to read such bounds, so it also visits tiles that the mask hides whole.
     is_whole_sequence = len(blocks.query) == count  # Only then are a block's queries consecutive.
     trips = min(-(-options.window // block) + 1, count) if options.window and is_whole_sequence else count
@@ -110,7 +163,7 @@ def _over_key_blocks(
 
 def _masked(scores: jax.Array, mask: _Mask, i: jax.Array, j: jax.Array) -> jax.Array:
     index = j * scores.shape[-1] + jnp.arange(scores.shape[-1])
-    visible = (index <= mask.query_index[i][:, None]) & (index >= mask.first_key[i][:, None, :, None])
+    visible = (index <= mask.last_key[i][:, None]) & (index >= mask.first_key[i][:, None, :, None])
     return jnp.where(visible, scores, MASKED)
 
 

@@ -1,4 +1,4 @@
-"""cuDNN's fused attention for NVIDIA GPUs. It gets packed documents as a mask of length x length."""
+"""cuDNN's fused attention for NVIDIA GPUs, as a `fused.BackEnd`. It takes packed documents only as a dense mask."""
 
 from typing import Any
 
@@ -6,13 +6,16 @@ import jax
 import jax.numpy as jnp
 
 from MaxText import private
+from MaxText.kernels.attention.fused import Attended, Operands
 from MaxText.kernels.attention.options import AttentionOptions
-from MaxText.kernels.devices import compute_capability
+from MaxText.kernels.attention.span import Span
+from MaxText.kernels.devices import compute_capability, stating_flops
 
 _LATENT_HEAD = (192, 128)  # DeepSeek's sizes of a key and of a value, which Blackwell has a kernel for.
+_MASK_COST = 1.7  # Times the kernel without a mask, as measured on an H100.
 
 
-def obstacle(query: jax.Array, value: jax.Array, options: AttentionOptions, device: Any) -> str:
+def obstacle(query: Any, value: Any, options: AttentionOptions, device: Any) -> str:
     """Returns what cuDNN cannot do here, or nothing."""
     generation = int(compute_capability(device))
     sizes = query.shape[-1], value.shape[-1]
@@ -32,8 +35,33 @@ def obstacle(query: jax.Array, value: jax.Array, options: AttentionOptions, devi
     return ""
 
 
-def attend(
-    query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array | None, options: AttentionOptions
-) -> jax.Array:
-    mask = None if segments is None else segments[:, None, :, None] == segments[:, None, None, :]
-    return private.cudnn_attention(query, key, value, mask, options.window or None)
+def forward(operands: Operands, span: Span, options: AttentionOptions) -> Attended:
+    with stating_flops("attention", _flops(operands, span)):
+        return Attended(*private.cudnn_attention(*operands, **_masking(operands, span)))
+
+
+def backward(operands: Operands, span: Span, options: AttentionOptions, attended: Attended, grad: jax.Array) -> Operands:
+    with stating_flops("attention", 2.5 * _flops(operands, span)):
+        return Operands(*private.cudnn_attention_grads(*operands, *attended, grad, **_masking(operands, span)))
+
+
+def skips_outside_window(span: Span) -> bool:
+    return not _needs_mask(span)
+
+
+def _needs_mask(span: Span) -> bool:
+    return span.first is not None or span.last is not None
+
+
+def _masking(operands: Operands, span: Span) -> dict[str, Any]:
+    """Not every version of cuDNN takes a window together with a mask, so a mask holds the window too."""
+    if not _needs_mask(span):
+        return {"mask": None, "causal": span.causal, "window": span.window or None}
+    batch, queries = operands.query.shape[:2]
+    return {"mask": span.mask(batch, queries, operands.key.shape[1])[:, None], "causal": span.causal, "window": None}
+
+
+def _flops(operands: Operands, span: Span) -> float:
+    if _needs_mask(span):
+        return _MASK_COST * operands.flops(span.causal)
+    return operands.flops(span.causal, span.window)

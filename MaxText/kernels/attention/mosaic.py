@@ -1,4 +1,7 @@
-"""tokamax's Mosaic GPU attention. It takes each query's first key, so it skips the blocks between documents."""
+"""tokamax's Mosaic GPU attention, as a `fused.BackEnd`. It takes each query's range of keys as it is.
+
+Its forward pass skips the tiles before a query's first key. Its backward pass skips only those above the diagonal.
+"""
 
 from typing import Any
 
@@ -6,13 +9,16 @@ import jax
 import jax.numpy as jnp
 
 from MaxText import private
-from MaxText.kernels.attention.options import AttentionOptions, first_visible_key
-from MaxText.kernels.devices import compute_capability, import_tokamax
+from MaxText.kernels.attention.fused import Attended, Operands
+from MaxText.kernels.attention.options import AttentionOptions
+from MaxText.kernels.attention.span import Span
+from MaxText.kernels.devices import compute_capability, import_tokamax, stating_flops
 
 _LARGEST_HEAD = 256
+_BACKWARD_PRODUCTS = 7  # Its two kernels each compute the scores and their gradient. The forward pass has 2.
 
 
-def obstacle(query: jax.Array, value: jax.Array, options: AttentionOptions, device: Any) -> str:
+def obstacle(query: Any, value: Any, options: AttentionOptions, device: Any) -> str:
     """Returns what the kernel cannot do here, or nothing."""
     import_tokamax("attention")
     if int(compute_capability(device)) not in (8, 9, 10):
@@ -24,11 +30,27 @@ def obstacle(query: jax.Array, value: jax.Array, options: AttentionOptions, devi
     return ""
 
 
-def attend(
-    query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array | None, options: AttentionOptions
-) -> jax.Array:
-    """The length must be a multiple of 128."""
-    first_key = None
-    if segments is not None or options.window:
-        first_key = first_visible_key(segments, key.shape[:2], options.window)[:, None]  # The same for every head.
-    return private.tokamax_attention(query, key, value, first_key, options.soft_cap or None)
+def forward(operands: Operands, span: Span, options: AttentionOptions) -> Attended:
+    with stating_flops("attention", operands.flops(span.causal, span.window)):
+        return Attended(*private.tokamax_attention(*operands, **_settings(operands, span, options)))
+
+
+def backward(operands: Operands, span: Span, options: AttentionOptions, attended: Attended, grad: jax.Array) -> Operands:
+    with stating_flops("attention", _BACKWARD_PRODUCTS / 2 * operands.flops(span.causal)):
+        settings = _settings(operands, span, options)
+        return Operands(*private.tokamax_attention_grads(*operands, *attended, grad, **settings))
+
+
+def skips_outside_window(span: Span) -> bool:
+    return False
+
+
+def _settings(operands: Operands, span: Span, options: AttentionOptions) -> dict[str, Any]:
+    """The ranges are [batch, 1, queries], the same for every head."""
+    first, last = span.bounds(*operands.query.shape[:2], operands.key.shape[1])
+    return {
+        "key_start": first[:, None] if span.first is not None or span.window else None,
+        "key_end": None if span.last is None else last[:, None] + 1,
+        "causal": span.causal,
+        "soft_cap": options.soft_cap or None,
+    }

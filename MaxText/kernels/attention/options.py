@@ -7,19 +7,16 @@ It returns [batch, queries, heads, value channels].
 """
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jax.extend.core.primitives import name_p
 
 from MaxText.kernels.matmul import Matmul
 from MaxText.kernels.running_sum import running_sum
 
 MASKED = -0.7 * float(jnp.finfo(jnp.float32).max)  # Finite, so that a fully masked block gives no NaN.
-_GPU_FORWARD_PASSES = ("dot_product_attention_fwd_wrapper", "remat_opt")  # The primitives of cuDNN and of tokamax.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,14 +82,3 @@ def soft_cap(x: jax.Array, cap: float) -> jax.Array:
 def name_context(outputs: Any) -> Any:
     """Marks what a remat policy keeps to avoid running the kernel again."""
     return jax.tree.map(lambda x: checkpoint_name(x, "context"), outputs)
-
-
-def with_gpu_kernels_as_context(policy: Callable[..., Any]) -> Callable[..., Any]:
-    """Extends a remat policy by name. The GPU kernels' backward passes read outputs that no name can reach."""
-
-    def decide(primitive: Any, *operands: Any, **parameters: Any) -> Any:
-        if primitive.name in _GPU_FORWARD_PASSES:
-            return policy(name_p, name="context")
-        return policy(primitive, *operands, **parameters)
-
-    return decide

@@ -1,10 +1,12 @@
 """Context parallelism: sequences that are split along their length over several devices.
 
 Under a causal mask, later queries have more keys. So a sequence is cut into twice as many pieces as devices, and
-device r answers for pieces r and 2n - 1 - r, which together cost the same everywhere. Keys and values are gathered.
+device r answers for pieces r and 2n - 1 - r, which together cost the same everywhere.
+The keys and values are either gathered whole, or passed round a ring.
 """
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +20,7 @@ class SequenceSplit:
 
     axes: tuple[str, ...]
     devices: int
+    strategy: str = "all_gather"  # Or "ring".
 
     @property
     def rank(self) -> jax.Array:
@@ -39,6 +42,14 @@ class SequenceSplit:
             routes = [(rank, self._holder(2 * rank + parity)) for rank in range(self.devices)]
             moved.append(lax.ppermute(half, self.axes, [route[::-1] for route in routes] if back else routes))
         return jnp.concatenate(moved, axis=1)
+
+    def early_first(self, x: jax.Array) -> jax.Array:
+        """Takes a device's two pieces from `query_order` to the order of the row, or back."""
+        return jnp.where(self.rank % 2 == 1, jnp.roll(x, x.shape[1] // 2, axis=1), x)
+
+    def pass_on(self, arrays: Any) -> Any:
+        """Sends the arrays to the next device, and returns those of the device before."""
+        return lax.ppermute(arrays, self.axes, [(rank, (rank + 1) % self.devices) for rank in range(self.devices)])
 
     def _holder(self, piece: int) -> int:
         return min(piece, 2 * self.devices - 1 - piece)
