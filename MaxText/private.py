@@ -68,11 +68,21 @@ def cudnn_attention(query: Any, key: Any, value: Any, mask: Any, causal: bool, w
     """Returns cuDNN's output and logsumexp. JAX's public wrapper would scale the queries again."""
     attention = find(_CUDNN, "dot_product_attention")
     mask_type = _cudnn_mask_type(causal)
-    return attention(query, key, value, mask=mask, mask_type=mask_type, sliding_window_length=window, return_residual=True)
+    return attention(
+        query, key, value, mask=mask, mask_type=mask_type, sliding_window_length=window, return_residual=True
+    )
 
 
 def cudnn_attention_grads(
-    query: Any, key: Any, value: Any, output: Any, logsumexp: Any, grad: Any, mask: Any, causal: bool, window: int | None
+    query: Any,
+    key: Any,
+    value: Any,
+    output: Any,
+    logsumexp: Any,
+    grad: Any,
+    mask: Any,
+    causal: bool,
+    window: int | None,
 ) -> Any:
     """Returns the gradients of query, key and value. JAX's own rule takes only the results of its own forward pass."""
     import jax.numpy as jnp

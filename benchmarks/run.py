@@ -27,7 +27,8 @@ from contenders import HERE, maxloom, maxtext, program, pytorch, torch_python, w
 from timing import Command, Run, side_by_side
 from workloads import PACKED_TEXT, RECIPE, SHAPES
 
-from MaxText.cluster.program import collective_bytes
+from MaxText.cluster.hlo import Program
+from MaxText.cluster.traffic import collective_bytes
 from MaxText.kernels.cpu_matmul import emulates_bfloat16
 
 Contenders = dict[str, Command]
@@ -246,7 +247,7 @@ def tpu(options: argparse.Namespace) -> None:
             show(rounds, f"s to compile {model}", lambda run: run.seconds)
             for name, run in rounds[0].items():
                 text = next(Path(folder, name).glob("*train_step*after_optimizations.txt")).read_text()
-                moved = {kind: size / 2**30 for kind, size in collective_bytes(text).items()}
+                moved = {kind: size / 2**30 for kind, size in collective_bytes(Program(text)).items()}
                 kinds = ", ".join(f"{kind} {size:.1f}" for kind, size in moved.items())
                 peak = re.findall(r"Peak memory: ([\d.]+)", run.output)[0]
                 print(f"  {name}: peak {peak} GiB, {sum(moved.values()):.1f} GiB sent ({kinds})", flush=True)

@@ -13,6 +13,7 @@ import jax
 
 from MaxText import console
 from MaxText.errors import Refusal, RunFailure
+from MaxText.kernels import race
 from MaxText.parallel import hosts, runtime
 from MaxText.pyconfig import Request, load
 from MaxText.run.selftest.checks import Check
@@ -33,7 +34,7 @@ def run(request: Request) -> None:
     checks = [*kernel_checks(config, jax.local_devices()[0]), *mesh_checks(config, devices)]
     wrong = []
     not_run = []
-    timed: list[tuple[float, Check]] = []
+    timed: dict[str, dict[str, float]] = {}  # By contest, the seconds of each right candidate's keys.
     for check in sorted(checks, key=lambda check: check.is_optional):  # What runs by default comes first.
         if any(hosts.gather(time.monotonic() - started > _SECONDS)):
             not_run.append(check.name)
@@ -43,15 +44,12 @@ def run(request: Request) -> None:
         if "WRONG" in verdicts:
             wrong.append(f"{check.name} on host {verdicts.index('WRONG')}" if len(verdicts) > 1 else check.name)
         elif check.contest and seconds:
-            timed.append((seconds, check))
+            timed.setdefault(check.contest, {})[check.keys] = seconds
     if len(devices) == 1:
         console.say("note: with one device, there is no mesh axis to check.")
     if not_run:
         console.warn(f"the time ran out before these were checked: {'; '.join(not_run)}.")
-    fastest: dict[str, str] = {}
-    for _, check in sorted(timed, key=lambda entry: entry[0]):
-        fastest.setdefault(check.contest, check.keys)
-    console.say("Keys to use:\n" + " ".join(sorted(fastest.values())))
+    console.say("Keys to use:\n" + " ".join(sorted(map(race.fastest, timed.values()))))
     if wrong:
         raise RunFailure(f"These give wrong results here, or fail. Do not train with them: {'; '.join(wrong)}.")
 

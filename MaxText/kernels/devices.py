@@ -18,6 +18,8 @@ _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     "gpu": {
         "xla_gpu_enable_latency_hiding_scheduler": True,  # Overlaps collectives with compute.
         "xla_gpu_enable_triton_gemm": False,  # cuBLAS is as fast, and needs no long autotuning.
+        # XLA takes 80% of the memory for its limit, and recomputes at will to stay under 95% of that. JAX has 90%.
+        "xla_gpu_memory_limit_slop_factor": 108,
     },
 }
 
@@ -37,13 +39,13 @@ def compute_capability(gpu: Any) -> float:
 
 
 def stating_flops(kind: str, flops: float) -> Any:
-    """Returns a scope that names the FLOPs of the hand-written kernels in it, which a compiled program cannot show."""
+    """Returns a scope that names the FLOPs of each hand-written kernel in it, which a compiled program cannot show."""
     return jax.named_scope(f"{kind}_of_{round(flops)}_flops")
 
 
 def stated_flops(source: str) -> re.Match[str] | None:
     """Finds that scope in an instruction's source. The match has the groups `kind` and `flops`."""
-    return re.search(r"(?P<kind>[a-z_]+)_of_(?P<flops>\d+)_flops", source)
+    return re.search(r"(?P<kind>\w+?)_of_(?P<flops>\d+)_flops", source)
 
 
 def has_tokamax() -> bool:
@@ -55,5 +57,5 @@ def import_tokamax(key: str) -> Any:
     try:
         import tokamax
     except ImportError:
-        raise Refusal(f"{key}=tokamax needs Python 3.12 or newer, and: pip install 'maxloom[tokamax]'") from None
+        raise Refusal(f"{key}=tokamax needs Python 3.12 or newer, and: pip install 'maxloom[gpu]'") from None
     return tokamax

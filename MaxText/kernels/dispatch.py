@@ -1,19 +1,13 @@
-"""Moves tokens to their experts and back, within a device and between devices. Rows are only ever gathered.
+"""Moves tokens to their experts and back, within a device. Rows are only ever gathered.
 
 Arrays of choices are [top_k, tokens]. A TPU would pad a short last axis, and would flatten it element by element.
 """
 
-import dataclasses
-import functools
-import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-
-_HEADROOM = 1.5  # One round of an exchange carries this multiple of an even share to each peer.
 
 
 def take(rows: jax.Array, index: jax.Array, missing: int = 0) -> jax.Array:
@@ -94,84 +88,28 @@ class Operands(NamedTuple):
     kernels: Any  # The matrices of this device's experts.
 
 
-@dataclasses.dataclass(frozen=True)
-class Exchange:
-    """Expert parallelism, inside `shard_map`: tokens go by all-to-all to the device that holds their expert.
-
-    A buffer for the worst case would grow with the number of peers. This one has a fixed size, and whatever does not
-    fit goes in further rounds, so that no token is dropped.
-    """
-
-    run_local: Callable[[jax.Array, Operands], jax.Array]  # As `__call__`, for this device's experts alone.
-    mesh_axes: tuple[str, ...]
-    peers: int
-    experts: int
-
-    def __call__(self, experts: jax.Array, operands: Operands) -> jax.Array:
-        """Returns the weighted sum [tokens, embed] of the outputs of `experts` [top_k, tokens]."""
-        ranks, sizes = rank_in_groups(experts // self._experts_per_peer, self.peers)
-        room = self._room(experts)
-        y = self.round(0, experts, ranks, operands)
-        if room >= self._most_for_one_peer(experts):
-            return y
-        rounds = lax.pmax(-(-sizes.max() // room), self.mesh_axes)
-        return y + _further_rounds(self, rounds, experts, ranks, operands)
-
-    def round(self, index: Any, experts: jax.Array, ranks: jax.Array, operands: Operands) -> jax.Array:
-        """Sends out, runs and brings back the choices whose rank among those for their peer falls in this round."""
-        room = self._room(experts)
-        peer, local_expert = jnp.divmod(experts, self._experts_per_peer)
-        due = (peer < self.peers) & (ranks // room == index)
-        slots = Slots.of(peer * room + ranks % room, due, self.peers * room)
-        wanted = take(local_expert.ravel(), slots.choice_in, missing=self._experts_per_peer)
-        received = Operands(
-            all_to_all(slots.fill(operands.rows), self.mesh_axes),
-            all_to_all(slots.fill_weights(operands.weights), self.mesh_axes).T,
-            operands.kernels,
-        )
-        outputs = self.run_local(all_to_all(wanted, self.mesh_axes)[None], received)
-        return slots.combine(all_to_all(outputs, self.mesh_axes))
+class Runs(Protocol):
+    """One device's experts, which take their tokens sorted into one run for each."""
 
     @property
-    def _experts_per_peer(self) -> int:
-        return self.experts // self.peers
+    def experts(self) -> int:
+        """Their number."""
 
-    def _most_for_one_peer(self, experts: jax.Array) -> int:
-        top_k, tokens = experts.shape
-        return tokens * min(top_k, self._experts_per_peer)
+    def aligned(self, sizes: jax.Array) -> jax.Array:
+        """Returns the rows that runs of so many tokens take up. Those that are left over must be zeros."""
 
-    def _room(self, experts: jax.Array) -> int:
-        """Returns the rows that one round carries to one peer."""
-        with_headroom = 8 * math.ceil(_HEADROOM * experts.size / self.peers / 8)
-        return min(with_headroom, self._most_for_one_peer(experts))
+    def padded_rows(self, rows: int) -> int:
+        """Returns the rows of a buffer that holds this many tokens, whichever experts they are for."""
 
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _further_rounds(
-    exchange: Exchange, rounds: jax.Array, experts: jax.Array, ranks: jax.Array, operands: Operands
-) -> jax.Array:
-    """Adds up rounds 1 and on. Autodiff cannot reverse a loop of unknown length, so the backward pass repeats each."""
-
-    def add(index: jax.Array, y: jax.Array) -> jax.Array:
-        return y + exchange.round(index, experts, ranks, operands)
-
-    with jax.named_scope("exchange_rounds"):
-        return lax.fori_loop(1, rounds, add, jnp.zeros_like(operands.rows))
+    def apply(self, rows: jax.Array, weights: jax.Array, sizes: jax.Array, kernels: Any) -> jax.Array:
+        """Returns each row's output times its routing weight [rows, 1]. Past the last run it may be anything."""
 
 
-def _further_forward(exchange: Exchange, *inputs: Any) -> tuple[jax.Array, Any]:
-    return _further_rounds(exchange, *inputs), inputs
-
-
-def _further_backward(exchange: Exchange, saved: Any, grad: jax.Array) -> tuple[None, None, None, Operands]:
-    rounds, experts, ranks, operands = saved
-
-    def add(index: jax.Array, totals: Operands) -> Operands:
-        _, pull_back = jax.vjp(functools.partial(exchange.round, index, experts, ranks), operands)
-        return jax.tree.map(jnp.add, totals, pull_back(grad)[0])
-
-    with jax.named_scope("exchange_rounds"):
-        return None, None, None, lax.fori_loop(1, rounds, add, jax.tree.map(jnp.zeros_like, operands))
-
-
-_further_rounds.defvjp(_further_forward, _further_backward)
+def in_runs(runs: Runs, experts: jax.Array, operands: Operands) -> jax.Array:
+    """Returns the weighted sum [tokens, embed] of the outputs of `experts`. A choice of none here adds nothing."""
+    ranks, sizes = rank_in_groups(experts, runs.experts)
+    sizes = runs.aligned(sizes)
+    starts = jnp.cumsum(sizes) - sizes
+    slots = Slots.of(take(starts, experts) + ranks, experts < runs.experts, runs.padded_rows(experts.size))
+    outputs = runs.apply(slots.fill(operands.rows), slots.fill_weights(operands.weights), sizes, operands.kernels)
+    return slots.combine(outputs)

@@ -17,7 +17,9 @@ class Accelerator:
     device_kind: str  # A pattern for the whole of the name that JAX reports.
     memory_gib: float
     tflops: float  # Dense bfloat16.
-    link_gb_per_s: float  # One way, over all links within a slice.
+    memory_tb_per_s: float
+    link_gb_per_s: float  # One way, over all links within a slice. A TPU has them all only where its torus wraps.
+    network_gb_per_s: float  # One way, to other slices. It depends on the cluster; these are the makers' own designs.
     chips_per_host: int
     largest_slice: int  # In chips.
     gke_name: str = ""  # Empty: GKE has no such machine.
@@ -32,6 +34,7 @@ class Tpu(Accelerator):
     torus_dimensions: int
     vmem_mib: int  # The fast memory that kernels work in.
     devices_per_chip: int = 1
+    network_gb_per_s: float = 6
     chips_per_host: int = 4
 
 
@@ -42,7 +45,7 @@ class Gpu(Accelerator):
     full_name: str
     capability: tuple[int, int]
     cores: int  # Streaming multiprocessors.
-    memory_tb_per_s: float
+    network_gb_per_s: float = 50
     chips_per_host: int = 8
     largest_slice: int = 8
 
@@ -56,6 +59,7 @@ _A100 = Gpu(
     memory_tb_per_s=1.56,
     tflops=312,
     link_gb_per_s=300,
+    network_gb_per_s=25,
     gke_name="nvidia-tesla-a100",
     xpk_name="a100-40gb",
 )
@@ -101,6 +105,7 @@ ACCELERATORS: dict[str, Tpu | Gpu] = {
         memory_gib=30.75,
         vmem_mib=16,
         tflops=275,
+        memory_tb_per_s=1.2,
         link_gb_per_s=270,
         largest_slice=4096,
         gke_name="tpu-v4-podslice",
@@ -113,6 +118,7 @@ ACCELERATORS: dict[str, Tpu | Gpu] = {
         memory_gib=15.75,
         vmem_mib=128,
         tflops=197,
+        memory_tb_per_s=0.82,
         link_gb_per_s=180,
         largest_slice=256,
         gke_name="tpu-v5-lite-podslice",
@@ -125,6 +131,7 @@ ACCELERATORS: dict[str, Tpu | Gpu] = {
         memory_gib=95.7,
         vmem_mib=64,
         tflops=459,
+        memory_tb_per_s=2.77,
         link_gb_per_s=540,
         largest_slice=6144,
         gke_name="tpu-v5p-slice",
@@ -137,6 +144,7 @@ ACCELERATORS: dict[str, Tpu | Gpu] = {
         memory_gib=31.25,
         vmem_mib=128,
         tflops=918,
+        memory_tb_per_s=1.64,
         link_gb_per_s=360,
         largest_slice=256,
         gke_name="tpu-v6e-slice",
@@ -150,6 +158,7 @@ ACCELERATORS: dict[str, Tpu | Gpu] = {
         memory_gib=94.75,
         vmem_mib=64,
         tflops=1153.5,
+        memory_tb_per_s=3.69,
         link_gb_per_s=300,
         largest_slice=9216,
         gke_name="tpu7x",

@@ -27,7 +27,7 @@ def build_layout(keys: MeshKeys, devices: Sequence[Any]) -> Layout:
 
 
 def count_slices(keys: MeshKeys, devices: Sequence[Any]) -> int:
-    reported = len({_slice_of(device) for device in devices})
+    reported = len({slice_of(device) for device in devices})
     if keys.num_slices in (-1, reported):
         return reported
     if devices[0].platform == "tpu" or len(devices) % keys.num_slices:
@@ -59,7 +59,7 @@ def describe_mesh(mesh: Mesh) -> str:
     return " x ".join(f"{axis}={size}" for axis, size in mesh.shape.items() if size > 1) or "one device"
 
 
-def _slice_of(device: Any) -> int:
+def slice_of(device: Any) -> int:
     if device.platform == "cpu":
         return 0
     if device.platform == "gpu" and hasattr(device, "coords") and hardware.is_described(device):
@@ -68,7 +68,7 @@ def _slice_of(device: Any) -> int:
 
 
 def _arrange(keys: MeshKeys, devices: Sequence[Any], within: list[int], across: list[int]) -> np.ndarray:
-    ordered = sorted(devices, key=lambda device: (_slice_of(device), device.process_index, device.id))
+    ordered = sorted(devices, key=lambda device: (slice_of(device), device.process_index, device.id))
     size = math.prod(within)
     slices = np.empty(math.prod(across), object)
     for index in range(len(slices)):

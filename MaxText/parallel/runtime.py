@@ -19,6 +19,7 @@ from MaxText.parallel.hardware import GPU_MEMORY_FRACTION
 from MaxText.pyconfig.sections.cluster import RuntimeKeys
 
 _GPU_MEMORY_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+_LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 _WITHOUT_A_TPU = {
     "TPU_SKIP_MDS_QUERY": "1",
     "TPU_ACCELERATOR_TYPE": "v5e-4",
@@ -27,7 +28,7 @@ _WITHOUT_A_TPU = {
 }
 # All that `start` changes, and so all that `as_guest` puts back.
 _SETTINGS = ("jax_debug_log_modules", "jax_compilation_cache_dir", "jax_enable_compilation_cache", "jax_platforms")
-_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", *_GPU_MEMORY_VARIABLES, *_WITHOUT_A_TPU)
+_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", _LOG_LEVEL, *_GPU_MEMORY_VARIABLES, *_WITHOUT_A_TPU)
 _SET_BY_LIBRARIES = ("CRC32C_SW_MODE", "WANDB_SERVICE")  # By tensorboardX and by wandb.
 
 _is_guest = contextvars.ContextVar("is_guest", default=False)
@@ -112,6 +113,12 @@ def keep_libtpu_local() -> None:
     """Stops libtpu, on a host without a TPU, from waiting for a cloud's metadata server."""
     for name, value in _WITHOUT_A_TPU.items():
         os.environ.setdefault(name, value)
+
+
+def mute_compiler_warnings() -> None:
+    """Without a device, XLA warns of what it cannot tune and of layouts that `auto` then drops. Errors still show."""
+    if os.environ.get(_LOG_LEVEL, "1") == "1":  # That is JAX's own default. The user's level stays.
+        os.environ[_LOG_LEVEL] = "2"
 
 
 def jax_plugins() -> list[str]:

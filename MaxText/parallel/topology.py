@@ -14,6 +14,7 @@ from MaxText.pyconfig.sections.cluster import PlanningKeys
 
 _MACHINE_NAMES = {"a3": "h100-8"}
 _CUBE_SIDE = 4  # Large three-dimensional tori are made of cubes of 4 x 4 x 4 chips.
+_WRAPPING_SIDE = 16  # A two-dimensional slice wraps round only along a side of the whole pod.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,6 +117,15 @@ class Topology:
         shapes = itertools.combinations_with_replacement(divisors, self._dimensions)
         best = min((shape for shape in shapes if math.prod(shape) == count), key=sum)
         return "x".join(str(unit * side) for side in best)
+
+    @property
+    def link_gb_per_s(self) -> float:
+        """What a collective over the whole slice gets. Along an axis that does not wrap round, that is half."""
+        if not self.is_tpu or self.chips == 1:
+            return self.accelerator.link_gb_per_s
+        sides = map(int, self.shape.split("x"))
+        shares = [1 if self._wraps or side == _WRAPPING_SIDE else 0.5 for side in sides if side > 1]
+        return self.accelerator.link_gb_per_s * sum(shares) / self._dimensions
 
     @property
     def missing_compiler(self) -> str:

@@ -44,7 +44,7 @@ def build_model(config: Config, devices: Sequence[Any], tokens: int = 0, packed:
     spec = model_spec(config.model, config.positions, config.experts, mixers(config))
     precision = config.precision
     layout = build_layout(config.mesh, devices)
-    quantized = _quantized_dot(config, count_slices(config.mesh, devices)) if tokens else None
+    quantized = _quantized_dot(config, layout.platform, count_slices(config.mesh, devices)) if tokens else None
     execution = Execution(
         layout=layout,
         precision=precision,
@@ -73,13 +73,14 @@ def _with_plain_defaults(keys: MemoryKeys, spec: ModelSpec, platform: str, token
     return keys.model_copy(update={key: value for key, value in plain.items() if getattr(keys, key) == "auto"})
 
 
-def _quantized_dot(config: Config, slices: int) -> Callable[[jax.Array, jax.Array], jax.Array] | None:
+def _quantized_dot(config: Config, platform: str, slices: int) -> Callable[[jax.Array, jax.Array], jax.Array] | None:
     keys = config.quantization
     if not keys.quantization:
         return None
     if keys.quantization == "intmp":
         raise Refusal("quantization=intmp is for inference. Train with quantization=int8, fp8 or fp8_full.")
     if keys.quantization == "fp8_full":
-        return Fp8(keys.fixed_bound("act"), keys.fixed_bound("weight"), keys.fixed_bound("bwd"))
+        narrow_scales = platform == "gpu" and config.precision.dtype == "bfloat16"
+        return Fp8(keys.fixed_bound("act"), keys.fixed_bound("weight"), keys.fixed_bound("bwd"), narrow_scales)
     shards = keys.quantization_local_shard_count
     return QuantizedDot(keys.quantization, slices if shards == -1 else shards)

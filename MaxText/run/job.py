@@ -58,6 +58,12 @@ class Job:
         """Traces the training step."""
         return self.train_step.jitted().trace(self.train_step.abstract_state, self._abstract_batch(self.plan.rows))
 
+    def trace_objective(self) -> Any:
+        """Traces the forward pass of one micro batch, as it runs in training."""
+        state = self.train_step.abstract_state
+        batch = self._abstract_batch(self.plan.micro)
+        return jax.jit(self.train_step.micro_batch_sums).trace(state, batch)
+
     def trace_evaluation(self) -> Any:
         state = self.train_step.abstract_state
         batch = self._abstract_batch(self.plan.evaluation)
@@ -90,6 +96,8 @@ class Job:
     def describe(self) -> None:
         execution, plan = self.model.execution, self.plan
         mesh, memory, count = execution.layout.mesh, self.config.memory, self.model.parameter_count
+        # On a GPU, a race has yet to settle what `autoselected` means.
+        attention = self.config.attention.attention if execution.layout.platform == "gpu" else execution.attention.name
         if self.config.run.log_config:
             console.say("keys: " + " ".join(f"{key}={value}" for key, value in self.config.changed().items()))
         for hint in self.config.hints():
@@ -98,7 +106,7 @@ class Job:
         console.say(f"number parameters: {count / 1e9:.3f} billion")
         console.say(
             f"model: {count:,} parameters, {len(self.model.spec.blocks)} layers, {execution.dtype}, attention="
-            f"{execution.attention.name} scan_layers={memory.scan_layers} remat_policy={memory.remat_policy}"
+            f"{attention} scan_layers={memory.scan_layers} remat_policy={memory.remat_policy}"
         )
         if self.train_step.freeze.names:
             trainable = jax.tree.leaves(self.train_step.freeze.trainable(self.model.weights))

@@ -71,7 +71,7 @@ def load_step(job: Job, path: epath.Path) -> tuple[Job, Any]:
 
 def _set_by_user(job: Job) -> set[str]:
     keys = job.config.flat()
-    settled = {key for key in job.config.given if keys.get(key) != "auto"}
+    settled = {key for key in job.config.given if keys.get(key) not in ("auto", "autoselected", "flash")}
     if keys["remat_policy"] != "auto":  # The placements belong to the policy.
         settled |= job.config.flat("memory").keys() - {"scan_layers"}
     return settled

@@ -157,6 +157,12 @@ class TrainStep:
         (sums, grads), _ = jax.lax.scan(accumulate, zeros, (micro_batches, jnp.arange(self.accumulation)))
         return sums, jax.tree.map(lambda grad, like: grad.astype(like.dtype), grads, shapes[1])
 
+    def micro_batch_sums(self, state: TrainState, batch: Batch) -> Sums:
+        """Runs the objective once, as `gradients` does but without them."""
+        dropout_key = None if self.dropout_seed is None else jax.random.key(self.dropout_seed)
+        buffers = self.objective.buffers_for(state.buffers["objective"], batch)
+        return self.objective(state.params["params"], buffers, batch, dropout_key)
+
     def eval_step(self, params: Tree, buffers: Tree, batch: Batch) -> Evaluated:
         """Runs the objective without dropout. It takes those two fields of the state."""
         weight = self.objective.weight(batch)

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from MaxText import cli
-from MaxText.cluster import program
+from MaxText.cluster.hlo import Program
+from MaxText.cluster.traffic import collective_bytes
 from MaxText.errors import Refusal
 from MaxText.parallel import compiler_flags
 from MaxText.parallel.mesh import build_layout
@@ -48,7 +49,11 @@ def test_collectives_are_counted_for_every_trip_of_a_loop():
     layout = build_layout(kit.config().mesh, jax.devices())
     looped = layout.per_device(lambda x: jax.lax.scan(body, x, length=5)[0], jax.P("fsdp"), jax.P("fsdp"))
     text = jax.jit(looped).lower(jnp.ones(64)).compile().as_text()
-    assert program.collective_bytes(text) == {"all-gather": 5 * 256, "reduce-scatter": 5 * 256, "all-reduce": 5 * 2 * 8}
+    assert collective_bytes(Program(text)) == {
+        "all-gather": 5 * 256,
+        "reduce-scatter": 5 * 256,
+        "all-reduce": 5 * 2 * 8,
+    }
 
 
 def test_a_gather_that_overlaps_a_loop_is_counted_once():
@@ -61,7 +66,7 @@ def test_a_gather_that_overlaps_a_loop_is_counted_once():
         '  %w = bf16[8,16] while(%s), body=%body, backend_config={"known_trip_count":{"n":"7"}}',
     }
     text = "".join(f"{name} (x) {{\n  {lines}\n}}\n" for name, lines in computations.items())
-    assert program.collective_bytes(text) == {"all-gather": 256}
+    assert collective_bytes(Program(text)) == {"all-gather": 256}
 
 
 def test_a_saved_step_is_loaded_or_the_difference_is_named(tmp_path, capsys):
@@ -161,7 +166,7 @@ def test_the_tpu_step_is_lean():
     job = build_job(kit.config(**SMALL | shape), Topology("v5e", 4).compiler_devices())
     compiled, params = compile_step(job), job.model.abstract_params()["decoder"]
     head, layers = (sum(leaf.size for leaf in jax.tree.leaves(params[part])) for part in ("logits_dense", "layers"))
-    moved, memory = program.collective_bytes(compiled.as_text()), compiled.memory_analysis()
+    moved, memory = collective_bytes(Program(compiled.as_text())), compiled.memory_analysis()
     # Two bytes for each weight. The layers are gathered again for the backward pass.
     assert moved["all-gather"] == pytest.approx(2 * (head + 2 * layers), rel=0.05)
     assert moved["reduce-scatter"] == pytest.approx(2 * (head + layers), rel=0.05)

@@ -9,6 +9,7 @@ import pytest
 
 from MaxText import cli
 from MaxText.cluster import program
+from MaxText.cluster.hlo import Program
 from MaxText.kernels.attention import AttentionKernel
 from MaxText.kernels.attention.options import AttentionOptions
 from MaxText.kernels.matmul import Matmul
@@ -32,7 +33,7 @@ def job_on_h100(**keys):
 
 
 def waiting_loops(**keys):
-    return program.data_dependent_loops(compile_step(job_on_h100(**keys)).as_text())
+    return program.data_dependent_loops(Program(compile_step(job_on_h100(**keys)).as_text()))
 
 
 @pytest.mark.parametrize("keys", [{}, MIXTRAL | {"gradient_accumulation_steps": 2}], ids=["dense", "experts"])

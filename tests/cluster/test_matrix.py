@@ -8,6 +8,7 @@ import pytest
 
 from MaxText import cli, pyconfig
 from MaxText.cluster import program
+from MaxText.cluster.hlo import Program
 from MaxText.run.compile import compile_program
 from MaxText.run.execution import build_model
 from MaxText.run.planning import preview
@@ -56,7 +57,7 @@ def test_the_compiler_accepts(compiler, case, capfd, monkeypatch):
     assert ("evaluation: compiles" in output) == has_loss
     assert ("scoring of sets and tasks: compiles" in output) == (case["evaluation"] == "sets")
     if compiler == "gpu" and case["experts"] != "loop":
-        assert all("exchange_rounds" in loop for loop in program.data_dependent_loops(steps[0].as_text()))
+        assert all("exchange_rounds" in loop for loop in program.data_dependent_loops(Program(steps[0].as_text())))
     if case["decoding"] == "on":
         if case["pipeline"] == "off":  # Every layer runs the same program.
             keys["base_num_decoder_layers"] = 1

@@ -31,11 +31,11 @@ def job_for(**keys):
 
 
 def first_choice(**keys):
-    return tuning.candidates(job_for(**keys))[0]
+    return tuning.candidates(job_for(**keys), {})[0]
 
 
 def share_recomputed(job):
-    memory = job.tuned(tuning.candidates(job)[0]).model.execution.memory
+    memory = job.tuned(tuning.candidates(job, {})[0]).model.execution.memory
     kept = None if memory.remat_policy == "none" else kept_tensors(memory)
     length = job.plan.length
     full = remat_costs.recomputed_flops(job.model.spec, length, ())
@@ -121,7 +121,7 @@ def test_a_choice_that_the_compiler_rejects_gives_way_loudly(capsys):
     unknown = Tuning(compiler_options={"xla_no_such_option": True})
     tuned, _ = fit.compile_first_that_fits(job, [unknown])
     assert tuned.tuning == Tuning()
-    assert "auto falls back to the plainest settings" in capsys.readouterr().err
+    assert "auto falls back to plainer settings" in capsys.readouterr().err
     with pytest.raises(CompilerError, match="xla_no_such_option"):
         fit.compile_step(job.tuned(unknown))
 
@@ -153,7 +153,7 @@ def test_a_run_from_before_tunings_keeps_full_remat_and_no_flags(released_run):
     assert kept == Tuning({"scan_layers": True, "remat_policy": "full"})
 
 
-@pytest.mark.parametrize(("text", "message"), [("{", "is damaged"), ('{"format": 2}', "a newer maxloom")])
+@pytest.mark.parametrize(("text", "message"), [("{", "is damaged"), ('{"format": 3}', "a newer maxloom")])
 def test_a_record_that_cannot_be_read_is_refused(released_run, text, message):
     (released_run.path / "tuning.json").write_text(text)
     with pytest.raises(Refusal, match=message):

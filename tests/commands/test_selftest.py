@@ -27,7 +27,7 @@ def test_every_kernel_and_mesh_axis_is_checked_and_the_keys_can_be_used():
 def test_wrong_kernels_are_named_and_not_advised(monkeypatch, capsys):
     attend = blockwise.attend
     weight_grad = Loop.weight_grad
-    monkeypatch.setattr(blockwise, "attend", lambda q, k, v, segments, *rest: attend(q, k, v, None, *rest))
+    monkeypatch.setattr(blockwise, "attend", lambda q, k, v, _, *rest, **more: attend(q, k, v, None, *rest, **more))
     monkeypatch.setattr(Loop, "weight_grad", lambda *operands: weight_grad(*operands).at[2].set(0) * 0.9)
     monkeypatch.setattr(selftest, "mesh_checks", lambda config, devices: [])
     with kit.on_devices(1):

@@ -5,7 +5,7 @@ import pytest
 
 from MaxText.errors import Refusal
 from MaxText.kernels.fp8 import Fp8
-from MaxText.kernels.grouped_matmul import GroupedMatmul, choose_kernel
+from MaxText.kernels.grouped_matmul import ExpertProblem, GroupedMatmul
 from MaxText.kernels.grouped_matmul.batched import Batched
 from MaxText.kernels.grouped_matmul.loop import Loop
 from MaxText.kernels.grouped_matmul.megablox import Megablox
@@ -58,6 +58,7 @@ def test_batched_tiles_hold_the_rows_however_they_are_grouped():
             assert (sizes + -sizes % kernel.tile).sum() <= kernel.padded_rows(rows, groups)
 
 
-def test_tokamax_is_refused_without_a_gpu():
+@pytest.mark.parametrize("name", ["pallas", "tokamax"])
+def test_a_gpu_kernel_is_refused_without_a_gpu(name):
     with pytest.raises(Refusal, match="needs a GPU"):
-        choose_kernel("tokamax", FLOAT32, jax.devices()[0], 8, jnp.ones((2, 128, 128)))
+        ExpertProblem(FLOAT32, None, 8, ((2, 128, 128),)).kernel(name, jax.devices()[0])

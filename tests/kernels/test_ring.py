@@ -20,7 +20,9 @@ def output_and_gradients(attend, length, packed=True, sinks=None, **options):
     query, key, value, segments = operands(length)
 
     def run(query, key, value, sinks):
-        mixed = attend(query, key, value, segments if packed else None, AttentionOptions(FLOAT32, **options), None, sinks)
+        mixed = attend(
+            query, key, value, segments if packed else None, AttentionOptions(FLOAT32, **options), None, sinks
+        )
         return jnp.sin(mixed).sum(), mixed
 
     return jax.jit(jax.grad(run, (0, 1, 2, 3), has_aux=True))(query, key, value, sinks)
@@ -66,7 +68,7 @@ def test_split_heads_equal_one_device_with_fewer_kv_heads_than_devices():
         ("blockwise", "ulysses", 0, "4 do not go into 8"),
         ("blockwise", "ring", 0.1, "no attention dropout"),
         ("splash", "ring", 0, "splash attention has no"),
-        ("dot_product", "all_gather", 0, "dot_product attention has no"),
+        ("dot_product", "ulysses", 0, "dot_product attention has no"),
     ],
 )
 def test_a_strategy_that_cannot_run_is_refused(name, strategy, dropout, message):

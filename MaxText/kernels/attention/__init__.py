@@ -38,7 +38,11 @@ class AttentionProblem:
     packed: bool
     sinks: bool
     dropout: bool
-    strategy: str  # How the rows are split over devices, or nothing.
+    split: SequenceSplit | None
+
+    def obstacle(self, name: str, device: Any) -> str:
+        """Returns what the back end of this name cannot do here, or nothing."""
+        return _obstacle(name, device, self.operands[0], self.operands[2], self.options, self.dropout)
 
 
 class _Shards(NamedTuple):
@@ -60,7 +64,7 @@ class AttentionKernel:
         if self.name in GPU_KERNELS and self.layout.platform != "gpu":
             raise Refusal(f"attention={self.name} needs a GPU, not a {self.layout.platform}. Set attention=flash.")
         strategy = self.keys.context_parallel_strategy
-        if strategy == "auto" or not self.layout.offered("activation_length"):
+        if strategy in ("auto", "all_gather") or not self.layout.offered("activation_length"):
             return
         if self.name == "dot_product" or (self.name == "splash" and strategy == "ring"):
             raise Refusal(
@@ -69,12 +73,9 @@ class AttentionKernel:
             )
 
     @property
-    def is_auto(self) -> bool:
-        return self.keys.attention in ("autoselected", "flash")
-
-    @property
     def name(self) -> str:
-        return _FAST[self.layout.platform] if self.is_auto else self.keys.attention
+        asked = self.keys.attention
+        return _FAST[self.layout.platform] if asked in ("autoselected", "flash") else asked
 
     def __call__(
         self,
@@ -108,28 +109,20 @@ class AttentionKernel:
         if strategy == "ring" and back_end in GPU_KERNELS:
             multiple *= 2  # Each of a device's two pieces goes to the kernel alone.
         spare = -queries % (layout.size(length) * multiple)
-        operands, segments = jax.tree.map(functools.partial(_pad_length, spare), (Operands(query, key, value), segments))
+        operands, segments = jax.tree.map(
+            functools.partial(_pad_length, spare), (Operands(query, key, value), segments)
+        )
         split = SequenceSplit(length, layout.size(length), strategy) if length else None
-        shard = functools.partial(self._on_a_device, back_end, options, split, batch + length + heads)
+        shard = functools.partial(self.on_a_device, back_end, options, split, batch + length + heads)
         spec = partition(batch, length, heads)
         run = layout.per_device(shard, (spec, partition(batch), PartitionSpec(), partition(heads)), spec)
         return run(operands, segments, dropout_key, sinks)[:, :queries]
-
-    def obstacle(self, query: Any, value: Any, options: AttentionOptions, dropout: bool = False) -> str:
-        """Returns what the chosen back end cannot do with such operands, or nothing."""
-        if dropout and self.name in (*GPU_KERNELS, "splash"):
-            return "has no attention dropout"
-        if self.name in GPU_KERNELS:
-            return GPU_KERNELS[self.name].obstacle(query, value, options, self.layout.device)
-        if self.name == "splash" and query.dtype == jnp.float16 and self.layout.platform == "tpu":
-            return "has no float16 form"
-        return ""
 
     def _back_end(self, query: jax.Array, value: jax.Array, options: AttentionOptions, dropout: bool) -> str:
         """Returns the chosen back end if it can do this, and otherwise warns and returns `blockwise`."""
         if self.name in ("blockwise", "sage") or problems.are_collected():
             return "blockwise"
-        if obstacle := self.obstacle(query, value, options, dropout):
+        if obstacle := _obstacle(self.name, self.layout.device, query, value, options, dropout):
             console.warn_once(f"{self.name} attention {obstacle}, so the slower blockwise kernel runs instead.")
             return "blockwise"
         return self.name
@@ -159,7 +152,7 @@ class AttentionKernel:
             )
         return strategy, _Shards(batch, (), heads + length)
 
-    def _on_a_device(
+    def on_a_device(
         self,
         back_end: str,
         options: AttentionOptions,
@@ -170,9 +163,10 @@ class AttentionKernel:
         dropout_key: jax.Array | None,
         sinks: jax.Array | None,
     ) -> jax.Array:
+        """Runs one device's shard. `mesh_axes` are those that tell it from the others."""
         shapes = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands)
         features = segments is not None, sinks is not None, dropout_key is not None
-        problems.note(AttentionProblem(shapes, options, *features, split.strategy if split else ""))
+        problems.note(AttentionProblem(shapes, options, *features, split))
         if mesh_axes:
             dropout_key = subkey(dropout_key, jax.lax.axis_index(mesh_axes))
         if split and split.strategy == "ring":
@@ -189,6 +183,16 @@ class AttentionKernel:
         else:
             output = blockwise.attend(*operands, segments, options, dropout_key, split, sinks=sinks)
         return split.deal(output, back=True) if split else output
+
+
+def _obstacle(name: str, device: Any, query: Any, value: Any, options: AttentionOptions, dropout: bool) -> str:
+    if dropout and name in (*GPU_KERNELS, "splash"):
+        return "has no attention dropout"
+    if name in GPU_KERNELS:
+        return GPU_KERNELS[name].obstacle(query, value, options, device)
+    if name == "splash" and query.dtype == jnp.float16 and device.platform == "tpu":
+        return "has no float16 form"
+    return ""
 
 
 def _span(operands: Operands, segments: jax.Array | None, window: int, split: SequenceSplit | None) -> Span:

@@ -59,9 +59,8 @@ def attend(
 ) -> jax.Array:
     batch, length = query.shape[:2]
     keys, kv_heads = key.shape[1:3]
-    if dropout_key is None:
-        size = _block_size(length, options, block)
-    else:  # Dropout's masks are drawn tile by tile, so there the block is part of the result.
+    size = _block_size(length, options, block)
+    if dropout_key is not None:  # Dropout's masks are drawn tile by tile, so there the block is part of the result.
         size = min(block or _BLOCK, length)
     tiling = _Tiling(options, size, kv_heads, query.shape[2] // kv_heads)
 
@@ -83,7 +82,9 @@ def forward(operands: Operands, span: Span, options: AttentionOptions) -> Attend
     return Attended(output, logsumexp[..., 0].swapaxes(1, 2))
 
 
-def backward(operands: Operands, span: Span, options: AttentionOptions, attended: Attended, grad: jax.Array) -> Operands:
+def backward(
+    operands: Operands, span: Span, options: AttentionOptions, attended: Attended, grad: jax.Array
+) -> Operands:
     tiling, blocks, mask = _of_span(operands, span, options)
     logsumexp = attended.logsumexp.swapaxes(1, 2)[..., None]
     saved = _Saved(blocks, mask, tiling.cut(attended.output), tiling.cut(logsumexp))

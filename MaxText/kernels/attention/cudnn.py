@@ -40,7 +40,9 @@ def forward(operands: Operands, span: Span, options: AttentionOptions) -> Attend
         return Attended(*private.cudnn_attention(*operands, **_masking(operands, span)))
 
 
-def backward(operands: Operands, span: Span, options: AttentionOptions, attended: Attended, grad: jax.Array) -> Operands:
+def backward(
+    operands: Operands, span: Span, options: AttentionOptions, attended: Attended, grad: jax.Array
+) -> Operands:
     with stating_flops("attention", 2.5 * _flops(operands, span)):
         return Operands(*private.cudnn_attention_grads(*operands, *attended, grad, **_masking(operands, span)))
 

@@ -15,7 +15,7 @@ from MaxText.kernels.attention.span import Span
 from MaxText.kernels.devices import compute_capability, import_tokamax, stating_flops
 
 _LARGEST_HEAD = 256
-_BACKWARD_PRODUCTS = 7  # Its two kernels each compute the scores and their gradient. The forward pass has 2.
+_BACKWARD_MATMULS = 3.5  # In each of its two kernels, on average. The forward pass has 2.
 
 
 def obstacle(query: Any, value: Any, options: AttentionOptions, device: Any) -> str:
@@ -35,8 +35,10 @@ def forward(operands: Operands, span: Span, options: AttentionOptions) -> Attend
         return Attended(*private.tokamax_attention(*operands, **_settings(operands, span, options)))
 
 
-def backward(operands: Operands, span: Span, options: AttentionOptions, attended: Attended, grad: jax.Array) -> Operands:
-    with stating_flops("attention", _BACKWARD_PRODUCTS / 2 * operands.flops(span.causal)):
+def backward(
+    operands: Operands, span: Span, options: AttentionOptions, attended: Attended, grad: jax.Array
+) -> Operands:
+    with stating_flops("attention", _BACKWARD_MATMULS / 2 * operands.flops(span.causal)):
         settings = _settings(operands, span, options)
         return Operands(*private.tokamax_attention_grads(*operands, *attended, grad, **settings))
 

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 
 from MaxText import console
 from MaxText.errors import Refusal
-from MaxText.kernels import fp8
+from MaxText.kernels import fp8, problems
 from MaxText.kernels.grouped_matmul.batched import Batched
+from MaxText.kernels.grouped_matmul.hopper import Hopper
 from MaxText.kernels.grouped_matmul.loop import Loop
 from MaxText.kernels.grouped_matmul.megablox import Megablox
 from MaxText.kernels.grouped_matmul.mosaic import Mosaic
@@ -48,26 +49,39 @@ class Kernel(Protocol):
         """Returns [groups, inputs, outputs]."""
 
 
-def choose_kernel(
-    name: str, matmul: Matmul, device: Any, rows: int, weights: jax.Array, strict: bool = False
-) -> Kernel:
-    """Returns the back end of this name, as in the key `grouped_matmul`, for so many rows in use.
+# Those that only some GPUs run.
+GPU_KERNELS: dict[str, Any] = {"pallas": Hopper, "tokamax": Mosaic}
 
-    Where that one cannot run, another does, with a warning, unless the choice is `strict`.
-    """
-    if name == "tokamax":
-        if matmul.platform != "gpu":
-            raise Refusal(f"grouped_matmul=tokamax needs a GPU, not a {matmul.platform}. Set grouped_matmul=auto.")
-        if not (obstacle := Mosaic.obstacle(matmul, device, weights)):
-            return Mosaic(matmul)
-        if strict:
-            raise Refusal(f"it {obstacle}")
-        console.warn_once(f"tokamax's grouped matmul {obstacle}, so the slower batched kernel runs instead.")
-    if name == "megablox" and matmul.platform == "tpu":
-        return Megablox(matmul)
-    if name in ("batched", "tokamax") or (name != "loop" and matmul.platform == "gpu"):
-        return Batched.for_rows(matmul, rows, len(weights))
-    return Loop(matmul)
+
+@dataclasses.dataclass(frozen=True)
+class ExpertProblem:
+    """What one device asks of a back end."""
+
+    matmul: Matmul
+    recipe: fp8.Fp8 | None
+    rows: int  # In use, if the router spreads the tokens evenly.
+    shapes: tuple[tuple[int, ...], ...]  # Of the weights of each product, [groups, inputs, outputs].
+
+    def obstacle(self, name: str, device: Any) -> str:
+        """Returns what the back end of this name cannot do here, or nothing."""
+        widths = tuple(width for shape in self.shapes for width in shape[1:])
+        return GPU_KERNELS[name].obstacle(self.matmul, device, widths) if name in GPU_KERNELS else ""
+
+    def kernel(self, name: str, device: Any) -> Kernel:
+        """Returns the back end that the key `grouped_matmul` names. If it cannot run, another does, with a warning."""
+        platform = self.matmul.platform
+        problems.note(self)
+        if name in GPU_KERNELS and platform != "gpu":
+            raise Refusal(f"grouped_matmul={name} needs a GPU, not a {platform}. Set grouped_matmul=auto.")
+        if name in GPU_KERNELS and not problems.are_collected():
+            if not (obstacle := self.obstacle(name, device)):
+                return GPU_KERNELS[name](self.matmul, self.rows)
+            console.warn_once(f"grouped_matmul={name} {obstacle}, so the slower batched kernel runs instead.")
+        if name == "megablox" and platform == "tpu":
+            return Megablox(self.matmul)
+        if name == "batched" or (name != "loop" and platform == "gpu"):
+            return Batched.for_rows(self.matmul, self.rows, self.shapes[0][0])
+        return Loop(self.matmul)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,14 +91,31 @@ class GroupedMatmul:
     kernel: Kernel
     recipe: fp8.Fp8 | None = None
 
-    def __call__(self, x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
-        x = x.astype(self.kernel.dtype)
-        if not self.recipe:
-            return _product(self.kernel, weights.dtype, x, weights, sizes)
-        # Unused rows, and their gradients, must not decide a tensor's scale.
-        in_use = jnp.arange(len(x))[:, None] < sizes.sum()
-        y = fp8.product(self.recipe, self.kernel, jnp.where(in_use, x, 0), weights.astype(x.dtype), sizes)
-        return jnp.where(in_use, y, 0)
+    def __call__(self, x: jax.Array, weights: jax.Array, sizes: jax.Array, gathered_axis: int = 1) -> jax.Array:
+        """`gathered_axis` is the one of the weights along which FSDP gathers them."""
+        kernel = self.kernel
+        if isinstance(kernel, Hopper):
+            kernel = dataclasses.replace(kernel, outer_axis=gathered_axis)
+        x = x.astype(kernel.dtype)
+        if self.recipe:
+            return fp8.product(self.recipe, _InEightBits(kernel), x, weights.astype(x.dtype), sizes)
+        return _product(kernel, weights.dtype, x, weights, sizes)
+
+
+@dataclasses.dataclass(frozen=True)
+class _InEightBits:
+    """A kernel as `fp8.Products`."""
+
+    kernel: Kernel
+
+    def in_use(self, x: jax.Array, sizes: jax.Array) -> jax.Array:
+        return jnp.where(jnp.arange(len(x))[:, None] < sizes.sum(), x, 0)
+
+    def multiply(self, which: str, a: fp8.Scaled, b: fp8.Scaled, sizes: jax.Array) -> jax.Array:
+        product = getattr(self.kernel, which)
+        if isinstance(self.kernel, Hopper):
+            return product(a.values, b.values, sizes, a.scale * b.scale)
+        return (product(a.values, b.values, sizes) * (a.scale * b.scale)).astype(self.kernel.dtype)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

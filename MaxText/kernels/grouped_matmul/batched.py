@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from MaxText.kernels.grouped_matmul.runs import groups_of_tiles, rows_in_tiles
 from MaxText.kernels.matmul import Matmul
 
 # Gathering a matrix takes an H100 as long as multiplying it by about this many rows: 4 bytes moved at 3 TB/s for each
@@ -44,8 +45,7 @@ class Batched:
         return self.tile
 
     def padded_rows(self, rows: int, groups: int) -> int:
-        most_padding = min(groups, rows) * (self.tile - 1)
-        return (rows + most_padding) // self.tile * self.tile
+        return rows_in_tiles(rows, groups, self.tile)
 
     def forward(self, x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
         return self._products("mk,kn->mn", x, weights, sizes)
@@ -88,6 +88,5 @@ class Batched:
 
     def _groups_of_tiles(self, rows: int, sizes: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns each tile's group, and whether it lies in a run at all."""
-        first_rows = jnp.arange(0, rows, self.tile)
-        groups = jnp.sum(first_rows[:, None] >= jnp.cumsum(sizes), axis=1)
+        groups = groups_of_tiles(rows, sizes, self.tile)
         return jnp.minimum(groups, len(sizes) - 1), groups < len(sizes)

@@ -48,8 +48,8 @@ class SoftmaxMixer(Mixer):
             steps = (context.positions + 1) // spec.temperature.interval
             factor = 1 + spec.temperature.scale * jnp.log1p(steps.astype(jnp.float32))
             query = (query * factor[..., None, None]).astype(query.dtype)
-        query = checkpoint_name(query, "query_proj")
-        key = checkpoint_name(key, "key_proj")
+        if not spec.qk_norm:
+            query, key = _named(query, key)
         value = checkpoint_name(value, "value_proj")
         sinks = self.sinks[...].astype(jnp.float32) if spec.sinks else None
         options = AttentionOptions(
@@ -117,6 +117,8 @@ class Attention(SoftmaxMixer):
             key = self.key(x)  # [batch, length, kv_heads, head_dim]
             value = self.value(x)
         query, key, value = shard_heads(self.execution, query, key, value)
+        if spec.qk_norm:  # A norm's backward pass reads its input, so keeping its output would spare no matmul.
+            query, key = _named(query, key)
         if spec.qk_norm in ("head", "all_heads"):
             query = self.query_norm(query)
             key = self.key_norm(key)
@@ -130,6 +132,10 @@ class Attention(SoftmaxMixer):
             query *= spec.query_scale
         attended, cache = self.attend(query, key, value, context, cache)
         return self.project_out(attended, x), cache
+
+
+def _named(query: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return checkpoint_name(query, "query_proj"), checkpoint_name(key, "key_proj")
 
 
 def attention_cost(spec: AttentionSpec, embed: int, length: int, weights: int) -> MixerCost:

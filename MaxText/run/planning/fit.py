@@ -73,11 +73,11 @@ def compile_first_that_fits(job: Job, tunings: Sequence[Tuning]) -> tuple[Job, A
                 raise
             console.say(f"auto: that needs {error.needed / GIB:.2f} GiB on each device, so a leaner setting follows")
         except CompilerError as error:
-            plainest = tuning.plainest(job)
-            if tuned.tuning == plainest:
+            plainer = tuning.plainer(job, tuned.tuning)
+            if tuned.tuning == plainer:
                 raise
-            console.warn(f"auto falls back to the plainest settings. {str(error).splitlines()[0]}")
-            remaining = [plainest]
+            console.warn(f"auto falls back to plainer settings. {str(error).splitlines()[0]}")
+            remaining = [plainer]
 
 
 def compile_each(jobs: Sequence[Job], compile_job: Callable[[Job], tuple[Job, Any]]) -> tuple[list[Job], list[Any]]:

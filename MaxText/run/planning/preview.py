@@ -7,10 +7,13 @@ from typing import Any
 import jax
 
 from MaxText import console
-from MaxText.cluster import program
+from MaxText.cluster import program, step_time, traffic
+from MaxText.cluster.hlo import Program
+from MaxText.cluster.speeds import Speeds
 from MaxText.model.weights import path_name
 from MaxText.parallel import described_gpu, hardware
 from MaxText.parallel.hardware import GIB
+from MaxText.parallel.mesh import slice_of
 from MaxText.run import phases
 from MaxText.run.compile import compile_evaluation
 from MaxText.run.evaluation import Evaluator, Material
@@ -19,6 +22,7 @@ from MaxText.run.job import Job
 from MaxText.run.planning import fit, tuning
 
 _WEIGHTS_SHOWN = 3
+_LEAST_SHARE_SHOWN = 0.01  # Of a step.
 
 
 def compile_ahead(jobs: Sequence[Job]) -> tuple[Job, Any]:
@@ -33,7 +37,7 @@ def compile_ahead(jobs: Sequence[Job]) -> tuple[Job, Any]:
 
 
 def _compile_phase(job: Job) -> tuple[Job, Any]:
-    job, compiled = fit.compile_first_that_fits(job, tuning.candidates(job))
+    job, compiled = fit.compile_first_that_fits(job, tuning.for_new_job(job))
     config = job.config
     if has_loss_evaluation(config):
         evaluation = compile_evaluation(job)
@@ -48,15 +52,15 @@ def _compile_phase(job: Job) -> tuple[Job, Any]:
 
 
 def show(job: Job, compiled: Any) -> None:
-    text = compiled.as_text()
+    parsed = Program(compiled.as_text())
     memory = compiled.memory_analysis()
     device = job.model.execution.layout.device
     if device.platform == "gpu" and hardware.is_described(device):
         console.say(f"note: {described_gpu.CAVEAT}")
-    console.say(f"kernels: {', '.join(program.kernels(text)) or 'none but the compiler-made'}")
+    console.say(f"kernels: {', '.join(program.kernels(parsed)) or 'none but the compiler-made'}")
     if device.platform == "gpu":
-        console.say(f"loops that wait for the host: {len(program.data_dependent_loops(text))}")
-    _table("Sent by one device in one step", program.collective_bytes(text))
+        console.say(f"loops that wait for the host: {len(program.data_dependent_loops(parsed))}")
+    _table("Sent by one device in one step", traffic.collective_bytes(parsed))
     _table("Largest weights that are not sharded", _unsharded(job))
     kinds = {
         "state and batch": memory.argument_size_in_bytes,
@@ -65,7 +69,29 @@ def show(job: Job, compiled: Any) -> None:
         "on the host": memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes,
     }
     _table("Memory of one device", kinds)
+    _show_step_time(job, estimate_step(job, parsed))
     console.say(f"Peak memory: {program.peak_bytes(compiled) / GIB:.2f} GiB")
+
+
+def estimate_step(job: Job, parsed: Program) -> step_time.Cost:
+    layout = job.model.execution.layout
+    slices = [slice_of(device) for device in layout.mesh.devices.flat]
+    speeds = Speeds.of_device(layout.device, slices.count(slices[0]))
+    return step_time.estimate(parsed, speeds, slices, 1e12 * job.step_cost().tflops)
+
+
+def _show_step_time(job: Job, cost: step_time.Cost) -> None:
+    work = job.step_cost()
+    rates = f"{job.plan.tokens / cost.total:,.0f} tokens/s, {work.tokens / cost.total:,.0f} for each device"
+    if work.peak_tflops:
+        console.say(
+            f"Estimated step: {cost.total:.3f} s, {rates}, MFU {work.tflops / cost.total / work.peak_tflops:.1%}"
+        )
+    else:
+        console.say(f"Estimated step: {cost.total:.3f} s, {rates}, at a guess of this device's speed")
+    for cause, seconds in cost.seconds.most_common():
+        if seconds >= _LEAST_SHARE_SHOWN * cost.total:
+            console.say(f"  {seconds:12.3f} s    {cause}")
 
 
 def _temporaries(compiled: Any) -> int:

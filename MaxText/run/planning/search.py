@@ -18,7 +18,7 @@ from MaxText.parallel.topology import Topology
 from MaxText.pyconfig import Config
 from MaxText.run.compile import CompilerError, OutOfMemory, compile_step
 from MaxText.run.execution import build_model
-from MaxText.run.planning import tuning
+from MaxText.run.planning import kernel_choice, tuning
 from MaxText.run.planning.target import Target, job_without_data
 
 _MOST_COMPILES = 4
@@ -91,7 +91,9 @@ def _overrides(config: Config, target: Target, layout: dict[str, Any]) -> dict[s
 def _compiled_bytes(config: Config, target: Target) -> float:
     job = job_without_data(config, target.devices)
     try:
-        return program.peak_bytes(compile_step(job.tuned(tuning.candidates(job)[0])))
+        return program.peak_bytes(
+            compile_step(job.tuned(tuning.candidates(job, kernel_choice.likely(job, kernel_choice.open_keys(job)))[0]))
+        )
     except OutOfMemory as error:
         return error.needed
 

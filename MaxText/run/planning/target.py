@@ -34,6 +34,7 @@ def find_target(config: Config) -> Target:
         return Target(runtime.start(config.runtime), None)
     topology = Topology.from_keys(config.planning)
     runtime.keep_libtpu_local()
+    runtime.mute_compiler_warnings()
     if not topology.missing_compiler:
         compiler_flags.add_checked(config.runtime.compiler_flags, topology.platform)
     alone = {"hardware": "cpu", "skip_jax_distributed_system": True, "compiler_flags": (), "jax_cache_dir": ""}

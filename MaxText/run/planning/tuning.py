@@ -1,23 +1,26 @@
 """What `auto` means: the fastest settings that fit, chosen once and kept with the run."""
 
 import dataclasses
-import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from MaxText import console, storage
+from etils import epath
+from pydantic import Field
+
+from MaxText import console
 from MaxText.checkpoint import trees
+from MaxText.checkpoint.records import Record
 from MaxText.cluster import estimates, remat_costs, tpu_tuning
-from MaxText.errors import Refusal
+from MaxText.kernels.attention import AttentionKernel
 from MaxText.model.remat import kept_tensors
 from MaxText.parallel import compiler_flags, hardware, hosts
 from MaxText.parallel.mesh import describe_mesh
 from MaxText.run.execution import Tuning
 from MaxText.run.folder import RunFolder
 from MaxText.run.job import Job
+from MaxText.run.planning import kernel_choice
 
-_FORMAT = 1
-_FILE = "tuning.json"
+_MARKS = "kernel_trials"  # The folder in which a race notes the candidate that is running.
 _SHARE_BY_ESTIMATE = 0.9  # Of a device's memory. Nearer the limit, the compiler starts to recompute by itself.
 _DEEPEST_UNROLLED_ON_GPU = 48  # The time to compile grows with the depth.
 _ATTENTION = dict.fromkeys(("context", "qkv_proj", "out_proj"), "device")
@@ -33,10 +36,33 @@ _REMAT_LADDER: list[dict[str, Any]] = [
 ]
 
 
-def candidates(job: Job) -> list[Tuning]:
-    """Returns the tunings that should fit, fastest first. The last is the leanest, whatever the estimate."""
-    kernels = _tpu_kernels(job)
-    return [Tuning(memory | kernels.keys, kernels.compiler_options) for memory in _memory_settings(job)]
+class _Choice(Record):
+    """A tuning, and what it was chosen for."""
+
+    circumstances: dict[str, Any] = Field(alias="for")
+    keys: dict[str, Any]
+    compiler_options: dict[str, Any]
+
+
+class _Kept(_Choice):
+    """The choice of the phase in which the run last started, and those of the phases after it."""
+
+    FILE = "tuning.json"
+    IF_REMOVED = "the run goes on with the plainest settings"
+
+    later_phases: list[_Choice] = []
+    raced: bool = False  # Whether `auto` has meant a race of the kernels. Format 1 is older than that.
+
+
+def candidates(job: Job, kernels: dict[str, str]) -> list[Tuning]:
+    """Returns the tunings with these kernels that should fit, fastest first. The last is the leanest in any case."""
+    tpu = _tpu_kernels(job)
+    return [Tuning(memory | kernels | tpu.keys, tpu.compiler_options) for memory in _memory_settings(job)]
+
+
+def for_new_job(job: Job, marks: epath.Path | None = None) -> list[Tuning]:
+    """As `candidates`, with the kernels that win on the job's device."""
+    return candidates(job, kernel_choice.choose(job, kernel_choice.open_keys(job), marks))
 
 
 def plainest(job: Job) -> Tuning:
@@ -45,23 +71,40 @@ def plainest(job: Job) -> Tuning:
     return Tuning({key: getattr(settled, key) for key in _open_memory_keys(job)})
 
 
+def plainer(job: Job, rejected: Tuning) -> Tuning:
+    """Returns what to try after the compiler has rejected a tuning: its kernels alone, and then the slow ones."""
+    memory = plainest(job).keys
+    reserves = kernel_choice.reserves(job, rejected.keys)
+    same_kernels = Tuning(memory | {key: rejected.keys[key] for key in reserves})
+    return same_kernels if rejected != same_kernels else Tuning(memory | reserves)
+
+
 def for_run(job: Job, folder: RunFolder) -> list[Tuning]:
-    """As `candidates`, but a run that resumes starts from the tuning that it had."""
-    record = hosts.from_first(_read, folder)
-    fresh = candidates(job)
-    if record is None:
-        return fresh
-    if "format" not in record:  # It was started before tunings were kept, when these were what `auto` meant.
+    """As `for_new_job`, but a run that resumes starts from the tuning that it had."""
+    marks = folder.path / _MARKS
+    stored = hosts.from_first(_read, folder)
+    if stored is None:
+        return for_new_job(job, marks)
+    open_kernels = kernel_choice.open_keys(job)
+    if not stored:  # It was started before tunings were kept, when these were what `auto` meant.
         kept = plainest(job)
-        if job.model.execution.layout.platform == "gpu" and job.model.spec.moe:
-            kept = Tuning(kept.keys | {"grouped_matmul": "loop"})
-    elif same := [own for own in (record, *record.get("later_phases", ())) if own["for"] == _circumstances(job)]:
-        kept = Tuning(same[0]["keys"], same[0]["compiler_options"])
+        kernels = kernel_choice.unraced(job, open_kernels)
+        if "grouped_matmul" in kernels:
+            kernels["grouped_matmul"] = "loop"
+        kept = Tuning(kept.keys | kernels)
     else:
-        console.say("note: the devices, the batch or the keys that were auto have changed, so auto chooses anew.")
-        return fresh
-    if job.config.expert_kernel.grouped_matmul != "auto":
-        kept.keys.pop("grouped_matmul", None)
+        record = _Kept.model_validate(stored)
+        same = [own for own in (record, *record.later_phases) if own.circumstances == _circumstances(job)]
+        if not same:
+            console.say("note: the devices, the batch or the keys that were auto have changed, so auto chooses anew.")
+            return for_new_job(job, marks)
+        # A kernel that the user now names wins, and one that is no longer named is raced for.
+        named = kernel_choice.reserves(job, same[0].keys).keys() - set(open_kernels)
+        keys = {key: value for key, value in same[0].keys.items() if key not in named}
+        unsettled = [key for key in open_kernels if key not in keys]
+        keys |= kernel_choice.choose(job, unsettled, marks) if record.raced else kernel_choice.unraced(job, unsettled)
+        kept = Tuning(keys, same[0].compiler_options)
+    fresh = candidates(job, {key: kept.keys[key] for key in open_kernels if key in kept.keys})
     later = fresh[fresh.index(kept) + 1 :] if kept in fresh else fresh[-1:]
     return [kept, *later]
 
@@ -69,8 +112,7 @@ def for_run(job: Job, folder: RunFolder) -> list[Tuning]:
 def keep(jobs: Sequence[Job], folder: RunFolder) -> None:
     """Writes the tunings of the current phase and of those after it into the run's folder."""
     first, *later = ({"for": _circumstances(job)} | dataclasses.asdict(job.tuning) for job in jobs)
-    record = {"format": _FORMAT} | first | ({"later_phases": later} if later else {})
-    storage.write(folder.path / _FILE, json.dumps(record, indent=1).encode())
+    _Kept.model_validate(first | {"later_phases": later, "raced": True}).write(folder.path)
 
 
 def announce(job: Job) -> None:
@@ -90,17 +132,8 @@ def _read(folder: RunFolder) -> dict[str, Any] | None:
     """Returns None for a run that has no checkpoint, and an empty record for one that has kept no tuning."""
     if not trees.saved_steps(folder.checkpoints):
         return None
-    file = folder.path / _FILE
-    if not file.exists():
-        return {}
-    try:
-        record = json.loads(file.read_text())
-        newer = record["format"] > _FORMAT
-    except (ValueError, KeyError, TypeError):
-        raise Refusal(f"{file} is damaged. Remove it, and the run goes on with the plainest settings.") from None
-    if newer:
-        raise Refusal(f"{file} was written by a newer maxloom. Upgrade maxloom.")
-    return record
+    record = _Kept.read(folder.path)
+    return record.model_dump(by_alias=True) if record else {}
 
 
 def _circumstances(job: Job) -> dict[str, Any]:
@@ -109,7 +142,7 @@ def _circumstances(job: Job) -> dict[str, Any]:
     return {
         "devices": f"{layout.device.device_kind}: {describe_mesh(layout.mesh)}",
         "micro_batch": [job.plan.micro, job.plan.length],
-        "attention": job.model.execution.attention.name,
+        "attention": AttentionKernel(job.config.attention, layout).name,
         "auto": [*_open_memory_keys(job), *_open_tpu_settings(job)],
     }
 
@@ -151,6 +184,8 @@ def _accelerator_ladder(job: Job) -> Iterator[dict[str, Any]]:
     is_shallow = len(job.model.spec.blocks) <= _DEEPEST_UNROLLED_ON_GPU
     may_unroll = layout.platform == "gpu" and is_shallow and layout.size(["stage"]) == 1
     for remat in _REMAT_LADDER if "remat_policy" in open_keys else [{}]:
+        if "mlpwi_0" in remat and layout.platform == "gpu" and job.model.spec.moe:
+            continue  # There one matmul makes both of the experts' projections, so keeping one spares nothing.
         keeps_all = remat.get("remat_policy", asked.remat_policy) == "none"
         # A loop copies every kept tensor into a stack and out again. Keeping all pays only without one.
         scanned = not (keeps_all and may_unroll) if "scan_layers" in open_keys else asked.scan_layers

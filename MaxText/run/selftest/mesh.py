@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from MaxText.kernels.race.trial import random_documents
 from MaxText.model.execution import Context
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
@@ -15,7 +16,7 @@ from MaxText.parallel.mesh import count_slices
 from MaxText.pyconfig import Config, Request, load
 from MaxText.pyconfig.sections.cluster import AXES, axis_key
 from MaxText.run.execution import build_model
-from MaxText.run.selftest.checks import Check, Outcome, random_documents, relative_error
+from MaxText.run.selftest.checks import Check, Outcome, relative_error
 
 _LENGTH = 256
 _DENSE = {
@@ -47,6 +48,12 @@ def mesh_checks(config: Config, devices: Sequence[Any]) -> Iterator[Check]:
         if axis != "data":  # The two checks above are on that axis.
             keys = {axis_key("ici", axis): 2}
             yield Check(f"mesh axis {axis}", functools.partial(_compare, keys, axis == "expert", devices, sequences))
+    ring = {axis_key("ici", "sequence"): 2, "context_parallel_strategy": "ring"}
+    if devices[0].platform != "tpu":  # Splash has no ring.
+        yield Check("ring attention", functools.partial(_compare, ring, False, devices, sequences))
+    if devices[0].platform != "cpu":
+        ragged = {axis_key("ici", "expert"): 2, "expert_exchange": "ragged"}
+        yield Check("ragged exchange", functools.partial(_compare, ragged, True, devices, sequences), is_optional=True)
 
 
 def _compare(mesh_keys: dict[str, Any], experts: bool, devices: Sequence[Any], sequences: int) -> Outcome:

@@ -1,0 +1,95 @@
+"""Lets the CPU run what only a GPU has: Pallas's GPU kernels, the ragged all-to-all, and a race of kernels."""
+
+import contextlib
+import importlib.util
+import os
+import signal
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+from MaxText.kernels import problems
+from MaxText.kernels.attention import AttentionKernel
+from MaxText.kernels.grouped_matmul.batched import Batched
+from MaxText.kernels.race import contests
+
+needs_tokamax = pytest.mark.skipif(not importlib.util.find_spec("tokamax"), reason="needs the tokamax extra")
+CPU_CANDIDATES = {
+    "attention": ("splash", "blockwise"),
+    "grouped_matmul": ("batched", "loop"),
+    "expert_exchange": ("ragged", "padded"),
+}
+
+
+@contextlib.contextmanager
+def interpreted_hopper():
+    """Runs Mosaic GPU kernels in JAX's interpreter, where unwritten memory is NaN and a data race is an error."""
+    from jax._src.pallas.mosaic_gpu.interpret import params
+    from jax.experimental.pallas import mosaic_gpu
+    from tokamax._src import gpu_utils
+
+    h100 = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", 2, "gpu")
+    with (
+        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=h100)),
+        # tokamax's inline code only orders its warpgroups, for speed.
+        params.force_gpu_interpret_mode(params.InterpretGPUParams(detect_races=True, inline_mgpu="ignore")),
+        mock.patch.multiple(
+            gpu_utils, _compute_capability=lambda _=None: 9.0, has_mosaic_gpu_support=lambda _=None: True
+        ),
+        mock.patch.object(mosaic_gpu, "max", lambda x, axis, **_: x.max(axis)),
+    ):
+        yield
+
+
+def ragged_all_to_all(operand, output, input_offsets, send_sizes, output_offsets, recv_sizes, *, axis_name):
+    """Does what JAX's documentation says of it, and gives NaN if the two ends disagree about a size."""
+    operands = lax.all_gather(operand, axis_name)
+    sources, sizes, targets = (
+        lax.all_to_all(x, axis_name, 0, 0, tiled=True) for x in (input_offsets, send_sizes, output_offsets)
+    )
+    within = jnp.arange(len(output))[:, None] - targets
+    arrives = (within >= 0) & (within < sizes)
+    part = arrives.argmax(1)
+    rows = operands[part // (len(sizes) // len(operands)), sources[part] + jnp.arange(len(output)) - targets[part]]
+    is_sound = (sizes == recv_sizes).all() & (arrives.sum() == sizes.sum()) & (arrives.sum(1) <= 1).all()
+    return jnp.where(is_sound, jnp.where(arrives.any(1)[:, None], rows, output), jnp.nan)
+
+
+@contextlib.contextmanager
+def ragged_exchange_on_cpus(collective=ragged_all_to_all):
+    with (
+        mock.patch.object(lax, "ragged_all_to_all", collective),
+        mock.patch("MaxText.kernels.exchange._RAGGED", {"cpu"}),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def racing_on_cpus(**faults):
+    """Gives the CPU several candidates. `faults` has what goes wrong in `splash`, `blockwise` or `batched`.
+
+    Interpreting splash is slow, so the blockwise kernel runs under its name.
+    """
+    on_a_device = AttentionKernel.on_a_device
+    weight_grad = Batched.weight_grad
+
+    def faulty(name, result):
+        if faults.get(name) == "dies":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if faults.get(name) == "does not compile":
+            raise NotImplementedError("there is no such instruction")
+        return result.at[:, -1].multiply(0.5) if faults.get(name) == "wrong" else result
+
+    def attend(kernel, name, *rest):
+        output = on_a_device(kernel, "blockwise", *rest)
+        return output if problems.are_collected() else faulty(name, output)
+
+    with (
+        mock.patch.dict(contests.CANDIDATES, cpu=CPU_CANDIDATES),
+        mock.patch.object(AttentionKernel, "on_a_device", attend),
+        mock.patch.object(Batched, "weight_grad", lambda *operands: faulty("batched", weight_grad(*operands))),
+    ):
+        yield
