@@ -99,11 +99,13 @@ class Job:
         # On a GPU, a race has yet to settle what `autoselected` means.
         attention = self.config.attention.attention if execution.layout.platform == "gpu" else execution.attention.name
         if self.config.run.log_config:
-            console.say("keys: " + " ".join(f"{key}={value}" for key, value in self.config.changed().items()))
+            console.say(self.config.summary())
         for hint in self.config.hints():
             console.say(f"note: {hint}")
         console.say(f"devices: {mesh.size} x {mesh.devices.flat[0].device_kind}; mesh: {describe_mesh(mesh)}")
-        console.say(f"number parameters: {count / 1e9:.3f} billion")
+        # Scripts parse MaxText's form, in which a small model would have no digits left.
+        size = f"{count / 1e9:.3f} billion" if count >= 1e7 else f"{count / 1e6:.3f} million"
+        console.say(f"number parameters: {size}")
         console.say(
             f"model: {count:,} parameters, {len(self.model.spec.blocks)} layers, {execution.dtype}, attention="
             f"{attention} scan_layers={memory.scan_layers} remat_policy={memory.remat_policy}"

@@ -37,7 +37,11 @@ def test_a_run_leaves_its_outputs_and_knows_when_it_is_finished(tmp_path, corpus
     assert len(rates) == result.steps == 6
     np.testing.assert_allclose(rates, np.array(kit.metric(run, "learning/current_learning_rate"))[:, 1], rtol=5e-3)
     np.testing.assert_allclose(norms, np.array(kit.metric(run, "learning/raw_grad_norm"))[:, 1], atol=1e-3)
-    assert "number parameters: 0.000 billion" in output
+    assert "number parameters: 0.032 million" in output
+    assert (
+        "keys: run_name=run " in output
+        and max(map(len, output.partition("devices:")[0].split("keys:")[1].splitlines())) <= 120
+    )
     assert sorted(path.name for path in (run / "checkpoints").iterdir() if path.name.isdigit()) == ["0", "3", "4", "5"]
     assert [step for step, _ in kit.metric(run, "eval/avg_loss")] == [3, 5]
     assert kit.metric(run)[-1][1] == result.loss < kit.metric(run)[0][1]
