@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # ./setup.sh [DEVICE=cpu|gpu|gpu-cuda12|tpu] [COMMAND...]
 # Creates or updates .venv (or $VENV) with $PYTHON, else python3, then runs COMMAND inside it.
+# TPU_COMPILER=1 also installs libtpu on a machine without a TPU.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 venv=${VENV:-$root/.venv}
@@ -32,19 +33,23 @@ if [[ -n ${PYTHON:-} || ! -x $venv/bin/python ]]; then
   fi
 fi
 
+install() { "$venv/bin/uv" pip install --quiet --compile-bytecode --python "$venv/bin/python" -r "$root/requirements.txt" -e "$root[$1]" >&2; }
 stamp="$DEVICE $root $(cat "$root/requirements.txt" "$root/pyproject.toml" | cksum)"
 if [[ $(cat "$venv/.stamp" 2>/dev/null) != "$stamp" ]]; then
   echo "Installing maxloom for $DEVICE into $venv" >&2
-  install() { "$venv/bin/uv" pip install --quiet --compile-bytecode --python "$venv/bin/python" -r "$root/requirements.txt" -e "$root[$1]" >&2; }
   "$venv/bin/python" -m pip install --quiet --disable-pip-version-check uv >&2
   if [[ $DEVICE == cpu ]]; then install dev; else install "dev,$DEVICE"; fi
-  # Without a TPU its compiler only serves train_compile, plan and launch, so training does not wait for it.
-  if [[ $DEVICE != tpu && $(uname -sm) == "Linux x86_64" ]] && ! install dev,tpu; then
-    echo "warning: The TPU compiler could not be installed, for the reason above. Nothing can be compiled for a TPU," \
-      "and the tests that do so are skipped. To try again, delete $venv/.stamp." >&2
+  if [[ $DEVICE == cpu && -z ${TPU_COMPILER:-} ]]; then
+    echo "note: libtpu, the TPU compiler, is not installed. Only compile_topology needs it: TPU_COMPILER=1 ./setup.sh" >&2
   fi
   echo "$DEVICE" >"$venv/.device"
   echo "$stamp" >"$venv/.stamp"
+fi
+
+# Without a TPU, its compiler only serves compile_topology, so nobody waits for it until it is asked for.
+if [[ -n ${TPU_COMPILER:-} ]] && ! compgen -G "$venv/lib/python*/site-packages/libtpu" >/dev/null; then
+  install dev,tpu 2>"$venv/libtpu.log" ||
+    echo "note: libtpu could not be installed, so TPU jobs can be lowered but not compiled. See $venv/libtpu.log." >&2
 fi
 
 export VIRTUAL_ENV=$venv PATH=$venv/bin:$PATH

@@ -87,11 +87,13 @@ def cudnn_attention_grads(
     """Returns the gradients of query, key and value. JAX's own rule takes only the results of its own forward pass."""
     import jax.numpy as jnp
 
+    # An older JAX has cuDNN compute the gradient of any bias, even of a mask.
+    has_bias_grad = hasattr(importlib.import_module(_CUDNN), "should_export_dbias")
     settings = {
         "scale": 1.0,
         "seed": 42,
         "dropout_rate": 0.0,
-        "variadic_args": (mask is not None, False),  # Whether there is a bias, and whether it needs a gradient.
+        "variadic_args": (mask is not None, mask is not None and has_bias_grad),
         "mask_type": _cudnn_mask_type(causal),
         "layout": find(_CUDNN, "AttentionLayout").BTNH.value,
         "sliding_window_length": window,

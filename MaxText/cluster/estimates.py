@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 
 from MaxText.cluster import remat_costs
+from MaxText.cluster.speeds import Speeds
 from MaxText.kernels.cross_entropy import CHUNK_LOGITS
 from MaxText.model import cost
 from MaxText.model.remat import kept_on_device, kept_tensors
@@ -22,7 +23,7 @@ _LARGEST_TENSOR_AXIS = 16
 _BEST_UTILISATION = 0.75
 _TOKENS_FOR_HALF_OF_IT = 300
 _ELEMENTWISE_SHARE = 0.03  # Of a step, spent on norms and activations that every policy but `none` computes again.
-_ACROSS_SLICES_BYTES_PER_S = 6e9
+_LEAST_PIECE = 1024  # Tokens of a row on each device of the sequence axis. With fewer, attention waits for the links.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,8 +35,8 @@ class Hardware:
     devices: int  # In one slice.
     slices: int
     memory: float  # Bytes that one device may use.
-    flops: float
-    link: float  # Bytes per second.
+    speeds: Speeds
+    splits_rows: bool = False  # Whether the slices are to split each row, even where they could split the batch.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +70,7 @@ class MeshSizes(NamedTuple):
     fsdp: int
     tensor: int
     expert: int
+    sequence: int = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,9 +82,12 @@ class Candidate:
     micro_batch: int  # Sequences, over all devices.
     seconds: float
     memory: float
+    sequence_slices: int = 1  # The slices split each row where they cannot split the batch.
 
     def overrides(self, work: Workload, hardware: Hardware) -> dict[str, Any]:
         sizes = {f"ici_{axis}_parallelism": size for axis, size in self.mesh._asdict().items()}
+        if self.sequence_slices > 1:
+            sizes |= {"dcn_data_parallelism": 1, "dcn_sequence_parallelism": self.sequence_slices}
         return sizes | {
             "remat_policy": self.remat_policy,
             "per_device_batch_size": self.micro_batch / (hardware.devices * hardware.slices),
@@ -90,15 +95,27 @@ class Candidate:
         }
 
 
-def candidates(work: Workload, hardware: Hardware, policies: Collection[str] = ()) -> list[Candidate]:
-    """Returns every layout that divides the model and the batch, fastest first."""
+def candidates(
+    work: Workload, hardware: Hardware, policies: Collection[str] = (), sequence: int = 0
+) -> list[Candidate]:
+    """Returns every layout that divides the model and the batch, fastest first. `sequence` is the user's, if any."""
     found = []
+    sequence_slices = hardware.slices if hardware.splits_rows or work.sequences % hardware.slices else 1
     for mesh in _meshes(work, hardware.devices):
-        batch_shards = hardware.slices * hardware.devices // mesh.tensor
+        pieces = mesh.sequence * sequence_slices
+        if pieces > 1 and mesh.sequence != sequence and not _is_worth_splitting(work, pieces):
+            continue
+        batch_shards = hardware.slices * hardware.devices // (mesh.tensor * pieces)
         micro_batches = [size for size in _divisors(work.sequences) if size % batch_shards == 0]
         for micro_batch, policy in itertools.product(micro_batches, policies or _POLICIES):
-            found.append(_estimate(work, hardware, mesh, policy, micro_batch))
+            found.append(_estimate(work, hardware, mesh, policy, micro_batch, sequence_slices))
     return sorted(found, key=lambda candidate: (round(candidate.seconds, 6), candidate.memory))
+
+
+def _is_worth_splitting(work: Workload, pieces: int) -> bool:
+    """A recurrent mixer would gather its rows again."""
+    has_only_attention = all(isinstance(block.mixer, AttentionSpec) for block in work.spec.blocks)
+    return has_only_attention and work.length % pieces == 0 and work.length // pieces >= _LEAST_PIECE
 
 
 def shard_bytes(tree: Any) -> int:
@@ -118,7 +135,7 @@ def temporary_bytes(work: Workload, keys: MemoryKeys, platform: str, tokens: flo
     experts = size * work.expert_parameters / (mesh.tensor * mesh.expert)
     weights = size * (work.parameters - work.expert_parameters) / mesh.tensor + experts
     if kept is None:  # Copies of the weights in the compute type are kept too. Under FSDP, a loop keeps only shards.
-        is_sharded = keys.scan_layers is True and mesh.fsdp > 1
+        is_sharded = keys.scan_layers is True and mesh.fsdp * mesh.sequence > 1
         activations += experts if is_sharded else weights
 
     one_layer = 0.7 * size * tokens * cost.activation_values(spec) / (layers * mesh.tensor) + 3 * weights / layers
@@ -144,38 +161,44 @@ def _meshes(work: Workload, devices: int) -> Iterator[MeshSizes]:
             split_by_tensor.add(block.mixer.key_heads)
     tensor_sizes = [size for size in _divisors(math.gcd(devices, *split_by_tensor)) if size <= _LARGEST_TENSOR_AXIS]
     expert_sizes = _divisors(spec.moe.experts if spec.moe else 1)
-    for fsdp, tensor, expert in itertools.product(_divisors(devices), tensor_sizes, expert_sizes):
-        data, left_over = divmod(devices, fsdp * tensor * expert)
-        if not left_over and spec.embed % (fsdp * expert) == 0:
-            yield MeshSizes(data, fsdp, tensor, expert)
+    for fsdp, tensor, expert, sequence in itertools.product(
+        _divisors(devices), tensor_sizes, expert_sizes, _divisors(math.gcd(devices, work.length))
+    ):
+        data, left_over = divmod(devices, fsdp * tensor * expert * sequence)
+        if not left_over and spec.embed % (fsdp * expert * sequence) == 0:
+            yield MeshSizes(data, fsdp, tensor, expert, sequence)
 
 
-def _estimate(work: Workload, hardware: Hardware, mesh: MeshSizes, policy: str, micro_batch: int) -> Candidate:
+def _estimate(
+    work: Workload, hardware: Hardware, mesh: MeshSizes, policy: str, micro_batch: int, sequence_slices: int
+) -> Candidate:
     keys = work.memory_keys.model_copy(update={"remat_policy": policy, "scan_layers": hardware.platform == "tpu"})
-    tokens = micro_batch * work.length / (hardware.slices * mesh.data * mesh.fsdp * mesh.expert)
+    tokens = micro_batch * work.length * mesh.tensor / (hardware.slices * hardware.devices)
     accumulation = work.sequences // micro_batch
-    shard = work.parameters / (mesh.fsdp * mesh.tensor * mesh.expert)
+    shard = work.parameters / (mesh.fsdp * mesh.tensor * mesh.expert * mesh.sequence * sequence_slices)
     float32_copies = 5 if accumulation > 1 else 4  # The weight, two moments, the gradient, and its running sum.
     float32_copies += work.keeps_average
     memory = 4 * float32_copies * shard + temporary_bytes(work, keys, hardware.platform, tokens, mesh)
     seconds = accumulation * _micro_batch_seconds(work, hardware, mesh, keys, tokens)
-    return Candidate(mesh, policy, micro_batch, seconds, memory)
+    return Candidate(mesh, policy, micro_batch, seconds, memory, sequence_slices)
 
 
 def _micro_batch_seconds(work: Workload, hardware: Hardware, mesh: MeshSizes, keys: MemoryKeys, tokens: float) -> float:
     spec = work.spec
     size = work.value_bytes
+    speeds = hardware.speeds
     flops = cost.weight_flops(spec) + cost.attention_flops(spec, work.length)
     if keys.remat_policy != "none":
         flops += _ELEMENTWISE_SHARE * flops + remat_costs.recomputed_flops(spec, work.length, kept_tensors(keys))
     utilisation = _BEST_UTILISATION * tokens / (tokens + _TOKENS_FOR_HALF_OF_IT)
-    compute = flops * tokens / mesh.tensor / (hardware.flops * utilisation)
+    compute = flops * tokens / mesh.tensor / (speeds.flops * utilisation)
 
+    weight_shards = mesh.fsdp * mesh.sequence
     gathered = size * work.parameters / (mesh.tensor * mesh.expert)
-    weights = 3 * gathered * (1 - 1 / mesh.fsdp) / hardware.link
-    exchanged_share = (1 - 1 / mesh.tensor) + (1 - 1 / mesh.expert)
-    activations = 10 * len(spec.blocks) * size * tokens * spec.embed * exchanged_share / hardware.link
-    seconds_per_byte = (1 - 1 / mesh.data) / hardware.link + (1 - 1 / hardware.slices) / _ACROSS_SLICES_BYTES_PER_S
-    replicas = 2 * gathered / mesh.fsdp * seconds_per_byte
+    weights = 3 * gathered * (1 - 1 / weight_shards) / speeds.link
+    exchanged_share = sum(1 - 1 / ways for ways in (mesh.tensor, mesh.expert, mesh.sequence))
+    activations = 10 * len(spec.blocks) * size * tokens * spec.embed * exchanged_share / speeds.link
+    seconds_per_byte = (1 - 1 / mesh.data) / speeds.link + (1 - 1 / hardware.slices) / speeds.network
+    replicas = 2 * gathered / weight_shards * seconds_per_byte
     # The weights' gathers hide behind the compute, as far as that lasts.
     return max(compute, weights) + 0.1 * min(compute, weights) + activations + replicas

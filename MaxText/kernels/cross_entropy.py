@@ -24,6 +24,8 @@ from MaxText.parallel.layout import Layout, partition
 
 # Logits in one chunk on one device.
 CHUNK_LOGITS = {"cpu": 2**24, "gpu": 2**28, "tpu": 2**25}
+_LEAST_CHUNKS_TO_SKIP = 8  # Only whole chunks are skipped, so they must be small.
+SCORED_CHUNKS = "scored_chunks"  # The scope of the loop that skips, whose length depends on the batch.
 
 
 class LossSums(NamedTuple):
@@ -44,6 +46,7 @@ class Head:
     soft_cap: float = 0.0
     logits_dtype: jnp.dtype = jnp.dtype(jnp.float32)
     chunk_logits: int = 0  # 0: what suits the device.
+    skips: bool = False  # Whether tokens without a loss are left out. Sorting them pays only where there are many.
 
     def logits(self, hidden: jax.Array, kernel: jax.Array) -> jax.Array:
         return self.padded_logits(hidden, kernel)[..., : self.vocab_size]
@@ -59,10 +62,10 @@ class Head:
         objective, cross_entropy = _loss(self, z_loss, hidden, kernel, targets, weights)
         return LossSums(objective, lax.stop_gradient(cross_entropy))
 
-    def token_losses(self, hidden: jax.Array, kernel: jax.Array, targets: jax.Array) -> jax.Array:
-        """Returns the cross-entropy [batch, length], without a gradient."""
+    def token_losses(self, hidden: jax.Array, kernel: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
+        """Returns each token's cross-entropy times its weight, [batch, length], without a gradient."""
         hidden, kernel = lax.stop_gradient((hidden, kernel))
-        return _sweep(self, 0.0, hidden, kernel, targets, None)[0]
+        return _sweep(self, 0.0, hidden, kernel, targets, weights, with_grads=False)[0] * weights
 
 
 def _sweep(
@@ -71,10 +74,11 @@ def _sweep(
     hidden: jax.Array,
     kernel: jax.Array,
     targets: jax.Array,
-    weights: jax.Array | None,
+    weights: jax.Array,
+    with_grads: bool,
     is_frozen: bool = False,
 ) -> tuple[jax.Array, jax.Array, Any]:
-    """Returns each token's cross-entropy and logsumexp and, given weights, the gradients of hidden and kernel."""
+    """Returns each token's cross-entropy and logsumexp and, if asked, the gradients of hidden and kernel."""
     layout = head.layout
     names = ("activation_embed_and_logits_batch", "activation_length", "activation_vocab")
     batch, length, vocab = layout.assign(names, (*targets.shape, kernel.shape[1]))
@@ -82,11 +86,12 @@ def _sweep(
     stored = layout.assign(("embed", "vocab"), kernel.shape)[0]
     scattered = tuple(axis for axis in stored if axis in batch + length)
     summed = tuple(axis for axis in batch + length if axis not in scattered)
-    shard = _Shard(head, z_loss, vocab, scattered, summed, kernel.dtype, kernel.shape[1] > head.vocab_size, is_frozen)
+    is_padded = kernel.shape[1] > head.vocab_size
+    shard = _Shard(head, z_loss, vocab, scattered, summed, kernel.dtype, is_padded, with_grads, is_frozen)
 
     by_token = partition(batch, length)
     by_column = partition(scattered, vocab)
-    outputs = (by_token, by_token, None if weights is None else (by_token, by_column))
+    outputs = (by_token, by_token, (by_token, by_column) if with_grads else None)
     run = layout.per_device(shard.sweep, (by_token, by_column, by_token, by_token), outputs)
     return run(hidden, kernel.astype(head.matmul.dtype), targets, weights)
 
@@ -102,9 +107,10 @@ class _Shard:
     summed_axes: tuple[str, ...]  # Those that split only the tokens.
     kernel_dtype: jnp.dtype
     is_padded: bool
+    with_grads: bool
     is_frozen: bool  # Nothing reads the kernel's gradient, so the compiler is free to drop it.
 
-    def sweep(self, hidden: jax.Array, kernel: jax.Array, targets: jax.Array, weights: jax.Array | None) -> Any:
+    def sweep(self, hidden: jax.Array, kernel: jax.Array, targets: jax.Array, weights: jax.Array) -> Any:
         """As `_sweep`."""
         head = self.head
         platform = head.layout.platform
@@ -116,25 +122,52 @@ class _Shard:
         columns = jnp.arange(width) + (lax.axis_index(self.vocab_axes) * width if self.vocab_axes else 0)
         # A TPU has little memory to spare, and adds the devices' gradients in the compute type anyway.
         sum_dtype = head.matmul.dtype if platform == "tpu" else jnp.float32
-        start = None if weights is None else jnp.zeros(kernel.shape, sum_dtype)
+        start = jnp.zeros(kernel.shape, sum_dtype) if self.with_grads else None
 
         size = _chunk_size(targets.size, width, head.chunk_logits or CHUNK_LOGITS[platform])
-        chunks = jax.tree.map(functools.partial(_into_chunks, size), (hidden, targets, weights))
-        kernel_grad, outputs = lax.scan(functools.partial(self._chunk, kernel, kernel_t, columns), start, chunks)
-        losses, logsumexp, hidden_grad = jax.tree.map(functools.partial(_from_chunks, targets.shape), outputs)
-        return losses, logsumexp, None if kernel_grad is None else self._across_devices(hidden_grad, kernel_grad)
+        score = functools.partial(self._chunk, kernel, kernel_t, columns)
+        tokens = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), (hidden, targets, weights))
+        if head.skips:
+            size = min(size, _chunk_size(targets.size, _LEAST_CHUNKS_TO_SKIP, targets.size))
+            kernel_grad, outputs = self._over_tokens_with_a_loss(score, start, tokens, size)
+        else:
+            kernel_grad, outputs = lax.scan(score, start, _into_chunks(size, tokens))
+            outputs = _from_chunks(targets.size, outputs)
+        losses, logsumexp, hidden_grad = jax.tree.map(lambda x: x.reshape(*targets.shape, *x.shape[1:]), outputs)
+        return losses, logsumexp, self._across_devices(hidden_grad, kernel_grad) if self.with_grads else None
+
+    def _over_tokens_with_a_loss(self, score: Callable[..., Any], start: Any, tokens: Any, size: int) -> Any:
+        """Sorts those tokens to the front, and scores only the chunks that hold any. The other results are zero."""
+        has_loss = tokens[2] != 0
+        order = jnp.argsort(~has_loss, stable=True)
+        chunks = _into_chunks(size, jax.tree.map(lambda x: jnp.asarray(x)[order], tokens))
+        count = -(-has_loss.sum() // size)
+        if self.vocab_axes and (token_axes := self.scattered_axes + self.summed_axes):
+            count = lax.pmax(count, token_axes)  # Every device must take part in each chunk's collectives.
+
+        def step(index: jax.Array, carry: Any) -> Any:
+            kernel_grad, outputs = carry
+            kernel_grad, own = score(kernel_grad, jax.tree.map(lambda x: x[index], chunks))
+            return kernel_grad, jax.tree.map(lambda all_, x: all_.at[index].set(x), outputs, own)
+
+        no_loss = jnp.zeros(chunks[2].shape, jnp.float32)
+        zeros = no_loss, no_loss, jnp.zeros_like(chunks[0]) if self.with_grads else None
+        with jax.named_scope(SCORED_CHUNKS):
+            kernel_grad, outputs = lax.fori_loop(0, count, step, (start, zeros))
+        places = jnp.argsort(order)
+        return kernel_grad, jax.tree.map(lambda x: x[places], _from_chunks(len(order), outputs))
 
     def _chunk(
         self, kernel: jax.Array, kernel_t: jax.Array | None, columns: jax.Array, kernel_grad: Any, chunk: Any
     ) -> tuple[Any, Any]:
-        """Scores one chunk of tokens and, given weights, adds its share to the kernel's gradient."""
+        """Scores one chunk of tokens and, if asked, adds its share to the kernel's gradient."""
         hidden, targets, weights = chunk
         head = self.head
         matmul = head.matmul
         capped = head.padded_logits(hidden, kernel)
         logits = jnp.where(columns < head.vocab_size, capped, MASKED) if self.is_padded else capped
         logsumexp, target_logits = self._logsumexp_and_target(logits, targets - columns[0])
-        if weights is None:
+        if not self.with_grads:
             return None, (logsumexp - target_logits, logsumexp, None)
 
         probs = jnp.exp(logits - logsumexp[:, None]) * (1 + 2 * self.z_loss * logsumexp)[:, None]
@@ -180,15 +213,17 @@ def _chunk_size(tokens: int, width: int, most_logits: int) -> int:
     return min(size + -size % 128, tokens) if size > 128 else size
 
 
-def _into_chunks(size: int, x: jax.Array) -> jax.Array:
-    """Takes [batch, length, ...] to [chunks, size, ...], padded with zeros."""
-    flat = x.reshape(-1, *x.shape[2:])
-    return jnp.pad(flat, [(0, -len(flat) % size)] + [(0, 0)] * (flat.ndim - 1)).reshape(-1, size, *x.shape[2:])
+def _into_chunks(size: int, arrays: Any) -> Any:
+    """Takes each array [tokens, ...] to [chunks, size, ...], padded with zeros."""
+
+    def cut(x: jax.Array) -> jax.Array:
+        return jnp.pad(x, [(0, -len(x) % size)] + [(0, 0)] * (x.ndim - 1)).reshape(-1, size, *x.shape[1:])
+
+    return jax.tree.map(cut, arrays)
 
 
-def _from_chunks(shape: tuple[int, ...], x: jax.Array) -> jax.Array:
-    batch, length = shape
-    return x.reshape(-1, *x.shape[2:])[: batch * length].reshape(batch, length, *x.shape[2:])
+def _from_chunks(tokens: int, arrays: Any) -> Any:
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:tokens], arrays)
 
 
 def _sums(z_loss: float, losses: jax.Array, logsumexp: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -200,13 +235,16 @@ def _sums(z_loss: float, losses: jax.Array, logsumexp: jax.Array, weights: jax.A
 def _loss(
     head: Head, z_loss: float, hidden: jax.Array, kernel: jax.Array, targets: jax.Array, weights: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    losses, logsumexp, _ = _sweep(head, z_loss, hidden, kernel, targets, None)
+    losses, logsumexp, _ = _sweep(head, z_loss, hidden, kernel, targets, weights, with_grads=False)
     return _sums(z_loss, losses, logsumexp, weights)
 
 
 def _forward(head: Head, z_loss: float, *primals: Any) -> tuple[tuple[jax.Array, jax.Array], Any]:
     hidden, kernel, targets, weights = (primal.value for primal in primals)
-    losses, logsumexp, grads = _sweep(head, z_loss, hidden, kernel, targets, weights, not primals[1].perturbed)
+    is_frozen = not primals[1].perturbed
+    losses, logsumexp, grads = _sweep(
+        head, z_loss, hidden, kernel, targets, weights, with_grads=True, is_frozen=is_frozen
+    )
     return _sums(z_loss, losses, logsumexp, weights), grads
 
 

@@ -180,7 +180,15 @@ def _build_head(spec: ModelSpec, execution: Execution) -> Head:
     product_dtype = float32 if execution.precision.logits_dot_in_fp32 else execution.dtype
     logits_dtype = float32 if execution.precision.cast_logits_to_fp32 else product_dtype
     matmul = dataclasses.replace(execution.matmul, dtype=product_dtype)
-    return Head(matmul, execution.layout, spec.vocab_size, spec.logits_scale, spec.logits_soft_cap, logits_dtype)
+    return Head(
+        matmul,
+        execution.layout,
+        spec.vocab_size,
+        spec.logits_scale,
+        spec.logits_soft_cap,
+        logits_dtype,
+        skips=execution.masked_loss,
+    )
 
 
 def _in_block_order(aux_by_block: list[Aux]) -> Aux:

@@ -133,8 +133,10 @@ class Topology:
         installed = importlib.util.find_spec("libtpu") if self.is_tpu else runtime.has_cuda_plugin()
         if installed:
             return ""
-        extra = "tpu" if self.is_tpu else "gpu-compiler"
-        return f"the {self.platform.upper()} compiler, which runs on Linux x86-64: pip install 'maxloom[{extra}]'"
+        command = "pip install 'maxloom[gpu-compiler]'"
+        if self.is_tpu:
+            command = "pip install 'maxloom[tpu]', or TPU_COMPILER=1 ./setup.sh"
+        return f"the {self.platform.upper()} compiler, which runs on Linux x86-64: {command}"
 
     def compiler_devices(self) -> list[Any]:
         """Returns devices that the real compiler compiles for."""

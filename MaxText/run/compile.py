@@ -99,11 +99,14 @@ def _explained(device: Any, kind: type[Exception]) -> Iterator[None]:
     except kind as error:
         text = str(error).strip()
         used = re.search(r"RESOURCE_EXHAUSTED.*?([\d.]+) ?([KMGT])", text, re.DOTALL)
-        if used and not re.search(r"\b[vs]mem\b", text.splitlines()[0]):  # Those are a kernel's own fast memories.
+        # The first memory that is named is the one that has run out. VMEM and SMEM are a kernel's own fast ones.
+        memory = re.search(r"(?i)(?<![a-z])(hbm|[vs]mem)(?![a-z])", text)
+        is_kernel_memory = memory is not None and memory[1].lower() != "hbm"
+        if used and not is_kernel_memory:
             raise OutOfMemory(float(used[1]) * _UNITS[used[2]]) from None
         reason = " ".join(text.split())[:400] or type(error).__name__
         advice = "Try attention=blockwise, another mesh, or fewer compiler_flags. dump_hlo=true keeps the program."
-        if "vmem" in reason:
+        if is_kernel_memory:
             advice = "Lower the sa_block_* keys, or add --xla_tpu_scoped_vmem_limit_kib=N to compiler_flags."
         raise CompilerError(f"The compiler for {device.device_kind} rejects this job: {reason}\n{advice}") from None
 

@@ -42,6 +42,7 @@ class Tuning:
 def build_model(config: Config, devices: Sequence[Any], tokens: int = 0, packed: bool = True) -> Transformer:
     """`tokens` is the size of a training micro batch; without it, the model is for inference."""
     spec = model_spec(config.model, config.positions, config.experts, mixers(config))
+    keys = config.flat()
     precision = config.precision
     layout = build_layout(config.mesh, devices)
     quantized = _quantized_dot(config, layout.platform, count_slices(config.mesh, devices)) if tokens else None
@@ -55,6 +56,7 @@ def build_model(config: Config, devices: Sequence[Any], tokens: int = 0, packed:
         pipeline=config.pipeline,
         layer_axis=config.model.param_scan_axis,
         packed=packed,
+        masked_loss=keys["use_sft"] or keys["use_dpo"] or not keys["packing"],
         iota_embed=config.model.use_iota_embed,
         padding_idx=config.optimizer.padding_idx,
         record_activations=tokens > 0 and config.telemetry.record_internal_nn_metrics,

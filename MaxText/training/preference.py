@@ -76,8 +76,8 @@ class Preference(NextToken):
         model = self.model
         context = Context(sequences.positions, sequences.segment_ids, dropout_key)
         hidden, aux = model.hidden(params, sequences.inputs, context)
-        losses = model.head.token_losses(hidden, model.head_kernel(params), sequences.targets)
-        return hidden, aux, -(losses * sequences.loss_weights).sum(1)
+        losses = model.head.token_losses(hidden, model.head_kernel(params), sequences.targets, sequences.loss_weights)
+        return hidden, aux, -losses.sum(1)
 
 
 def _is_pair(batch: Batch) -> jax.Array:

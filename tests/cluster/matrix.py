@@ -74,6 +74,9 @@ FEATURES = {
     },
     "sinks": switch(attention_sink=True, attention_output_gate=True),
     "kernel": {"flash": {}, "blockwise": {"attention": "blockwise"}, "tokamax": {"attention": "tokamax"}},
+    # On a GPU, the other rows take `auto`: the Pallas grouped matmul, the ragged exchange, and split heads.
+    "ring": switch(context_parallel_strategy="ring"),
+    "padded_exchange": switch(expert_exchange="padded"),
     "tied": switch(logits_via_embedding=True),
     "iota": switch(use_iota_embed=True),
     "mtp": switch(mtp_num_layers=1),
@@ -105,16 +108,19 @@ EXCLUSIONS = [
     {("target", "b200-8"), ("kernel", "tokamax")},
     {("target", "b200-8"), ("experts", "tokamax")},
 ]
-_ELSEWHERE = {"tpu": {("experts", "tokamax"), ("kernel", "tokamax")}, "gpu": {("experts", "batched")}}
+_ELSEWHERE = {
+    "tpu": {("experts", "tokamax"), ("kernel", "tokamax"), ("ring", "on"), ("padded_exchange", "on")},
+    "gpu": {("experts", "batched")},
+}
 # These get cases after the others. Drawing all anew would change the cases that CI compiles, and some mixtures of
 # many features end the GPU compiler's process: see docs/accelerators.md.
 _LATER = {("expert_parts", "on"), ("mixer", "chunk"), ("mixer", "delta_net"), ("sinks", "on")}
-_LATER |= {("sft", "on"), ("lora", "on"), ("groups", "on")}
+_LATER |= {("sft", "on"), ("lora", "on"), ("groups", "on"), ("ring", "on"), ("padded_exchange", "on")}
 _TRIES = 12
 
 
 def values(compiler, without=frozenset()):
-    """Each feature's values on this compiler, if it has several. On a GPU, `grouped` is the batched kernel."""
+    """Each feature's values on this compiler, if it has several. On a GPU, `grouped` is the likely winner."""
     named = {"target": TARGETS[compiler]} | FEATURES
     left_out = _ELSEWHERE[compiler] | without
     kept = {name: [one for one in own if (name, one) not in left_out] for name, own in named.items()}
@@ -174,7 +180,7 @@ def _completed(choices, own_values, missing, rng):
 def keys_of(case):
     keys = SHAPE | {"compile_topology": case["target"]}
     for name, own in FEATURES.items():
-        keys |= own[case[name]]
+        keys |= own[case[name]] if name in case else {}
     if case["pipeline"] == "on" and case["slices"] == "two":  # That is what stages are for.
         keys["dcn_pipeline_parallelism"] = keys.pop("ici_pipeline_parallelism")
     return keys

@@ -8,6 +8,7 @@ import jax
 import pytest
 
 from MaxText import cli
+from MaxText.errors import Refusal
 from MaxText.run import compile as compiling
 from MaxText.run.planning import search
 from tests import kit
@@ -47,6 +48,27 @@ def test_a_compilers_error_is_a_short_message(command, tmp_path, capsys, broken_
     last = refusal(capsys, command, **kit.run_keys(tmp_path)).partition("error: ")[2]
     assert "rejects this job: INTERNAL: RET_CHECK" in last
     assert len(last) < 700
+
+
+@pytest.mark.parametrize(
+    ("error", "advice"),
+    [
+        ("Ran out of memory in memory space vmem. Scoped allocation with size 18.50M and limit 16.00M", "sa_block_"),
+        (
+            "XLA:TPU compile permanent error.\nRan out of memory in memory space vmem. Used 130.00M of 128.00M",
+            "sa_block_",
+        ),
+        ("Allocation (size=150.00M) would exceed memory (size=128.00M) :: #allocation2 [space=vmem]", "sa_block_"),
+        ("E1001: CompileTimeScopedVmemOom:\nRan out of VMEM. Scoped allocation with size 40.00M", "sa_block_"),
+        ("Ran out of memory in memory space hbm. Used 20.50G of 15.75G hbm.\nProgram vmem requirement 9M", "20.50 GiB"),
+    ],
+)
+def test_a_kernels_fast_memory_is_not_taken_for_the_devices(error, advice):
+    def trace():
+        raise NotImplementedError(f"RESOURCE_EXHAUSTED: {error}")
+
+    with pytest.raises(Refusal, match=advice):
+        compiling.compile_program(trace, jax.devices()[0])
 
 
 def test_a_plan_goes_on_after_a_layout_that_the_compiler_rejects(capsys, monkeypatch):

@@ -10,6 +10,7 @@ import pytest
 from MaxText import cli
 from MaxText.cluster import program
 from MaxText.cluster.hlo import Program
+from MaxText.cluster.traffic import collective_bytes
 from MaxText.kernels.attention import AttentionKernel
 from MaxText.kernels.attention.options import AttentionOptions
 from MaxText.kernels.matmul import Matmul
@@ -45,6 +46,41 @@ def test_the_expert_exchange_alone_counts_its_rounds_from_the_data():
     loops = waiting_loops(**MIXTRAL, ici_expert_parallelism=4)
     assert loops
     assert all(loop.endswith("exchange_rounds/while") for loop in loops)
+
+
+def sent(**keys):
+    job = job_on_h100(base_num_decoder_layers=4, remat_policy="full", **keys)
+    return collective_bytes(Program(compile_step(job).as_text()))
+
+
+def test_the_bytes_of_fsdp_are_those_counted_by_hand():
+    moved = sent(base_emb_dim=1024, base_mlp_dim=2048)
+    layers = 4 * 1024 * (3 * 2048 + 128 * (4 + 4 + 2 + 2))
+    head = 1024 * 512
+    # The layers are gathered for both passes. The head's gradient is summed in float32.
+    assert moved["all-gather"] == pytest.approx(2 * (2 * layers + head), rel=0.05)
+    assert moved["reduce-scatter"] == pytest.approx(2 * layers + 4 * head, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("exchange", "kind", "room"), [("ragged", "ragged-all-to-all", 1), ("padded", "all-to-all", 1.5)]
+)
+def test_the_bytes_of_expert_parallelism_are_those_counted_by_hand(exchange, kind, room):
+    moved = sent(**MIXTRAL, ici_expert_parallelism=8, expert_exchange=exchange, grouped_matmul="pallas")
+    one_way = 2 * 256 * 2 * 256 * 2  # Rows, their length, top_k, the width, and bfloat16.
+    # There and back in both passes, and there once more for the recomputation.
+    assert moved[kind] == pytest.approx(4 * 5 * room * one_way, rel=0.05)
+
+
+@needs_tokamax
+def test_a_ring_in_fp8_compiles_with_the_fast_kernels_in_8_bits():
+    keys = {"quantization": "fp8_full", "attention": "tokamax", "grouped_matmul": "pallas", "max_target_length": 2048}
+    text = compile_step(job_on_h100(**MIXTRAL | keys, ici_sequence_parallelism=4)).as_text()
+    parsed = Program(text)
+    assert program.kernels(parsed) == ["tokamax attention", "Pallas grouped matmul"]
+    assert "collective-permute" in collective_bytes(parsed)
+    assert len(re.findall(r"custom-call.*mosaic_gpu.*fp8_grouped_matmul", text)) >= 6
+    assert "__cublas$lt$matmul$f8" in text
 
 
 def attention_scratch_gib(name, packed):
@@ -92,7 +128,10 @@ def test_train_compile_takes_gpus_and_says_what_it_leaves_out(name, line, capsys
     assert cli.main(["train_compile", *kit.arguments(keys), "sharding_tolerance=10"]) == 0
     output = capsys.readouterr().out
     assert line in output
-    assert "kernels: cuDNN attention" in output
+    assert "likely to win the race" in output
+    assert f"kernels: {'cuDNN' if 'b200' in name else 'tokamax'} attention" in output
+    assert re.search(r"\nEstimated step: \d\.\d{3} s, [\d,]+ tokens/s, .* MFU [\d.]+%\n", output)
+    assert output.splitlines()[-1].startswith("Peak memory: ")
     assert "lacks cuDNN's workspace" in output
 
 

@@ -57,7 +57,8 @@ def test_the_compiler_accepts(compiler, case, capfd, monkeypatch):
     assert ("evaluation: compiles" in output) == has_loss
     assert ("scoring of sets and tasks: compiles" in output) == (case["evaluation"] == "sets")
     if compiler == "gpu" and case["experts"] != "loop":
-        assert all("exchange_rounds" in loop for loop in program.data_dependent_loops(Program(steps[0].as_text())))
+        loops = program.data_dependent_loops(Program(steps[0].as_text()))
+        assert all("exchange_rounds" in loop or "scored_chunks" in loop for loop in loops)
     if case["decoding"] == "on":
         if case["pipeline"] == "off":  # Every layer runs the same program.
             keys["base_num_decoder_layers"] = 1

@@ -1,13 +1,19 @@
 import json
 import re
+import types
 
+import jax
 import psutil
 import pytest
 import yaml
 
 from MaxText import cli
+from MaxText.cluster.estimates import Workload
 from MaxText.errors import Refusal
+from MaxText.parallel.topology import Topology
 from MaxText.pyconfig import Request, load
+from MaxText.run.execution import build_model
+from MaxText.run.planning import search
 from tests import kit
 from tests.cluster.compilers import SMALL, marked, needs_tpu_compiler
 
@@ -35,6 +41,35 @@ def test_a_plan_keeps_a_mesh_size_that_is_set_to_its_default(capsys):
     keys = kit.TINY | {"global_batch_size": 1}  # Two devices can share one sequence only by tensor parallelism.
     assert "No layout" in plan(capsys, 2, ici_tensor_parallelism=1, **keys)
     assert "ici_tensor_parallelism=2" in plan(capsys, **keys).splitlines()[-1]
+
+
+def best_layout(topology, sequences, length, **keys):
+    """By the rough estimate alone, among those that it expects to fit."""
+    config = load(Request(overrides={"model_name": "llama3.1-8b", "max_target_length": length} | keys))
+    described = Topology.from_keys(kit.config(compile_topology=topology).planning)
+    hardware = search._described_hardware(config, described)
+    work = Workload.of(build_model(config, jax.devices()[:1]), sequences, length)
+    best = next(each for each in search._allowed(config, work, hardware) if each.memory <= hardware.memory)
+    return best.overrides(work, hardware)
+
+
+def test_a_plan_splits_the_rows_only_where_the_batch_cannot_be_split():
+    assert best_layout("h100-8", 8, 8192)["ici_sequence_parallelism"] == 1
+    long = best_layout("h100-16", 1, 131072, ici_tensor_parallelism=1)
+    assert (long["ici_sequence_parallelism"], long["dcn_sequence_parallelism"]) == (8, 2)
+    assert long["per_device_batch_size"] == 1 / 16
+
+
+@pytest.mark.slow
+def test_the_compiled_program_decides_between_layouts_that_the_estimate_cannot_tell_apart(capsys, monkeypatch):
+    def estimate_step(job, _):
+        return types.SimpleNamespace(total=1.0 if job.model.execution.layout.size(["tensor"]) == 2 else 2.0)
+
+    monkeypatch.setattr(search.preview, "estimate_step", estimate_step)
+    monkeypatch.setattr(search, "_CLOSE", 100)
+    output = plan(capsys, **kit.TINY, global_batch_size=512, sharding_tolerance=9)
+    assert not re.search(r"compiling (.*?),", output)[1].startswith("tensor")
+    assert "ici_tensor_parallelism=2" in output.splitlines()[-1]
 
 
 def test_a_model_that_cannot_fit_gets_the_shortfall_and_a_topology(capsys):

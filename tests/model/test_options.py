@@ -222,7 +222,7 @@ def test_padding_of_the_vocabulary_gets_no_probability():
     def run(params):
         hidden = model.hidden(params, INPUTS, Context(POSITIONS))[0]
         kernel = model.head_kernel(params)
-        return model.head.logits(hidden, kernel), model.head.token_losses(hidden, kernel, INPUTS)
+        return model.head.logits(hidden, kernel), model.head.token_losses(hidden, kernel, INPUTS, np.ones(INPUTS.shape))
 
     logits, losses = jax.device_get(run(params))
     assert logits.shape == (1, 16, 259)

@@ -49,7 +49,8 @@ def skips_outside_window(span: Span) -> bool:
 
 def _settings(operands: Operands, span: Span, options: AttentionOptions) -> dict[str, Any]:
     """The ranges are [batch, 1, queries], the same for every head."""
-    first, last = span.bounds(*operands.query.shape[:2], operands.key.shape[1])
+    batch, queries = operands.query.shape[:2]
+    first, last = span.bounds(batch, queries, operands.key.shape[1])
     return {
         "key_start": first[:, None] if span.first is not None or span.window else None,
         "key_end": None if span.last is None else last[:, None] + 1,

@@ -1,14 +1,16 @@
-"""Finds a layout that fits: ranks them by estimate, then asks the compiler."""
+"""Finds a layout that fits: ranks them by a rough estimate, then compiles the best and prices their programs."""
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from MaxText import console
 from MaxText.cluster import program
 from MaxText.cluster.estimates import Candidate, Hardware, MeshSizes, Workload, candidates
+from MaxText.cluster.hlo import Program
+from MaxText.cluster.speeds import Speeds
 from MaxText.data.batch import plan_batches
 from MaxText.errors import Refusal
 from MaxText.parallel import hardware as accelerators
@@ -18,26 +20,34 @@ from MaxText.parallel.topology import Topology
 from MaxText.pyconfig import Config
 from MaxText.run.compile import CompilerError, OutOfMemory, compile_step
 from MaxText.run.execution import build_model
-from MaxText.run.planning import kernel_choice, tuning
+from MaxText.run.planning import kernel_choice, preview, tuning
 from MaxText.run.planning.target import Target, job_without_data
 
 _MOST_COMPILES = 4
 _DOUBT = 1.1  # A layout this far over the limit, by estimate, is still worth compiling.
+_CLOSE = 1.05  # A layout this much slower than one that fits, by estimate, is still worth compiling.
 _PLANNED_KEYS = [f"ici_{axis}_parallelism" for axis in MeshSizes._fields]
-# TFLOP/s and GB/s between devices, where the table has none.
-_CPU_SPEEDS = (0.3, 5.0)
-_UNKNOWN_SPEEDS = (100.0, 200.0)
+
+
+class _Compiled(NamedTuple):
+    """What the compiler has made of a layout."""
+
+    overrides: dict[str, Any]
+    memory: float
+    seconds: float
 
 
 def choose_layout(config: Config, target: Target) -> dict[str, Any]:
     """Returns the overrides of the fastest layout that the compiler confirms. What the user sets stays."""
+    hardware = _hardware(config, target)
     for key, value in config.changed().items():
-        if key.endswith("_parallelism") and key not in _PLANNED_KEYS and value != 1:
+        if key == "dcn_sequence_parallelism" and value == hardware.slices:
+            hardware = dataclasses.replace(hardware, splits_rows=True)
+        elif key.endswith("_parallelism") and key not in _PLANNED_KEYS and value != 1:
             raise Refusal(
                 f"Plans cover the ici {', '.join(MeshSizes._fields)} axes. With {key} set, use train_compile."
             )
     work = _workload(config, target)
-    hardware = _hardware(config, target)
     ranked = _allowed(config, work, hardware)
     if not ranked:
         raise Refusal(
@@ -48,28 +58,36 @@ def choose_layout(config: Config, target: Target) -> dict[str, Any]:
         f"planning {work.sequences} sequences of {work.length} on {hardware.name}, "
         f"within {hardware.memory / GIB:.2f} GiB each"
     )
-    peaks: dict[Candidate, float] = {}
+    compiled: dict[Candidate, _Compiled] = {}
     rejections: list[CompilerError] = []
     correction = 1 / _DOUBT  # From estimated to compiled bytes.
+    fitting: list[Candidate] = []
     for attempt in range(1, _MOST_COMPILES + 1):
-        hopeful = [each for each in ranked if each not in peaks and each.memory * correction <= hardware.memory]
+        hopeful = [each for each in ranked if each not in compiled and each.memory * correction <= hardware.memory]
+        if fitting:
+            hopeful = _rivals(hopeful, fitting)
         if not hopeful:
             break
-        choice = hopeful[0] if attempt < _MOST_COMPILES else min(hopeful, key=lambda each: each.memory)
+        choice = hopeful[0] if attempt < _MOST_COMPILES or fitting else min(hopeful, key=lambda each: each.memory)
         overrides = _overrides(config, target, choice.overrides(work, hardware))
         console.say(f"compiling {_mesh_name(choice)}, remat_policy={choice.remat_policy}, {_batch_name(choice, work)}")
         try:
-            peaks[choice] = _compiled_bytes(config.replace(**overrides), target)
+            compiled[choice] = _compile(config, overrides, target)
         except CompilerError as error:
             console.warn(f"that layout is left out. {str(error).splitlines()[0]}")
             rejections.append(error)
             ranked = [each for each in ranked if not _are_alike(each, choice, work)]
             continue
-        if peaks[choice] <= hardware.memory:
-            _show([*peaks, *hopeful[1:4]], peaks, choice, work)
-            return overrides
-        console.say(f"  it needs {peaks[choice] / GIB:.2f} GiB")
-        correction = max(peaks[choice] / choice.memory, correction)
+        if compiled[choice].memory <= hardware.memory:
+            fitting.append(choice)
+        else:
+            console.say(f"  it needs {compiled[choice].memory / GIB:.2f} GiB")
+            correction = max(compiled[choice].memory / choice.memory, correction)
+    if fitting:
+        best = min(fitting, key=lambda each: compiled[each].seconds)
+        _show(compiled, best, work)
+        return compiled[best].overrides
+    peaks = {each: own.memory for each, own in compiled.items()}
     if rejections and not peaks:
         raise rejections[0]
     least = min(peaks.get(each, each.memory * max(correction, 1)) for each in [*ranked, *peaks])
@@ -88,14 +106,21 @@ def _overrides(config: Config, target: Target, layout: dict[str, Any]) -> dict[s
     return layout
 
 
-def _compiled_bytes(config: Config, target: Target) -> float:
-    job = job_without_data(config, target.devices)
+def _compile(config: Config, overrides: dict[str, Any], target: Target) -> _Compiled:
+    job = job_without_data(config.replace(**overrides), target.devices)
+    kernels = kernel_choice.likely(job, kernel_choice.open_keys(job))
+    job = job.tuned(tuning.candidates(job, kernels)[0])
     try:
-        return program.peak_bytes(
-            compile_step(job.tuned(tuning.candidates(job, kernel_choice.likely(job, kernel_choice.open_keys(job)))[0]))
-        )
+        step = compile_step(job)
     except OutOfMemory as error:
-        return error.needed
+        return _Compiled(overrides, error.needed, math.inf)
+    return _Compiled(overrides, program.peak_bytes(step), preview.estimate_step(job, Program(step.as_text())).total)
+
+
+def _rivals(hopeful: list[Candidate], fitting: list[Candidate]) -> list[Candidate]:
+    """Returns the layouts on other meshes that the rough estimate cannot tell from the first that fits."""
+    meshes = {each.mesh for each in fitting}
+    return [each for each in hopeful if each.mesh not in meshes and each.seconds <= _CLOSE * fitting[0].seconds]
 
 
 def _are_alike(first: Candidate, second: Candidate, work: Workload) -> bool:
@@ -108,7 +133,7 @@ def _allowed(config: Config, work: Workload, hardware: Hardware) -> list[Candida
     set_by_user = config.given | config.changed().keys()
     fixed = {key: sizes[key] for key in _PLANNED_KEYS if key in set_by_user and sizes[key] != -1}
     policy = config.memory.remat_policy
-    ranked = candidates(work, hardware, () if policy == "auto" else (policy,))
+    ranked = candidates(work, hardware, () if policy == "auto" else (policy,), fixed.get("ici_sequence_parallelism", 0))
     return [each for each in ranked if fixed.items() <= each.overrides(work, hardware).items()]
 
 
@@ -127,27 +152,20 @@ def _hardware(config: Config, target: Target) -> Hardware:
     memory = accelerators.device_memory(device)
     if device.platform == "cpu":
         memory /= jax.local_device_count()
-    tflops, link = _CPU_SPEEDS if device.platform == "cpu" else _UNKNOWN_SPEEDS
-    if known := accelerators.identify(device.device_kind):
-        tflops = known.tflops
-        link = known.link_gb_per_s
     slices = count_slices(config.mesh, target.devices)
+    devices = len(target.devices) // slices
     allowed = config.planning.auto_config_memory_fraction * memory
-    return Hardware(
-        str(target), device.platform, len(target.devices) // slices, slices, allowed, tflops * 1e12, link * 1e9
-    )
+    return Hardware(str(target), device.platform, devices, slices, allowed, Speeds.of_device(device, devices))
 
 
 def _described_hardware(config: Config, topology: Topology) -> Hardware:
-    accelerator = topology.accelerator
     return Hardware(
         name=str(topology),
         platform=topology.platform,
         devices=topology.devices_per_slice,
         slices=topology.slices,
-        memory=config.planning.auto_config_memory_fraction * accelerators.usable_bytes(accelerator),
-        flops=accelerator.tflops * 1e12,
-        link=accelerator.link_gb_per_s * 1e9,
+        memory=config.planning.auto_config_memory_fraction * accelerators.usable_bytes(topology.accelerator),
+        speeds=Speeds.of_topology(topology),
     )
 
 
@@ -169,18 +187,18 @@ def _larger_topology(config: Config, work: Workload, target: Target, hardware: H
 
 
 def _mesh_name(candidate: Candidate) -> str:
-    return " ".join(f"{axis}={size}" for axis, size in candidate.mesh._asdict().items() if size > 1) or "one device"
+    sizes = candidate.mesh._asdict() | {"sequence": candidate.mesh.sequence * candidate.sequence_slices}
+    return " ".join(f"{axis}={size}" for axis, size in sizes.items() if size > 1) or "one device"
 
 
 def _batch_name(candidate: Candidate, work: Workload) -> str:
     return f"{candidate.micro_batch} x {work.sequences // candidate.micro_batch}"
 
 
-def _show(shown: list[Candidate], peaks: dict[Candidate, float], choice: Candidate, work: Workload) -> None:
+def _show(compiled: dict[Candidate, _Compiled], choice: Candidate, work: Workload) -> None:
     console.say(f"  {'mesh':28}{'remat_policy':34}{'micro x accum':15}{'step':>10}  memory")
-    for each in dict.fromkeys(shown):
+    for each, own in sorted(compiled.items(), key=lambda item: item[1].seconds):
         mark = "*" if each == choice else " "
-        memory = f"{peaks[each] / GIB:.2f} GiB compiled" if each in peaks else f"{each.memory / GIB:.2f} GiB estimated"
         layout = f"{_mesh_name(each):28}{each.remat_policy:34}{_batch_name(each, work):15}"
-        console.say(f"{mark} {layout}{each.seconds:8.3f} s  {memory}")
-    console.say("Step times are estimates from FLOPs and bytes, not measurements.")
+        console.say(f"{mark} {layout}{own.seconds:8.3f} s  {own.memory / GIB:.2f} GiB compiled")
+    console.say("Step times are estimates from the compiled programs, not measurements.")

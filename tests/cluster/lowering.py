@@ -1,0 +1,64 @@
+"""Lowers a job for a TPU without its compiler. That applies Pallas's rules, and says nothing of memory."""
+
+import contextlib
+import dataclasses
+from unittest import mock
+
+import jax
+from jax.sharding import AbstractDevice, AbstractMesh
+
+from MaxText.model.spec import AttentionSpec
+from MaxText.parallel import mesh
+from MaxText.parallel.layout import Layout
+from MaxText.parallel.topology import Topology
+from MaxText.run import execution
+from MaxText.run.planning import tuning
+from MaxText.run.planning.target import job_without_data
+
+DEVICE_KINDS = {"v4": "TPU v4", "v5e": "TPU v5 lite", "v5p": "TPU v5", "v6e": "TPU v6 lite", "tpu7x": "TPU7x"}
+
+
+@dataclasses.dataclass(frozen=True)
+class AbstractLayout(Layout):
+    """A layout whose mesh has no devices."""
+
+    chip: object = None
+
+    @property
+    def device(self):
+        return self.chip
+
+
+@contextlib.contextmanager
+def job_for_tpus(config):
+    """Yields the job as `auto` would first try it."""
+    topology = Topology.from_keys(config.planning)
+    kind = DEVICE_KINDS[topology.kind]
+    devices = topology.stand_ins()
+    chip = dataclasses.replace(devices[0], platform="tpu", device_kind=kind)
+    plain_order = config.mesh.model_copy(update={"custom_mesh": "", "optimize_mesh_for_tpu_v6e": False})
+    shape = mesh.build_layout(plain_order, devices).mesh.shape
+    cores = 2 if topology.kind in ("v4", "v5p") else 1
+    abstract = AbstractMesh(tuple(shape.values()), tuple(shape), abstract_device=AbstractDevice(kind, cores, "tpu"))
+    with (
+        mock.patch.object(
+            execution, "build_layout", lambda keys, _: AbstractLayout(abstract, keys.logical_axis_rules, chip)
+        ),
+        jax.sharding.use_abstract_mesh(abstract),
+    ):
+        job = job_without_data(config, devices)
+        yield job.tuned(tuning.candidates(job, {})[0])
+
+
+def check_lowering(config):
+    """Lowers the training step, and checks that the TPU's own kernels are in it."""
+    with job_for_tpus(config) as job:
+        text = job.trace().lower(lowering_platforms=("tpu",)).as_text()
+    spec = job.model.spec
+    has_splash = job.model.execution.attention.name == "splash" and any(
+        isinstance(block.mixer, AttentionSpec) for block in spec.blocks
+    )
+    has_megablox = bool(spec.moe) and spec.moe.kernel != "dense" and config.expert_kernel.grouped_matmul == "auto"
+    assert ("splash_m" in text) == has_splash
+    assert ("@tgmm" in text or "@gmm" in text) == has_megablox
+    assert ("tpu_custom_call" in text) == (has_splash or has_megablox)
