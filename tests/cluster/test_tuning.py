@@ -135,7 +135,7 @@ def test_a_resume_keeps_the_choice_where_auto_would_now_choose_otherwise(tmp_pat
     assert "auto: scan_layers=True remat_policy=full" in capsys.readouterr().out
     assert resumed.loss == kit.train(tmp_path, run_name="straight", remat_policy="full").loss
 
-    kit.train(tmp_path, steps=7, **AUTO | {"remat_policy": "minimal"})
+    kit.train(tmp_path, steps=7, **AUTO | {"remat_policy": "minimal", "learning_rate_schedule_steps": 7})
     assert "auto chooses anew" in capsys.readouterr().out
     assert kept_tuning(tmp_path).keys() == {"scan_layers"}
 
