@@ -71,6 +71,7 @@ def with_true_exit_code(kind: type[Exception] = Exception) -> Iterator[None]:
         text = str(error if isinstance(error, Refusal) else cause).strip().partition("\n")[0][:400]
         advice = "Storage or the network did not answer. Run the same command again."
         if full_disk:
+            text = text.partition(". ")[0].rstrip(".") + "."  # A refusal goes on to blame the path.
             advice = "The disk is full. Free some space, and run the same command again."
         raise RunFailure(f"{text or type(cause).__name__}\n{advice}") from cause
 

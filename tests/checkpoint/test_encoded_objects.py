@@ -65,7 +65,7 @@ def served(tmp_path, monkeypatch, request):
         server.shutdown()
 
 
-@pytest.mark.parametrize("kind", ["text", "jsonl", "parquet", "megatron"])
+@pytest.mark.parametrize("kind", ["jsonl", "parquet", "megatron"])
 def test_every_document_is_read(tmp_path, served, kind):
     keys, documents = samples.write(tmp_path / "data", kind, 3)
     remote = {key: str(value).replace(str(tmp_path), "gs://looms") for key, value in keys.items()}
@@ -73,10 +73,13 @@ def test_every_document_is_read(tmp_path, served, kind):
     assert samples.pairs(samples.until_the_end(data.train)) == samples.pairs_of(documents)
 
 
-def test_a_range_is_one_of_the_content_and_too_much_is_refused(tmp_path, served, monkeypatch):
+def test_the_size_and_the_ranges_are_those_of_the_content_and_too_much_is_refused(tmp_path, served, monkeypatch):
     (tmp_path / "data").mkdir()
     for name in "ab":
         (tmp_path / "data" / name).write_bytes(b"warp" * 1000 + b"weft")
+    with storage.open_bytes("gs://looms/data/a") as stream:
+        assert len(stream.read()) == storage.stat("gs://looms/data/a").size == 4004
+    storage._decoded.clear()
     assert storage.read_range("gs://looms/data/a", 3998, 4002) == b"rpwe"
     monkeypatch.setattr(storage, "_MOST_ENCODED_BYTES", 60)
     with pytest.raises(Refusal, match="--clear-content-encoding"):

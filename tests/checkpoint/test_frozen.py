@@ -49,3 +49,21 @@ def test_other_values_get_another_folder(dtype):
         return frozen.split({"step": 1, "kernel": kit.jax.numpy.array(values, dtype)}, ["kernel"])[1].name
 
     assert folder_of(1, 2) == folder_of(1, 2) != folder_of(1, 2.02)
+
+
+@pytest.mark.peer
+@pytest.mark.exhaustive
+def test_two_hosts_store_them_once_in_a_bucket(tmp_path, bucket):
+    keys = kit.run_keys("gs://looms", enable_lora=True, checkpoint_period=2, per_device_batch_size=4)
+
+    def train(copy):
+        for process in kit.start_hosts(2, "train", *kit.arguments(keys), env=bucket.variables):
+            kit.finish(process)
+        bucket.download("run", tmp_path / copy)
+        assert len(list((tmp_path / copy / "checkpoints").glob("frozen-*"))) == 1
+        return kit.metric(tmp_path / copy)
+
+    unbroken = train("first")
+    for name in [*bucket.files.find("looms/run/checkpoints/4"), *bucket.files.find("looms/run/checkpoints/5")]:
+        bucket.files.rm_file(name)
+    assert train("second") == unbroken
