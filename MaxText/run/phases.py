@@ -73,9 +73,9 @@ def index_at(jobs: Sequence[Job], step: int) -> int:
 
 def describe_data(config: Config, plans: Mapping[int, BatchPlan], data: Sequence[Data], steps: int) -> None:
     """Prints each source's share of the run's tokens, and its epochs. `plans` has each phase's, by its first step."""
-    lengths = np.diff([*plans, steps]).tolist()
+    lengths = np.diff(np.clip([*plans, steps], begun.branching_step(config), None)).tolist()
     reading = zip(plans.values(), lengths, data, strict=True)
-    sources = [(own.sizes(), plan.rows * length) for plan, length, own in reading if own.sizes]
+    sources = [(own.sizes(), plan.rows * length) for plan, length, own in reading if own.sizes and length]
     for line in forecast.lines(sources, config.data.num_epoch):
         console.say(f"data: {line}")
 

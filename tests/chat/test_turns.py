@@ -121,3 +121,10 @@ def test_a_call_outside_the_generation_block_has_a_loss(tmp_path):
     template = loop(BLOCK + "{% for c in m.tool_calls or [] %}({{ c.function | tojson }}){% endfor %}", "<eos>")
     rows = read(tmp_path, template, [turn("user", "q"), calling({}) | {"content": "x"}])
     assert rows == ['u:q<eos>a:«x({"name": "go", "arguments": {}})<eos>»']
+
+
+def test_a_further_field_of_a_turn_must_be_written_and_not_merely_named_in_the_template(tmp_path):
+    template = loop("{{ m.plan }}{{ m.content }}{{ 'hint' if false }}", "<eos>")
+    assert read(tmp_path, template, [turn("user", "q"), turn("assistant", "x", plan="p")]) == ["u:q<eos>a:«px<eos>»"]
+    with pytest.raises(Refusal, match="turn 2 has the field hint='h'"):
+        read(tmp_path, template, [turn("user", "q"), turn("assistant", "x", hint="h")])

@@ -13,6 +13,8 @@ import sentencepiece
 
 from MaxText import cli
 from MaxText.errors import RunFailure
+from MaxText.pyconfig import Request
+from MaxText.run.config import config_for_training
 from MaxText.run.inputs import inspection
 from tests import kit
 
@@ -183,6 +185,7 @@ def test_hosts_whose_streams_end_at_different_steps_stop_together(tmp_path):
 
 
 @pytest.mark.parametrize("mode", [{}, {"token_cache": False}], ids=["cached", "streamed"])
+@pytest.mark.slow
 def test_a_mixture_counts_tokens_and_its_shares_and_epochs_are_told_before_the_first_step(tmp_path, capsys, mode):
     for name, size in {"short": 4, "long": 39}.items():  # Each has 10,000 targets.
         (tmp_path / f"{name}.jsonl").write_text((json.dumps({"text": "a" * size}) + "\n") * (10_000 // (size + 1)))
@@ -197,6 +200,19 @@ def test_a_mixture_counts_tokens_and_its_shares_and_epochs_are_told_before_the_f
         assert kit.metric(tmp_path / "run", f"data/tokens/{name}")[-1][1] == pytest.approx(384, abs=40)
 
 
+@pytest.mark.slow
+def test_a_branch_counts_its_own_steps_and_keeps_the_unit_of_its_weights(tmp_path, texts, capsys):
+    keys = {"grain_train_files": "", "data_mixture": [{"name": "a", "files": str(tmp_path / "corpus.jsonl")}]}
+    assert command("train", tmp_path, data_mixture_unit="document", **keys) == 0
+    keys |= {"run_name": "branch", "load_full_state_path": tmp_path / "run", "steps": 8}
+    capsys.readouterr()
+    assert command("inspect_data", tmp_path, **keys) == 0
+    assert "the run reads 256 tokens of a" in capsys.readouterr().out
+    branch = config_for_training(Request(overrides=kit.run_keys(tmp_path, **keys)))
+    assert branch.data.data_mixture_unit == "document"
+
+
+@pytest.mark.slow
 def test_inspect_data_shows_the_data_of_the_run_that_it_names(tmp_path, texts, capsys):
     assert command("train", tmp_path, data_shuffle_seed=3) == 0
     assert command("inspect_data", tmp_path, data_shuffle_seed=3, batches_file=tmp_path / "by_keys.jsonl") == 0

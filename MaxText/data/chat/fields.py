@@ -60,13 +60,18 @@ class Fields:
                 raise Refusal(f" has both {self._left[key][0]} and {name}. Rename one.")
             self._left[key] = (str(name), cell)
 
+    @property
+    def left(self) -> list[str]:
+        """The names of the fields that have not been taken."""
+        return [name for name, _ in self._left.values()]
+
     def has(self, names: Iterable[str]) -> bool:
         """Returns whether one of these fields is there and not yet taken, even if it is empty."""
         return any(key_of(name) in self._left for name in names)
 
     def first(self, names: Iterable[str]) -> str:
         """Returns the first of these names whose field is not empty, or else an empty text."""
-        return next((name for name in names if not cells.is_empty(self.get(name))), "")
+        return next((name for name in names if key_of(name) in self._left and not cells.is_empty(self.get(name))), "")
 
     def get(self, name: str) -> Any:
         if not name or key_of(name) not in self._left:

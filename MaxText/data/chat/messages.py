@@ -14,6 +14,7 @@ from MaxText.data.chat import cells
 from MaxText.data.chat.fields import Fields
 from MaxText.errors import Refusal
 from MaxText.tokenizer.chat.conversation import ASSISTANT, REASONING_FIELDS, Message, checked_message
+from MaxText.tokenizer.chat.forms import Forms
 
 _ROLE_FIELDS = ("role", "from", "speaker")
 _CONTENT_FIELDS = ("content", "value", "text")
@@ -64,8 +65,8 @@ def _is_turn(value: Any) -> bool:
 class TurnReader:
     """Makes messages of turns. A message of the assistant's that has no loss gets `weight` 0."""
 
+    forms: Forms  # A field that the template reads is handed to it.
     ignored: Collection[str] = ()
-    template_source: str = ""  # A field that the template reads is handed to it.
     masks_turns: bool = True  # False: every token has a loss, so no turn can go without.
 
     def messages(self, turns: list[Any]) -> list[Message]:
@@ -98,11 +99,11 @@ class TurnReader:
 
         if not self._has_loss(fields, message["role"]):
             message["weight"] = 0
-        for name in fields.names:
-            is_read = name in ("name", "tool_call_id") or f"'{name}'" in self.template_source
-            is_read = is_read or f'"{name}"' in self.template_source or f".{name}" in self.template_source
-            if is_read and name not in message and (value := fields.take(name)) is not None:
-                message[name] = value
+        for name in fields.left:
+            value = fields.get(name)
+            is_read = name in ("name", "tool_call_id") or self.forms.reads(name, is_text=isinstance(value, str))
+            if is_read and name not in message and not cells.is_empty(value):
+                message[name] = fields.take(name)
         fields.check_the_rest("field")
         return message
 

@@ -4,7 +4,6 @@ The refusals here begin in the middle of a sentence: the caller puts the record'
 """
 
 import dataclasses
-import functools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -54,16 +53,12 @@ class TuningReader:
         try:
             if not self.chat:
                 return self._of_texts(*self.layout.texts(fields))
-            return self._of_exchange(self.chat, self.layout.exchange(fields, self._turns))
+            turns = TurnReader(self.chat.forms, self.layout.ignored, self.keys.sft_train_on_completion_only)
+            return self._of_exchange(self.chat, self.layout.exchange(fields, turns))
         except NoAnswer:
             if "no_answer" in self.keys.skip_records:
                 return []
             raise
-
-    @functools.cached_property
-    def _turns(self) -> TurnReader:
-        sources = self.chat.template.sources.values() if self.chat else ()
-        return TurnReader(self.layout.ignored, "\n".join(sources), self.keys.sft_train_on_completion_only)
 
     def _of_exchange(self, chat: ChatEncoder, exchange: Exchange) -> list[Document]:
         if not self.keys.sft_train_on_completion_only:

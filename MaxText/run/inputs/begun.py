@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from MaxText import storage
 from MaxText.pyconfig import Config
 from MaxText.run.folder import RunFolder
 
@@ -12,3 +13,15 @@ def newest_checkpoint(config: Config) -> dict[str, Any]:
         return {}
     run = RunFolder.named(config.run)
     return run.metadata_at(str(run.path))
+
+
+def branching_step(config: Config) -> int:
+    """Returns the first step of a run that branches from another by `load_full_state_path`, or else 0."""
+    path = config.checkpoint.load_full_state_path
+    if not path:
+        return 0
+    folder = storage.locate(path)
+    run = RunFolder.holding(path)
+    is_whole_run = run and folder in (run.path, run.checkpoints)
+    checkpoints = storage.children(run.checkpoints) if run and is_whole_run else [folder, folder.parent]
+    return max((int(each.name) + 1 for each in checkpoints if each.name.isdecimal()), default=0)

@@ -90,6 +90,8 @@ def _with_built_in(config: Config, tokenizer: Tokenizer, room: float) -> Tokeniz
         raise Refusal("The tokenizer has neither a chat template nor an EOS to end turns with. Set chat_template.")
     has_bos = config.tokenizer.add_bos and tokenizer.bos_id is not None
     start = repr(_name_of(tokenizer, tokenizer.bos_id) if has_bos else "")
+    if start == opening and config.data.data_rules > 1:  # SmolLM2's BOS is the token that opens a turn.
+        start = repr("")
     source = _DEFAULT.replace("OPEN", opening).replace("CLOSE", closing).replace("START -", f"{start} -")
     source = source.replace("REASONING\n", _REASONING if config.data.data_rules > 1 else "")
     return _with_templates(tokenizer, {templates.DEFAULT: source})

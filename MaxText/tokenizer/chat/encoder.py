@@ -34,7 +34,7 @@ class ChatEncoder:
         return Turns(self.template, [token["content"] for token in added if token["special"]], eos)
 
     @functools.cached_property
-    def _forms(self) -> Forms:
+    def forms(self) -> Forms:
         return Forms(self.template)
 
     @functools.cached_property
@@ -55,7 +55,7 @@ class ChatEncoder:
 
     def prompt(self, conversation: Conversation) -> list[int]:
         """Returns the ids after which the assistant answers."""
-        return self.ids(self.template.render(self._forms.adapted(conversation), as_prompt=True)).tolist()
+        return self.ids(self.template.render(self.forms.adapted(conversation), as_prompt=True)).tolist()
 
     def with_masks(self, conversation: Conversation, answers: Collection[int]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Returns ids, each with bool [ids] that is true in some of the `answers`, which are numbers of messages.
@@ -78,7 +78,7 @@ class ChatEncoder:
 
     def _renderings(self, conversation: Conversation, answers: Collection[int]) -> Iterator[Rendering]:
         """Yields the conversation, then ever shorter beginnings, until each text and answer has been in one."""
-        conversation = self._forms.adapted(conversation)
+        conversation = self.forms.adapted(conversation)
         messages = conversation.messages
         unwritten = set(range(len(messages)))
         unended = set(answers)

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import json
+import re
 from typing import Any
 
 from MaxText.errors import Refusal
@@ -60,6 +61,22 @@ class Forms:
             message["content"] = message["content"] or no_content
             message["tool_calls"] = [_with_arguments(call, takes_text) for call in message["tool_calls"]]
         return message
+
+    def reads(self, field: str, is_text: bool) -> bool:
+        """Returns whether the template takes a further field of a turn. One that holds text must also be written."""
+        if (field, is_text) not in self._fields:
+            is_named = any(re.search(rf"[.'\"]{re.escape(field)}\b", text) for text in self.template.sources.values())
+            turns = [{"role": "system", "content": "system"}, QUESTION, self.message(sample_call({})), RESULT, ANSWER]
+            samples = (
+                [turn | {field: marker(3)} for turn in own] for own in ([QUESTION, ANSWER], turns[:2], turns[1:])
+            )
+            is_written = (marker(3) in rendered_sample(self.template, Conversation(sample)) for sample in samples)
+            self._fields[field, is_text] = is_named and (not is_text or any(is_written))
+        return self._fields[field, is_text]
+
+    @functools.cached_property
+    def _fields(self) -> dict[tuple[str, bool], bool]:
+        return {}
 
     @functools.cached_property
     def _call_form(self) -> tuple[bool, str | None]:
