@@ -22,6 +22,7 @@ class Size(NamedTuple):
     weight: float  # In sequences.
     targets: float
     sequences: float
+    full_length: int = 0  # The targets in each sequence, if none but the last has padding.
     is_exact: bool = True
     is_known: bool = True  # False if nothing tells how large it is. The numbers then give only its proportions.
 
@@ -81,7 +82,8 @@ def lines(phases: Sequence[tuple[Sequence[Size], int]], most_epochs: int) -> Ite
         mixture = Interleaving([size.weight for size in sizes], limits if most_epochs else None)
         for size, use, count in zip(sizes, own, mixture.counts(min(rows, mixture.total)), strict=True):
             use.epochs += count / size.sequences
-            use.targets += count / size.sequences * size.targets
+            whole_epochs, rest = divmod(count, size.sequences)
+            use.targets += whole_epochs * size.targets + rest * (size.full_length or size.targets / size.sequences)
     total = sum(use.targets for use in uses.values())
     for name, use in uses.items():
         about = "" if use.size.is_exact else "about "

@@ -75,7 +75,10 @@ class Split:
         """Returns the size of each corpus of a source that this split has made."""
         if isinstance(source, IndexedSource):
             corpora = zip(source.corpora.items(), source.weights, strict=True)
-            return [forecast.Size(name, weight, own.targets, len(own)) for (name, own), weight in corpora]
+            return [
+                forecast.Size(name, weight, own.targets, len(own), own.packing.length if own.is_full else 0)
+                for (name, own), weight in corpora
+            ]
         by_token = self.config.data.data_mixture_unit == "token"
         return [
             forecast.estimated_size(corpus, self.encoder, self._packing, by_token, self._are_pairs)
