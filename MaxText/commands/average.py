@@ -2,7 +2,8 @@
 
 maxloom average run_name=mean 'average_checkpoints=[runs/demo/checkpoints/800,runs/demo/checkpoints/900]'
 
-They are added in float32, a tensor at a time. The new run opens in eval, decode and export as any other.
+They are added in float32, a tensor at a time. Hugging Face folders and adapters may be among them.
+The new run opens in eval, decode and export as any other.
 """
 
 from MaxText.checkpoint.quiet import mute_echoes_of_failed_writes

@@ -25,6 +25,7 @@ MAIN_KEYS = (
     "eval_tasks_limit",
     "eval_tasks_num_fewshot",
     "eval_prompts",
+    "use_chat_template",
     "eval_output_file",
     "max_target_length",
     "dtype",

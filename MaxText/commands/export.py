@@ -10,7 +10,7 @@ from MaxText.pyconfig import Request, load
 from MaxText.run.config import config_for_trained
 from MaxText.run.trained import export
 
-MAIN_KEYS = ("run_name", "load_parameters_path", "use_ema", "export_path", "weight_dtype")
+MAIN_KEYS = ("run_name", "load_parameters_path", "use_ema", "export_path", "export_adapter", "weight_dtype")
 
 
 def run(request: Request) -> None:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 
 from MaxText import console
+from MaxText.errors import Refusal
 from MaxText.tokenizer import Tokenizer, hf_classes, hf_folder, hf_json, hugging_face, sentence_piece
 from MaxText.tokenizer.hf_json import Json
 from MaxText.tokenizer.prepared import PreparedTokenizer
@@ -30,8 +31,11 @@ _DROPPED_SETTINGS = (
 _LOWERCASE = [hf_json.replace(r"(?<=\p{Cased})Σ(?!\p{Cased})", "ς"), {"type": "Lowercase"}]
 
 
-def files(tokenizer: PreparedTokenizer, add_bos: bool) -> dict[str, bytes]:
-    """Returns the files by name, chat templates included; or nothing, with a warning, if there is no such kind."""
+def files(tokenizer: PreparedTokenizer, add_bos: bool, is_export: bool = False) -> dict[str, bytes]:
+    """Returns the files by name, chat templates included; or nothing, with a warning, if there is no such kind.
+
+    An export is refused if they give other ids than training did. A run that converts its tokenizer learns the new ids.
+    """
     spec = _tokenizer_json(tokenizer.inner)
     if spec is None:
         console.warn(f"transformers has no tokenizer of tokenizer_type={tokenizer.kind}, so none is written.")
@@ -57,7 +61,7 @@ def files(tokenizer: PreparedTokenizer, add_bos: bool) -> dict[str, bytes]:
     made = _kept_for_export(own_files)
     made[hugging_face.FILE] = json.dumps(spec).encode()
     made[_CONFIG] = json.dumps(settings, indent=2).encode()
-    _compare(hf_folder.Folder(made).tokenizer(), tokenizer)
+    _compare(hf_folder.Folder(made).tokenizer(), tokenizer, is_export)
     return made
 
 
@@ -145,10 +149,23 @@ def _kept_for_export(files: Mapping[str, bytes]) -> dict[str, bytes]:
     return {name.removeprefix(prefix): content for name, content in files.items() if name.startswith(prefix)}
 
 
-def _compare(exported: Tokenizer, tokenizer: PreparedTokenizer) -> None:
-    """Warns if the two give different ids for a sentence, a marker or a special token's name."""
+def _compare(converted: Tokenizer, tokenizer: PreparedTokenizer, is_export: bool) -> None:
+    """In an export, only a text that spells out a special token may get other ids."""
+
+    def differs(text: str) -> bool:
+        return converted.encode([text])[0].tolist() != tokenizer.encode([text])[0].tolist()
+
+    if is_export and differs(_PROBE):
+        raise Refusal(
+            f"No tokenizer.json gives the ids of this {tokenizer.kind} tokenizer for {_PROBE!r}.\n"
+            "Convert it yourself, and set tokenizer_path to the result."
+        )
+    for marker in tokenizer.marker_ids:
+        if is_export and differs(f"a{marker}b"):
+            raise Refusal(
+                f"No tokenizer.json gives the ids of training for the marker {marker}. To export the tokenizer without "
+                "markers, add 'special_markers=[]'."
+            )
     probes = [_PROBE, *(f"a{text}b" for text in (*tokenizer.marker_ids, *tokenizer.specials()))]
-    for probe, theirs, ours in zip(probes, exported.encode(probes), tokenizer.encode(probes), strict=True):
-        if theirs.tolist() != ours.tolist():
-            console.warn(f"The exported tokenizer gives other ids than training did for some text, such as {probe!r}.")
-            return
+    if probe := next(filter(differs, probes), None):
+        console.warn(f"The exported tokenizer gives other ids than training did for some text, such as {probe!r}.")

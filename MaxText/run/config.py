@@ -14,7 +14,8 @@ from MaxText.pyconfig import Config, Request, Trait, keys_with
 from MaxText.pyconfig.config import SECTIONS
 from MaxText.pyconfig.files import CONFIGS, defaults, read_keys
 from MaxText.pyconfig.phases import ROPE_KEYS, VARYING_KEYS
-from MaxText.run import adapters, origin
+from MaxText.run import adapters, architecture, origin
+from MaxText.run.architecture import ARCHITECTURE
 from MaxText.run.folder import RunFolder, as_resumed
 from MaxText.run.inputs.chat_template import DEFAULT_TOKENS
 from MaxText.run.inputs.length import with_length_for_tuning
@@ -31,7 +32,6 @@ _NO_DEMO = keys_with(Trait.NAMES_DATA) | {
 }
 _UNIT_KEYS = ("hf_weight_units", "padding_idx")
 _ADAPTER_KEYS = ("lora_rank", "lora_alpha", "lora_module_path")
-ARCHITECTURE = ("model", "positions", "experts")
 
 
 def config_for_training(request: Request, resumes: bool = True) -> Config:
@@ -55,7 +55,9 @@ def config_for_training(request: Request, resumes: bool = True) -> Config:
         first_start = _keys_from_first_start(source.path, config, stored)
         implied = _keys_for_tuning(source, config, first_start) | _keys_of_adapter(source, config, stored)
         if not stored:
-            implied |= _keys_of_transformers(source, config)
+            implied |= _keys_of_transformers(source, config) | architecture.keeping_rotation(source, implied, config)
+        elif "rope_type" in config.given:
+            implied |= {key: stored[key] for key in architecture.KEYS_ACROSS_ROPE_TYPES if key in stored}
     if "add_bos" not in implied:
         implied |= {"add_bos": stored["add_bos"]} if stored else _bos_of_named_tokenizer(config)
     implied |= adapters.implied_layout(config) | implied_by_data(config)
@@ -63,7 +65,10 @@ def config_for_training(request: Request, resumes: bool = True) -> Config:
         implied |= _keys_of_optimizer_state(config)
     config = with_vocabulary(pyconfig.load(request, implied))
     if source.path and not stored:
+        architecture.check_preset_fits(source, implied, config)
         config = _with_steady_routing(config)
+    if not stored:
+        architecture.check_new_run(config)
     size = size_with_template(config)
     if size != config.model.vocab_size:
         config = config.replace(vocab_size=size)
@@ -78,6 +83,8 @@ def config_for_trained(request: Request, also_implied: Mapping[str, Any] | None 
     implied = _keys_of_weights(source, config) | dict(also_implied or {})
     if "add_bos" not in implied:
         implied |= _bos_of_named_tokenizer(config)
+    if not config.phases.phases:
+        implied |= architecture.keeping_rotation(source, implied, config)
     of_phase = {}
     if saved := source.keys:
         implied |= of_sections(saved, "precision") | {"max_target_length": saved["max_target_length"]}
@@ -87,6 +94,7 @@ def config_for_trained(request: Request, also_implied: Mapping[str, Any] | None 
         varying = (VARYING_KEYS & saved.keys() & first.keys()) - chosen_now
         of_phase = {key: saved[key] for key in varying if saved[key] != first[key]}
     config = pyconfig.load(request, implied)
+    architecture.check_preset_fits(source, implied, config)
     if saved.get("use_sft") and 0 < saved["vocab_size"] - config.model.vocab_size <= len(DEFAULT_TOKENS):
         of_phase["vocab_size"] = saved["vocab_size"]  # The keys of its training do not count the template's tokens.
     return with_vocabulary(config.replace(**of_phase, load_parameters_path=source.path, load_full_state_path=""))
@@ -119,13 +127,13 @@ def trained_source(config: Config) -> ModelSource:
 
 def config_for_teacher(config: Config, path: str) -> Config:
     """Returns the run's keys with the architecture of other weights, which then share its mesh and precision."""
-    architecture = {key: defaults()[key] for key in config.flat(*ARCHITECTURE)}
+    usual = {key: defaults()[key] for key in config.flat(*ARCHITECTURE)}
     found = _keys_of_weights(ModelSource.at(path, config.data.hf_access_token), config, with_text=False)
     if not found:
         raise Refusal(f"The teacher {path} is neither a run, a run's checkpoint nor a Hugging Face model. Check it.")
-    shape = {key: value for key, value in found.items() if key in architecture or key in config.plugin_keys}
+    shape = {key: value for key, value in found.items() if key in usual or key in config.plugin_keys}
     without_mtp = {key: value for key, value in shape.items() if not key.startswith("mtp_")}
-    return config.replace(**architecture | without_mtp)
+    return config.replace(**usual | without_mtp)
 
 
 def with_vocabulary(config: Config) -> Config:

@@ -1,6 +1,7 @@
 """What weights bring besides their keys: the context length, and the configs of the model that they came from."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from MaxText import console, storage, tokenizer
@@ -90,7 +91,7 @@ def keep_with_training(
     """Writes a run's origin, as training changes it. Once there is a checkpoint, its first weights are not needed."""
     has_checkpoint = trees.has_steps(folder.checkpoints)
     origin = _of_run(folder, config) if has_checkpoint and folder.config.exists() else of_weights(config, encoder)
-    ends = [encoder.eos_id] if encoder and config.tokenizer.add_eos else []
+    ends: Sequence[int | None] = [encoder.eos_id] if encoder and config.tokenizer.add_eos else []
     if chat:
         ends = answer_end_ids(chat)
     trained = _trained(origin, config.batch.max_target_length, None)

@@ -10,7 +10,7 @@ from etils import epath
 from MaxText import console, storage
 from MaxText.errors import Refusal
 from MaxText.pyconfig.sections.data import TokenizerKeys
-from MaxText.tokenizer import hf_classes, hugging_face, locate, sentence_piece, superset
+from MaxText.tokenizer import hf_classes, hugging_face, locate, sentence_piece, superset, tik_token
 from MaxText.tokenizer.hugging_face import HuggingFaceTokenizer
 from MaxText.tokenizer.protocol import Tokenizer
 from MaxText.tokenizer.superset import SupersetTokenizer
@@ -136,6 +136,11 @@ def _open(location: str, kind: str, token: str, alone: bool) -> Tokenizer:
     found = locate.find(location, kind, token)
     folder = None if alone else locate.with_side_files(found, token)
     if folder is None:
+        if found.kind == "tiktoken" and not alone and (name := tik_token.openai_name(found.files)):
+            raise Refusal(
+                f"{location} has the ranks of {name}, but neither its rule for splitting text nor its special tokens. "
+                f"Set tokenizer_path={name}."
+            )
         return _build(found.kind, found.files, location)
     with _refusing_bad_files(location):
         whole = folder.tokenizer()

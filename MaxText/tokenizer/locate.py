@@ -30,7 +30,7 @@ def find(location: str, kind: str, token: str = "") -> Found:
     if path is not None and path.exists() and not path.is_dir():
         folder = str(path.parent)
         name = path.name
-        content = path.read_bytes()
+        content = storage.read(path)
     elif kind in ("auto", "tiktoken") and location.endswith("_base") and (named := tik_token.named_files(location)):
         return Found("tiktoken", named)
     else:
@@ -82,7 +82,7 @@ def read_one(location: str, name: str, token: str = "") -> bytes | None:
         copy = hub.download(repository, name, token)
         return copy.read_bytes() if copy else None
     path = epath.Path(location).expanduser() / name
-    return path.read_bytes() if path.exists() else None
+    return storage.read(path) if path.exists() else None
 
 
 def _main_file(location: str, kind: str, token: str) -> tuple[str, bytes]:

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from MaxText import console
 from MaxText.errors import Refusal
 from MaxText.tokenizer.protocol import Piece, decode_known
 
@@ -79,9 +78,12 @@ def named_files(name: str) -> dict[str, bytes] | None:
     return {FILE: ranks, _SETTINGS: json.dumps(settings).encode()}
 
 
+def openai_name(files: Mapping[str, bytes]) -> str | None:
+    """Returns which of OpenAI's encodings a bare file of ranks is, by its size. Llama 3's rules do not fit those."""
+    return None if _SETTINGS in files else _OPENAI_SIZES.get(len(files[FILE].split()) // 2)
+
+
 def _llama3_settings(size: int) -> bytes:
-    if name := _OPENAI_SIZES.get(size):
-        console.warn(f"This tiktoken file is read with Llama 3's rules. If it is {name}, set tokenizer_path={name}.")
     reserved = (f"reserved_special_token_{n}" for n in range(256))
     specials = {f"<|{_LLAMA3_NAMED.get(n) or next(reserved)}|>": size + n for n in range(256)}
     return json.dumps({"pattern": LLAMA3_PATTERN, "specials": specials}).encode()

@@ -1,4 +1,4 @@
-# The rotary base is that of the first release.
+# The rotary base is that of Qwen3-30B-A3B and Qwen3-235B-A22B. Their later -2507 versions have other bases.
 decoder_block: qwen3_moe
 base_num_decoder_layers: 48
 base_emb_dim: 2048

@@ -128,8 +128,8 @@ def check_serve(stored, source, folder, capsys, monkeypatch):
 def check_export(stored, source, folder, capsys, monkeypatch):
     target = folders.export(source, folder / "out")
     assert stored.loss_of(target, folder) == pytest.approx(stored.expected.loss, rel=2e-5)
-    for name in ("chat_template.jinja", "config.json"):
-        assert (target / name).read_text() == (stored.hugging_face / name).read_text()
+    assert folders.read(target / "config.json") == folders.read(stored.hugging_face / "config.json")
+    assert (target / "chat_template.jinja").read_text() == (stored.hugging_face / "chat_template.jinja").read_text()
 
 
 def check_average(stored, source, folder, capsys, monkeypatch):

@@ -102,3 +102,9 @@ def test_a_marker_for_eos_is_kept_and_its_price_is_told(tmp_path, capsys):
     assert "other ids than training did for some text, such as 'a<s>b'" in capsys.readouterr().err
     again = tokenizer.load(kit.config(tokenizer_path=str(target)).tokenizer)
     assert again.encode(["a<|end|>"])[0].tolist() == [97, 257]
+
+
+def test_a_marker_that_no_tokenizer_json_can_have_is_refused(tmp_path, capsys):
+    keys = {"load_parameters_path": folders.write(tmp_path / "in"), "export_path": tmp_path / "out"}
+    folders.run("export", 2, special_markers=["<br>=w7"], **keys)
+    assert "for the marker <br>" in capsys.readouterr().err

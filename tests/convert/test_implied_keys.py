@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from MaxText import pyconfig
+from MaxText.errors import Refusal
 from MaxText.run.config import config_for_training
 from tests import kit
 from tests.convert import folders
@@ -118,3 +119,44 @@ def test_the_config_file_that_trained_a_run_opens_the_run_and_not_its_first_weig
 def test_the_qwen3_moe_presets_have_the_rotary_base_of_the_models_of_their_names(name):
     """The later models whose names end in 2507 have other bases."""
     assert pyconfig.load(pyconfig.Request(overrides={"model_name": name})).positions.rope_max_timescale == 10**6
+
+
+def test_a_preset_does_not_overrule_the_rotary_base_that_comes_with_weights(tmp_path):
+    fields = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
+    fields |= {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "vocab_size": 128256}
+    same = folders.write(tmp_path / "same", **fields, rope_theta=5e5)
+    assert keys_for(model_name="llama3-8b", load_parameters_path=str(same))["rope_max_timescale"] == 5e5
+    longer = folders.write(tmp_path / "longer", **fields, rope_theta=8e6)
+    with pytest.raises(Refusal, match="the preset or config has these rotary positions"):
+        keys_for(model_name="llama3-8b", load_parameters_path=str(longer))
+
+
+@pytest.mark.parametrize("as_run", [False, True])
+def test_yarn_keeps_the_base_and_the_pairs_of_the_weights(as_run, tmp_path):
+    source = folders.write(tmp_path / "in", rope_theta=300.0)
+    if as_run:
+        named = {"base_output_directory": tmp_path, "run_name": "run"}
+        folders.run("generate_param_only_checkpoint", load_parameters_path=source, **named)
+        source = tmp_path / "run"
+        with pytest.raises(Refusal, match="pairs other channels"):
+            keys_for(load_parameters_path=str(source), rope_type="llama3.1")
+    unscaled = {"rope_type": "yarn", "rope_factor": 1}
+    kit.assert_close(
+        folders.load(source, **unscaled).logits(folders.TOKENS), folders.load(source).logits(folders.TOKENS)
+    )
+    assert keys_for(load_parameters_path=str(source), **unscaled)["rope_theta"] == 300
+
+
+@pytest.mark.parametrize(
+    ("keys", "fix"),
+    [
+        ({"rope_theta": 5e5}, {"rope_max_timescale": 5e5}),
+        ({"rope_type": "yarn", "rope_max_timescale": 5e5}, {"rope_theta": 5e5}),
+        ({"rope_factor": 4}, {"rope_type": "yarn"}),
+        (BIASED | {"weight_dtype": "bfloat16"}, {BIAS_RATE: 0}),
+    ],
+)
+def test_keys_that_would_give_another_model_than_they_ask_for_are_refused(keys, fix):
+    with pytest.raises(Refusal, match="has no effect|would round"):
+        keys_for(**keys)
+    assert keys_for(**keys | fix).items() >= fix.items()

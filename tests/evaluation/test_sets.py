@@ -197,3 +197,11 @@ def test_two_hosts_evaluate_as_one_does(evaluated, tmp_path):
         kit.finish(process)
     scores = json.loads(keys["eval_output_file"].read_text())
     assert scores["eval/digits/loss"] == pytest.approx(logged(run, 5)["eval/ema/digits/loss"], rel=1e-5)
+
+
+@pytest.mark.slow
+def test_loaded_weights_are_evaluated_before_the_first_step(evaluated, tmp_path):
+    keys = {"eval_interval": 2, "eval_sets": evaluated.own_keys["eval_sets"], "steps": 2}
+    run = mishaps.Run(tmp_path, evaluated.corpus).train(load_parameters_path=evaluated.path, **keys)
+    (before, loss), (after, _) = run.metric("eval/woven/loss")
+    assert (before, after) == (-1, 1) and loss == pytest.approx(evaluated.metric("eval/woven/loss")[-1][1], rel=1e-6)

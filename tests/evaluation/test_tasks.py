@@ -146,7 +146,7 @@ def test_tasks_under_a_chat_template_score_as_in_the_harness(evaluated, tmp_path
         ("doc_to_text: q", "doc_to_text: '{{question}}'", "'question' is undefined"),
         (
             "output_type: multiple_choice",
-            "output_type: generate_until\ngeneration_kwargs: {num_beams: 4}",
+            "output_type: generate_until\ngeneration_kwargs: {num_beams: 4, max_gen_toks: 2}",
             "num_beams=4",
         ),
         ("data.jsonl", "absent.jsonl", "eval_tasks cannot be loaded"),

@@ -1,3 +1,4 @@
+import base64
 import collections
 import json
 import sysconfig
@@ -173,3 +174,10 @@ def test_a_source_uses_its_own_member_with_the_stated_probability(tmp_path, chan
 def test_bad_tokenizer_keys_are_refused(tmp_path, keys, message):
     with pytest.raises(Refusal, match=message):
         load(tmp_path, **keys)
+
+
+def test_a_bare_file_of_openais_ranks_is_not_read_by_llama_3s_rules(tmp_path):
+    ranks = b"".join(b"%s %d\n" % (base64.b64encode(str(rank).encode()), rank) for rank in range(50256))
+    (tmp_path / "gpt2.tiktoken").write_bytes(ranks)
+    with pytest.raises(Refusal, match="Set tokenizer_path=r50k_base"):
+        load(tmp_path, tokenizer_path=str(tmp_path / "gpt2.tiktoken"))

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import xxhash
 
-from MaxText import console, tokenizer
+from MaxText import console, storage, tokenizer
 from MaxText.checkpoint import trees
 from MaxText.data.corpus.cache import describe_corpus
 from MaxText.data.corpus.corpus import Corpus, Position
@@ -119,7 +119,7 @@ def _template_of_adapter(config: Config) -> str:
     if config.run.run_name and config.tokenizer.tokenizer_path == str(RunFolder.named(config.run).tokenizer):
         return ""
     file = adapter.file(hf_folder.TEMPLATE)
-    files = {hf_folder.TEMPLATE: file.read_bytes()} if file else {}
+    files = {hf_folder.TEMPLATE: storage.read(file)} if file else {}
     return sources_in(files, adapter.json(hugging_face.SETTINGS[0]) or {}).get(DEFAULT, "")
 
 
@@ -185,7 +185,7 @@ def _began_without_side_files(config: Config, kept: Tokenizer) -> bool:
     if tokenizer.digest(alone) != tokenizer.digest(kept):
         return False
     console.warn_once(
-        "This run began without what its tokenizer's side files add, such as added tokens, and keeps those ids. "
+        "This run began with its tokenizer's file alone, without such settings as added tokens, and keeps those ids. "
         "'allow_resume_changes=[tokenizer_path]' reads them, and starts the data afresh."
     )
     return True

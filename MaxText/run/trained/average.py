@@ -14,7 +14,8 @@ from MaxText.errors import Refusal
 from MaxText.model.transformer import Transformer
 from MaxText.parallel import runtime
 from MaxText.pyconfig import Config, Request, Trait, keys_with
-from MaxText.run.config import ARCHITECTURE, config_for_trained
+from MaxText.run.architecture import ARCHITECTURE
+from MaxText.run.config import config_for_trained
 from MaxText.run.execution import build_model
 from MaxText.run.folder import RunFolder
 from MaxText.run.source import ModelSource

@@ -40,7 +40,7 @@ def export(config: Config) -> epath.Path:
     encoder = tokenizer_if_any(config)
     source = origin.of_weights(config, encoder)
     fields = hf_carry.write(config.flat(), model.spec, source.config, _context_length(config, source))
-    files = hf_tokenizer.files(encoder, config.tokenizer.add_bos) if encoder else {}
+    files = hf_tokenizer.files(encoder, config.tokenizer.add_bos, is_export=True) if encoder else {}
     if source.generation_config is not None:
         files[hf_files.GENERATION_CONFIG] = json.dumps(source.generation_config, indent=2).encode()
     if config.lora.export_adapter:
