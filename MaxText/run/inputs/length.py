@@ -17,7 +17,7 @@ _MULTIPLE = 512  # It suits the blocks of every attention kernel.
 def with_length_for_tuning(config: Config, needs_data: bool = True) -> Config:
     """Returns the config with a length that suits its data, for a new run in which the user has set none.
 
-    Without `needs_data`, as in planning for a cluster, data that cannot be read here leaves the usual length.
+    Data that cannot be read leaves the usual length. A command that `needs_data` then refuses it, as it opens it.
     """
     are_pairs = config.preference.use_dpo
     if not (config.chat.use_sft or are_pairs) or "max_target_length" in config.given:
@@ -27,9 +27,8 @@ def with_length_for_tuning(config: Config, needs_data: bool = True) -> Config:
     try:
         longest = _longest(config)
     except Refusal:
-        if needs_data:
-            raise
-        console.say(f"note: the data cannot be read here, so this is for {usual} tokens. Set max_target_length.")
+        if not needs_data:
+            console.say(f"note: the data cannot be read here, so this is for {usual} tokens. Set max_target_length.")
         longest = 0
 
     needed = max(-(-longest // _MULTIPLE) * _MULTIPLE, usual)
