@@ -140,7 +140,7 @@ megablox: true  # Use the megablox grouped matmul on TPU.
 sparse_matmul: true  # Multiply the tokens in runs by expert. false: in buffers of the capacity, or without one by every expert.
 capacity_factor: -1.0  # When positive, an expert takes this multiple of its even share of a row and drops the rest.
 use_random_routing: false  # For benchmarks: send each token to random experts, which loads them evenly.
-load_balance_loss_weight: 0.01  # Weight of the loss that spreads tokens over experts.
+load_balance_loss_weight: 0.01  # Weight of the loss that spreads tokens over experts. Weights from Hugging Face imply what their config asks for.
 base_moe_mlp_dim: 7168  # Hidden width of one expert in deepseek, glm4_moe, qwen3_moe, qwen3_next, gpt_oss and llama4. Other blocks use base_mlp_dim.
 first_num_dense_layers: 0  # Leading layers that stay dense.
 interleave_moe_layer_step: 1  # Every this many layers end with one that has experts; the others stay dense.
@@ -154,7 +154,7 @@ router_logit_bias: auto  # A bias on the router's logits, learned by gradient.
 routed_scaling_factor: 1.0  # Multiplies the routed experts' weights.
 routed_score_func: ""  # softmax or sigmoid over all experts. Empty: softmax over the chosen ones; in llama4 and glm4_moe, sigmoid.
 routed_bias: false  # Steer the choice of experts with a bias that is adjusted without gradient. In gpt_oss it means router_logit_bias, as in MaxText.
-routed_bias_update_rate: 0.001  # Step by which that bias rises for an underused expert and falls for an overused one.
+routed_bias_update_rate: 0.001  # Step by which that bias rises for an underused expert and falls for an overused one. SFT, DPO, LoRA and weights from Hugging Face imply 0.
 norm_topk_prob: auto  # Make the chosen experts' weights sum to 1. auto: unless routed_score_func is softmax or the block is llama4.
 n_routing_groups: -1  # When over 1, experts form this many groups, and a token chooses within its best ones.
 topk_routing_group: -1  # How many groups those are.
@@ -251,7 +251,7 @@ mu_dtype: ""  # Type of the first moment. Empty: weight_dtype.
 grad_dtype: float32  # Or bfloat16: float32 gradients are cast to it before clipping, which saves memory. Micro batches add in float32.
 trainable_parameters_mask: []  # Regular expressions; if any is given, only weights whose path matches one train. The rest have no optimizer state.
 frozen_weight_dtype: ""  # Type in which frozen matrices and embeddings are kept. Empty: weight_dtype.
-hf_weight_units: false  # Clip and update weights in the units of transformers. SFT and LoRA of its models imply it.
+hf_weight_units: false  # Clip and update weights in the units of transformers. Weights from Hugging Face imply it.
 padding_idx: -1  # A token whose embedding gets no gradient as an input, as in PyTorch. Implied with hf_weight_units. -1: none.
 z_loss_multiplier: 0.0  # Weight of the squared log-partition in the loss.
 ema_decay: 0.0  # When positive, also keep and evaluate an average of the weights, which decays by this in each step.
