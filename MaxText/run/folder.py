@@ -9,8 +9,8 @@ from etils import epath
 
 from MaxText import console, storage
 from MaxText.checkpoint import integrity, migrate, trees
-from MaxText.checkpoint.store import metadata_of
-from MaxText.errors import Refusal
+from MaxText.checkpoint.store import check_path, metadata_of
+from MaxText.errors import Refusal, with_true_exit_code
 from MaxText.pyconfig import Config, Request, Trait, keys_with, load
 from MaxText.pyconfig.config import is_key
 from MaxText.pyconfig.files import parse_yaml
@@ -112,9 +112,12 @@ def as_resumed(request: Request) -> Request:
     if not config.run.run_name:
         return request
     run = RunFolder.named(config.run)
-    if not trees.has_steps(run.checkpoints) or not run.metadata_at(str(run.path)).get("keys"):
-        return request
-    stored = run.saved_keys()
+    if config.checkpoint.enable_checkpointing:
+        check_path(run.checkpoints)
+    with with_true_exit_code():
+        if not trees.has_steps(run.checkpoints) or not run.metadata_at(str(run.path)).get("keys"):
+            return request
+        stored = run.saved_keys()
     return dataclasses.replace(request, kept=migrate.kept_on_resume(stored) | _left_out(config, stored))
 
 

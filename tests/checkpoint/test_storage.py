@@ -25,7 +25,7 @@ def test_any_name_can_be_read_back(run, unbroken, name):
 
 
 def test_a_pattern_in_a_buckets_path_is_refused_at_the_start(run, capsys):
-    with mock.patch.object(storage, "locate", epath.Path):
+    with mock.patch.object(storage, "locate", epath.Path), mock.patch.object(storage, "_bucket", pytest.fail):
         run.train(2, base_output_directory="gs://looms", run_name="lr[1]")
     assert "take for a pattern" in capsys.readouterr().err
 

@@ -61,6 +61,7 @@ def test_a_branch_that_would_repeat_its_data_is_refused(folder):
         kit.api.train("dense/config.yml", base_output_directory=folder, jax_cache_dir=kit.JAX_CACHE, **keys)
 
 
+@pytest.mark.slow
 def test_a_released_run_that_is_finished_gives_its_last_loss(folder):
     keys = {"steps": 4, "base_output_directory": folder, "jax_cache_dir": kit.JAX_CACHE}
     with kit.on_devices(1):
