@@ -4,9 +4,11 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from MaxText.kernels import race
 from MaxText.kernels.attention import dot_product
 from MaxText.kernels.attention.options import AttentionOptions
 from MaxText.kernels.matmul import Matmul
+from MaxText.run.planning import kernel_choice
 from tests import kit
 from tests.kernels.test_attention import kernel, operands, output_and_gradients
 
@@ -34,9 +36,11 @@ def test_cudnn_equals_the_reference(length, channels, packed, window):
     kit.assert_close(ours(*rounded), exact(*widened), 0.03)
 
 
-@pytest.mark.parametrize("keys", [{"attention": "tokamax"}, {"grouped_matmul": "tokamax"}, {}], ids=str)
+@pytest.mark.parametrize(
+    "keys", [{"attention": "tokamax"}, {"grouped_matmul": "tokamax"}, {"grouped_matmul": "pallas"}, {}], ids=str
+)
 def test_a_step_with_experts_is_near_the_float32_one(keys, capsys):
-    if keys:
+    if "tokamax" in keys.values():
         pytest.importorskip("tokamax")
     # Every token takes both experts, since rounding could tip a choice.
     model = SHAPE | {"head_dim": 64, "decoder_block": "mistral", "num_experts": 2, "num_experts_per_tok": 2}
@@ -44,6 +48,16 @@ def test_a_step_with_experts_is_near_the_float32_one(keys, capsys):
     ours = kit.loss_and_gradients(kit.job(dtype="bfloat16", **model | keys))
     kit.assert_close(ours, kit.loss_and_gradients(exact), 0.06)
     assert "runs instead" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("keys", [{}, {"quantization": "fp8_full"}], ids=str)
+def test_every_candidate_of_a_race_is_right(keys):
+    model = SHAPE | {"decoder_block": "gpt_oss", "num_experts": 4, "num_experts_per_tok": 2, "sliding_window_size": 128}
+    job = kit.job(dtype="bfloat16", **model | keys | {"head_dim": 64, "max_target_length": 2048})
+    contests = kernel_choice._contests(job, kernel_choice.open_keys(job))
+    faults = {(own.key, name): race.attempt(own, name).fault for own in contests for name in own.names}
+    assert {key for key, _ in faults} == {"attention", "grouped_matmul"}
+    assert not any(faults.values()), faults
 
 
 def test_what_cudnn_cannot_do_falls_back_loudly(capsys):

@@ -25,7 +25,7 @@ CPU_CANDIDATES = {
 
 
 @contextlib.contextmanager
-def interpreted_hopper():
+def interpreted_hopper(detect_races=True):
     """Runs Mosaic GPU kernels in JAX's interpreter, where unwritten memory is NaN and a data race is an error."""
     from jax._src.pallas.mosaic_gpu.interpret import params
     from jax.experimental.pallas import mosaic_gpu
@@ -35,11 +35,12 @@ def interpreted_hopper():
     with (
         jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=h100)),
         # tokamax's inline code only orders its warpgroups, for speed.
-        params.force_gpu_interpret_mode(params.InterpretGPUParams(detect_races=True, inline_mgpu="ignore")),
+        params.force_gpu_interpret_mode(params.InterpretGPUParams(detect_races=detect_races, inline_mgpu="ignore")),
         mock.patch.multiple(
             gpu_utils, _compute_capability=lambda _=None: 9.0, has_mosaic_gpu_support=lambda _=None: True
         ),
-        mock.patch.object(mosaic_gpu, "max", lambda x, axis, **_: x.max(axis)),
+        mock.patch("tokamax._src.mosaic_gpu.backend", **{"get_default_device.return_value.core_count": 2}),
+        mock.patch.multiple(mosaic_gpu, max=lambda x, axis, **_: x.max(axis), sum=lambda x, axis, **_: x.sum(axis)),
     ):
         yield
 
