@@ -26,7 +26,6 @@ exhaustive = pytest.mark.exhaustive
 
 def interpreted_error(trial, name):
     operands = jax.jit(trial.make_operands)()
-    # The interpreter reports races in tokamax's backward kernels, which refill shared memory after a plain read.
     with stand_ins.interpreted_hopper(detect_races=name == "pallas"):
         ours = jax.block_until_ready(jax.jit(lambda operands: trial.candidate(name, operands))(operands))
     return float(largest_error(jax.device_get(ours), jax.jit(trial.reference)(operands)))

@@ -25,21 +25,26 @@ CPU_CANDIDATES = {
 
 
 @contextlib.contextmanager
-def interpreted_hopper(detect_races=True):
-    """Runs Mosaic GPU kernels in JAX's interpreter, where unwritten memory is NaN and a data race is an error."""
+def interpreted_hopper(detect_races):
+    """Runs Mosaic GPU kernels in JAX's interpreter, where unwritten memory is NaN.
+
+    The interpreter leaves out tokamax's inline barriers and fences, and so would take their absence for races. Its
+    forward pass gets a block for each tile and a buffer for each of up to 512 keys, so that it needs none of them.
+    """
     from jax._src.pallas.mosaic_gpu.interpret import params
     from jax.experimental.pallas import mosaic_gpu
     from tokamax._src import gpu_utils
+    from tokamax._src.ops.attention import pallas_mosaic_gpu_kernel_sm90 as forward
 
-    h100 = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", 2, "gpu")
+    h100 = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", 16, "gpu")
+    without_reuse = forward.Config(block_q=64, block_kv=128, num_stages=4, persistent=True)
     with (
         jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=h100)),
-        # tokamax's inline code only orders its warpgroups, for speed.
         params.force_gpu_interpret_mode(params.InterpretGPUParams(detect_races=detect_races, inline_mgpu="ignore")),
-        mock.patch.multiple(
-            gpu_utils, _compute_capability=lambda _=None: 9.0, has_mosaic_gpu_support=lambda _=None: True
-        ),
-        mock.patch("tokamax._src.mosaic_gpu.backend", **{"get_default_device.return_value.core_count": 2}),
+        mock.patch.object(gpu_utils, "_compute_capability", return_value=9.0),
+        mock.patch.object(gpu_utils, "has_mosaic_gpu_support", return_value=True),
+        mock.patch.object(forward, "get_heuristics_config", return_value=without_reuse),
+        mock.patch("tokamax._src.mosaic_gpu.backend", **{"get_default_device.return_value.core_count": 16}),
         mock.patch.multiple(mosaic_gpu, max=lambda x, axis, **_: x.max(axis), sum=lambda x, axis, **_: x.sum(axis)),
     ):
         yield

@@ -45,7 +45,7 @@ def choose(job: Job, keys: list[str], marks: epath.Path | None = None) -> dict[s
     """Returns a kernel for each of the keys that the model needs. `marks` is as in `race.winner`."""
     if hardware.is_described(job.model.execution.layout.device):
         if chosen := likely(job, keys):
-            console.say_once("auto: without the device, these are the kernels that are likely to win the race on it.")
+            console.say("auto: without the device, these are the kernels that are likely to win the race on it.")
         return chosen
     chosen = {}
     for contest in _contests(job, keys):

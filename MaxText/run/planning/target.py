@@ -8,6 +8,7 @@ from MaxText.parallel.topology import Topology
 from MaxText.pyconfig import Config, Request, load
 from MaxText.run.adapters import implied_layout
 from MaxText.run.config import config_for_training
+from MaxText.run.inputs.length import with_length_for_tuning
 from MaxText.run.job import Job, build_job
 from MaxText.run.phases import build_jobs
 
@@ -26,7 +27,9 @@ def config_for_planning(request: Request) -> Config:
     """As for training, but no data is needed, so there is no demo."""
     config = load(request)
     shaped_elsewhere = config.checkpoint.load_parameters_path or config.model.vocab_size == -1
-    return config_for_training(request, resumes=False) if shaped_elsewhere else load(request, implied_layout(config))
+    if shaped_elsewhere:
+        return config_for_training(request, resumes=False)
+    return with_length_for_tuning(load(request, implied_layout(config)), needs_data=False)
 
 
 def find_target(config: Config) -> Target:
