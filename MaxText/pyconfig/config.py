@@ -30,7 +30,7 @@ from MaxText.pyconfig.sections.telemetry import TelemetryKeys
 from MaxText.pyconfig.traits import Trait
 
 _LINE_WIDTH = 120
-_LONGEST_VALUE = 60  # Of a path, the end says the most.
+_SHOWN_AT_EACH_END = 32  # Of a long value.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,7 +115,9 @@ class Config:
         words = []
         for key in filter(self.chosen.__contains__, changed):
             text = " ".join(str(changed[key]).split())
-            words.append(f"{key}={text}" if len(text) <= _LONGEST_VALUE else f"{key}=...{text[-_LONGEST_VALUE:]}")
+            if len(text) > 2 * _SHOWN_AT_EACH_END + len("..."):
+                text = f"{text[:_SHOWN_AT_EACH_END]}...{text[-_SHOWN_AT_EACH_END:]}"
+            words.append(f"{key}={text}")
         if others := len(changed.keys() - self.chosen):
             words.append(f"({others} more are set by packaged configs or the weights)")
         lines = ["keys:"]

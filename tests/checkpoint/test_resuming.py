@@ -68,6 +68,7 @@ def test_with_more_steps_the_rate_eases_onto_the_new_schedule_and_resumes_on_it(
     assert kit.metric(tmp_path / "branch") == run.metric()[6:]
 
 
+@pytest.mark.slow
 def test_steps_that_would_have_no_learning_rate_are_refused(tmp_path, unbroken, capsys):
     run = unbroken.copy(tmp_path).train(2, steps=9, learning_rate_schedule_steps=6)
     branch = {"run_name": "branch", "load_full_state_path": str(run.path)}
@@ -78,7 +79,8 @@ def test_steps_that_would_have_no_learning_rate_are_refused(tmp_path, unbroken, 
     assert run.metric() == unbroken.metric()
 
 
-@pytest.mark.parametrize("key", ["load_full_state_path", pytest.param("load_parameters_path", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("key", ["load_full_state_path", "load_parameters_path"])
+@pytest.mark.slow
 def test_weights_that_a_resume_would_not_load_are_refused(tmp_path, unbroken, capsys, key):
     run = unbroken.copy(tmp_path, without=[5]).train(2, **{key: str(unbroken.checkpoint(2))})
     assert f"{key}={unbroken.checkpoint(2)} would not be loaded" in capsys.readouterr().err

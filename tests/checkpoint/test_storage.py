@@ -231,7 +231,7 @@ def full_disk(number=errno.ENOSPC):
         yield
 
 
-@pytest.mark.parametrize("number", [errno.ENOSPC, errno.EDQUOT])
+@pytest.mark.parametrize("number", [errno.ENOSPC, pytest.param(errno.EDQUOT, marks=pytest.mark.slow)])
 def test_a_restart_on_a_full_disk_exits_1_so_that_the_scheduler_tries_again(tmp_path, unbroken, capsys, number):
     run = unbroken.copy(tmp_path, without=[4, 5])
     with full_disk(number):

@@ -55,6 +55,7 @@ def test_a_run_leaves_its_outputs_and_knows_when_it_is_finished(tmp_path, corpus
     assert len(kit.load(tmp_path / "moved").generate(["warp", "weft loom"], max_new_tokens=4)) == 2
 
 
+@pytest.mark.slow
 def test_the_step_line_has_the_mfu_where_the_peak_is_known(tmp_path, capsys):
     with mock.patch("MaxText.run.job.peak_tflops", return_value=1e-3):
         result = kit.train(tmp_path)
@@ -64,6 +65,7 @@ def test_the_step_line_has_the_mfu_where_the_peak_is_known(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(("path", "start"), [(os.path.dirname(sys.executable), "maxloom decode"), ("", "-m MaxText")])
+@pytest.mark.slow
 def test_the_last_line_samples_by_the_installed_command(tmp_path, corpus, capsys, monkeypatch, path, start):
     monkeypatch.setenv("PATH", path)
     mishaps.Run(tmp_path, corpus).train()

@@ -171,6 +171,7 @@ def test_losses_per_token_of_other_tokenizers_are_never_set_side_by_side(tmp_pat
 
 
 @pytest.mark.parametrize("name", ["events.jsonl", "metrics.jsonl", "config.yml"])
+@pytest.mark.slow
 def test_a_changed_letter_in_a_key_stops_neither_a_report_nor_a_resume(tmp_path, unbroken, capsys, name):
     run = unbroken.copy(tmp_path, without=[5])
     text = (run.path / name).read_text()

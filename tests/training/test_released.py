@@ -55,6 +55,7 @@ def test_a_released_run_resumes_onto_its_curves(folder, capsys, name):
     assert "afresh" not in output and "anew" not in output and not errors
 
 
+@pytest.mark.slow
 def test_a_branch_that_would_repeat_its_data_is_refused(folder):
     keys = {"run_name": "branch", "load_full_state_path": "dense", "max_target_length": 8}
     with kit.on_devices(1), pytest.raises(kit.api.Refusal, match="(?s)since max_target_length changed.*restart_data"):
