@@ -79,6 +79,8 @@ def evaluate(config: Config) -> Results:
     # A run's accumulation and global batch play no part, and may not fit these devices.
     one_pass = config.batch.model_copy(update={"global_batch_size": 0, "gradient_accumulation_steps": 1})
     rows = plan_batches(one_pass, len(devices)).evaluation
+    if not config.given & _BATCH_KEYS and config.run.eval_steps <= 0:  # A model's whole context may be very long.
+        rows = min(rows, _batch_size(config, devices, rows).shape(config.batch.max_target_length)[0])
     with hosts.together():
         hosts.from_first(_check_output, config.evaluation.eval_output_file)
         training = train_corpora(config) if config.data.eval_holdout_fraction else []

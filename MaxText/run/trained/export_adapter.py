@@ -78,7 +78,9 @@ def _with_samples(named: _Base, samples: Samples, config: Config, model: Transfo
     """Returns the base, or that checkpoint of it, which has the frozen weights and computes the same with them."""
     path = named.source.path
     if not named.source.hf and not storage.locate(path).exists():
-        raise Refusal(f"The adapters' base {path} is not found from this folder. Put it back, or: {_WHOLE}")
+        raise Refusal(f"The adapters' base {path} is gone, or not found from this folder. {_WHOLE}")
+    if named.source.hf and named.source.hf.adapter_config() is not None:
+        raise Refusal(f"The adapters' base {path} holds an adapter too, which would be applied first. {_WHOLE}")
     devices = list(model.execution.layout.mesh.devices.flat)
     differences: list[str] = []
     for candidate in _candidates(named.source):
