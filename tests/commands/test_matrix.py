@@ -36,6 +36,7 @@ FORMS = ["lora_run", "lone_lora_checkpoint", "adapter", "hugging_face", "run", "
 LENGTH = 64
 QUESTION = "warp?"
 NEW_TOKENS = 6
+LESSONS = [{"messages": material.exchange(*pair)} for pair in ((QUESTION, "weft"), ("reed?", "beats"))]
 
 
 class Stored:
@@ -44,12 +45,12 @@ class Stored:
     def __init__(self, kind, folder):
         self.folder = folder
         self.texts = kit.write_corpus(folder / "corpus.jsonl", 6)
-        self.lessons = material.write(folder / "lessons.jsonl", material.LESSONS)
+        self.lessons = material.write(folder / "short.jsonl", LESSONS)
         keys = {"grain_train_files": str(folder / "corpus.jsonl"), "max_target_length": LENGTH, "vocab_size": 258}
         base = kit.train(folder, run_name="base", steps=2, **keys, **KINDS[kind]).folder
-        evaluation = {"eval_interval": 3, "grain_eval_files": self.lessons}
+        data = {"grain_train_files": self.lessons, "grain_eval_files": self.lessons, "eval_interval": 3}
         adapters = {"enable_lora": True, "lora_rank": 2, "learning_rate": 0.05, "warmup_steps": 0}
-        self.lora_run = Path(material.tune(folder, base, run_name="lora", steps=3, **adapters, **evaluation).folder)
+        self.lora_run = Path(material.tune(folder, base, run_name="lora", steps=3, **adapters, **data).folder)
         self.logged_loss = kit.metric(self.lora_run, "eval/avg_loss")[-1][1]
         self.model = kit.load(self.lora_run)
         assert np.abs(self.model.logits([[1, 2]]) - kit.load(base).logits([[1, 2]])).max() > 0.1
@@ -70,7 +71,8 @@ class Stored:
 
     @functools.cached_property
     def run(self):
-        return Path(material.tune(self.folder, self.lora_run, run_name="whole", steps=1, learning_rate=0).folder)
+        keys = {"grain_train_files": self.lessons, "steps": 1, "learning_rate": 0}
+        return Path(material.tune(self.folder, self.lora_run, run_name="whole", **keys).folder)
 
     @functools.cached_property
     def lone_checkpoint(self):
