@@ -76,7 +76,7 @@ def test_the_token_after_reasoning_is_no_stop_token_of_an_export(tmp_path, monke
     assert folders.read(folders.export(tmp_path / "run", tmp_path / "b") / "config.json")["eos_token_id"] == [RETURN]
     monkeypatch.setattr("sys.stdin", io.StringIO("w9\nw9\n"))
     folders.run("chat", load_parameters_path=tmp_path / "run")
-    assert capsys.readouterr().out.count("w7") == 2
+    assert capsys.readouterr().out.count("<|end|> <|final|> w7\n") == 2
 
 
 @pytest.mark.slow
