@@ -56,6 +56,7 @@ def maxloom(has_adapters: bool, folder: Path, dtype: str) -> float:
         jax_cache_dir="",
     )
     records = [json.loads(line) for line in Path(run.folder, "metrics.jsonl").read_text().splitlines()]
+    records = [record for record in records if "perf/step_time_seconds" in record]
     tokens = records[STEPS - 1]["data/tokens"] - records[WARM_UP_STEPS - 1]["data/tokens"]
     return tokens / sum(record["perf/step_time_seconds"] for record in records[WARM_UP_STEPS:STEPS])
 
