@@ -91,6 +91,13 @@ def test_what_the_user_sets_wins(monkeypatch):
     assert "sa_block_q" not in own_flags.keys  # Large blocks need a flag of ours.
 
 
+@pytest.mark.parametrize(("rows", "scanned"), [(1, True), (64, False)])
+def test_a_cpu_unrolls_a_deep_model_only_for_long_steps(rows, scanned, monkeypatch):
+    monkeypatch.setattr(host_memory, "total", lambda: 2**40)
+    job = kit.job(**AUTO, base_num_decoder_layers=30, max_target_length=1024, per_device_batch_size=rows)
+    assert tuning.candidates(job, {})[0].keys == {"scan_layers": scanned, "remat_policy": "none"}
+
+
 def test_a_choice_that_does_not_fit_steps_down(tmp_path, monkeypatch, capsys):
     compile_step = fit.compile_step
 

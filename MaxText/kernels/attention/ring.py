@@ -11,10 +11,12 @@ So every device does the same work in every step, and its memory does not grow w
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from MaxText.kernels.attention import fused
@@ -22,9 +24,6 @@ from MaxText.kernels.attention.fused import Attended, BackEnd, Operands
 from MaxText.kernels.attention.options import MASKED, AttentionOptions, first_visible_key, name_context
 from MaxText.kernels.attention.sequence import SequenceSplit
 from MaxText.kernels.attention.span import Span
-
-_EARLY = 0
-_LATE = 1
 
 
 def attend(
@@ -70,12 +69,33 @@ def _with_neighbour(
     return fused.attend(back_end, operands, span, options, sinks)[:, overlap:]
 
 
-class _Pair(NamedTuple):
-    """A piece of this device's queries and a piece of another's keys, each `_EARLY` or `_LATE`."""
+class _Halves(NamedTuple):
+    """A device's two pieces of an array, or of a tree of arrays."""
 
-    queries: Any
-    keys: Any
-    span: Span
+    early: Any
+    late: Any
+
+    @classmethod
+    def of(cls, x: jax.Array, axis: int = 1) -> "_Halves":
+        return cls(*jnp.split(x, 2, axis))
+
+    def either(self, early: jax.Array) -> Any:
+        return jax.tree.map(functools.partial(jnp.where, early), self.early, self.late)
+
+    def joined(self, axis: int = 1) -> jax.Array:
+        return jnp.concatenate(self, axis)
+
+    def plus(self, early: jax.Array, x: jax.Array) -> "_Halves":
+        """Adds to the early piece or to the late one."""
+        return _Halves(self.early + jnp.where(early, x, 0), self.late + jnp.where(early, 0, x))
+
+
+class _Step(NamedTuple):
+    """The two pairs of pieces that a device computes with another's keys."""
+
+    is_early: jax.Array  # Whether the second pair is of the early pieces, and not of the late ones.
+    operands: tuple[Operands, Operands]
+    spans: tuple[Span, Span]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,91 +109,113 @@ class _Ring:
 
     def forward(self, operands: Operands, first: jax.Array | None) -> Attended:
         own = self.back_end.forward(operands, self._own_span(first), self.options)
+        queries = _Halves.of(operands.query)
 
-        def step(carry: Any, distance: jax.Array) -> tuple[Any, None]:
-            total, visiting = carry
-            arriving = self.split.pass_on(visiting)  # It travels while this step computes.
-            for pair in self._pairs(distance, first):
-                part = self.back_end.forward(self._operands(operands.query, visiting, pair), pair.span, self.options)
-                merged = _merged(self._attended(total, pair.queries), _without_blind_queries(part, pair.span))
-                total = Attended(
-                    self._put(total.output, pair.queries, merged.output),
-                    self._put(total.logsumexp, pair.queries, merged.logsumexp, axis=2),
-                )
-            return (total, arriving), None
+        def visit(carry: Any, distance: jax.Array) -> tuple[Any, None]:
+            (early, late), visiting = carry
+            step = self._step(distance, queries, visiting, first)
 
-        start = Attended(own.output.astype(jnp.float32), own.logsumexp), self.split.pass_on(tuple(operands[1:]))
-        (total, _), _ = lax.scan(step, start, jnp.arange(1, self.split.devices))
-        return total
+            def attend() -> list[Attended]:
+                return [
+                    self.back_end.forward(*pair, self.options) for pair in zip(step.operands, step.spans, strict=True)
+                ]
+
+            arriving, parts = self._passing_on(visiting, attend)
+            across, along = map(_without_blind_queries, parts, step.spans)
+            early = _merged(early, _only_if(step.is_early, along))
+            late = _merged(_merged(late, across), _only_if(~step.is_early, along))
+            return (_Halves(early, late), arriving), None
+
+        totals = _halves_of(Attended(own.output.astype(jnp.float32), own.logsumexp))
+        start = totals, self.split.pass_on((operands.key, operands.value))
+        ((early, late), _), _ = lax.scan(visit, start, jnp.arange(1, self.split.devices))
+        return Attended(_Halves(early.output, late.output).joined(), _Halves(early.logsumexp, late.logsumexp).joined(2))
 
     def backward(self, operands: Operands, first: jax.Array | None, attended: Attended, grad: jax.Array) -> Operands:
-        """The gradients of keys and values follow them round the ring, and end where they began."""
+        """The gradients of keys and values follow them round the ring a step behind, and end where they began."""
         own = self.back_end.backward(operands, self._own_span(first), self.options, attended, grad)
+        queries = _Halves.of(operands.query)
+        results = _Halves(*zip(_halves_of(attended), _Halves.of(grad), strict=True))
 
-        def step(carry: Any, distance: jax.Array) -> tuple[Any, None]:
-            query_grad, visiting, visiting_grads = carry
-            arriving = self.split.pass_on(visiting)
-            key_grad, value_grad = self.split.pass_on(visiting_grads)
-            for pair in self._pairs(distance, first):
-                part = self.back_end.backward(
-                    self._operands(operands.query, visiting, pair),
-                    pair.span,
-                    self.options,
-                    self._attended(attended, pair.queries),
-                    self._get(grad, pair.queries),
-                )
-                query_grad = self._add(query_grad, pair.queries, part.query)
-                key_grad = self._add(key_grad, pair.keys, part.key)
-                value_grad = self._add(value_grad, pair.keys, part.value)
+        def visit(carry: Any, distance: jax.Array) -> tuple[Any, None]:
+            query_grad, visiting, finished_grads = carry
+            step = self._step(distance, queries, visiting, first)
+
+            def differentiate() -> list[Operands]:
+                pairs = zip(step.operands, step.spans, (results.late, results.either(step.is_early)), strict=True)
+                return [self.back_end.backward(pair, span, self.options, *result) for pair, span, result in pairs]
+
+            (arriving, (key_grad, value_grad)), (across, along) = self._passing_on(
+                (visiting, finished_grads), differentiate
+            )
+            query_grad = query_grad._replace(late=query_grad.late + across.query).plus(step.is_early, along.query)
+            key_grad = key_grad._replace(early=key_grad.early + across.key).plus(step.is_early, along.key)
+            value_grad = value_grad._replace(early=value_grad.early + across.value).plus(step.is_early, along.value)
             return (query_grad, arriving, (key_grad, value_grad)), None
 
-        query_grad, key_grad, value_grad = (x.astype(jnp.float32) for x in own)
-        start = query_grad, self.split.pass_on(tuple(operands[1:])), (key_grad, value_grad)
-        (query_grad, _, visiting_grads), _ = lax.scan(step, start, jnp.arange(1, self.split.devices))
-        grads = jax.tree.map(lambda total: total.astype(grad.dtype), (query_grad, visiting_grads))
-        return Operands(grads[0], *self.split.pass_on(grads[1]))
+        query_grad, key_grad, value_grad = (_Halves.of(x.astype(jnp.float32)) for x in own)
+        start = query_grad, self.split.pass_on((operands.key, operands.value)), (key_grad, value_grad)
+        (query_grad, _, (key_grad, value_grad)), _ = lax.scan(visit, start, jnp.arange(1, self.split.devices))
+        grads = Operands(*(halves.joined().astype(grad.dtype) for halves in (query_grad, key_grad, value_grad)))
+        return Operands(grads.query, *self.split.pass_on((grads.key, grads.value)))
+
+    def _passing_on(self, arrays: Any, work: Callable[[], Any]) -> tuple[Any, Any]:
+        """Returns the arrays of the device before, and the result of the work, during which they travel.
+
+        They go as one message, since the GPU compiler lets only one permute run at a time.
+        """
+        leaves, structure = jax.tree.flatten(arrays)
+        words = [lax.bitcast_convert_type(leaf, jnp.uint16) for leaf in leaves]
+        message = self.split.pass_on(jnp.concatenate([own.ravel() for own in words]))
+        message, result = lax.optimization_barrier((message, work()))
+        arrived = jnp.split(message, np.cumsum([own.size for own in words[:-1]]))
+        restored = [
+            lax.bitcast_convert_type(part.reshape(own.shape), leaf.dtype)
+            for part, own, leaf in zip(arrived, words, leaves, strict=True)
+        ]
+        return structure.unflatten(restored), result
 
     def _own_span(self, first: jax.Array | None) -> Span:
         if first is None:
             return Span()
-        rank = self.split.rank
-        own = jnp.concatenate([self._first_of(first, _EARLY), self._first_of(first, _LATE)], axis=1)
-        return Span(self._keys_before(own, rank, _EARLY) + self._keys_before(own, rank, _LATE))
+        own = self._first_keys(first).joined()
+        early, late = self._starts(self.split.rank)
+        return Span(self._keys_before(own, early) + self._keys_before(own, late))
 
-    def _pairs(self, distance: jax.Array, first: jax.Array | None) -> list[_Pair]:
-        """Returns the two pairs to compute with the keys that have come this far."""
+    def _step(self, distance: jax.Array, queries: _Halves, visiting: Any, first: jax.Array | None) -> _Step:
+        """`visiting` are the keys and the values that have come this far."""
         other = (self.split.rank - distance) % self.split.devices
-        both = jnp.where(other < self.split.rank, _EARLY, _LATE)
-        pairs = []
-        for queries, keys in ((_LATE, _EARLY), (both, both)):
-            hidden = None if first is None else self._keys_before(self._first_of(first, queries), other, keys)
-            pairs.append(_Pair(queries, keys, Span(hidden, causal=False)))
-        return pairs
+        is_early = other < self.split.rank
+        keys, values = map(_Halves.of, visiting)
+        across = Operands(queries.late, keys.early, values.early)
+        along = Operands(queries.either(is_early), keys.either(is_early), values.either(is_early))
+        if first is None:
+            return _Step(is_early, (across, along), (Span(causal=False), Span(causal=False)))
+        firsts = self._first_keys(first)
+        starts = self._starts(other)
+        across_span = Span(self._keys_before(firsts.late, starts.early), causal=False)
+        along_span = Span(self._keys_before(firsts.either(is_early), starts.either(is_early)), causal=False)
+        return _Step(is_early, (across, along), (across_span, along_span))
 
-    def _start(self, rank: jax.Array, which: Any) -> jax.Array:
-        """Returns where in the row that device's early or late piece starts."""
-        return self.piece * jnp.where(which == _EARLY, rank, 2 * self.split.devices - 1 - rank)
+    def _starts(self, rank: jax.Array) -> _Halves:
+        """Returns where in the row that device's pieces start."""
+        return _Halves(rank * self.piece, (2 * self.split.devices - 1 - rank) * self.piece)
 
-    def _first_of(self, first: jax.Array, which: Any) -> jax.Array:
-        return lax.dynamic_slice_in_dim(first, self._start(self.split.rank, which), self.piece, axis=1)
+    def _first_keys(self, first: jax.Array) -> _Halves:
+        starts = self._starts(self.split.rank)
+        return _Halves(*(lax.dynamic_slice_in_dim(first, start, self.piece, axis=1) for start in starts))
 
-    def _keys_before(self, positions: jax.Array, rank: jax.Array, which: Any) -> jax.Array:
-        return jnp.clip(positions - self._start(rank, which), 0, self.piece)
+    def _keys_before(self, positions: jax.Array, start: jax.Array) -> jax.Array:
+        """Counts the keys of the piece that starts there which lie before each position."""
+        return jnp.clip(positions - start, 0, self.piece)
 
-    def _operands(self, query: jax.Array, visiting: tuple[jax.Array, jax.Array], pair: _Pair) -> Operands:
-        return Operands(self._get(query, pair.queries), *(self._get(x, pair.keys) for x in visiting))
 
-    def _attended(self, attended: Attended, which: Any) -> Attended:
-        return Attended(self._get(attended.output, which), self._get(attended.logsumexp, which, axis=2))
+def _halves_of(attended: Attended) -> _Halves:
+    return _Halves(*map(Attended, _Halves.of(attended.output), _Halves.of(attended.logsumexp, axis=2)))
 
-    def _get(self, x: jax.Array, which: Any, axis: int = 1) -> jax.Array:
-        return lax.dynamic_slice_in_dim(x, which * self.piece, self.piece, axis)
 
-    def _put(self, x: jax.Array, which: Any, piece: jax.Array, axis: int = 1) -> jax.Array:
-        return lax.dynamic_update_slice_in_dim(x, piece, which * self.piece, axis)
-
-    def _add(self, x: jax.Array, which: Any, piece: jax.Array) -> jax.Array:
-        return self._put(x, which, self._get(x, which) + piece)
+def _only_if(condition: jax.Array, part: Attended) -> Attended:
+    return Attended(part.output, jnp.where(condition, part.logsumexp, MASKED))
 
 
 def _without_blind_queries(part: Attended, span: Span) -> Attended:

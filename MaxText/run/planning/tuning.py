@@ -22,7 +22,8 @@ from MaxText.run.planning import kernel_choice
 
 _MARKS = "kernel_trials"  # The folder in which a race notes the candidate that is running.
 _SHARE_BY_ESTIMATE = 0.9  # Of a device's memory. Nearer the limit, the compiler starts to recompute by itself.
-_DEEPEST_UNROLLED_ON_GPU = 48  # The time to compile grows with the depth.
+_DEEPEST_UNROLLED = 48  # The time to compile grows with the depth.
+_LONG_CPU_STEP = 0.2  # In TFLOP, which take a few cores more than a second.
 _ATTENTION = dict.fromkeys(("context", "qkv_proj", "out_proj"), "device")
 # From the least recomputation to the least memory. The attention kernel's result spares most for its size.
 _REMAT_LADDER: list[dict[str, Any]] = [
@@ -168,7 +169,7 @@ def _open_tpu_settings(job: Job) -> list[str]:
 def _memory_settings(job: Job) -> list[dict[str, Any]]:
     open_keys = _open_memory_keys(job)
     if job.model.execution.layout.platform == "cpu":
-        ladder = [plainest(job).keys]
+        ladder = [_on_a_cpu(job)]
     else:
         limit = _SHARE_BY_ESTIMATE * hardware.device_memory(job.model.execution.layout.device)
         ladder = [keys for keys in _accelerator_ladder(job) if _estimated_bytes(job, keys) <= limit]
@@ -177,11 +178,19 @@ def _memory_settings(job: Job) -> list[dict[str, Any]]:
     return [keys for index, keys in enumerate(ladder) if keys not in ladder[:index]]
 
 
+def _on_a_cpu(job: Job) -> dict[str, Any]:
+    """A scan copies what it keeps, which is an eighth of a step. Where steps are long, that repays a longer compile."""
+    keys = plainest(job).keys
+    keeps_all = keys.get("remat_policy", job.config.memory.remat_policy) == "none"
+    is_worth_compiling = len(job.model.spec.blocks) <= _DEEPEST_UNROLLED and job.step_cost().tflops >= _LONG_CPU_STEP
+    return keys | {"scan_layers": False} if "scan_layers" in keys and keeps_all and is_worth_compiling else keys
+
+
 def _accelerator_ladder(job: Job) -> Iterator[dict[str, Any]]:
     open_keys = _open_memory_keys(job)
     asked = job.config.memory
     layout = job.model.execution.layout
-    is_shallow = len(job.model.spec.blocks) <= _DEEPEST_UNROLLED_ON_GPU
+    is_shallow = len(job.model.spec.blocks) <= _DEEPEST_UNROLLED
     may_unroll = layout.platform == "gpu" and is_shallow and layout.size(["stage"]) == 1
     for remat in _REMAT_LADDER if "remat_policy" in open_keys else [{}]:
         if "mlpwi_0" in remat and layout.platform == "gpu" and job.model.spec.moe:
