@@ -112,8 +112,7 @@ _ELSEWHERE = {
     "tpu": {("experts", "tokamax"), ("kernel", "tokamax"), ("ring", "on"), ("padded_exchange", "on")},
     "gpu": {("experts", "batched")},
 }
-# These get cases after the others. Drawing all anew would change the cases that CI compiles, and some mixtures of
-# many features end the GPU compiler's process: see docs/accelerators.md.
+# These get cases after the others, so that the cases that CI compiles stay the same.
 _LATER = {("expert_parts", "on"), ("mixer", "chunk"), ("mixer", "delta_net"), ("sinks", "on")}
 _LATER |= {("sft", "on"), ("lora", "on"), ("groups", "on"), ("ring", "on"), ("padded_exchange", "on")}
 _TRIES = 12

@@ -83,6 +83,14 @@ def test_a_ring_in_fp8_compiles_with_the_fast_kernels_in_8_bits():
     assert "__cublas$lt$matmul$f8" in text
 
 
+def test_offloaded_values_are_not_resharded_as_a_whole_stack():
+    """The compiler would abort over that, so it runs in a process of its own."""
+    mesh = {"ici_sequence_parallelism": 2, "ici_tensor_transpose_parallelism": 2, "sharding_tolerance": 10}
+    keys = kit.TINY | SMALL | mesh | {"base_num_kv_heads": 4, "per_device_batch_size": 2, "opt_type": "sgd"}
+    keys |= {"compile_topology": "h100-8", "attention": "cudnn_flash_te", "remat_policy": "qkv_proj_offloaded"}
+    assert "Peak memory" in kit.finish(kit.start("train_compile", *kit.arguments(keys)))
+
+
 def attention_scratch_gib(name, packed):
     device = Topology("h100", 1).compiler_devices()[0]
     config = kit.config(attention=name)

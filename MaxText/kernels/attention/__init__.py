@@ -24,6 +24,7 @@ from MaxText.pyconfig.sections.execution import AttentionKeys
 # What `autoselected` means where no race has chosen.
 _FAST = {"tpu": "splash", "gpu": "cudnn_flash_te", "cpu": "blockwise"}
 GPU_KERNELS: dict[str, Any] = {"cudnn_flash_te": cudnn, "tokamax": mosaic}
+_AXES = ("activation_batch", "activation_length", "activation_heads")
 _LENGTH_MULTIPLE = {"splash": 128, "tokamax": 128, "cudnn_flash_te": 2, "blockwise": 2}
 # From this length on, a ring hides its traffic behind the matmuls, which an all-to-all of the heads cannot.
 _RING_FROM_LENGTH = 32768
@@ -99,6 +100,9 @@ class AttentionKernel:
         layout = self.layout
         back_end = self._back_end(query, value, options, dropout_key is not None)
         strategy, (batch, length, heads) = self._split(query, key, dropout_key is not None)
+        if strategy == "ulysses":
+            # Otherwise XLA reshards the whole stack of what the layers keep, and aborts if that is in host memory.
+            query, key, value = (layout.constrain(x, (*_AXES, None)) for x in (query, key, value))
         if (repeats := layout.size(heads) // math.gcd(layout.size(heads), key.shape[2])) > 1:
             key = jnp.repeat(key, repeats, axis=2)  # There are too few kv heads to go round.
             value = jnp.repeat(value, repeats, axis=2)
@@ -130,8 +134,7 @@ class AttentionKernel:
     def _split(self, query: jax.Array, key: jax.Array, dropout: bool) -> tuple[str, _Shards]:
         """Returns the strategy for the sequence axis, or nothing without that axis, and the shards that it needs."""
         layout = self.layout
-        axes = ("activation_batch", "activation_length", "activation_heads")
-        batch, _, heads = layout.assign(axes, query.shape[:3])
+        batch, _, heads = layout.assign(_AXES, query.shape[:3])
         length = layout.offered("activation_length")
         if not length:
             return "", _Shards(batch, (), heads)

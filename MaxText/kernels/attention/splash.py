@@ -45,6 +45,8 @@ def attend(
         kernel = _own_part(kernel, split)
         query_segments = None if segments is None else segments[:, _own(mask.q_sequence, 0, split)]
     ids = None if segments is None or query_segments is None else splash.SegmentIds(query_segments, segments)
+    if sinks is not None:  # The kernel returns their gradient in the type of its output.
+        sinks = sinks.astype(query.dtype)
     by_sequence = jax.vmap(functools.partial(kernel, sinks=sinks))
     return by_sequence(query.swapaxes(1, 2), key.swapaxes(1, 2), value.swapaxes(1, 2), ids).swapaxes(1, 2)
 
