@@ -126,7 +126,10 @@ def _objective(config: Config, model: Transformer, freeze: Freeze) -> Objective:
 
 def _teacher(config: Config, path: str, student: Transformer) -> Teacher:
     devices = list(student.execution.layout.mesh.devices.flat)
-    model = build_model(config_for_teacher(config, path), devices, packed=student.execution.packed)
+    execution = student.execution
+    # The race has checked the student's kernels at the teacher's shapes too.
+    kernels = {"attention": execution.attention.keys.attention, "grouped_matmul": execution.experts.grouped_matmul}
+    model = build_model(config_for_teacher(config, path).replace(**kernels), devices, packed=execution.packed)
     if model.spec.vocab_size < student.spec.vocab_size:
         raise Refusal(
             f"The teacher {path} knows {model.spec.vocab_size} token ids, but vocab_size={student.spec.vocab_size}. "

@@ -1,6 +1,7 @@
 """The check and the race of the kernels at a run's start."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -177,3 +178,21 @@ def test_a_run_from_before_the_race_keeps_its_kernels(tmp_path, capsys):
         kit.train(tmp_path, **RUN, steps=3)
     assert "keeps the kernels that it began with" in capsys.readouterr().out
     assert kept_kernels(tmp_path) == ("blockwise", "loop")
+
+
+@pytest.mark.slow
+def test_all_hosts_leave_out_a_kernel_that_is_wrong_on_one(tmp_path):
+    (tmp_path / "faults.py").write_text("""
+import os
+from tests.kernels import stand_ins
+faults = {"splash": "wrong"} if os.environ["JOB_COMPLETION_INDEX"] == "1" else {}
+patches = stand_ins.racing_on_cpus(**faults), stand_ins.ragged_exchange_on_cpus()
+for patch in patches:
+    patch.__enter__()
+""")
+    keys = kit.run_keys(tmp_path, **EXPERTS, steps=2, ici_expert_parallelism=2, sharding_tolerance=9, jax_cache_dir="")
+    hosts = kit.start_hosts(2, "train", *kit.arguments(keys | {"plugins": [str(tmp_path / "faults.py")]}))
+    output = " ".join([kit.finish(host) for host in hosts][0].split())
+    assert "attention=splash left out: on host 1, it is wrong" in output
+    assert re.search(r"expert_exchange=ragged [\d.]+ ms", output)
+    assert kept_kernels(tmp_path)[0] == "blockwise"

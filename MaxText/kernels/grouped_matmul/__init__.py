@@ -64,6 +64,8 @@ class ExpertProblem:
 
     def obstacle(self, name: str, device: Any) -> str:
         """Returns what the back end of this name cannot do here, or nothing."""
+        if name == "pallas" and self.recipe and jax.__version_info__ < (0, 11):
+            return "needs JAX 0.11 or newer for fp8, and so Python 3.12"
         widths = tuple(width for shape in self.shapes for width in shape[1:])
         return GPU_KERNELS[name].obstacle(self.matmul, device, widths) if name in GPU_KERNELS else ""
 
