@@ -136,7 +136,7 @@ longrope_long_factor: []  # LongRoPE: the same in a longer document.
 ## Mixture of experts
 num_experts: 1  # Routed experts per layer. 1: a dense feed-forward layer.
 num_experts_per_tok: 1  # Experts that each token visits.
-megablox: true  # Use the megablox grouped matmul on TPU.
+megablox: true  # MaxText's switch between its grouped matmuls.
 sparse_matmul: true  # Multiply the tokens in runs by expert. false: in buffers of the capacity, or without one by every expert.
 capacity_factor: -1.0  # When positive, an expert takes this multiple of its even share of a row and drops the rest.
 use_random_routing: false  # For benchmarks: send each token to random experts, which loads them evenly.

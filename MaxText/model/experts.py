@@ -111,8 +111,7 @@ class Experts:
         recipe = execution.matmul.quantized if isinstance(execution.matmul.quantized, Fp8) else None
         shapes = tuple(kernel.shape for kernel in (*kernels.inward, kernels.down))
         problem = ExpertProblem(dataclasses.replace(execution.matmul, quantized=None), recipe, rows, shapes)
-        name = execution.experts.grouped_matmul
-        kernel = problem.kernel(self.spec.kernel if name == "auto" else name, execution.layout.device)
+        kernel = problem.kernel(execution.experts.grouped_matmul, execution.layout.device)
         return _Runs(self.spec, execution, GroupedMatmul(kernel, recipe), len(kernels.down))
 
     def _in_buffers(self, experts: jax.Array, operands: Operands, room: int, peers: tuple[str, ...]) -> jax.Array:

@@ -32,7 +32,7 @@ def moe_spec(keys: ModelKeys, experts: ExpertKeys, hidden: int) -> MoeSpec:
         capacity_factor=max(experts.capacity_factor, 0),
         random_routing=experts.use_random_routing,
         balance_weight=experts.load_balance_loss_weight,
-        kernel="dense" if not experts.sparse_matmul else "megablox" if experts.megablox else "tiled",
+        kernel="grouped" if experts.sparse_matmul else "dense",
     )
 
 

@@ -137,8 +137,6 @@ def _of_experts(keys: Keys, spec: ModelSpec, family: FamilyTraits) -> Reasons:
         yield ["shared_expert_gate"], "the model has no shared experts"
     if not any(block.mlp for block in spec.blocks):
         yield ["fused_mlp", "mlp_bias"], "it does not apply to routed experts"
-    if not keys["sparse_matmul"]:
-        yield ["megablox"], "it needs sparse_matmul=true"
     if not (spec.moe and spec.moe.biased):
         yield ["routed_bias_update_rate"], "it needs routed_bias=true, and a block other than gpt_oss"
     if keys["n_routing_groups"] <= 1:

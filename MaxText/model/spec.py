@@ -162,7 +162,7 @@ class MoeSpec:
     balance_weight: float = 0.0
     random_routing: bool = False
     # Both of the first two multiply the tokens in runs, but only the first may use that TPU kernel.
-    kernel: Literal["megablox", "tiled", "dense"] = "tiled"
+    kernel: Literal["grouped", "dense"] = "grouped"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -34,6 +34,7 @@ from MaxText.telemetry.profiler import Profiler
 from MaxText.telemetry.recorder import Recorder
 from MaxText.telemetry.sinks import Attempt
 from MaxText.telemetry.watchdog import Watchdog
+from MaxText.training import groups
 from MaxText.training.callbacks import (
     Checkpointing,
     Evaluation,
@@ -79,7 +80,7 @@ def train_run(config: Config) -> Progress:
             phases.describe(jobs)
             phases.describe_data(config, {job.start: job.plan for job in jobs}, data, jobs[0].steps)
             idle_keys.announce(jobs[0], data[0])
-            hosts.from_first(_claim, folder, config, stop, stack)
+            hosts.from_first(_claim, folder, config, jobs[0], stop, stack)
             if config.checkpoint.enable_checkpointing:
                 agreement.check_folder_is_shared(folder)
             divergences = Divergences(folder, jobs[0], data)
@@ -208,13 +209,14 @@ def _is_packed(data: Data) -> bool:
     return any(source.packed for source in (data.train, data.evaluation) if source is not None)
 
 
-def _claim(folder: RunFolder, config: Config, stop: Stop, stack: contextlib.ExitStack) -> None:
+def _claim(folder: RunFolder, config: Config, job: Job, stop: Stop, stack: contextlib.ExitStack) -> None:
     """Locks the run's folder until `stack` closes."""
     with _refusing_bad_storage(folder):
         stack.enter_context(lock.hold(folder.path, stop.evict))
     if not trees.has_steps(folder.checkpoints):
         _check_none_was_saved(folder)
         idle_keys.refuse_forgotten_switches(config)
+        groups.check_decay_mask(config.optimizer, list(trees.flat(job.model.weights)))
     elif not config.checkpoint.enable_checkpointing:
         raise Refusal(
             f"{folder.path} has checkpoints, and enable_checkpointing=false would overwrite their config and metrics.\n"

@@ -2,7 +2,7 @@
 
 import dataclasses
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from MaxText import console
 from MaxText.errors import Refusal
@@ -69,6 +69,15 @@ def _check(entry: ParamGroup, keys: OptimizerKeys, own: list[Settings]) -> None:
         console.warn_once(f"{about} has no effect: no weight that trains is left for it.")
     elif entry.b2 is not None and all(settings.has_muon for settings in own):
         console.warn_once(f"The b2 of {about} has no effect, since Muon has no second moment.")
+
+
+def check_decay_mask(keys: OptimizerKeys, names: Sequence[str]) -> None:
+    """One pattern may be for weights that this model lacks, such as biases. If all are, they are misspelled."""
+    if keys.adamw_mask and not any(matching(pattern, names, key="adamw_mask") for pattern in keys.adamw_mask):
+        raise Refusal(
+            f"adamw_mask={list(keys.adamw_mask)} matches no weight, so all would decay. "
+            f"Mend it, or leave it out. One weight is named {names[0]}."
+        )
 
 
 def _exempt_from_decay(keys: OptimizerKeys, weights: Mapping[str, WeightSpec]) -> set[str]:

@@ -10,7 +10,6 @@ query_proj: offload
 key_proj: offload
 value_proj: offload
 use_iota_embed: true
-megablox: false
 sparse_matmul: false
 capacity_factor: 1.25
 attention: flash

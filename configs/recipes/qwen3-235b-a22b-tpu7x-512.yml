@@ -5,7 +5,6 @@ per_device_batch_size: 16.0
 max_target_length: 4096
 remat_policy: custom
 decoder_layer_input: offload
-megablox: false
 sa_use_fused_bwd_kernel: true
 attention: flash
 sa_block_q: 1024

@@ -187,8 +187,9 @@ import os
 from tests.kernels import stand_ins
 faults = {"splash": "wrong"} if os.environ["JOB_COMPLETION_INDEX"] == "1" else {}
 patches = stand_ins.racing_on_cpus(**faults), stand_ins.ragged_exchange_on_cpus()
-for patch in patches:
-    patch.__enter__()
+def register(plugin):
+    for patch in patches:
+        patch.__enter__()
 """)
     keys = kit.run_keys(tmp_path, **EXPERTS, steps=2, ici_expert_parallelism=2, sharding_tolerance=9, jax_cache_dir="")
     hosts = kit.start_hosts(2, "train", *kit.arguments(keys | {"plugins": [str(tmp_path / "faults.py")]}))

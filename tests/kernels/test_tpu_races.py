@@ -29,13 +29,13 @@ def megablox():
     return GroupedMatmulTrial(jax.devices()[0], ExpertProblem(FLOAT32, None, 600, ((4, 128, 128),)), 0)
 
 
-@pytest.mark.parametrize("make_trial", [splash, megablox])
-def test_a_kernel_has_no_race_and_equals_the_reference(make_trial, capsys):
+@pytest.mark.parametrize(("make_trial", "name"), [(splash, "splash"), (megablox, "auto")])
+def test_a_kernel_has_no_race_and_equals_the_reference(make_trial, name, capsys):
     trial = make_trial()
     operands = jax.jit(trial.make_operands)()
     pltpu.reset_tpu_interpret_mode_state()
     with pltpu.force_tpu_interpret_mode(pltpu.InterpretParams(detect_races=True, num_cores_or_threads=2)):
-        ours = jax.block_until_ready(jax.jit(lambda operands: trial.candidate(make_trial.__name__, operands))(operands))
+        ours = jax.block_until_ready(jax.jit(lambda operands: trial.candidate(name, operands))(operands))
     assert not interpret_pallas_call.races.races_found  # That is of the last kernel. The others have printed theirs.
     assert "RACE" not in capsys.readouterr().out
     assert largest_error(ours, jax.jit(trial.reference)(operands)) < 1e-4

@@ -117,7 +117,7 @@ CHANGES = [
     ({"rope_type": "llama3.1"}, {"llama3_rope_high_freq_factor": 8, "llama3_rope_original_seq_len": 64}),
     ({"rope_type": "yarn"}, {"original_seq_len": 64, "rope_theta": 99, "rope_factor": 2, "mscale": 0.5}),
     ({"rope_type": "yarn"}, {"beta_fast": 4, "beta_slow": 8}),
-    (MOE, {"num_experts_per_tok": 1, "megablox": False, "sparse_matmul": False, "capacity_factor": 1}),
+    (MOE, {"num_experts_per_tok": 1, "sparse_matmul": False, "capacity_factor": 1}),
     (MOE, {"load_balance_loss_weight": 0, "first_num_dense_layers": 1, "routed_scaling_factor": 2}),
     (MOE, {"routed_score_func": "sigmoid", "routed_bias": True, "norm_topk_prob": False}),
     (MOE, {"use_random_routing": True}),
@@ -162,6 +162,7 @@ def test_every_key_changes_the_specification():
             assert spec(base | {key: value}) != before, key
     owned = {key for name in ("model", "positions", "experts") for key in SECTIONS[name].model_fields}
     assert owned - {key for _, changes in CHANGES for key in changes} == {
+        "megablox",
         "param_scan_axis",
         "use_iota_embed",
         "token_mixers",

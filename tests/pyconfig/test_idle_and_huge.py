@@ -26,7 +26,7 @@ def test_each_key_without_effect_is_named(tmp_path, capsys, monkeypatch):
         "eval_steps": 3,
         "eval_per_device_batch_size": 2,
         "max_eval_tokens": 9,
-        "adamw_mask": ["no_such_weight"],
+        "adamw_mask": ["norm", "no_such_weight"],
         "sa_block_q": 128,
         "checkpoint_period": 3,
         "async_checkpointing": False,
@@ -41,6 +41,11 @@ def test_each_key_without_effect_is_named(tmp_path, capsys, monkeypatch):
     mishaps.Run(tmp_path, tmp_path / "a.txt").train(enable_checkpointing=False, steps=1, **idle)
     warnings = "".join(line for line in capsys.readouterr().err.splitlines() if "has no effect" in line)
     assert [key for key in idle if key not in warnings] == []
+
+
+def test_a_decay_mask_that_matches_nothing_is_refused(tmp_path):
+    with pytest.raises(Refusal, match="matches no weight, so all would decay"):
+        kit.train(tmp_path, adamw_mask=["LayerNorm"])
 
 
 def test_text_in_yaml_stays_as_typed(tmp_path):

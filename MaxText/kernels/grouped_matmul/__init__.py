@@ -79,7 +79,7 @@ class ExpertProblem:
             if not (obstacle := self.obstacle(name, device)):
                 return GPU_KERNELS[name](self.matmul, self.rows)
             console.warn_once(f"grouped_matmul={name} {obstacle}, so the slower batched kernel runs instead.")
-        if name == "megablox" and platform == "tpu":
+        if name == "auto" and platform == "tpu":
             return Megablox(self.matmul)
         if name == "batched" or (name != "loop" and platform == "gpu"):
             return Batched.for_rows(self.matmul, self.rows, self.shapes[0][0])

@@ -154,6 +154,7 @@ class ExpertKeys(Section):
     """Mixture-of-experts layers and their router."""
 
     traits = {Trait.GUARDED, Trait.COMPILED}
+    hints = {"megablox": "a TPU has no other fast kernel for the experts; grouped_matmul names the plain ones"}
 
     num_experts: Positive
     num_experts_per_tok: Positive

@@ -29,7 +29,7 @@ from MaxText.run.selftest.checks import Check, Outcome, relative_error
 _FP8_TOLERANCE = 0.15  # Gradients keep two bits of mantissa.
 # The first of each runs wherever the platform does. The others may be missing.
 _ATTENTION_NAMES = {"cpu": ["blockwise"], "gpu": ["cudnn_flash_te", "tokamax"], "tpu": ["splash"]}
-_GROUPED_NAMES = {"cpu": ["loop", "batched"], "gpu": ["batched", "pallas", "tokamax"], "tpu": ["megablox", "batched"]}
+_GROUPED_NAMES = {"cpu": ["loop", "batched"], "gpu": ["batched", "pallas", "tokamax"], "tpu": ["auto", "batched"]}
 _GROUPS = 8
 
 
@@ -49,7 +49,7 @@ def kernel_checks(config: Config, device: Any) -> Iterator[Check]:
         yield Check(name, run, "attention", overrides, trial.Trial.tolerance, is_optional=index > 0)
     for index, name in enumerate(_GROUPED_NAMES.get(device.platform, [])):
         run = functools.partial(_grouped_matmul, name, matmul, device)
-        overrides = f"grouped_matmul={'auto' if name == 'megablox' else name}"
+        overrides = f"grouped_matmul={name}"
         yield Check(
             f"grouped matmul, {name}", run, "grouped matmul", overrides, trial.Trial.tolerance, is_optional=index > 0
         )
