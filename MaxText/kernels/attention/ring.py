@@ -173,7 +173,7 @@ class _Ring:
             lax.bitcast_convert_type(part.reshape(own.shape), leaf.dtype)
             for part, own, leaf in zip(arrived, words, leaves, strict=True)
         ]
-        return structure.unflatten(restored), result
+        return jax.tree.unflatten(structure, restored), result
 
     def _own_span(self, first: jax.Array | None) -> Span:
         if first is None:
