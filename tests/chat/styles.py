@@ -3,8 +3,8 @@
 import json
 
 import numpy as np
-import tokenizers
 
+from MaxText.tokenizer import hf_json
 from tests.chat import material
 from tests.data import samples
 
@@ -59,13 +59,17 @@ LIKE_PHI3 = (
 
 def write_tokenizer(folder):
     """Returns the folder of a tokenizer that has the bytes and `SPECIALS`."""
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.add_special_tokens(SPECIALS)
+    printable = [chr(byte) for byte in range(256) if chr(byte).isprintable() and chr(byte) != " "]
+    alphabet = printable + [chr(256 + rank) for rank in range(256 - len(printable))]
+    spec = {
+        "version": "1.0",
+        "added_tokens": [hf_json.added_token(name, special=True) | {"id": i} for i, name in enumerate(SPECIALS, 256)],
+        "pre_tokenizer": hf_json.byte_level(use_regex=True),
+        "decoder": hf_json.byte_level(use_regex=True),
+        "model": {"type": "BPE", "vocab": {letter: i for i, letter in enumerate(alphabet)}, "merges": []},
+    }
     (folder / "tokenizer").mkdir(exist_ok=True)
-    tokenizer.save(str(folder / "tokenizer" / "tokenizer.json"))
+    (folder / "tokenizer" / "tokenizer.json").write_text(json.dumps(spec))
     (folder / "tokenizer" / "tokenizer_config.json").write_text(
         json.dumps({"bos_token": "<bos>", "eos_token": "<eos>"})
     )

@@ -4,7 +4,8 @@ import csv
 import json
 import re
 
-import pandas as pd
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 from MaxText.errors import Refusal
@@ -159,13 +160,13 @@ PAIRS = {
 def saved(folder, record, container):
     """Returns the keys that name a file with the record."""
     path = folder / f"records.{container.split()[-1]}"
-    frame = pd.DataFrame([record])
     if container == "jsonl":
         path.write_text(json.dumps(record))
     elif container == "parquet":
-        frame.to_parquet(path)
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist([record]), path)
     elif container == "parquet, then csv":
-        frame.to_parquet(folder / "first.parquet")
+        pd = pytest.importorskip("pandas")
+        pd.DataFrame([record]).to_parquet(folder / "first.parquet")
         pd.read_parquet(folder / "first.parquet").to_csv(path)
     else:
         cells = [cell if isinstance(cell, str) else json.dumps(cell) for cell in record.values()]
@@ -181,7 +182,8 @@ def with_own_template(folder):
     return {"tokenizer_path": path}
 
 
-CONTAINERS = pytest.mark.parametrize("container", ["jsonl", "csv", "parquet", "parquet, then csv"])
+THROUGH_PANDAS = pytest.param("parquet, then csv", marks=pytest.mark.peer)
+CONTAINERS = pytest.mark.parametrize("container", ["jsonl", "csv", "parquet", THROUGH_PANDAS])
 
 
 @CONTAINERS

@@ -45,6 +45,13 @@ def test_a_ring_of_more_devices_than_heads_equals_one_device(devices, length, ca
     kit.assert_close(output_and_gradients(ring, length, **case), expected)
 
 
+@pytest.mark.slow
+def test_a_model_on_a_ring_of_eight_has_the_loss_and_the_gradients_of_one_device():
+    model = {"max_target_length": 64, "attention_pattern": ["local_sliding", "global"], "sliding_window_size": 20}
+    ring = kit.job(8, **model, ici_sequence_parallelism=8, context_parallel_strategy="ring", remat_policy="minimal")
+    kit.assert_close(kit.loss_and_gradients(ring), kit.loss_and_gradients(kit.job(**model, attention="dot_product")))
+
+
 def test_a_ring_never_holds_a_whole_row_of_keys():
     def program(strategy):
         split = kernel("blockwise", 8, ici_sequence_parallelism=8, context_parallel_strategy=strategy)

@@ -127,7 +127,7 @@ def test_every_newer_key_of_maxtext_loads_at_its_default(reference_data):
         ("llama3.1-8b-v6e", ""),
         ("llama3.1-70b-v6e", ""),
         ("mixtral-8x7b-dropless-v6e", ""),
-        ("mixtral-8x7b-dropped-v6e", ""),
+        ("mixtral-8x7b-dropped-v6e", "megablox"),
         ("llama2-7b-v5e", "use_qwix_quantization"),
         ("llama3.1-8b-v5e", "use_qwix_quantization"),
     ],
