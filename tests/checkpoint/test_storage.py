@@ -154,6 +154,8 @@ def test_an_older_checkpoint_keeps_its_own_keys_and_outlives_a_damaged_config(tm
         (run.path / "config.yml").write_bytes(damage)
         assert (kit.load(run.path).logits(tokens) == newest).all()
         assert cli.main(["report", f"base_output_directory={tmp_path}", "run_name=run"]) == 0
+    # Those read the checkpoint's keys alone. A command that needs the file says what it takes instead.
+    assert cli.main(["inspect_data", f"base_output_directory={tmp_path}", "run_name=run"]) == 0
     assert "config.yml is damaged" in capsys.readouterr().err
 
 

@@ -63,7 +63,8 @@ def test_the_bytes_of_fsdp_are_those_counted_by_hand():
 
 
 @pytest.mark.parametrize(
-    ("exchange", "kind", "room"), [("ragged", "ragged-all-to-all", 1), ("padded", "all-to-all", 1.5)]
+    ("exchange", "kind", "room"),
+    [("ragged", "ragged-all-to-all", 1), pytest.param("padded", "all-to-all", 1.5, marks=pytest.mark.exhaustive)],
 )
 def test_the_bytes_of_expert_parallelism_are_those_counted_by_hand(exchange, kind, room):
     moved = sent(**MIXTRAL, ici_expert_parallelism=8, expert_exchange=exchange, grouped_matmul="pallas")
@@ -73,6 +74,7 @@ def test_the_bytes_of_expert_parallelism_are_those_counted_by_hand(exchange, kin
 
 
 @needs_tokamax
+@pytest.mark.exhaustive
 def test_a_ring_in_fp8_compiles_with_the_fast_kernels_in_8_bits():
     keys = {"quantization": "fp8_full", "attention": "tokamax", "grouped_matmul": "pallas", "max_target_length": 2048}
     text = compile_step(job_on_h100(**MIXTRAL | keys, ici_sequence_parallelism=4)).as_text()

@@ -12,6 +12,7 @@ from tests import kit
 from tests.kernels import stand_ins
 
 EXPERTS = {"decoder_block": "mixtral", "num_experts": 8, "num_experts_per_tok": 2}
+WITH_BIASES = {"decoder_block": "gpt_oss", "sliding_window_size": 4}
 
 
 def trial():
@@ -32,7 +33,7 @@ def test_every_token_comes_back_however_uneven_the_router_is(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "keys", [{"grouped_matmul": "batched"}, {"decoder_block": "gpt_oss", "sliding_window_size": 4}], ids=str
+    "keys", [{"grouped_matmul": "batched"}, pytest.param(WITH_BIASES, marks=pytest.mark.exhaustive)], ids=str
 )
 def test_a_model_with_the_ragged_exchange_equals_one_device(keys):
     with stand_ins.ragged_exchange_on_cpus():

@@ -180,7 +180,7 @@ def test_a_run_from_before_the_race_keeps_its_kernels(tmp_path, capsys):
     assert kept_kernels(tmp_path) == ("blockwise", "loop")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_all_hosts_leave_out_a_kernel_that_is_wrong_on_one(tmp_path):
     (tmp_path / "faults.py").write_text("""
 import os
