@@ -11,7 +11,7 @@ pytestmark = pytest.mark.peer
 PLACE = {"base_output_directory": "gs://looms/runs", "run_name": "run"}
 
 
-@pytest.mark.parametrize("is_zonal", [False, True], ids=["flat", "zonal"])
+@pytest.mark.parametrize("is_zonal", [False, pytest.param(True, marks=pytest.mark.exhaustive)], ids=["flat", "zonal"])
 def test_data_checkpoints_and_metrics_live_in_a_bucket(run, unbroken, bucket, is_zonal):
     bucket.is_zonal = is_zonal
     files = bucket.files

@@ -126,7 +126,7 @@ def test_a_kept_context_spares_tokamax_its_second_forward_pass():
     ("name", "line"),
     [
         ("h100-16", "16 x NVIDIA H100 80GB HBM3; mesh: data=2 x fsdp=8"),
-        ("gb200-16", "16 x NVIDIA GB200; mesh: fsdp=16"),
+        pytest.param("gb200-16", "16 x NVIDIA GB200; mesh: fsdp=16", marks=pytest.mark.exhaustive),
         *(
             pytest.param(name, "8 x NVIDIA", marks=pytest.mark.exhaustive)
             for name in ("a100-8", "h200-8", "h100-mega-8", "b200-8")

@@ -235,7 +235,12 @@ def test_twenty_adamw_steps_follow_pytorch(name, tmp_path):
     groups = [{"params": others}, {"params": queries, "lr": 4 * rate, "weight_decay": decay / 4, "eps": epsilon / 4}]
     optimizer = torch.optim.AdamW(groups, rate, (0.9, 0.95), epsilon, decay)
     keys = {"learning_rate": rate, "warmup_steps_fraction": 0, "cosine_learning_rate_final_fraction": 1, "steps": 20}
-    keys |= {"load_parameters_path": str(tmp_path), "dtype": "float32", "max_target_length": 32}
+    keys |= {
+        "load_parameters_path": str(tmp_path),
+        "dtype": "float32",
+        "max_target_length": 32,
+        "hf_weight_units": False,
+    }
     keys |= {"per_device_batch_size": 4, "gradient_clipping_threshold": 0.5, "load_balance_loss_weight": 0}
     config = config_for_training(pyconfig.Request(overrides=keys | {"dataset_type": "synthetic"}))
     job = build_job(config, jax.devices()[:1])
@@ -277,7 +282,16 @@ def test_a_preset_has_as_many_parameters_as_in_transformers(name):
     assert model.parameter_count - biases == theirs.num_parameters()
 
 
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2", "EleutherAI/pythia-160m"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "HuggingFaceTB/SmolLM2-135M",
+        *(
+            pytest.param(name, marks=pytest.mark.exhaustive)
+            for name in ("openai-community/gpt2", "EleutherAI/pythia-160m")
+        ),
+    ],
+)
 def test_published_models(name, tmp_path):
     import torch
     import transformers

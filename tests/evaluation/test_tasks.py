@@ -82,6 +82,7 @@ def by_the_harness(model, keys, **options):
     }
 
 
+@pytest.mark.exhaustive
 def test_smollm2_scores_as_in_the_harness(tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M"
     keys = write_tasks(tmp_path / "tasks", (kit.ROOT / "LICENSE").read_text()[:1500]) | {"max_target_length": 128}

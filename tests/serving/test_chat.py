@@ -56,14 +56,19 @@ def test_the_answer_is_the_greedy_one_of_transformers_whether_streamed_or_not():
         faults = {
             "messages, turn 2 has the role 'robot'": {"messages": [turn("user", "a"), turn("robot", "b")]},
             "messages has an empty conversation": {"messages": []},
-            "messages makes the chat template fail": {"messages": [turn("tool", {"a": 1})]},
             "tools, which the chat template does not read": {"tools": material.TOOLS},
             "exceed the context": {"max_tokens": 10**6},
         }
         for message, fields in faults.items():
             with pytest.raises(openai.BadRequestError, match=message) as caught:
-                client.chat.completions.create(**asked | fields)
+                client.chat.completions.create(**asked | {"max_tokens": 1} | fields)
             assert caught.value.param == "messages"
+
+        def prompt_tokens(result):
+            fields = {"messages": [turn("tool", result)], "max_tokens": 1}
+            return client.chat.completions.create(**asked | fields).usage.prompt_tokens
+
+        assert prompt_tokens({"a": 1}) == prompt_tokens('{"a": 1}')  # A result that is an object is written as JSON.
 
 
 @pytest.mark.peer
