@@ -5,7 +5,7 @@ import dataclasses
 from unittest import mock
 
 import jax
-from jax.sharding import AbstractDevice, AbstractMesh
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from MaxText.model.spec import AttentionSpec
 from MaxText.parallel import mesh
@@ -39,7 +39,10 @@ def job_for_tpus(config):
     plain_order = config.mesh.model_copy(update={"custom_mesh": "", "optimize_mesh_for_tpu_v6e": False})
     shape = mesh.build_layout(plain_order, devices).mesh.shape
     cores = 2 if topology.kind in ("v4", "v5p") else 1
-    abstract = AbstractMesh(tuple(shape.values()), tuple(shape), abstract_device=AbstractDevice(kind, cores, "tpu"))
+    types = (AxisType.Auto,) * len(shape)
+    abstract = AbstractMesh(
+        tuple(shape.values()), tuple(shape), types, abstract_device=AbstractDevice(kind, cores, "tpu")
+    )
     with (
         mock.patch.object(
             execution, "build_layout", lambda keys, _: AbstractLayout(abstract, keys.logical_axis_rules, chip)
