@@ -52,6 +52,7 @@ def test_data_checkpoints_and_metrics_live_in_a_bucket(run, unbroken, bucket, is
     kit.assert_close(mishaps.arrays(run.checkpoint(5)), mishaps.arrays(unbroken.checkpoint(5)), 0)
 
 
+@pytest.mark.exhaustive
 def test_a_bucket_that_fails_now_and_then_changes_no_loss(tmp_path, bucket):
     documents = np.random.default_rng(0).integers(264, size=(3000, 9)).tolist()
     samples.write(tmp_path / "data", "megatron", 2, documents)

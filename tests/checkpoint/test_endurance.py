@@ -13,9 +13,8 @@ from MaxText.telemetry.recorder import Recorder
 from tests import kit
 
 
-@pytest.mark.parametrize(
-    "kills", [pytest.param(8, marks=pytest.mark.slow), pytest.param(50, marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.parametrize("kills", [8, 50])
+@pytest.mark.exhaustive
 def test_a_run_that_is_killed_again_and_again_equals_the_unbroken_one(tmp_path, kills):
     command = [sys.executable, "-m", "tests.chaos", tmp_path, f"--kills={kills}"]
     result = subprocess.run(command, cwd=kit.ROOT, text=True, capture_output=True)

@@ -42,6 +42,7 @@ def test_no_loop_waits_for_the_host(keys):
     assert waiting_loops(**keys) == []
 
 
+@pytest.mark.exhaustive
 def test_the_expert_exchange_alone_counts_its_rounds_from_the_data():
     loops = waiting_loops(**MIXTRAL, ici_expert_parallelism=4)
     assert loops
@@ -145,6 +146,7 @@ def test_train_compile_takes_gpus_and_says_what_it_leaves_out(name, line, capsys
     assert "lacks cuDNN's workspace" in output
 
 
+@pytest.mark.exhaustive
 def test_a_plan_for_gpus_is_confirmed_by_their_compiler(capsys):
     keys = kit.TINY | SMALL | {"compile_topology": "h200-8", "global_batch_size": 8, "opt_type": "sgd"}
     assert cli.main(["plan", *kit.arguments(keys)]) == 0
