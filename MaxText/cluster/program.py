@@ -14,7 +14,7 @@ _KERNEL_MARKS = {
     "cuDNN attention": rf"__cudnn\$fmha|{private.CUDNN_STAND_IN}",
     "tokamax attention": "mosaic_gpu.*attention",
     "tokamax grouped matmul": "mosaic_gpu.*ragged_.*dot",
-    "Pallas grouped matmul": "mosaic_gpu.*grouped_rows",
+    "Pallas grouped matmul": r"mosaic_gpu.*grouped_matmul_of_\d+_flops(?!.*ragged)",
 }
 
 

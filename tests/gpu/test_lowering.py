@@ -48,6 +48,7 @@ def cudnn_calls(devices=1, **keys):
         ({}, 8, 4),
         ({"devices": 4, "ici_tensor_parallelism": 2}, 4, 2),
         ({"devices": 4, "ici_sequence_parallelism": 2}, 4, 2),
+        ({"devices": 2, "ici_pipeline_parallelism": 2}, 4, 4),
     ],
     ids=str,
 )

@@ -1,9 +1,13 @@
-"""cuDNN's fused attention for NVIDIA GPUs, as a `fused.BackEnd`. It takes packed documents only as a dense mask."""
+"""cuDNN's fused attention for NVIDIA GPUs, as a `fused.BackEnd`. It takes packed documents only as a dense mask.
+
+Under a pipeline's `vmap` its calls take turns, since JAX's own rule fails on a mask that all heads share.
+"""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import sequential_vmap
 
 from MaxText import private
 from MaxText.kernels.attention.fused import Attended, Operands
@@ -36,15 +40,23 @@ def obstacle(query: Any, value: Any, options: AttentionOptions, device: Any) -> 
 
 
 def forward(operands: Operands, span: Span, options: AttentionOptions) -> Attended:
-    with stating_flops("attention", _flops(operands, span)):
+    @sequential_vmap
+    def run(operands: Operands, span: Span) -> Attended:
         return Attended(*private.cudnn_attention(*operands, **_masking(operands, span)))
+
+    with stating_flops("attention", _flops(operands, span)):
+        return run(operands, span)
 
 
 def backward(
     operands: Operands, span: Span, options: AttentionOptions, attended: Attended, grad: jax.Array
 ) -> Operands:
-    with stating_flops("attention", 2.5 * _flops(operands, span)):
+    @sequential_vmap
+    def run(operands: Operands, span: Span, attended: Attended, grad: jax.Array) -> Operands:
         return Operands(*private.cudnn_attention_grads(*operands, *attended, grad, **_masking(operands, span)))
+
+    with stating_flops("attention", 2.5 * _flops(operands, span)):
+        return run(operands, span, attended, grad)
 
 
 def skips_outside_window(span: Span) -> bool:
