@@ -26,7 +26,7 @@ from pathlib import Path
 from tests import xla_flags
 
 PHASES = ("start-up", "mid-step", "mid-save", "mid-cleanup")
-PRELOADED = ("MaxText.commands.train", "MaxText.checkpoint.arrays")
+PRELOADED = ("MaxText.commands.train", "MaxText.store.arrays")
 FILE_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.truncate", "shutil.rmtree"}
 
 

@@ -12,12 +12,12 @@ import jax
 import numpy as np
 
 from MaxText import api, pyconfig
-from MaxText.checkpoint.trees import flat
 from MaxText.data.batch import Batch
 from MaxText.inference.cache import CacheFormat, empty_cache
 from MaxText.inference.runner import Runner
 from MaxText.parallel import runtime
 from MaxText.run.job import build_job
+from MaxText.store.trees import flat
 from tests import xla_flags
 
 ROOT = Path(__file__).resolve().parents[1]

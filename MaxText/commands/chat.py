@@ -10,11 +10,11 @@ from collections.abc import Iterator
 import jax
 
 from MaxText import console
-from MaxText.checkpoint.quiet import mute_echoes_of_failed_writes
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Request
 from MaxText.run.config import config_for_trained
 from MaxText.run.trained.model import LoadedModel
+from MaxText.store.quiet import mute_echoes_of_failed_writes
 from MaxText.tokenizer.chat.conversation import ASSISTANT, Conversation, Message
 
 MAIN_KEYS = (

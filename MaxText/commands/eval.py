@@ -8,9 +8,9 @@ Unless something is named to evaluate, a run is evaluated as it was in training.
 """
 
 from MaxText import console
-from MaxText.checkpoint.quiet import mute_echoes_of_failed_writes
 from MaxText.pyconfig import Request
 from MaxText.run.trained.evaluate import config_for_evaluation, evaluate
+from MaxText.store.quiet import mute_echoes_of_failed_writes
 from MaxText.telemetry.results import lines
 
 MAIN_KEYS = (

@@ -6,11 +6,11 @@ The weights get MaxText's names and are stored in weight_dtype; force_unroll=tru
 load_parameters_path may name the source instead, which converts a Hugging Face model too.
 """
 
-from MaxText.checkpoint.quiet import mute_echoes_of_failed_writes
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Request, load
 from MaxText.run.config import config_for_trained
 from MaxText.run.trained import export
+from MaxText.store.quiet import mute_echoes_of_failed_writes
 
 MAIN_KEYS = ("load_full_state_path", "load_parameters_path", "run_name", "use_ema", "weight_dtype", "force_unroll")
 

@@ -20,11 +20,12 @@ from typing import Any
 import yaml
 
 from MaxText import console, storage
-from MaxText.cluster import program, slurm
-from MaxText.cluster.submission import Submission, job_name
 from MaxText.errors import Refusal, RunFailure
+from MaxText.launch import slurm
+from MaxText.launch.submission import Submission, job_name
 from MaxText.parallel.hardware import GIB
 from MaxText.parallel.topology import Topology
+from MaxText.planning import program
 from MaxText.pyconfig import Config, Request, Trait, keys_with, load
 from MaxText.pyconfig.files import ROOT
 from MaxText.run import phases, train_evaluation

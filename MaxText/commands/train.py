@@ -11,11 +11,11 @@ import shutil
 import sys
 
 from MaxText import console
-from MaxText.checkpoint.quiet import mute_echoes_of_failed_writes
 from MaxText.pyconfig import Config, Request
 from MaxText.run.config import config_for_training
 from MaxText.run.folder import RunFolder
 from MaxText.run.train import train_run
+from MaxText.store.quiet import mute_echoes_of_failed_writes
 
 MAIN_KEYS = (
     "run_name",

@@ -10,15 +10,15 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from MaxText import console, pyconfig, storage
-from MaxText.checkpoint import trees
-from MaxText.convert import adapter_base, hf_files, peft_adapters
-from MaxText.convert.adapter_base import AdapterBase
-from MaxText.convert.hf_config import HfConfig
 from MaxText.errors import Refusal
+from MaxText.interop import adapter_base, hf_files, peft_adapters
+from MaxText.interop.adapter_base import AdapterBase
+from MaxText.interop.hf_config import HfConfig
 from MaxText.model.lora import DOWN, UP, Adapters, is_adapter
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
 from MaxText.pyconfig import Config, Request
+from MaxText.store import trees
 
 _NAMING_KEYS = ("load_parameters_path", "hf_lora_adapter_path", "use_ema")
 

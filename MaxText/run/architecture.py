@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from MaxText.convert import comparison
 from MaxText.errors import Refusal
+from MaxText.interop import comparison
 from MaxText.model.families import model_spec
 from MaxText.model.spec import ModelSpec
 from MaxText.pyconfig import Config

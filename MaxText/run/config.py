@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from MaxText import console, hub, pyconfig, tokenizer
-from MaxText.checkpoint import trees
-from MaxText.convert import hf_config, hf_files
 from MaxText.errors import Refusal
+from MaxText.interop import hf_config, hf_files
 from MaxText.model.mixer_specs import BUILT_IN_MIXERS
 from MaxText.plugins import extensions_of
 from MaxText.pyconfig import Config, Request, Trait, keys_with
@@ -22,6 +21,7 @@ from MaxText.run.inputs.length import with_length_for_tuning
 from MaxText.run.inputs.loader import implied_by_data
 from MaxText.run.inputs.tokenizer import size_with_template
 from MaxText.run.source import ModelSource
+from MaxText.store import trees
 from MaxText.tokenizer import Tokenizer, locate
 
 _NO_DEMO = keys_with(Trait.NAMES_DATA) | {

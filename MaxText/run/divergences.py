@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 
 import xxhash
 
-from MaxText.checkpoint.records import Record
 from MaxText.errors import Divergence, Refusal
 from MaxText.parallel import hosts
 from MaxText.run.folder import RunFolder
 from MaxText.run.inputs.loader import Data
 from MaxText.run.job import Job
+from MaxText.store.records import Record
 from MaxText.training.loop import Progress
 
 

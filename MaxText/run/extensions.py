@@ -8,11 +8,11 @@ import optax
 import xxhash
 
 from MaxText import console
-from MaxText.checkpoint import trees
 from MaxText.errors import Refusal
 from MaxText.model.user_mixer import Mixer
 from MaxText.plugins import extensions_of, name_of
 from MaxText.pyconfig import Config
+from MaxText.store import trees
 from MaxText.training.step import TrainStep
 from MaxText.training.user_callbacks import UserCallback
 from MaxText.training.user_objective import Objective

@@ -8,13 +8,13 @@ import yaml
 from etils import epath
 
 from MaxText import console, storage
-from MaxText.checkpoint import integrity, migrate, trees
-from MaxText.checkpoint.store import check_path, metadata_of
 from MaxText.errors import Refusal, with_true_exit_code
 from MaxText.pyconfig import Config, Request, Trait, keys_with, load
 from MaxText.pyconfig.config import is_key
 from MaxText.pyconfig.files import parse_yaml
 from MaxText.pyconfig.sections.run import RunKeys
+from MaxText.store import integrity, migrate, trees
+from MaxText.store.checkpoints import check_path, metadata_of
 
 # Keys from all over the file, so that one which was cut short lacks some.
 _IN_EVERY_CONFIG = {"run_name", "vocab_size", "num_experts", "use_dpo", "tokenizer_path", "serve_port", "batches_file"}

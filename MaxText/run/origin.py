@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from MaxText import console, storage, tokenizer
-from MaxText.checkpoint import integrity, trees
-from MaxText.checkpoint.records import Record
-from MaxText.convert import hf_carry, hf_config, hf_files
 from MaxText.errors import Refusal
 from MaxText.inference.chat import answer_end_ids, ids_within_answers
+from MaxText.interop import hf_carry, hf_config, hf_files
 from MaxText.pyconfig import Config
 from MaxText.run import adapters
 from MaxText.run.folder import RunFolder
 from MaxText.run.source import ModelSource
+from MaxText.store import integrity, trees
+from MaxText.store.records import Record
 from MaxText.tokenizer import Tokenizer
 from MaxText.tokenizer.chat.encoder import ChatEncoder
 from MaxText.tokenizer.prepared import PreparedTokenizer

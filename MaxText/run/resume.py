@@ -9,9 +9,6 @@ import jax
 from etils import epath
 
 from MaxText import console
-from MaxText.checkpoint import trees
-from MaxText.checkpoint.manager import Checkpoints
-from MaxText.checkpoint.store import Saved, data_states_of, metadata_of
 from MaxText.data import places
 from MaxText.data.batch import State
 from MaxText.errors import Refusal
@@ -21,6 +18,9 @@ from MaxText.run import extensions, phases, resume_check
 from MaxText.run.inputs.loader import Data
 from MaxText.run.job import Job
 from MaxText.run.weights import initial_params, load_params
+from MaxText.store import trees
+from MaxText.store.checkpoints import Saved, data_states_of, metadata_of
+from MaxText.store.manager import Checkpoints
 from MaxText.training import continuation
 from MaxText.training.schedule import Ramp
 from MaxText.training.state import TrainState, shardings

@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 from etils import epath
 
 from MaxText import console, storage, tokenizer
-from MaxText.checkpoint import integrity, trees
-from MaxText.checkpoint.store import metadata_of
-from MaxText.convert import hf_files
 from MaxText.errors import MaxloomError, Refusal, RunFailure
+from MaxText.interop import hf_files
 from MaxText.parallel import hosts
 from MaxText.pyconfig import Config
 from MaxText.run.folder import RunFolder
+from MaxText.store import integrity, trees
+from MaxText.store.checkpoints import metadata_of
 from MaxText.tokenizer import Tokenizer
 
 Result = TypeVar("Result")

@@ -6,10 +6,9 @@ from collections.abc import Mapping
 import optax
 
 from MaxText import console
-from MaxText.checkpoint import trees
-from MaxText.convert import hf_config, hf_units
 from MaxText.data.batch import BatchPlan
 from MaxText.errors import Refusal
+from MaxText.interop import hf_config, hf_units
 from MaxText.model.lora import Adapters, is_adapter
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
@@ -17,6 +16,7 @@ from MaxText.pyconfig import Config
 from MaxText.run import extensions
 from MaxText.run.config import config_for_teacher
 from MaxText.run.execution import build_model
+from MaxText.store import trees
 from MaxText.training import user_optimizer
 from MaxText.training.groups import Settings, settings_of
 from MaxText.training.guards import Guard

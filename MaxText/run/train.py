@@ -9,8 +9,6 @@ from typing import Any
 import jax
 
 from MaxText import console, storage, tokenizer
-from MaxText.checkpoint import lock, store, trees
-from MaxText.checkpoint.manager import Checkpoints
 from MaxText.data.batch import BatchWithState
 from MaxText.data.phased import PhaseData, PhasedBatches
 from MaxText.data.prefetch import Prefetcher
@@ -28,6 +26,8 @@ from MaxText.run.job import Job
 from MaxText.run.planning import fit, tuning
 from MaxText.run.resume import Start, find_start, learning_rate_ramp
 from MaxText.run.startup import start_for_training
+from MaxText.store import checkpoints, lock, trees
+from MaxText.store.manager import Checkpoints
 from MaxText.telemetry.events import EventLog
 from MaxText.telemetry.files import EVENTS, METRICS, read_records
 from MaxText.telemetry.profiler import Profiler
@@ -127,7 +127,7 @@ def train_run(config: Config) -> Progress:
 def _check_keys(config: Config) -> None:
     resume_check.check_allowed_names(config)
     if config.checkpoint.enable_checkpointing:
-        store.check_path(RunFolder.named(config.run).checkpoints)
+        checkpoints.check_path(RunFolder.named(config.run).checkpoints)
     train_evaluation.check_keys(config)
     if config.checkpoint.use_ema and not config.checkpoint.load_parameters_path:
         raise Refusal(

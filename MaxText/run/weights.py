@@ -3,15 +3,15 @@
 import dataclasses
 
 from MaxText import console
-from MaxText.checkpoint import trees
-from MaxText.convert import hf_carry, hf_config, hf_files, hf_weights, orbax_weights, vocabulary
 from MaxText.errors import Refusal
+from MaxText.interop import hf_carry, hf_config, hf_files, hf_weights, orbax_weights, vocabulary
 from MaxText.model.lora import is_adapter
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
 from MaxText.pyconfig import Config
 from MaxText.run import adapters, origin
 from MaxText.run.source import ModelSource, despite_pruning
+from MaxText.store import trees
 
 
 def load_params(config: Config, path: str, model: Transformer, use_ema: bool = False) -> Tree:

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import jax
 
 from MaxText import console
-from MaxText.checkpoint import trees
-from MaxText.checkpoint.manager import Checkpoints
-from MaxText.checkpoint.store import Contents
+from MaxText.store import trees
+from MaxText.store.checkpoints import Contents
+from MaxText.store.manager import Checkpoints
 from MaxText.telemetry.profiler import Profiler
 from MaxText.telemetry.recorder import StepCost
 from MaxText.telemetry.results import Results

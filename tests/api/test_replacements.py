@@ -10,9 +10,9 @@ import optax
 import pytest
 
 from MaxText import api, plugins
-from MaxText.checkpoint.trees import flat
 from MaxText.pyconfig import Request, load
 from MaxText.run.job import build_job
+from MaxText.store.trees import flat
 from tests import kit, mishaps
 
 

@@ -5,8 +5,8 @@ import pytest
 
 from tests import kit
 from tests.chat import material
-from tests.convert import test_peft
-from tests.convert.test_against_transformers import their_logits, their_model
+from tests.interop import test_peft
+from tests.interop.test_against_transformers import their_logits, their_model
 
 pytestmark = pytest.mark.peer
 

@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from MaxText.convert import hf_tokenizer
 from MaxText.data.batch import HostShard
+from MaxText.tokenizer import hf_export
 from tests import kit
 from tests.chat import material
 from tests.data import samples
@@ -37,7 +37,7 @@ def their_tokenizer(source):
 
 
 def exported(data, folder):
-    for name, content in hf_tokenizer.files(data.tokenizer, add_bos=True).items():
+    for name, content in hf_export.files(data.tokenizer, add_bos=True).items():
         (folder / name).write_bytes(content)
     return their_tokenizer(folder)
 

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from MaxText import cli
-from MaxText.checkpoint import trees
 from MaxText.errors import Refusal
 from MaxText.model.execution import Context
 from MaxText.model.lora import DOWN, UP, is_adapter
+from MaxText.store import trees
 from tests import kit
 from tests.chat import material
 from tests.chat.material import exchange, turn

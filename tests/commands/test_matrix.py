@@ -17,7 +17,7 @@ import pytest
 
 from tests import kit
 from tests.chat import material
-from tests.convert import folders
+from tests.interop import folders
 from tests.serving.test_app import ask, serving
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}

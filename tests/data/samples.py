@@ -14,10 +14,10 @@ import pytest
 from etils import epath
 
 from MaxText import pyconfig
-from MaxText.checkpoint.store import Contents, Store
 from MaxText.data.batch import Batch, HostShard
 from MaxText.parallel import hosts as host_group
 from MaxText.run.inputs.loader import implied_by_data, open_data
+from MaxText.store.checkpoints import CheckpointFolder, Contents
 from tests.data import writers
 
 LENGTH = 8
@@ -294,7 +294,7 @@ def mixture(folder, weights=(3, 1), kinds=("ids.jsonl", "megatron")):
 
 def through_a_checkpoint(folder, states):
     """Saved as by the hosts that `states` come from."""
-    store = Store(epath.Path(folder / "checkpoints"), config(folder).checkpoint)
+    store = CheckpointFolder(epath.Path(folder / "checkpoints"), config(folder).checkpoint)
     gather = host_group.gather
     step = len(store.steps())
     with mock.patch.object(

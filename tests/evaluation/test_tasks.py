@@ -10,7 +10,7 @@ import yaml
 
 from MaxText import api, cli
 from tests import kit, mishaps
-from tests.convert import folders
+from tests.interop import folders
 
 pytestmark = pytest.mark.peer
 NAMES = ["own_choice", "own_text", "own_writing"]

@@ -11,8 +11,8 @@ from MaxText.inference.chat import Chat
 from MaxText.run.inputs.chat_template import with_named_template
 from MaxText.tokenizer.prepared import PreparedTokenizer
 from tests import kit
-from tests.convert import folders
-from tests.convert.folders import EMBEDDING, HEAD, TOKENS, WIDTH
+from tests.interop import folders
+from tests.interop.folders import EMBEDDING, HEAD, TOKENS, WIDTH
 from tests.serving.test_app import ask, serving
 
 SPECIALS = ["<|start|>", "<|channel|>", "<|message|>", "<|final|>", "<|end|>", "<|return|>"]

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from jax.experimental import checkify
 
-from MaxText.checkpoint.trees import flat
 from MaxText.errors import Refusal
 from MaxText.model.execution import Context
 from MaxText.model.moe import Moe
 from MaxText.model.weights import Blueprint
 from MaxText.run.execution import build_model
+from MaxText.store.trees import flat
 from tests import kit
 
 MIXTRAL = {"decoder_block": "mistral", "num_experts": 8, "num_experts_per_tok": 2}

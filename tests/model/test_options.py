@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from MaxText import console, pyconfig
-from MaxText.checkpoint.trees import flat
 from MaxText.errors import Refusal
 from MaxText.model import cost
 from MaxText.model.execution import Context
@@ -15,6 +14,7 @@ from MaxText.model.families import model_spec
 from MaxText.pyconfig.config import SECTIONS
 from MaxText.run.config import with_vocabulary
 from MaxText.run.execution import build_model
+from MaxText.store.trees import flat
 from tests import kit
 
 MLA = {"attention_type": "mla", "q_lora_rank": 12, "kv_lora_rank": 16, "qk_nope_head_dim": 6, "qk_rope_head_dim": 4}

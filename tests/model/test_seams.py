@@ -4,8 +4,8 @@ import math
 
 import pytest
 
-from MaxText.checkpoint.trees import flat
 from MaxText.model.pattern import group_layers
+from MaxText.store.trees import flat
 from tests import kit
 
 

@@ -72,7 +72,7 @@ CAPPED = """
 import os, resource, signal, sys, traceback
 from MaxText import cli
 from tests import kit
-import MaxText.commands.train, MaxText.checkpoint.arrays
+import MaxText.commands.train, MaxText.store.arrays
 
 for key in sys.argv[2:]:
     sys.stdout.flush()

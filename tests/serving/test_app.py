@@ -16,7 +16,7 @@ import pytest
 
 from MaxText import cli
 from tests import kit
-from tests.convert import folders
+from tests.interop import folders
 
 pytest.importorskip("uvicorn")
 pytestmark = pytest.mark.slow

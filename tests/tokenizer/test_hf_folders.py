@@ -1,4 +1,4 @@
-"""The files beside a tokenizer. tests/convert/test_round_trip.py holds these rules against `transformers`."""
+"""The files beside a tokenizer. tests/interop/test_round_trip.py holds these rules against `transformers`."""
 
 import pytest
 from etils import epath
@@ -7,7 +7,7 @@ from MaxText import tokenizer
 from MaxText.errors import Refusal
 from MaxText.tokenizer import hf_json
 from tests import kit
-from tests.convert import folders
+from tests.interop import folders
 from tests.tokenizer import members
 
 CONFIG = "tokenizer_config.json"

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from MaxText.checkpoint.trees import flat
 from MaxText.errors import Refusal
+from MaxText.store.trees import flat
 from tests import kit
 
 MASK = ["self_attention/(query|value)", "^decoder/decoder_norm"]

@@ -6,14 +6,13 @@ import json
 from collections.abc import Mapping, Sequence
 
 from MaxText import console, storage
-from MaxText.checkpoint import trees
-from MaxText.checkpoint.records import Record
-from MaxText.convert import hf_tokenizer
 from MaxText.data.corpus.corpus import Corpus
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Config
 from MaxText.run.folder import RunFolder
-from MaxText.tokenizer import Tokenizer, hf_folder, hf_json, hugging_face, locate
+from MaxText.store import trees
+from MaxText.store.records import Record
+from MaxText.tokenizer import Tokenizer, hf_export, hf_folder, hf_json, hugging_face, locate
 from MaxText.tokenizer.chat import template as templates
 from MaxText.tokenizer.chat.encoder import ChatEncoder
 from MaxText.tokenizer.chat.template import ChatTemplate
@@ -161,7 +160,7 @@ def _matching_specials(config: Config, tokenizer: Tokenizer) -> Tokenizer:
     """Returns the tokenizer as one of Hugging Face's that finds special tokens in text, where a template puts them."""
     if tokenizer.kind != "huggingface":
         without_rules = config.tokenizer.model_copy(update={"lowercase": False, "special_markers": ()})
-        converted = hf_tokenizer.files(PreparedTokenizer(tokenizer, without_rules), config.tokenizer.add_bos)
+        converted = hf_export.files(PreparedTokenizer(tokenizer, without_rules), config.tokenizer.add_bos)
         if not converted:
             raise Refusal(f"tokenizer_type={tokenizer.kind} cannot have a chat template. Use a single tokenizer.")
         tokenizer = hf_folder.Folder(converted).tokenizer()

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Sequence
 
-from MaxText.checkpoint import trees
-from MaxText.checkpoint.records import Record
 from MaxText.data.corpus.corpus import Corpus
 from MaxText.pyconfig import Config
 from MaxText.run.folder import RunFolder
+from MaxText.store import trees
+from MaxText.store.records import Record
 
 
 class _KeptCommit(Record):

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 import xxhash
 
 from MaxText import console, storage, tokenizer
-from MaxText.checkpoint import trees
 from MaxText.data.corpus.cache import describe_corpus
 from MaxText.data.corpus.corpus import Corpus, Position
 from MaxText.errors import Refusal
@@ -19,6 +18,7 @@ from MaxText.run.folder import RunFolder
 from MaxText.run.inputs import chat_template
 from MaxText.run.inputs.cache_folder import cache_root
 from MaxText.run.source import ModelSource
+from MaxText.store import trees
 from MaxText.tokenizer import Tokenizer, hf_folder, hugging_face, sentence_piece
 from MaxText.tokenizer.chat.template import DEFAULT, sources_in
 from MaxText.tokenizer.prepared import PreparedTokenizer, TextRules

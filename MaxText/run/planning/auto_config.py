@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from MaxText import console
-from MaxText.checkpoint import trees
 from MaxText.data.batch import BatchPlan, plan_batches
 from MaxText.errors import Refusal
 from MaxText.kernels.devices import compute_capability
@@ -18,6 +17,7 @@ from MaxText.run.folder import RunFolder
 from MaxText.run.job import count_steps
 from MaxText.run.planning.search import choose_layout
 from MaxText.run.planning.target import Target
+from MaxText.store import trees
 
 _FORMAT = 1
 _WARMUP_SHARE = 0.05

@@ -8,11 +8,11 @@ import jax
 from etils import epath
 
 from MaxText import console
-from MaxText.cluster import estimates, program
 from MaxText.errors import Refusal
 from MaxText.model.remat import kept_on_device
 from MaxText.parallel import hardware, heap, host_memory, hosts
 from MaxText.parallel.hardware import GIB
+from MaxText.planning import estimates, program
 from MaxText.run import phases, saved_step
 from MaxText.run.compile import CompilerError, OutOfMemory, compile_step
 from MaxText.run.execution import Tuning

@@ -7,13 +7,13 @@ from typing import Any
 import jax
 
 from MaxText import console
-from MaxText.cluster import program, step_time, traffic
-from MaxText.cluster.hlo import Program
-from MaxText.cluster.speeds import Speeds
 from MaxText.model.weights import path_name
 from MaxText.parallel import described_gpu, hardware
 from MaxText.parallel.hardware import GIB
 from MaxText.parallel.mesh import slice_of
+from MaxText.planning import program, step_time, traffic
+from MaxText.planning.hlo import Program
+from MaxText.planning.speeds import Speeds
 from MaxText.run import phases
 from MaxText.run.compile import compile_evaluation
 from MaxText.run.evaluation import Evaluator, Material

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import jax
 
 from MaxText import console
-from MaxText.cluster import program
-from MaxText.cluster.estimates import Candidate, Hardware, MeshSizes, Workload, candidates
-from MaxText.cluster.hlo import Program
-from MaxText.cluster.speeds import Speeds
 from MaxText.data.batch import plan_batches
 from MaxText.errors import Refusal
 from MaxText.parallel import hardware as accelerators
 from MaxText.parallel.hardware import GIB
 from MaxText.parallel.mesh import build_layout, count_slices
 from MaxText.parallel.topology import Topology
+from MaxText.planning import program
+from MaxText.planning.estimates import Candidate, Hardware, MeshSizes, Workload, candidates
+from MaxText.planning.hlo import Program
+from MaxText.planning.speeds import Speeds
 from MaxText.pyconfig import Config
 from MaxText.run.compile import CompilerError, OutOfMemory, compile_step
 from MaxText.run.execution import build_model

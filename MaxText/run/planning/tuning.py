@@ -8,17 +8,17 @@ from etils import epath
 from pydantic import Field
 
 from MaxText import console
-from MaxText.checkpoint import trees
-from MaxText.checkpoint.records import Record
-from MaxText.cluster import estimates, remat_costs, tpu_tuning
 from MaxText.kernels.attention import AttentionKernel
 from MaxText.model.remat import kept_tensors
 from MaxText.parallel import compiler_flags, hardware, hosts
 from MaxText.parallel.mesh import describe_mesh
+from MaxText.planning import estimates, remat_costs, tpu_tuning
 from MaxText.run.execution import Tuning
 from MaxText.run.folder import RunFolder
 from MaxText.run.job import Job
 from MaxText.run.planning import kernel_choice
+from MaxText.store import trees
+from MaxText.store.records import Record
 
 _MARKS = "kernel_trials"  # The folder in which a race notes the candidate that is running.
 _SHARE_BY_ESTIMATE = 0.9  # Of a device's memory. Nearer the limit, the compiler starts to recompute by itself.

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from MaxText.cluster import tpu_tuning
 from MaxText.errors import Refusal
 from MaxText.kernels.attention import AttentionKernel, AttentionProblem
 from MaxText.kernels.attention.options import AttentionOptions
@@ -23,6 +22,7 @@ from MaxText.kernels.race.experts import GroupedMatmulTrial
 from MaxText.parallel import compiler_flags, hardware
 from MaxText.parallel.layout import Layout
 from MaxText.parallel.mesh import build_layout
+from MaxText.planning import tpu_tuning
 from MaxText.pyconfig import Config, Request, load
 from MaxText.run.selftest.checks import Check, Outcome, relative_error
 

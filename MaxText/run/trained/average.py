@@ -7,10 +7,9 @@ from collections.abc import Sequence
 import jax
 
 from MaxText import console, pyconfig, tokenizer
-from MaxText.checkpoint import trees
-from MaxText.convert import comparison, hf_config
-from MaxText.convert.orbax_weights import StoredWeights
 from MaxText.errors import Refusal
+from MaxText.interop import comparison, hf_config
+from MaxText.interop.orbax_weights import StoredWeights
 from MaxText.model.transformer import Transformer
 from MaxText.parallel import runtime
 from MaxText.pyconfig import Config, Request, Trait, keys_with
@@ -21,6 +20,7 @@ from MaxText.run.folder import RunFolder
 from MaxText.run.source import ModelSource
 from MaxText.run.trained import export
 from MaxText.run.weights import initial_params
+from MaxText.store import trees
 from MaxText.tokenizer import Tokenizer
 
 _PROBE = "The loom's 12 shuttles cost 3.50 €.\n  def weave(warp): return 織"

@@ -9,11 +9,9 @@ import numpy as np
 from etils import epath
 
 from MaxText import console, storage, tokenizer
-from MaxText.checkpoint import trees
-from MaxText.checkpoint.store import Contents, Store
-from MaxText.convert import hf_carry, hf_config, hf_files, hf_tokenizer, hf_weights, orbax_weights, publish
 from MaxText.errors import Refusal, RunFailure
 from MaxText.inference.chat import answer_end_ids
+from MaxText.interop import hf_carry, hf_config, hf_files, hf_weights, orbax_weights, publish
 from MaxText.model.spec import ModelSpec
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
@@ -27,7 +25,9 @@ from MaxText.run.origin import Origin
 from MaxText.run.source import ModelSource
 from MaxText.run.trained.export_adapter import peft_files
 from MaxText.run.weights import initial_params
-from MaxText.tokenizer import Tokenizer
+from MaxText.store import trees
+from MaxText.store.checkpoints import CheckpointFolder, Contents
+from MaxText.tokenizer import Tokenizer, hf_export
 from MaxText.tokenizer.chat.encoder import ChatEncoder
 from MaxText.tokenizer.chat.template import ChatTemplate
 from MaxText.tokenizer.prepared import PreparedTokenizer
@@ -40,7 +40,7 @@ def export(config: Config) -> epath.Path:
     encoder = tokenizer_if_any(config)
     source = origin.of_weights(config, encoder)
     fields = hf_carry.write(config.flat(), model.spec, source.config, _context_length(config, source))
-    files = hf_tokenizer.files(encoder, config.tokenizer.add_bos, is_export=True) if encoder else {}
+    files = hf_export.files(encoder, config.tokenizer.add_bos, is_export=True) if encoder else {}
     if source.generation_config is not None:
         files[hf_files.GENERATION_CONFIG] = json.dumps(source.generation_config, indent=2).encode()
     if config.lora.export_adapter:
@@ -123,7 +123,7 @@ def check_is_free(folder: RunFolder) -> None:
 
 def write_as_new_run(folder: RunFolder, config: Config, tree: Tree) -> None:
     """Writes a tree as the only checkpoint of a new run, with the keys and the tokenizer that open it."""
-    store = Store(folder.checkpoints, config.checkpoint)
+    store = CheckpointFolder(folder.checkpoints, config.checkpoint)
     encoder = tokenizer_if_any(config)
     source = origin.of_weights(config, encoder)
     check_is_free(folder)

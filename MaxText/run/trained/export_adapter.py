@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import safetensors.numpy
 
 from MaxText import console, storage
-from MaxText.checkpoint import trees
-from MaxText.convert import adapter_base, comparison, hf_config, hf_files, hf_weights, orbax_weights, peft_adapters
-from MaxText.convert.adapter_base import AdapterBase, Samples
-from MaxText.convert.hf_config import HfConfig
-from MaxText.convert.orbax_weights import StoredWeights
 from MaxText.errors import Refusal
+from MaxText.interop import adapter_base, comparison, hf_config, hf_files, hf_weights, orbax_weights, peft_adapters
+from MaxText.interop.adapter_base import AdapterBase, Samples
+from MaxText.interop.hf_config import HfConfig
+from MaxText.interop.orbax_weights import StoredWeights
 from MaxText.model.lora import Adapters, is_adapter
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
@@ -21,6 +20,7 @@ from MaxText.run.adapters import on_host
 from MaxText.run.config import config_for_teacher
 from MaxText.run.execution import build_model
 from MaxText.run.source import ModelSource, despite_pruning
+from MaxText.store import trees
 
 _WHOLE = "Export the whole model, without export_adapter."
 

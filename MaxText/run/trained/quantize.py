@@ -6,7 +6,6 @@ from typing import Any
 import jax
 
 from MaxText import console, storage
-from MaxText.checkpoint import trees
 from MaxText.errors import Refusal
 from MaxText.inference.quantized import Quantized, weight_quantizer
 from MaxText.model.transformer import Transformer
@@ -16,6 +15,7 @@ from MaxText.run.folder import RunFolder
 from MaxText.run.source import ModelSource
 from MaxText.run.trained import export
 from MaxText.run.weights import initial_params
+from MaxText.store import trees
 
 _STORED = "quantized_params"  # Not `params`, so that nothing takes them for ordinary weights.
 

@@ -1,1 +1,0 @@
-"""Saves and restores plain trees with Orbax."""

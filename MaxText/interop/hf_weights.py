@@ -1,0 +1,174 @@
+"""Reads and makes Hugging Face tensors, one at a time and without PyTorch."""
+
+import collections
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from MaxText import console
+from MaxText.errors import Refusal
+from MaxText.interop import comparison, hf_config
+from MaxText.interop.hf_config import HfConfig
+from MaxText.interop.hf_files import Source
+from MaxText.interop.hf_links import Link, absent_tensors, links
+from MaxText.interop.hf_tensors import Tensors
+from MaxText.model.transformer import Transformer
+from MaxText.model.weights import Tree
+from MaxText.store import trees
+
+_NOT_WEIGHTS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$")  # Older files hold masks and frequencies.
+_NOT_TEXT = ("model.vision_tower.", "model.vision_model.", "model.multi_modal_projector.")
+_MOST_FAULTS_SHOWN = 4
+_ADVICE = "Leave the shape to its config.json, and check that the files belong to that."
+
+ReadTensor = Callable[..., np.ndarray]  # Takes a name, and perhaps an entry of that tensor's first axis.
+Box = tuple[range, ...]  # The part of an array that one shard holds, by axis.
+
+
+def load_params(source: Source, model: Transformer) -> Tree:
+    """Returns the model's weights, without any multi-token prediction module. Each host keeps only its own shards."""
+    hf_config.check_mixers(model.spec)
+    theirs = hf_config.read(source.config)
+    files = source.tensors()
+    all_links = links(model, theirs)
+    stored_names = _stored_names(files.names, theirs)
+
+    def read_tensor(name: str, entry: int | None = None) -> np.ndarray:
+        return files.read(stored_names[name], entry)
+
+    _check_fit(source, all_links, files, stored_names)
+    _check_unused(source, stored_names.keys() - {link.name for link in all_links}, read_tensor, model, theirs)
+    if changed := comparison.differences(model.spec, theirs.spec):
+        console.warn(f"unlike {source.location}, this model has {', '.join(changed)}, and so gives other results.")
+
+    links_by_path = collections.defaultdict(list)
+    for link in all_links:
+        links_by_path[link.path].append(link)
+    shapes = trees.flat(model.abstract_params())
+    return trees.nested(
+        {
+            path: _assemble(shapes[path], own, read_tensor, files.are_read_together)
+            for path, own in links_by_path.items()
+        }
+    )
+
+
+def tensors(params: Tree, model: Transformer, theirs: HfConfig) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields each of their tensors with its name. Every host must run through all of them, to give its shards."""
+    dtype = np.dtype(model.execution.precision.weight_dtype)
+    yield from _joined(params, links(model, theirs), dtype)
+    for name, shape in absent_tensors(model.spec, theirs).items():
+        yield name, np.zeros(shape, dtype)
+
+
+def some_tensors(
+    params: Tree, model: Transformer, theirs: HfConfig, names: set[str]
+) -> Iterator[tuple[str, np.ndarray]]:
+    """As `tensors`, for those of these names that the model has, and in float32."""
+    return _joined(params, [link for link in links(model, theirs) if link.name in names], np.dtype(np.float32))
+
+
+def _joined(params: Tree, all_links: Sequence[Link], dtype: np.dtype) -> Iterator[tuple[str, np.ndarray]]:
+    leaves = trees.flat(params)
+    links_by_name = collections.defaultdict(list)
+    for link in all_links:
+        links_by_name[link.name].append(link)
+    for name, own_links in sorted(links_by_name.items()):
+        tensor = np.empty(own_links[0].their_shape, dtype)
+        for link in own_links:
+            leaf = leaves[link.path]
+            piece = leaf[link.index]
+            if not leaf.is_fully_addressable:
+                piece = multihost_utils.process_allgather(piece, tiled=True)
+            link.write(tensor if link.entry is None else tensor[link.entry], np.asarray(piece))
+        yield name, tensor
+
+
+def _stored_names(names: Sequence[str], theirs: HfConfig) -> dict[str, str]:
+    """Returns the name in the files for each usual name."""
+    stored_names = theirs.architecture.usual_names(name for name in names if not _NOT_WEIGHTS.search(name))
+    embedding, head = (theirs.architecture.parts[part] + ".weight" for part in ("embedding", "logits_dense"))
+    if theirs.keys["logits_via_embedding"] and embedding not in stored_names and head in stored_names:
+        stored_names[embedding] = stored_names.pop(head)  # Of two tied tensors, a writer may keep either.
+    return stored_names
+
+
+def _check_fit(source: Source, all_links: Sequence[Link], files: Tensors, stored_names: dict[str, str]) -> None:
+    """Refuses files that lack a tensor, or hold it in another shape or in a quantization that we do not read."""
+    faults = {}
+    for link in all_links:
+        name = stored_names.get(link.name)
+        if name is None:
+            faults[link.name] = "not stored"
+        elif fault := files.fault(name):
+            faults[link.name] = fault
+        elif files.shape(name) != link.their_shape:
+            faults[link.name] = f"{files.shape(name)} stored, {link.their_shape} expected"
+    if not faults:
+        return
+    lines = [f"  {name}: {fault}" for name, fault in faults.items()][:_MOST_FAULTS_SHOWN]
+    if len(faults) > _MOST_FAULTS_SHOWN:
+        lines.append(f"  and {len(faults) - _MOST_FAULTS_SHOWN} more")
+    raise Refusal("\n".join([f"{source.location} does not fit this model:", *lines, _ADVICE]))
+
+
+def _check_unused(
+    source: Source, unused: set[str], read_tensor: ReadTensor, model: Transformer, theirs: HfConfig
+) -> None:
+    """Refuses tensors that no link reads, unless leaving them out loses nothing."""
+    parts = theirs.architecture.parts
+    head = parts["logits_dense"] + ".weight"
+    if head in unused and np.array_equal(read_tensor(head), read_tensor(parts["embedding"] + ".weight")):
+        unused.remove(head)  # It is a copy of the embedding that it is tied to.
+    placeholders = unused & absent_tensors(model.spec, theirs).keys()
+    unused -= {name for name in placeholders if not read_tensor(name).any()}
+
+    if source.is_multimodal:
+        console.say(f"note: {source.location} is multimodal. Only its text model is loaded.")
+        unused -= {name for name in unused if name.startswith(_NOT_TEXT)}
+
+    # DeepSeek and GLM store their multi-token prediction modules as further layers, and Qwen under a name of its own.
+    mtp_depths = range(theirs.architecture.with_usual(source.config).get("num_nextn_predict_layers") or 0)
+    mtp_prefixes = tuple(parts["layer"].format(len(theirs.spec.blocks) + depth) + "." for depth in mtp_depths)
+    of_mtp = {name for name in unused if name.startswith((*mtp_prefixes, "model.mtp."))}
+    if of_mtp:
+        console.say(f"note: the multi-token prediction module of {source.location} is left out.")
+    if rest := sorted(unused - of_mtp):
+        raise Refusal(
+            f"{source.location} holds {len(rest)} tensor(s) that this model would not use, such as "
+            f"{', '.join(rest[:3])}.\n{_ADVICE}"
+        )
+
+
+def _assemble(
+    wanted: jax.ShapeDtypeStruct, own_links: Sequence[Link], read_tensor: ReadTensor, reads_all: bool
+) -> jax.Array:
+    """Returns one of our weights, from one tensor at a time. Without `reads_all`, from those that this host needs."""
+
+    def box_of(index: Any) -> Box:
+        return tuple(range(size)[entry] for entry, size in zip(index, wanted.shape, strict=True))
+
+    boxes = {box_of(index) for index in wanted.sharding.addressable_devices_indices_map(wanted.shape).values()}
+    shards = {box: np.zeros([len(side) for side in box], wanted.dtype) for box in boxes}
+    for link in own_links:
+        # The piece lies at one entry of some axes, such as its layer's, and spans the others.
+        entries = {axis: entry for axis, entry in enumerate(link.index) if isinstance(entry, int)}
+        holders = [box for box in boxes if all(entry in box[axis] for axis, entry in entries.items())]
+        if holders or reads_all:
+            piece = link.read(read_tensor(link.name, link.entry))
+            for box in holders:
+                _copy_into_shard(shards[box], box, piece, entries)
+    return jax.make_array_from_callback(wanted.shape, wanted.sharding, lambda index: shards[box_of(index)])
+
+
+def _copy_into_shard(shard: np.ndarray, box: Box, piece: np.ndarray, entries: dict[int, int]) -> None:
+    spanned = [side for axis, side in enumerate(box) if axis not in entries]
+    part = piece[tuple(slice(side.start, side.stop) for side in spanned)]
+    target = shard[
+        tuple(entries[axis] - side.start if axis in entries else slice(None) for axis, side in enumerate(box))
+    ]
+    target[tuple(slice(size) for size in part.shape)] = part  # A padded vocabulary leaves zeros at the end.

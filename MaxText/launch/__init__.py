@@ -1,0 +1,1 @@
+"""Submits a job to a cluster, through Slurm, XPK or a JobSet."""

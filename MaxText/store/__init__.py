@@ -1,0 +1,1 @@
+"""What a run keeps in its folder: its checkpoints, its keys and its records."""
