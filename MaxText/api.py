@@ -14,17 +14,19 @@ import optax
 from MaxText import console, plugins
 from MaxText.data.batch import Batch
 from MaxText.errors import Refusal, RunFailure
+from MaxText.evaluation import of_weights as evaluation
+from MaxText.inference.model import Model
 from MaxText.model.user_mixer import Mixer, Weight
 from MaxText.parallel import runtime
-from MaxText.plugins import Keys, Plugin
+from MaxText.plugins import Plugin
 from MaxText.pyconfig import Request
-from MaxText.run import extensions
-from MaxText.run.config import config_for_trained, config_for_training
-from MaxText.run.folder import RunFolder
+from MaxText.pyconfig.extensions import Extensions, Keys
+from MaxText.run.config import config_for_training
 from MaxText.run.train import train_run
-from MaxText.run.trained import evaluate as evaluation
-from MaxText.run.trained.model import Model
+from MaxText.store.implied_keys import config_for_trained
+from MaxText.store.run_store import RunStore
 from MaxText.telemetry.results import Results, lines
+from MaxText.training import extensions
 from MaxText.training.schedule import SCHEDULE_KEYS
 from MaxText.training.user_callbacks import Event, UserCallback
 from MaxText.training.user_objective import LossFunction, Objective, Output
@@ -81,7 +83,7 @@ def train(
     """
     if callable(callbacks):
         raise Refusal("callbacks takes a list of functions. Write callbacks=[f].")
-    passed = plugins.Extensions(callbacks=[_returning(callback) for callback in callbacks])
+    passed = Extensions(callbacks=[_returning(callback) for callback in callbacks])
     for part, value in {"optimizer": optimizer, "dataset": dataset, "objective": objective}.items():
         if value is not None:
             passed.replace(part, f"api.train({part}=)", _returning(value))
@@ -96,7 +98,7 @@ def train(
         if optimizer is not None:
             extensions.warn_of_idle_keys(resolved, SCHEDULE_KEYS, "api.train(optimizer=)")
         progress = train_run(resolved)
-    return TrainResult(str(RunFolder.named(resolved.run).path), progress.steps, progress.loss, progress.eval_loss)
+    return TrainResult(str(RunStore.named(resolved.run).path), progress.steps, progress.loss, progress.eval_loss)
 
 
 def load(source: str | os.PathLike[str], **keys: Any) -> Model:

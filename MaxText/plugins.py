@@ -6,42 +6,20 @@ import importlib
 import importlib.util
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import optax
 
 from MaxText import pyconfig
 from MaxText.errors import Refusal
 from MaxText.model.user_mixer import Mixer
-from MaxText.pyconfig import Config, Request, plugin_keys
+from MaxText.pyconfig import Request, plugin_keys
+from MaxText.pyconfig.extensions import Extensions, Keys, name_of
 from MaxText.training.user_callbacks import UserCallback
 from MaxText.training.user_objective import LossFunction, Objective
-
-Keys = Mapping[str, Any]  # Every key of the run, with its final value.
-
-
-class Replacement(NamedTuple):
-    """What takes the place of the optimizer, the objective or the data set."""
-
-    origin: str  # Names it in a message.
-    make: Callable[..., Any]
-
-
-@dataclasses.dataclass
-class Extensions:
-    """All that has been added to one command. It travels with the command's `Request` and `Config`."""
-
-    mixers: dict[str, Callable[[Keys, int], Mixer]] = dataclasses.field(default_factory=dict)
-    callbacks: list[Callable[[Keys], UserCallback]] = dataclasses.field(default_factory=list)
-    replacements: dict[str, Replacement] = dataclasses.field(default_factory=dict)  # By the part that is replaced.
-
-    def replace(self, part: str, origin: str, make: Callable[..., Any]) -> None:
-        if part in self.replacements:
-            raise Refusal(f"The {part} is set by both {self.replacements[part].origin} and {origin}. Keep one.")
-        self.replacements[part] = Replacement(origin, make)
 
 
 class Plugin:
@@ -96,7 +74,7 @@ class Plugin:
 @contextlib.contextmanager
 def loaded(request: Request) -> Iterator[Request]:
     """Yields the request with its plug-ins' `Extensions`. Their keys exist until the block ends."""
-    extensions = request.extensions or Extensions()
+    extensions = request.extensions.copy()
     keys_before = dict(plugin_keys.REGISTERED)
     try:
         for source in dict.fromkeys(pyconfig.requested_plugins(request)):
@@ -105,21 +83,6 @@ def loaded(request: Request) -> Iterator[Request]:
     finally:
         plugin_keys.REGISTERED.clear()
         plugin_keys.REGISTERED.update(keys_before)
-
-
-def extensions_of(config: Config) -> Extensions:
-    """Returns what has been added to the command that this configuration belongs to."""
-    if config.extensions is not None:
-        return config.extensions
-    extensions = Extensions()
-    for source in dict.fromkeys(config.run.plugins):
-        _register(source, extensions)
-    return extensions
-
-
-def name_of(source: str) -> str:
-    """Returns what a plug-in is known by. That is neither its folder nor its package, since those may change."""
-    return Path(source).stem if source.endswith(".py") else source.rpartition(".")[2]
 
 
 def _register(source: str, extensions: Extensions) -> None:

@@ -54,10 +54,10 @@ def _layer_program(length: int, dtype: str) -> tuple[Any, tuple[Any, ...]]:
 
     from MaxText import pyconfig
     from MaxText.kernels.devices import compiler_options
+    from MaxText.model.build import build_model
     from MaxText.model.execution import Context
     from MaxText.model.mixers.delta_net import GatedDeltaNet
     from MaxText.model.weights import Blueprint
-    from MaxText.run.execution import build_model
 
     keys = LAYER | {
         "token_mixers": ["gated_delta_net"],

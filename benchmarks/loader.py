@@ -30,7 +30,8 @@ sys.path.insert(0, str(ROOT))
 from benchmarks import corpora  # noqa: E402
 from MaxText import console, pyconfig  # noqa: E402
 from MaxText.data.batch import HostShard  # noqa: E402
-from MaxText.run.inputs.loader import find_tokenizer, open_data  # noqa: E402
+from MaxText.data.build.phases import open_data  # noqa: E402
+from MaxText.store.tokenizers import find_tokenizer  # noqa: E402
 
 ROWS = 8
 REPEATS = 3
@@ -117,7 +118,7 @@ def bare_and_streamed(keys: dict) -> tuple[float, float]:
 def alone(work: Callable[..., Any], *arguments: object) -> Any:
     """Calls `work` in a process of its own, so that its memory is its own."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["MaxText.run.inputs.loader", "grain"])
+    context.set_forkserver_preload(["MaxText.data.build.phases", "grain"])
     with ProcessPoolExecutor(1, context) as process:
         return process.submit(work, *arguments).result()
 

@@ -22,7 +22,7 @@ from workloads import SHAPES
 from MaxText import pyconfig
 from MaxText.kernels.devices import compiler_options
 from MaxText.parallel import heap
-from MaxText.run.job import Job, build_job
+from MaxText.training.job import Job, build_job
 
 POD_DEVICES = 256
 POD_JOB = {"model_name": "llama2-7b", "per_device_batch_size": 4, "max_target_length": 2048}

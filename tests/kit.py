@@ -16,8 +16,8 @@ from MaxText.data.batch import Batch
 from MaxText.inference.cache import CacheFormat, empty_cache
 from MaxText.inference.runner import Runner
 from MaxText.parallel import runtime
-from MaxText.run.job import build_job
-from MaxText.store.trees import flat
+from MaxText.pytrees import flat
+from MaxText.training.job import build_job
 from tests import xla_flags
 
 ROOT = Path(__file__).resolve().parents[1]

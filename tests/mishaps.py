@@ -13,9 +13,8 @@ import pytest
 from MaxText import api, cli
 from MaxText.data.batch import Source
 from MaxText.model.transformer import Transformer
-from MaxText.plugins import extensions_of
+from MaxText.planning import fit
 from MaxText.run import train as training
-from MaxText.run.planning import fit
 from MaxText.telemetry.recorder import Recorder
 from tests import kit
 
@@ -86,7 +85,7 @@ def sharing_programs():
 def _compiled_once(job):
     """Tracing is most of a tiny run's time, so runs that differ only in keys outside the step share it."""
     config = job.config
-    if extensions_of(config).replacements.keys() - {"dataset"}:
+    if config.extensions.replacements.keys() - {"dataset"}:
         return _compile(job)
     outside = {"run_name", "base_output_directory", "eval_interval", "eval_steps", "target_eval_loss", "plugins"}
     outside |= set(config.flat("checkpoint", "telemetry", "data", "tokenizer")) - {"record_internal_nn_metrics"}

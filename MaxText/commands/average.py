@@ -6,8 +6,8 @@ They are added in float32, a tensor at a time. Hugging Face folders and adapters
 The new run opens in eval, decode and export as any other.
 """
 
+from MaxText.export.average import average
 from MaxText.pyconfig import Request
-from MaxText.run.trained.average import average
 from MaxText.store.quiet import mute_echoes_of_failed_writes
 
 MAIN_KEYS = ("average_checkpoints", "run_name", "base_output_directory", "use_ema", "weight_dtype")

@@ -11,9 +11,9 @@ import jax
 
 from MaxText import console
 from MaxText.errors import Refusal
+from MaxText.inference.model import LoadedModel
 from MaxText.pyconfig import Request
-from MaxText.run.config import config_for_trained
-from MaxText.run.trained.model import LoadedModel
+from MaxText.store.implied_keys import config_for_trained
 from MaxText.store.quiet import mute_echoes_of_failed_writes
 from MaxText.tokenizer.chat.conversation import ASSISTANT, Conversation, Message
 

@@ -12,10 +12,10 @@ from etils import epath
 from MaxText import console
 from MaxText.data.formats.decoding import open_text
 from MaxText.errors import Refusal, RunFailure
+from MaxText.inference.model import LoadedModel
 from MaxText.parallel import hosts
 from MaxText.pyconfig import Request, load
-from MaxText.run.config import config_for_trained
-from MaxText.run.trained.model import LoadedModel
+from MaxText.store.implied_keys import config_for_trained
 from MaxText.store.quiet import mute_echoes_of_failed_writes
 
 MAIN_KEYS = (

@@ -8,8 +8,8 @@ Unless something is named to evaluate, a run is evaluated as it was in training.
 """
 
 from MaxText import console
+from MaxText.evaluation.of_weights import config_for_evaluation, evaluate
 from MaxText.pyconfig import Request
-from MaxText.run.trained.evaluate import config_for_evaluation, evaluate
 from MaxText.store.quiet import mute_echoes_of_failed_writes
 from MaxText.telemetry.results import lines
 

@@ -6,9 +6,9 @@ The folder gets safetensors in weight_dtype, config.json and the tokenizer.
 """
 
 from MaxText.errors import Refusal
+from MaxText.export import model
 from MaxText.pyconfig import Request, load
-from MaxText.run.config import config_for_trained
-from MaxText.run.trained import export
+from MaxText.store.implied_keys import config_for_trained
 
 MAIN_KEYS = ("run_name", "load_parameters_path", "use_ema", "export_path", "export_adapter", "weight_dtype")
 
@@ -16,4 +16,4 @@ MAIN_KEYS = ("run_name", "load_parameters_path", "use_ema", "export_path", "expo
 def run(request: Request) -> None:
     if load(request).checkpoint.load_full_state_path:
         raise Refusal("export needs only the weights. Give that path as load_parameters_path.")
-    export.export(config_for_trained(request))
+    model.export(config_for_trained(request))

@@ -7,9 +7,9 @@ load_parameters_path may name the source instead, which converts a Hugging Face 
 """
 
 from MaxText.errors import Refusal
+from MaxText.export import model as export
 from MaxText.pyconfig import Request, load
-from MaxText.run.config import config_for_trained
-from MaxText.run.trained import export
+from MaxText.store.implied_keys import config_for_trained
 from MaxText.store.quiet import mute_echoes_of_failed_writes
 
 MAIN_KEYS = ("load_full_state_path", "load_parameters_path", "run_name", "use_ema", "weight_dtype", "force_unroll")

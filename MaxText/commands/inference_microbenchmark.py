@@ -14,10 +14,10 @@ from etils import epath
 from MaxText import console, storage
 from MaxText.errors import Refusal
 from MaxText.inference.engine import Engine, Generation
+from MaxText.inference.model import LoadedModel
 from MaxText.parallel import hosts
 from MaxText.pyconfig import Request
-from MaxText.run.config import config_for_trained
-from MaxText.run.trained.model import LoadedModel
+from MaxText.store.implied_keys import config_for_trained
 
 MAIN_KEYS = (
     "run_name",

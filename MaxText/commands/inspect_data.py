@@ -9,8 +9,8 @@ With batches_file, each sequence until `steps` or the data's end is a line of JS
 """
 
 from MaxText.pyconfig import Request
+from MaxText.run import inspection
 from MaxText.run.config import config_for_training
-from MaxText.run.inputs import inspection
 
 MAIN_KEYS = (
     "grain_train_files",

@@ -21,17 +21,18 @@ import yaml
 
 from MaxText import console, storage
 from MaxText.errors import Refusal, RunFailure
+from MaxText.evaluation import in_training
 from MaxText.launch import slurm
 from MaxText.launch.submission import Submission, job_name
 from MaxText.parallel.hardware import GIB
 from MaxText.parallel.topology import Topology
-from MaxText.planning import program
+from MaxText.planning import preview, program
+from MaxText.planning.target import find_target, jobs_without_data
 from MaxText.pyconfig import Config, Request, Trait, keys_with, load
 from MaxText.pyconfig.files import ROOT
-from MaxText.run import phases, train_evaluation
-from MaxText.run.folder import RunFolder
-from MaxText.run.planning import preview
-from MaxText.run.planning.target import config_for_planning, find_target, jobs_without_data
+from MaxText.run.config import config_for_planning
+from MaxText.store.run_store import RunStore
+from MaxText.training import phases
 
 MAIN_KEYS = (
     "run_name",
@@ -99,7 +100,7 @@ def _for_gke(config: Config, topology: Topology | None) -> Callable[[], None]:
 
 def _for_slurm(config: Config, topology: Topology | None) -> Callable[[], None]:
     """As `_for_gke`. The job runs this Python in this folder, which the nodes must share."""
-    folder = RunFolder.named(config.run).path
+    folder = RunStore.named(config.run).path
     command = [sys.executable, "-m", "MaxText", "train", *_arguments(config)]
     log_folder = "" if storage.is_remote(folder) else str(folder)
     script = slurm.script(job_name(config.run.run_name), command, topology, config.launch, log_folder)
@@ -133,8 +134,8 @@ def _call(command: list[str], standard_input: str | None = None) -> None:
 
 
 def _check(config: Config) -> None:
-    RunFolder.named(config.run)
-    train_evaluation.check_keys(config)
+    RunStore.named(config.run)
+    in_training.check_keys(config)
     changed = config.changed()
     if not changed.keys() & keys_with(Trait.NAMES_DATA):
         raise Refusal("No data is named. Set grain_train_files, or dataset_type=synthetic to time the job.")

@@ -9,9 +9,10 @@ import json
 import shlex
 
 from MaxText import console
+from MaxText.planning.over_phases import choose_layouts
+from MaxText.planning.target import find_target
 from MaxText.pyconfig import Request
-from MaxText.run.planning.over_phases import choose_layouts
-from MaxText.run.planning.target import config_for_planning, find_target
+from MaxText.run.config import config_for_planning
 
 MAIN_KEYS = ("model_name", "compile_topology", "compile_topology_num_slices", "global_batch_size", "max_target_length")
 

@@ -7,20 +7,19 @@ maxloom pretokenize grain_train_files='corpus/*.jsonl.zst' tokenizer_path=my.mod
 
 from MaxText import console
 from MaxText.data.batch import BatchPlan
+from MaxText.data.build.cache_folder import cache_root
+from MaxText.data.build.corpora import source_key, users_dataset
+from MaxText.data.build.phases import has_loss_evaluation, open_splits
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Request, load, phases
-from MaxText.run import extensions
 from MaxText.run.config import config_for_training
-from MaxText.run.inputs.cache_folder import cache_root
-from MaxText.run.inputs.corpora import source_key
-from MaxText.run.inputs.loader import has_loss_evaluation, open_splits
 
 MAIN_KEYS = ("grain_train_files", "data_mixture", "tokenizer_path", "token_cache_dir", "grain_worker_count")
 
 
 def run(request: Request) -> None:
     given = load(request)
-    source_key(given, extensions.dataset(given))  # Without data, `config_for_training` would choose the demo.
+    source_key(given, users_dataset(given))  # Without data, `config_for_training` would choose the demo.
     config = config_for_training(request)
     keys = config.data
     if keys.token_cache is False:
@@ -29,7 +28,7 @@ def run(request: Request) -> None:
     evaluated = bool(has_evaluation) or has_loss_evaluation(config)
     configs = [phase.config for phase in phases.listed(config)]
     any_batch = BatchPlan(1, 1, 1, config.batch.max_target_length)
-    splits = open_splits(configs, [any_batch], evaluated, extensions.dataset(config))
+    splits = open_splits(configs, [any_batch], evaluated, users_dataset(config))
     for training, evaluation in splits:
         training.indexed()
         if evaluation:

@@ -9,7 +9,7 @@ from typing import Any
 from MaxText import console, storage, tokenizer
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Config, Request, load
-from MaxText.run.folder import RunFolder
+from MaxText.store.run_store import RunStore
 from MaxText.telemetry.files import EVENTS, METRICS, SAMPLES, read_records
 from MaxText.telemetry.history import Run
 from MaxText.telemetry.report import render
@@ -32,18 +32,18 @@ def run(request: Request) -> None:
     console.say(f"Wrote {page}")
 
 
-def _folders(config: Config) -> list[RunFolder]:
+def _folders(config: Config) -> list[RunStore]:
     """Returns the runs to show, each once. A bare name is sought under base_output_directory first."""
     others = config.telemetry.report_runs
     parent = storage.locate(config.run.base_output_directory)
-    folders = [RunFolder.named(config.run)] if config.run.run_name or not others else []
+    folders = [RunStore.named(config.run)] if config.run.run_name or not others else []
     for name in others:
         is_run_name = "/" not in name and ((parent / name).exists() or not storage.locate(name).exists())
-        folders.append(RunFolder(parent / name if is_run_name else storage.locate(name)))
+        folders.append(RunStore(parent / name if is_run_name else storage.locate(name)))
     return list(dict.fromkeys(folders))
 
 
-def _read(folder: RunFolder, ambiguous: bool) -> Run:
+def _read(folder: RunStore, ambiguous: bool) -> Run:
     """Returns a run's files. It is labelled with its whole path if another run has the same name."""
     if not folder.config.exists():
         raise Refusal(f"There is no run in {folder.path}. Check run_name, report_runs and base_output_directory.")
@@ -53,7 +53,7 @@ def _read(folder: RunFolder, ambiguous: bool) -> Run:
     return Run(name, records, events, keys, samples, _tokens_of(folder, keys))
 
 
-def _tokens_of(folder: RunFolder, keys: dict[str, Any]) -> str:
+def _tokens_of(folder: RunStore, keys: dict[str, Any]) -> str:
     """Returns what tells a run's tokens from others. A run on token ids may keep no tokenizer, and has only a size."""
     try:
         kept = tokenizer.load_saved(folder.tokenizer)

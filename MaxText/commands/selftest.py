@@ -15,10 +15,10 @@ from MaxText import console
 from MaxText.errors import Refusal, RunFailure
 from MaxText.kernels import race
 from MaxText.parallel import hosts, runtime
+from MaxText.planning.selftest.checks import Check
+from MaxText.planning.selftest.kernels import kernel_checks
+from MaxText.planning.selftest.mesh import mesh_checks
 from MaxText.pyconfig import Request, load
-from MaxText.run.selftest.checks import Check
-from MaxText.run.selftest.kernels import kernel_checks
-from MaxText.run.selftest.mesh import mesh_checks
 
 MAIN_KEYS = ("model_name", "max_target_length", "dtype")
 _SECONDS = 270

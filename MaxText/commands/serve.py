@@ -13,13 +13,13 @@ import jax
 
 from MaxText import console
 from MaxText.errors import Refusal
+from MaxText.inference.model import LoadedModel
 from MaxText.parallel import heap
 from MaxText.pyconfig import Request
 from MaxText.pyconfig.sections.inference import ServeKeys
-from MaxText.run.config import config_for_trained
-from MaxText.run.trained.model import LoadedModel
 from MaxText.serving.choices import ServedModel
 from MaxText.serving.scheduler import Scheduler
+from MaxText.store.implied_keys import config_for_trained
 from MaxText.tokenizer.chat.template import ChatTemplate
 
 # After SIGTERM, requests get this long to end. Without a limit, a client that stalls would keep the server alive.

@@ -13,9 +13,9 @@ import sys
 from MaxText import console
 from MaxText.pyconfig import Config, Request
 from MaxText.run.config import config_for_training
-from MaxText.run.folder import RunFolder
 from MaxText.run.train import train_run
 from MaxText.store.quiet import mute_echoes_of_failed_writes
+from MaxText.store.run_store import RunStore
 
 MAIN_KEYS = (
     "run_name",
@@ -49,7 +49,7 @@ def run(request: Request) -> None:
     mute_echoes_of_failed_writes()
     config = config_for_training(request)
     progress = train_run(config)
-    folder = RunFolder.named(config.run)
+    folder = RunStore.named(config.run)
     console.say(f"Trained {progress.steps} steps. The run is in {folder.path}")
     if config.checkpoint.enable_checkpointing and folder.tokenizer.exists():
         console.say(f"Sample from it with:\n  {_decode_command(config)}")

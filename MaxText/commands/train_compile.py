@@ -10,10 +10,10 @@ from etils import epath
 
 from MaxText import console
 from MaxText.errors import Refusal
+from MaxText.planning import preview, saved_step
+from MaxText.planning.target import find_target, jobs_without_data
 from MaxText.pyconfig import Request
-from MaxText.run import saved_step
-from MaxText.run.planning import preview
-from MaxText.run.planning.target import config_for_planning, find_target, jobs_without_data
+from MaxText.run.config import config_for_planning
 
 MAIN_KEYS = (
     "model_name",

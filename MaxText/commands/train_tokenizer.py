@@ -4,11 +4,10 @@ maxloom train_tokenizer grain_train_files='corpus/*.txt' vocab_size=8192 tokeniz
 """
 
 from MaxText import console, storage
+from MaxText.data.build.corpora import train_corpora, users_dataset
+from MaxText.data.build.tokenizer import train_model
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Request, load
-from MaxText.run import extensions
-from MaxText.run.inputs.corpora import train_corpora
-from MaxText.run.inputs.tokenizer import train_model
 from MaxText.tokenizer.sentence_piece import SentencePieceTokenizer
 
 MAIN_KEYS = ("grain_train_files", "vocab_size", "tokenizer_path", "max_corpus_chars")
@@ -23,7 +22,7 @@ def run(request: Request) -> None:
     path = storage.locate(config.tokenizer.tokenizer_path)
     if path.is_dir() or storage.read(path):
         raise Refusal(f"{path} exists, and runs may depend on it. Remove it, or choose another tokenizer_path.")
-    texts = [corpus for corpus in train_corpora(config, extensions.dataset(config)) if corpus.is_text]
+    texts = [corpus for corpus in train_corpora(config, users_dataset(config)) if corpus.is_text]
     if not texts:
         raise Refusal("train_tokenizer needs text, but the training data holds token ids. Name the text instead.")
     model = train_model(config, texts)

@@ -1,6 +1,5 @@
 """How a model is asked for its next turn, and how that turn is read."""
 
-import contextlib
 import dataclasses
 import functools
 import json
@@ -10,22 +9,13 @@ from typing import Any, NamedTuple
 
 from MaxText.errors import Refusal
 from MaxText.inference.text import StopTokens
-from MaxText.tokenizer.chat.conversation import ASSISTANT, Conversation, Message
+from MaxText.tokenizer.chat.answers import answer_end_ids, answer_header, first_special
+from MaxText.tokenizer.chat.conversation import Conversation
 from MaxText.tokenizer.chat.encoder import ChatEncoder
 from MaxText.tokenizer.chat.template import ChatTemplate, variables_of
 from MaxText.tokenizer.prepared import PreparedTokenizer
 
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
-
-# The texts of sample conversations are digits, which no filter of a template changes.
-_QUESTION_TEXT = "5140937281"
-_REASONING_TEXT = "5140937282"
-_ANSWER_TEXT = "5140937283"
-_NEXT_TEXT = "5140937284"
-_QUESTION = {"role": "user", "content": _QUESTION_TEXT}
-_ANSWER = {"role": ASSISTANT, "content": _ANSWER_TEXT}
-_NEXT = {"role": "user", "content": _NEXT_TEXT}
-_REASONED = _ANSWER | dict.fromkeys(("thinking", "reasoning_content"), _REASONING_TEXT)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +32,7 @@ class Chat:
         ends = answer_end_ids(encoder)
         stop_tokens = StopTokens.of(encoder.tokenizer, [*stop_ids, *ends])
         following = encoder.turns.before_next_question
-        has_end_token = _first_special(encoder, following) in ends
+        has_end_token = first_special(encoder, following) in ends
         return cls(encoder, stop_tokens, [following] if following.strip() and not has_end_token else [])
 
     @classmethod
@@ -57,11 +47,7 @@ class Chat:
 
     @functools.cached_property
     def answer_header(self) -> str:
-        """What the model itself writes just before its answer, as gpt-oss does after its reasoning. Most have none."""
-        prompted = _between(self.encoder, [_QUESTION], _QUESTION_TEXT, as_prompt=True)
-        answered = _between(self.encoder, [_QUESTION, _ANSWER], _QUESTION_TEXT, _ANSWER_TEXT)
-        header = answered.removeprefix(prompted) if prompted and answered.startswith(prompted) else ""
-        return header if header.endswith(tuple(self.encoder.turns.specials)) else ""
+        return answer_header(self.encoder)
 
     def parts(self, text: str) -> tuple[str, str]:
         """Returns the reasoning and the answer in a turn that the model wrote."""
@@ -80,43 +66,6 @@ class Chat:
             if name not in read:
                 raise Refusal(f" comes with {name:.60}, which the chat template does not read. Leave that out.")
         return self.encoder.prompt(conversation)
-
-
-def answer_end_ids(encoder: ChatEncoder) -> list[int]:
-    """Returns the tokens after which a model has finished its turn.
-
-    A template may close earlier turns with another token than the last one. gpt-oss writes that token after its
-    reasoning too, so it must not stop there.
-    """
-    last = _first_special(encoder, _between(encoder, [_QUESTION, _ANSWER], _ANSWER_TEXT))
-    earlier = _first_special(encoder, _between(encoder, [_QUESTION, _ANSWER, _NEXT], _ANSWER_TEXT, _NEXT_TEXT))
-    return [token for token in encoder.end_ids if last in (None, token) or token != earlier]
-
-
-def ids_within_answers(tokenizer: PreparedTokenizer) -> set[int]:
-    """Returns the tokens that close a part of the assistant's turn, but not the turn. Most templates have none."""
-    with contextlib.suppress(Refusal):  # Whatever renders a conversation refuses a template that is not valid.
-        if template := ChatTemplate.of(tokenizer):
-            encoder = ChatEncoder(tokenizer, template)
-            after_reasoning = _between(encoder, [_QUESTION, _REASONED], _REASONING_TEXT, _ANSWER_TEXT)
-            return (set(encoder.end_ids) - set(answer_end_ids(encoder))) & {_first_special(encoder, after_reasoning)}
-    return set()
-
-
-def _between(
-    encoder: ChatEncoder, messages: list[Message], start: str, stop: str = _NEXT_TEXT, as_prompt: bool = False
-) -> str:
-    """Returns a sample conversation's text after `start` and before `stop`. It is empty if the template fails."""
-    for first in ([], [{"role": "system", "content": "system"}]):  # Some insist on a system turn.
-        with contextlib.suppress(Refusal):
-            text = encoder.template.render(Conversation([*first, *messages]), as_prompt)
-            return text.partition(start)[2].partition(stop)[0]
-    return ""
-
-
-def _first_special(encoder: ChatEncoder, text: str) -> int | None:
-    found = [(text.find(token), -len(token), token) for token in encoder.turns.specials if token in text]
-    return encoder.tokenizer.specials()[min(found)[2]] if found else None
 
 
 class ToolCall(NamedTuple):

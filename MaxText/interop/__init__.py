@@ -1,1 +1,1 @@
-"""Reads and writes weights in the formats of other programs: Hugging Face's, and MaxText's Orbax checkpoints."""
+"""Translates configs, weights and adapters to and from Hugging Face's formats."""

@@ -12,7 +12,7 @@ from MaxText.interop.hf_config import HfConfig
 from MaxText.model.spec import AttentionSpec, DeltaNetSpec, MixerSpec, ModelSpec
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import WeightSpec
-from MaxText.store.trees import flat
+from MaxText.pytrees import flat
 
 Index = tuple[int | slice, ...]
 

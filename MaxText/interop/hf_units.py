@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from MaxText import pytrees
 from MaxText.interop.hf_config import HfConfig
 from MaxText.interop.hf_links import links
 from MaxText.model.lora import UP
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import WeightSpec
-from MaxText.store import trees
 
 ByName = dict[str, np.ndarray]
 
@@ -17,7 +17,7 @@ def gains_and_offsets(model: Transformer, theirs: HfConfig) -> tuple[ByName, ByN
 
     An adapter's second factor has the gain of its matrix.
     """
-    weights = trees.flat(model.weights)
+    weights = pytrees.flat(model.weights)
     gains: ByName = {}
     offsets: ByName = {}
     for link in links(model, theirs):

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from MaxText import console
+from MaxText import console, pytrees
 from MaxText.errors import Refusal
 from MaxText.interop import comparison, hf_config
 from MaxText.interop.hf_config import HfConfig
@@ -18,7 +18,6 @@ from MaxText.interop.hf_links import Link, absent_tensors, links
 from MaxText.interop.hf_tensors import Tensors
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
-from MaxText.store import trees
 
 _NOT_WEIGHTS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$")  # Older files hold masks and frequencies.
 _NOT_TEXT = ("model.vision_tower.", "model.vision_model.", "model.multi_modal_projector.")
@@ -48,8 +47,8 @@ def load_params(source: Source, model: Transformer) -> Tree:
     links_by_path = collections.defaultdict(list)
     for link in all_links:
         links_by_path[link.path].append(link)
-    shapes = trees.flat(model.abstract_params())
-    return trees.nested(
+    shapes = pytrees.flat(model.abstract_params())
+    return pytrees.nested(
         {
             path: _assemble(shapes[path], own, read_tensor, files.are_read_together)
             for path, own in links_by_path.items()
@@ -73,7 +72,7 @@ def some_tensors(
 
 
 def _joined(params: Tree, all_links: Sequence[Link], dtype: np.dtype) -> Iterator[tuple[str, np.ndarray]]:
-    leaves = trees.flat(params)
+    leaves = pytrees.flat(params)
     links_by_name = collections.defaultdict(list)
     for link in all_links:
         links_by_name[link.name].append(link)

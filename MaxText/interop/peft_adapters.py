@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from MaxText import pytrees
 from MaxText.errors import Refusal
 from MaxText.interop.hf_architectures import ARCHITECTURES
 from MaxText.interop.hf_config import HfConfig
@@ -19,7 +20,6 @@ from MaxText.model.lora import DOWN, UP, Adapters
 from MaxText.model.spec import ModelSpec
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import WeightSpec
-from MaxText.store import trees
 
 _PREFIX = "base_model.model."
 _TENSOR = re.compile(r"(?P<prefix>base_model\.model\.|)(?P<module>.+)\.lora_[AB]\.weight")
@@ -123,7 +123,7 @@ def fill(
     if not adds_modules:
         for array in ours.values():
             array.fill(0)
-    weights = trees.flat(model.weights)
+    weights = pytrees.flat(model.weights)
     by_module = _links_by_module(model, theirs)
     usual = theirs.architecture.usual_names(f"{module}.weight" for module in factors)
     filled = set()
@@ -157,7 +157,7 @@ def write(ours: Arrays, model: Transformer, theirs: HfConfig, text_model_prefix:
     """
     assert model.adapters is not None
     rank = model.adapters.rank
-    weights = trees.flat(model.weights)
+    weights = pytrees.flat(model.weights)
     by_module = {
         re.sub(r"^model\.", text_model_prefix, module): own_links
         for module, own_links in _links_by_module(model, theirs).items()
@@ -291,7 +291,7 @@ def _has_swapped_experts(theirs: HfConfig) -> bool:
 
 def _links_by_module(model: Transformer, theirs: HfConfig) -> dict[str, list[Link]]:
     """Returns the links of the layers' matrices. A stacked expert has its parameter's name and a number."""
-    weights = trees.flat(model.weights)
+    weights = pytrees.flat(model.weights)
     by_module = collections.defaultdict(list)
     for link in links(model, theirs):
         if weights[link.path].is_layer_matrix:

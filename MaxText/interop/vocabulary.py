@@ -5,9 +5,9 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from MaxText import pytrees
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
-from MaxText.store import trees
 
 
 def grown(params: Tree, size_before: int, model: Transformer) -> Tree:
@@ -16,15 +16,15 @@ def grown(params: Tree, size_before: int, model: Transformer) -> Tree:
     A new token starts at the mean of the others, in the embedding and in the head. Its logit is then the mean of
     theirs, before any soft cap, so the model's predictions hardly change.
     """
-    weights = trees.flat(model.weights)
-    wanted = trees.flat(model.abstract_params())
-    leaves = trees.flat(params)
+    weights = pytrees.flat(model.weights)
+    wanted = pytrees.flat(model.abstract_params())
+    leaves = pytrees.flat(params)
     for path in ("token_embedder/embedding", "decoder/logits_dense/kernel"):
         if path in leaves:
             axis = weights[path].axes.index("vocab")
             extend = functools.partial(_extended, size_before=size_before, size=wanted[path].shape[axis], axis=axis)
             leaves[path] = jax.jit(extend, out_shardings=wanted[path].sharding)(leaves[path])
-    return trees.nested(leaves)
+    return pytrees.nested(leaves)
 
 
 def _extended(table: jax.Array, size_before: int, size: int, axis: int) -> jax.Array:

@@ -10,6 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from MaxText.errors import Refusal
 from MaxText.pyconfig import limits, plugin_keys
+from MaxText.pyconfig.extensions import Extensions
 from MaxText.pyconfig.files import defaults
 from MaxText.pyconfig.section import Section
 from MaxText.pyconfig.sections.checkpoint import CheckpointKeys, GuardKeys
@@ -80,8 +81,8 @@ class Config:
     kept: frozenset[str] = frozenset()
     # What to tell the user about MaxText's keys that were given and are not built.
     unbuilt_notes: tuple[str, ...] = ()
-    # The code that plug-ins and `api.train` have added. `plugins.extensions_of` reads it.
-    extensions: Any = dataclasses.field(default=None, compare=False)
+    # The code that plug-ins and `api.train` have added.
+    extensions: Extensions = dataclasses.field(default_factory=Extensions, compare=False)
 
     def flat(self, *sections: str, secrets: bool = False) -> dict[str, Any]:
         """Returns the keys of the named sections as plain YAML values; if none is named, all keys, plug-ins' too."""

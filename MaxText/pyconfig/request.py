@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from MaxText.errors import Refusal
+from MaxText.pyconfig.extensions import Extensions
 from MaxText.pyconfig.files import defaults, parse_yaml
 
 
@@ -15,7 +16,7 @@ class Request:
 
     config: str = "base.yml"
     overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    extensions: Any = None  # What plug-ins and `api.train` add, as `plugins.Extensions`. It is handed on to `Config`.
+    extensions: Extensions = dataclasses.field(default_factory=Extensions)
     # The keys that a resumed run keeps, although a default or a packaged config now says otherwise.
     kept: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 

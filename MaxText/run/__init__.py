@@ -1,1 +1,1 @@
-"""Assembles the parts. The only code that sees every key."""
+"""Wires the packages into a training run."""

@@ -9,12 +9,12 @@ from typing import Any
 import xxhash
 
 from MaxText import __version__
+from MaxText.data.build.phases import Data
 from MaxText.errors import Refusal
+from MaxText.evaluation.evaluator import Material
 from MaxText.parallel import hosts
 from MaxText.pyconfig import Config
-from MaxText.run.evaluation import Material
-from MaxText.run.folder import RunFolder
-from MaxText.run.inputs.loader import Data
+from MaxText.store.run_store import RunStore
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "sentencepiece", "tiktoken", "tokenizers")
 # These say where something lies on one host. What lies there is compared instead, where it matters.
@@ -63,7 +63,7 @@ def check_inputs(data: Sequence[Data], material: Material) -> None:
     _compare(facts, "A host may have a stale copy. Copy the files again, or read them from shared storage.")
 
 
-def check_folder_is_shared(folder: RunFolder) -> None:
+def check_folder_is_shared(folder: RunStore) -> None:
     if not hosts.shares(folder.path):
         raise Refusal(
             f"The hosts do not all see the same {folder.path}, so no checkpoint could be restored.\n"

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from MaxText.data.build import lingua
 from MaxText.parallel import runtime
+from MaxText.planning.auto_config import auto_configure
 from MaxText.pyconfig import Config
 from MaxText.run import agreement
-from MaxText.run.inputs import lingua
-from MaxText.run.planning.auto_config import auto_configure
 
 
 def start_for_training(config: Config) -> tuple[Config, list[Any]]:

@@ -8,33 +8,33 @@ from typing import Any
 
 import jax
 
-from MaxText import console, storage, tokenizer
+from MaxText import console, pytrees, storage, tokenizer
 from MaxText.data.batch import BatchWithState
+from MaxText.data.build import conversations, hub_revision
+from MaxText.data.build.corpora import users_dataset
+from MaxText.data.build.phases import Data, open_phases
+from MaxText.data.corpus.corpus import chat_encoder_in
 from MaxText.data.phased import PhaseData, PhasedBatches
 from MaxText.data.prefetch import Prefetcher
 from MaxText.errors import LostPeer, MaxloomError, Refusal
+from MaxText.evaluation import in_training
+from MaxText.evaluation.evaluator import Material
+from MaxText.kernels.compiler import meanwhile
 from MaxText.parallel import hosts
+from MaxText.planning import fit, tuning
 from MaxText.pyconfig import Config
-from MaxText.run import agreement, extensions, idle_keys, origin, phases, resume_check, train_evaluation
-from MaxText.run.compile import meanwhile
-from MaxText.run.divergences import Divergences
-from MaxText.run.evaluation import Material
-from MaxText.run.folder import RunFolder
-from MaxText.run.inputs import chat_template, hub_revision
-from MaxText.run.inputs.loader import Data, open_phases
-from MaxText.run.job import Job
-from MaxText.run.planning import fit, tuning
-from MaxText.run.resume import Start, find_start, learning_rate_ramp
+from MaxText.run import agreement
 from MaxText.run.startup import start_for_training
-from MaxText.store import checkpoints, lock, trees
+from MaxText.store import checkpoints, lock, origin, trees
 from MaxText.store.manager import Checkpoints
+from MaxText.store.run_store import RunStore
 from MaxText.telemetry.events import EventLog
 from MaxText.telemetry.files import EVENTS, METRICS, read_records
 from MaxText.telemetry.profiler import Profiler
 from MaxText.telemetry.recorder import Recorder
 from MaxText.telemetry.sinks import Attempt
 from MaxText.telemetry.watchdog import Watchdog
-from MaxText.training import groups
+from MaxText.training import extensions, groups, idle_keys, phases, resume_check
 from MaxText.training.callbacks import (
     Checkpointing,
     Evaluation,
@@ -44,7 +44,10 @@ from MaxText.training.callbacks import (
     Profiling,
     has_reached,
 )
+from MaxText.training.divergences import Divergences
+from MaxText.training.job import Job
 from MaxText.training.loop import Callback, Loop, Progress
+from MaxText.training.resume import Start, find_start, learning_rate_ramp
 from MaxText.training.scratch_space import OneScratchSpace
 from MaxText.training.stopping import Stop
 from MaxText.training.user_callbacks import UserCallbacks
@@ -55,7 +58,7 @@ def train_run(config: Config) -> Progress:
 
     `jobs` and `data` have an entry for each phase. Most runs have one.
     """
-    folder = RunFolder.named(config.run)
+    folder = RunStore.named(config.run)
     _check_keys(config)
     events = EventLog(config.telemetry, folder.path)
     stop = Stop()
@@ -71,11 +74,11 @@ def train_run(config: Config) -> Progress:
         # Open the data and the run's folder, and find the state to start from.
         with hosts.together():
             profiler = stack.enter_context(contextlib.closing(Profiler(config.telemetry, folder.path, stop.fail)))
-            data = open_phases([job.config for job in jobs], [job.plan for job in jobs], extensions.dataset(config))
+            data = open_phases([job.config for job in jobs], [job.plan for job in jobs], users_dataset(config))
             if not any(map(_is_packed, data)):
                 jobs = phases.build_jobs(config, devices, packed=False)
-            material = train_evaluation.read_material(jobs, data)
-            intervals = [part.interval for part in train_evaluation.RunEvaluation(jobs, data, material).parts()]
+            material = in_training.read_material(jobs, data)
+            intervals = [part.interval for part in in_training.RunEvaluation(jobs, data, material).parts()]
             agreement.check_inputs(data, material)
             phases.describe(jobs)
             phases.describe_data(config, {job.start: job.plan for job in jobs}, data, jobs[0].steps)
@@ -107,7 +110,7 @@ def train_run(config: Config) -> Progress:
             now = phases.index_at(jobs, steps.start)
             with meanwhile(reader.open):
                 jobs[now:], compiled = fit.steps_for_run(jobs[now:], folder)
-            evaluations = train_evaluation.RunEvaluation(jobs, data, material).parts()
+            evaluations = in_training.RunEvaluation(jobs, data, material).parts()
             descriptions = [_description(jobs[: i + 1], own, material, start) for i, own in enumerate(data)]
             callbacks = _callbacks(jobs, compiled[1:], descriptions, evaluations, profiler, checkpoints)
             if OneScratchSpace.pays_for(compiled, devices[0].platform):
@@ -127,8 +130,8 @@ def train_run(config: Config) -> Progress:
 def _check_keys(config: Config) -> None:
     resume_check.check_allowed_names(config)
     if config.checkpoint.enable_checkpointing:
-        checkpoints.check_path(RunFolder.named(config.run).checkpoints)
-    train_evaluation.check_keys(config)
+        checkpoints.check_path(RunStore.named(config.run).checkpoints)
+    in_training.check_keys(config)
     if config.checkpoint.use_ema and not config.checkpoint.load_parameters_path:
         raise Refusal(
             "use_ema chooses the weights of load_parameters_path, which is not set. To keep one, set ema_decay."
@@ -143,8 +146,8 @@ def _work_left(
     """Returns the steps to run, and where the run stands. A finished run may still owe an evaluation on new data."""
     config = jobs[0].config
     done = int(start.state.step)
-    evaluated = resume_check.describe_evaluation(config, data[phases.index_at(jobs, done - 1)], material)
-    is_stale = evaluates and resume_check.evaluates_otherwise(config, evaluated, start.metadata)
+    evaluated = in_training.describe_evaluation(config, data[phases.index_at(jobs, done - 1)], material)
+    is_stale = evaluates and in_training.evaluates_otherwise(config, evaluated, start.metadata)
     progress = Progress(
         done, eval_loss=start.eval_loss, eval_pending=evaluates and start.eval_pending, eval_is_stale=is_stale
     )
@@ -155,7 +158,7 @@ def _work_left(
     return range(done, done), progress
 
 
-def _logged_loss(folder: RunFolder, step: int) -> float | None:
+def _logged_loss(folder: RunStore, step: int) -> float | None:
     """Checkpoints of older releases do not have the loss of their step."""
     records = read_records(folder.path / METRICS)
     return {record["step"]: record["learning/loss"] for record in records if "learning/loss" in record}.get(step)
@@ -191,7 +194,7 @@ def _description(jobs_so_far: Sequence[Job], data: Data, material: Material, sta
     return resume_check.describe(job, data.identity) | {
         "run_id": start.run_id,
         "fingerprints": {corpus.name: corpus.fingerprint for corpus in data.corpora},
-        "evaluated": resume_check.describe_evaluation(job.config, data, material),
+        "evaluated": in_training.describe_evaluation(job.config, data, material),
         "extensions": extensions.describe(job.config, job.train_step, data.identity),
         "longest_length": max(each.config.batch.max_target_length for each in jobs_so_far),
     }
@@ -209,14 +212,14 @@ def _is_packed(data: Data) -> bool:
     return any(source.packed for source in (data.train, data.evaluation) if source is not None)
 
 
-def _claim(folder: RunFolder, config: Config, job: Job, stop: Stop, stack: contextlib.ExitStack) -> None:
+def _claim(folder: RunStore, config: Config, job: Job, stop: Stop, stack: contextlib.ExitStack) -> None:
     """Locks the run's folder until `stack` closes."""
     with _refusing_bad_storage(folder):
         stack.enter_context(lock.hold(folder.path, stop.evict))
     if not trees.has_steps(folder.checkpoints):
         _check_none_was_saved(folder)
         idle_keys.refuse_forgotten_switches(config)
-        groups.check_decay_mask(config.optimizer, list(trees.flat(job.model.weights)))
+        groups.check_decay_mask(config.optimizer, list(pytrees.flat(job.model.weights)))
     elif not config.checkpoint.enable_checkpointing:
         raise Refusal(
             f"{folder.path} has checkpoints, and enable_checkpointing=false would overwrite their config and metrics.\n"
@@ -224,7 +227,7 @@ def _claim(folder: RunFolder, config: Config, job: Job, stop: Stop, stack: conte
         )
 
 
-def _check_none_was_saved(folder: RunFolder) -> None:
+def _check_none_was_saved(folder: RunStore) -> None:
     """Refuses to start a run anew whose checkpoints are gone, since that would overwrite what is left of it."""
     events = read_records(folder.path / EVENTS)
     saves = [event for event in events if event["event"] == "checkpoint_saved"]
@@ -237,7 +240,7 @@ def _check_none_was_saved(folder: RunFolder) -> None:
 
 def _open_checkpoints(
     job: Job,
-    folder: RunFolder,
+    folder: RunStore,
     eval_intervals: Sequence[int],
     stop: Stop,
     events: EventLog,
@@ -247,7 +250,7 @@ def _open_checkpoints(
     if not keys.enable_checkpointing:
         return None
     mesh = job.model.execution.layout.mesh
-    weights = trees.flat(job.model.weights)
+    weights = pytrees.flat(job.model.weights)
     # Norms and routers are small, and a routing bias moves without a gradient.
     frozen = [name for name in job.train_step.freeze.names if weights[name].role in ("matrix", "embedding", "head")]
     checkpoints = Checkpoints(
@@ -270,20 +273,20 @@ def _started(batches: PhasedBatches, reuse_first: bool) -> Iterator[BatchWithSta
     return itertools.repeat(first) if reuse_first else itertools.chain([first], batches)
 
 
-def _write_settings(folder: RunFolder, config: Config, jobs: Sequence[Job], data: Data) -> None:
+def _write_settings(folder: RunStore, config: Config, jobs: Sequence[Job], data: Data) -> None:
     with _refusing_bad_storage(folder):
-        chat = chat_template.encoder_in(data.corpora)
+        chat = chat_encoder_in(data.corpora)
         origin.keep_with_training(folder, config, data.tokenizer, chat)
         folder.write_config(config)
         hub_revision.keep(folder, config, data.corpora)
-        chat_template.keep_date(folder, chat)
+        conversations.keep_date(folder, chat)
         tuning.keep(jobs, folder)
         if data.tokenizer:
             tokenizer.save(data.tokenizer, folder.tokenizer)
 
 
 @contextlib.contextmanager
-def _refusing_bad_storage(folder: RunFolder) -> Iterator[None]:
+def _refusing_bad_storage(folder: RunStore) -> Iterator[None]:
     try:
         yield
     except MaxloomError:

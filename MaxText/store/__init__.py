@@ -1,1 +1,1 @@
-"""What a run keeps in its folder: its checkpoints, its keys and its records."""
+"""What is stored: a run's folder, its checkpoints and records, and the models that a path can name."""

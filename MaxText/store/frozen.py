@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import xxhash
 
+from MaxText import pytrees
 from MaxText.store import trees
 
 
@@ -24,12 +25,12 @@ def split(tree: trees.Tree, paths: Collection[str]) -> tuple[trees.Tree, Frozen]
     The folder is named by their values. So if one changes after all, as when a resume has trained it for a while,
     a new folder is written, and no checkpoint names other weights than its own.
     """
-    leaves = trees.flat(tree)
+    leaves = pytrees.flat(tree)
     frozen = {path: leaves.pop(path) for path in sorted(paths)}
     sums = jax.device_get(_sums_of_bits(frozen))
     described = [(path, leaf.shape, str(leaf.dtype), int(sums[path])) for path, leaf in frozen.items()]
     digest = xxhash.xxh3_64_hexdigest(json.dumps(described).encode())
-    return trees.nested(leaves), Frozen(f"frozen-{digest}", trees.nested(frozen))
+    return pytrees.nested(leaves), Frozen(f"frozen-{digest}", pytrees.nested(frozen))
 
 
 @jax.jit

@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 from etils import epath
-from flax import traverse_util
 
 from MaxText import storage
 from MaxText.errors import Refusal
 from MaxText.parallel import hosts
+from MaxText.pytrees import flat, nested, shaped_like
 from MaxText.store import integrity
 
 Tree = dict[str, Any]
@@ -70,28 +70,6 @@ def restore(items: epath.Path, wanted: Tree, single_replica: bool = False, local
         with _refusing_unreadable(part):
             read |= flat(arrays.read(part, request, single_replica))
     return shaped_like(wanted, read)
-
-
-def flat(tree: Any) -> dict[str, Any]:
-    """Returns the leaves of any pytree, by paths such as `params/decoder/scale`."""
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
-
-
-def nested(leaves: dict[str, Any]) -> Tree:
-    """Returns nested dicts, from leaves by their paths."""
-    return traverse_util.unflatten_dict(leaves, sep="/")
-
-
-def plain(tree: Any) -> Tree:
-    """Returns a pytree as nested dicts alone, so that what is stored depends on no class of ours or of Optax."""
-    return nested(flat(tree))
-
-
-def shaped_like(template: Any, tree: Tree) -> Any:
-    """Returns the leaves of `tree` in the structure of `template`. This is the inverse of `plain`."""
-    leaves = flat(tree)
-    return jax.tree.unflatten(jax.tree.structure(template), [leaves[name] for name in flat(template)])
 
 
 def _newest(folder: epath.Path, steps: list[int]) -> epath.Path:

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from MaxText import console
-from MaxText.store import trees
+from MaxText import console, pytrees
 from MaxText.store.checkpoints import Contents
 from MaxText.store.manager import Checkpoints
 from MaxText.telemetry.profiler import Profiler
@@ -187,7 +186,7 @@ class Checkpointing(Callback):
         progress = loop.progress
         results = {"loss": progress.loss, "eval_loss": progress.eval_loss, "eval_owed": progress.eval_pending}
         data_state = progress.data_state() if progress.data_state else {}
-        return Contents(trees.plain(loop.state), data_state, self.metadata(progress.steps - 1) | results)
+        return Contents(pytrees.plain(loop.state), data_state, self.metadata(progress.steps - 1) | results)
 
     def _restart_point(self) -> str:
         if self.checkpoints is None or self.checkpoints.newest is None:

@@ -8,10 +8,10 @@ import pytest
 
 from MaxText import api, cli
 from MaxText.model import cost
+from MaxText.model.build import build_model
 from MaxText.model.execution import Context
 from MaxText.plugins import Extensions, loaded
 from MaxText.pyconfig import Request, load, plugin_keys
-from MaxText.run.execution import build_model
 from MaxText.training.expert_load import steer_biases
 from tests import kit
 

@@ -9,15 +9,16 @@ import numpy as np
 import optax
 import pytest
 
-from MaxText import api, plugins
+from MaxText import api
 from MaxText.pyconfig import Request, load
-from MaxText.run.job import build_job
-from MaxText.store.trees import flat
+from MaxText.pyconfig.extensions import Extensions
+from MaxText.pytrees import flat
+from MaxText.training.job import build_job
 from tests import kit, mishaps
 
 
 def job_with(devices=1, keys=(), **replacements):
-    extensions = plugins.Extensions()
+    extensions = Extensions()
     for part, value in replacements.items():
         extensions.replace(part, "a test", lambda *_, value=value: value)
     keys = dict(keys)

@@ -4,8 +4,8 @@ import pytest
 
 from MaxText import pyconfig
 from MaxText.errors import Refusal
-from MaxText.run import origin
 from MaxText.run.config import config_for_training
+from MaxText.store import origin
 from tests import kit
 from tests.chat import material, test_records
 

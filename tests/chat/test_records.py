@@ -12,8 +12,8 @@ import pyarrow.parquet
 import pytest
 
 from MaxText import cli
+from MaxText.data.build import conversations
 from MaxText.errors import Refusal
-from MaxText.run.inputs import chat_template
 from tests import kit
 from tests.chat import material
 from tests.chat.material import exchange, turn
@@ -242,7 +242,7 @@ def test_a_resumed_run_keeps_the_date_of_its_first_day(base, tmp_path):
     material.tune(tmp_path, base, steps=2, **keys)
     tomorrow = datetime.date.today() + datetime.timedelta(days=1)
     later = mock.Mock(wraps=datetime.date, today=lambda: tomorrow)
-    with mock.patch.object(chat_template, "datetime", mock.Mock(date=later)):
+    with mock.patch.object(conversations, "datetime", mock.Mock(date=later)):
         assert kit.metric(material.tune(tmp_path, base, steps=4, **keys).folder) == kit.metric(straight)
 
 

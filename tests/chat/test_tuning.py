@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 
-from MaxText import cli
+from MaxText import cli, pytrees
 from MaxText.errors import Refusal
 from MaxText.model.execution import Context
 from MaxText.model.lora import DOWN, UP, is_adapter
@@ -26,16 +26,16 @@ def stored(run):
     items = trees.find_items(str(run))
     here = jax.sharding.SingleDeviceSharding(jax.devices()[0])
     shapes = jax.tree.map(lambda leaf: leaf.update(sharding=here), trees.stored_shapes(items))
-    return jax.device_get(trees.flat(trees.restore(items, shapes)))
+    return jax.device_get(pytrees.flat(trees.restore(items, shapes)))
 
 
 def with_live_adapters(model):
     """Returns first weights in which the second factors are not zero."""
     rng = np.random.default_rng(0)
-    leaves = trees.flat(model.init(0))
+    leaves = pytrees.flat(model.init(0))
     for name in filter(lambda name: name.endswith(UP), list(leaves)):
         leaves[name] = jax.device_put(rng.normal(0, 0.1, leaves[name].shape).astype("f"), leaves[name].sharding)
-    return trees.nested(leaves)
+    return pytrees.nested(leaves)
 
 
 def gradients(job):
@@ -47,7 +47,7 @@ def gradients(job):
 @pytest.mark.slow
 def test_adapters_act_as_their_product_added_to_the_matrix():
     model = kit.job(**LORA, lora_module_path="wo|query").model
-    leaves = jax.device_get(trees.flat(with_live_adapters(model)))
+    leaves = jax.device_get(pytrees.flat(with_live_adapters(model)))
     merged = {name: leaf for name, leaf in leaves.items() if not is_adapter(name)}
     for name, equation in {"mlp/wo": "ilr,rlo->ilo", "self_attention/query": "ilr,rlhd->ilhd"}.items():
         name = f"decoder/layers/{name}/kernel"
@@ -56,17 +56,17 @@ def test_adapters_act_as_their_product_added_to_the_matrix():
     context = Context(np.broadcast_to(np.arange(16), ids.shape))
     assert len(leaves) == len(merged) + 4
     kit.assert_close(
-        jax.jit(model.logits)(trees.nested(leaves), ids, context),
-        jax.jit(model.with_adapters(None).logits)(trees.nested(merged), ids, context),
+        jax.jit(model.logits)(pytrees.nested(leaves), ids, context),
+        jax.jit(model.with_adapters(None).logits)(pytrees.nested(merged), ids, context),
     )
 
 
 def test_frozen_weights_have_their_own_type_and_neither_a_state_nor_a_reference_copy():
     state = kit.job(**LORA, **EXPERTS, frozen_weight_dtype="bfloat16", use_dpo=True).train_step.abstract_state
-    types = {name.split("/", 3)[-1]: str(leaf.dtype) for name, leaf in trees.flat(state.params).items()}
+    types = {name.split("/", 3)[-1]: str(leaf.dtype) for name, leaf in pytrees.flat(state.params).items()}
     assert (types["MoeBlock_0/wo"], types["MoeBlock_0/wo_lora_a"]) == ("bfloat16", "float32")
     assert types["MoeBlock_0/gate/kernel"] == "float32" and "MoeBlock_0/gate/kernel_lora_a" not in types
-    kept = trees.flat({"optimizer": state.opt_state, "reference": state.buffers["objective"]})
+    kept = pytrees.flat({"optimizer": state.opt_state, "reference": state.buffers["objective"]})
     assert all(is_adapter(name) for name, leaf in kept.items() if leaf.ndim) and any("reference" in n for n in kept)
 
 

@@ -14,8 +14,8 @@ import sentencepiece
 from MaxText import cli
 from MaxText.errors import RunFailure
 from MaxText.pyconfig import Request
+from MaxText.run import inspection
 from MaxText.run.config import config_for_training
-from MaxText.run.inputs import inspection
 from tests import kit
 
 
@@ -116,7 +116,7 @@ import jax
 from MaxText import pyconfig
 from MaxText.commands import decode
 from MaxText.data.prefetch import Prefetcher
-from MaxText.run.inputs.loader import open_data
+from MaxText.data.build.phases import open_data
 
 source = open_data(pyconfig.load(pyconfig.Request.parse(["dataset_type=synthetic", "max_target_length=4"]))).train
 sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], "data"), jax.P("data"))

@@ -57,7 +57,7 @@ def test_a_run_leaves_its_outputs_and_knows_when_it_is_finished(tmp_path, corpus
 
 @pytest.mark.slow
 def test_the_step_line_has_the_mfu_where_the_peak_is_known(tmp_path, capsys):
-    with mock.patch("MaxText.run.job.peak_tflops", return_value=1e-3):
+    with mock.patch("MaxText.training.job.peak_tflops", return_value=1e-3):
         result = kit.train(tmp_path)
     shown = re.findall(r", MFU: ([\d.]+)%\n", capsys.readouterr().out)
     speeds = np.array(kit.metric(result.folder, "perf/per_device_tflops_per_sec"))[:, 1]

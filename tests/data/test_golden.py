@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from MaxText.run.inputs import preferences
+from MaxText.data.build import preferences
 from tests.data import samples, test_phases
 
 GOLDEN = Path(__file__).with_name("golden")

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from MaxText.data.batch import BatchWithState
+from MaxText.data.build.phases import open_phases
 from MaxText.data.phased import PhaseData, PhasedBatches
-from MaxText.run.inputs.loader import open_phases
-from MaxText.run.phases import plan_phases
+from MaxText.training.phases import plan_phases
 from tests.chat import material, test_records
 from tests.data import samples
 from tests.data.samples import CACHED, MODES, STREAMED

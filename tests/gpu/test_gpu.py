@@ -8,7 +8,7 @@ from MaxText.kernels import race
 from MaxText.kernels.attention import dot_product
 from MaxText.kernels.attention.options import AttentionOptions
 from MaxText.kernels.matmul import Matmul
-from MaxText.run.planning import kernel_choice
+from MaxText.planning import kernel_choice
 from tests import kit
 from tests.kernels.test_attention import kernel, operands, output_and_gradients
 

@@ -8,7 +8,7 @@ import pytest
 
 from MaxText import api, tokenizer
 from MaxText.inference.chat import Chat
-from MaxText.run.inputs.chat_template import with_named_template
+from MaxText.tokenizer.chat.choice import with_named_template
 from MaxText.tokenizer.prepared import PreparedTokenizer
 from tests import kit
 from tests.interop import folders

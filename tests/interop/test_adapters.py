@@ -8,7 +8,7 @@ import pytest
 
 from MaxText import pyconfig
 from MaxText.errors import Refusal
-from MaxText.run.config import config_for_trained
+from MaxText.store.implied_keys import config_for_trained
 from tests import kit
 from tests.interop import folders
 from tests.interop.folders import TOKENS, WIDTH

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from MaxText import cli, pyconfig
+from MaxText import cli, pyconfig, pytrees
 from MaxText.data.batch import Batch
 from MaxText.interop import hf_config, hf_files, hf_weights
+from MaxText.model.build import build_model
 from MaxText.model.execution import Context
-from MaxText.run.config import config_for_trained, config_for_training, with_vocabulary
-from MaxText.run.execution import build_model
-from MaxText.run.job import build_job
-from MaxText.run.weights import initial_params
-from MaxText.store import trees
+from MaxText.run.config import config_for_training
+from MaxText.store.implied_keys import config_for_trained, with_vocabulary
+from MaxText.store.weights import initial_params
+from MaxText.training.job import build_job
 from tests import kit
 from tests.interop import saved_by_transformers
 
@@ -278,7 +278,9 @@ def test_a_preset_has_as_many_parameters_as_in_transformers(name):
             transformers.AutoConfig.for_model(**hf_config.write(config.flat(), model.spec))
         )
     # Their routing bias is a buffer.
-    biases = sum(leaf.size for path, leaf in trees.flat(model.abstract_params()).items() if path.endswith("gate/bias"))
+    biases = sum(
+        leaf.size for path, leaf in pytrees.flat(model.abstract_params()).items() if path.endswith("gate/bias")
+    )
     assert model.parameter_count - biases == theirs.num_parameters()
 
 

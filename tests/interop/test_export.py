@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from MaxText import tokenizer
-from MaxText.run.folder import RunFolder
+from MaxText.store.run_store import RunStore
 from tests import kit
 from tests.interop import folders
 from tests.interop.folders import EMBEDDING
@@ -168,5 +168,5 @@ def test_a_released_run_that_ignored_added_tokens_keeps_its_ids(released, source
 def test_a_released_run_can_switch_to_the_added_tokens(released, capsys):
     folders.run("train", **released["keys"] | {"steps": 3, "allow_resume_changes": ["tokenizer_path"]})
     assert "the data starts afresh" in capsys.readouterr().out
-    kept = tokenizer.load_saved(RunFolder.holding("tuned").tokenizer)
+    kept = tokenizer.load_saved(RunStore.holding("tuned").tokenizer)
     assert (kept.encode(["<|im_start|>"])[0].tolist(), kept.eos_id) == ([321], 320)

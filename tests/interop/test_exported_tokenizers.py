@@ -6,7 +6,7 @@ import pytest
 import tokenizers
 
 from MaxText import tokenizer
-from MaxText.run.inputs.loader import find_tokenizer
+from MaxText.store.tokenizers import find_tokenizer
 from MaxText.tokenizer import hf_export, sentence_piece
 from tests import kit
 from tests.interop import folders

@@ -14,8 +14,8 @@ from MaxText.inference.cache import CacheFormat
 from MaxText.inference.engine import Engine, Generation
 from MaxText.inference.runner import Runner
 from MaxText.run.config import config_for_training
-from MaxText.run.job import build_job
-from MaxText.run.weights import initial_params
+from MaxText.store.weights import initial_params
+from MaxText.training.job import build_job
 from tests import kit
 from tests.interop.saved_by_transformers import edit
 from tests.interop.test_against_transformers import (

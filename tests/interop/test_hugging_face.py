@@ -11,7 +11,7 @@ import safetensors.numpy
 from MaxText import cli, tokenizer
 from MaxText.errors import Refusal
 from MaxText.interop import hf_config, hf_files, hf_weights
-from MaxText.run.execution import build_model
+from MaxText.model.build import build_model
 from tests import kit
 
 

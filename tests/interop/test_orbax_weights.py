@@ -5,12 +5,11 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from MaxText import cli
+from MaxText import cli, pytrees
 from MaxText.errors import Refusal
-from MaxText.interop import orbax_weights
-from MaxText.run.execution import build_model
-from MaxText.run.weights import initial_params
-from MaxText.store import trees
+from MaxText.model.build import build_model
+from MaxText.store import orbax_weights, trees
+from MaxText.store.weights import initial_params
 from tests import kit
 
 DEEPSEEK = {"decoder_block": "deepseek", "num_experts": 2, "base_moe_mlp_dim": 8, "first_num_dense_layers": 1}
@@ -27,7 +26,7 @@ def saved(folder, model, unrolled=False):
     stored = jax.device_put(orbax_weights.as_maxtext_stores(params, model, unrolled))
     with ocp.PyTreeCheckpointer() as checkpointer:
         checkpointer.save(folder / "items", {"params": {"params": stored}})
-    return params, trees.flat(stored)
+    return params, pytrees.flat(stored)
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ import pytest
 
 from MaxText import pyconfig
 from MaxText.inference.text import encode_prompt
-from MaxText.run.config import config_for_trained
-from MaxText.run.inputs.tokenizer import tokenizer_of_trained
+from MaxText.store.implied_keys import config_for_trained
+from MaxText.store.tokenizers import tokenizer_of_trained
 from MaxText.tokenizer import hf_export
 from tests import kit
 from tests.interop import folders

@@ -18,7 +18,7 @@ from MaxText.kernels.attention.options import AttentionOptions
 from MaxText.kernels.attention.sequence import SequenceSplit
 from MaxText.kernels.race.attention import AttentionTrial
 from MaxText.kernels.race.trial import largest_error
-from MaxText.run.planning import kernel_choice
+from MaxText.planning import kernel_choice
 from tests import kit
 from tests.kernels import stand_ins
 from tests.kernels.test_attention import FLOAT32, kernel

@@ -9,11 +9,11 @@ import pytest
 from jax.experimental import checkify
 
 from MaxText.errors import Refusal
+from MaxText.model.build import build_model
 from MaxText.model.execution import Context
 from MaxText.model.moe import Moe
 from MaxText.model.weights import Blueprint
-from MaxText.run.execution import build_model
-from MaxText.store.trees import flat
+from MaxText.pytrees import flat
 from tests import kit
 
 MIXTRAL = {"decoder_block": "mistral", "num_experts": 8, "num_experts_per_tok": 2}

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from MaxText.model import cost
+from MaxText.model.build import build_model
 from MaxText.model.execution import Context
 from MaxText.model.initial import initial_values
 from MaxText.pyconfig import Request, load
-from MaxText.run.execution import build_model
-from MaxText.store.trees import flat
+from MaxText.pytrees import flat
 from tests import kit
 
 

@@ -9,12 +9,12 @@ import pytest
 from MaxText import console, pyconfig
 from MaxText.errors import Refusal
 from MaxText.model import cost
+from MaxText.model.build import build_model
 from MaxText.model.execution import Context
 from MaxText.model.families import model_spec
 from MaxText.pyconfig.config import SECTIONS
-from MaxText.run.config import with_vocabulary
-from MaxText.run.execution import build_model
-from MaxText.store.trees import flat
+from MaxText.pytrees import flat
+from MaxText.store.implied_keys import with_vocabulary
 from tests import kit
 
 MLA = {"attention_type": "mla", "q_lora_rank": 12, "kv_lora_rank": 16, "qk_nope_head_dim": 6, "qk_rope_head_dim": 4}

@@ -13,10 +13,10 @@ from MaxText.inference.engine import Engine, Generation
 from MaxText.inference.runner import Runner
 from MaxText.interop import hf_config
 from MaxText.model import cost
+from MaxText.model.build import build_model
 from MaxText.model.execution import Context
 from MaxText.model.families import model_spec
-from MaxText.run.execution import build_model
-from MaxText.store.trees import flat
+from MaxText.pytrees import flat
 from tests import kit
 
 DELTA = {"gdn_num_key_heads": 2, "gdn_num_value_heads": 4, "gdn_key_head_dim": 8, "gdn_value_head_dim": 6}

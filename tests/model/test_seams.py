@@ -5,7 +5,7 @@ import math
 import pytest
 
 from MaxText.model.pattern import group_layers
-from MaxText.store.trees import flat
+from MaxText.pytrees import flat
 from tests import kit
 
 

@@ -7,13 +7,13 @@ from unittest import mock
 import jax
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
+from MaxText.model import build
 from MaxText.model.spec import AttentionSpec
 from MaxText.parallel import mesh
 from MaxText.parallel.layout import Layout
 from MaxText.parallel.topology import Topology
-from MaxText.run import execution
-from MaxText.run.planning import tuning
-from MaxText.run.planning.target import job_without_data
+from MaxText.planning import tuning
+from MaxText.planning.target import job_without_data
 
 DEVICE_KINDS = {"v4": "TPU v4", "v5e": "TPU v5 lite", "v5p": "TPU v5", "v6e": "TPU v6 lite", "tpu7x": "TPU7x"}
 
@@ -45,7 +45,7 @@ def job_for_tpus(config):
     )
     with (
         mock.patch.object(
-            execution, "build_layout", lambda keys, _: AbstractLayout(abstract, keys.logical_axis_rules, chip)
+            build, "build_layout", lambda keys, _: AbstractLayout(abstract, keys.logical_axis_rules, chip)
         ),
         jax.sharding.use_abstract_mesh(abstract),
     ):

@@ -13,8 +13,8 @@ from MaxText.parallel.mesh import build_layout
 from MaxText.parallel.topology import Topology
 from MaxText.planning.hlo import Program
 from MaxText.planning.traffic import collective_bytes
-from MaxText.run.compile import compile_step
-from MaxText.run.job import build_job
+from MaxText.training.compile import compile_step
+from MaxText.training.job import build_job
 from tests import kit
 from tests.planning.compilers import SMALL, marked, needs_tpu_compiler
 

@@ -9,8 +9,8 @@ import pytest
 
 from MaxText import cli
 from MaxText.errors import Refusal
-from MaxText.run import compile as compiling
-from MaxText.run.planning import search
+from MaxText.planning import search
+from MaxText.training import compile as compiling
 from tests import kit
 from tests.planning.compilers import marked, needs_tpu_compiler
 

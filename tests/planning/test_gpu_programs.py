@@ -10,6 +10,7 @@ import pytest
 from MaxText import cli
 from MaxText.kernels.attention import AttentionKernel
 from MaxText.kernels.attention.options import AttentionOptions
+from MaxText.kernels.compiler import compile_program
 from MaxText.kernels.matmul import Matmul
 from MaxText.parallel import described_gpu
 from MaxText.parallel.mesh import build_layout
@@ -17,8 +18,8 @@ from MaxText.parallel.topology import Topology
 from MaxText.planning import program
 from MaxText.planning.hlo import Program
 from MaxText.planning.traffic import collective_bytes
-from MaxText.run.compile import compile_program, compile_step
-from MaxText.run.job import build_job
+from MaxText.training.compile import compile_step
+from MaxText.training.job import build_job
 from tests import kit
 from tests.planning.compilers import SMALL, needs_gpu_compiler
 

@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 
 from MaxText import cli, pyconfig
-from MaxText.planning import program
+from MaxText.kernels.compiler import compile_program
+from MaxText.model.build import build_model
+from MaxText.planning import preview, program
 from MaxText.planning.hlo import Program
-from MaxText.run.compile import compile_program
-from MaxText.run.execution import build_model
-from MaxText.run.planning import preview
-from MaxText.run.planning.target import find_target
+from MaxText.planning.target import find_target
 from tests import kit
 from tests.planning import matrix
 from tests.planning.compilers import needs_gpu_compiler, needs_tpu_compiler

@@ -9,11 +9,11 @@ import yaml
 
 from MaxText import cli
 from MaxText.errors import Refusal
+from MaxText.model.build import build_model
 from MaxText.parallel.topology import Topology
+from MaxText.planning import search
 from MaxText.planning.estimates import Workload
 from MaxText.pyconfig import Request, load
-from MaxText.run.execution import build_model
-from MaxText.run.planning import search
 from tests import kit
 from tests.planning.compilers import SMALL, marked, needs_tpu_compiler
 

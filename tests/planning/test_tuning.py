@@ -8,15 +8,14 @@ import pytest
 
 from MaxText import pyconfig
 from MaxText.errors import Refusal
+from MaxText.kernels.compiler import CompilerError, OutOfMemory
 from MaxText.model.remat import kept_tensors
 from MaxText.parallel import host_memory
 from MaxText.parallel.topology import Topology
-from MaxText.planning import remat_costs
-from MaxText.run.compile import CompilerError, OutOfMemory
-from MaxText.run.execution import Tuning
-from MaxText.run.folder import RunFolder
-from MaxText.run.planning import fit, tuning
-from MaxText.run.planning.target import job_without_data
+from MaxText.planning import fit, remat_costs, tuning
+from MaxText.planning.target import job_without_data
+from MaxText.store.run_store import RunStore
+from MaxText.training.job import Tuning
 from tests import kit
 from tests.planning.compilers import marked, needs_gpu_compiler, needs_tpu_compiler
 
@@ -151,7 +150,7 @@ def test_a_resume_keeps_the_choice_where_auto_would_now_choose_otherwise(tmp_pat
 def released_run(tmp_path):
     """A run with a checkpoint and no tuning.json."""
     shutil.copytree(kit.ROOT / "tests" / "store" / "format_1" / "run", tmp_path / "run")
-    return RunFolder.named(kit.config(base_output_directory=str(tmp_path), run_name="run").run)
+    return RunStore.named(kit.config(base_output_directory=str(tmp_path), run_name="run").run)
 
 
 @marked(needs_tpu_compiler)

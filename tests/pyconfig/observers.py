@@ -12,7 +12,7 @@ import jax
 
 from MaxText import cli, console
 from MaxText.errors import Refusal
-from MaxText.run import phases
+from MaxText.training import phases
 from tests import kit, mishaps
 
 # What differs from one start to the next, and the lines that merely repeat the keys.

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from etils import epath
 
+from MaxText import pytrees
 from MaxText.errors import Refusal
 from MaxText.store import frozen, trees
 from tests import kit, mishaps
@@ -26,7 +27,7 @@ def test_frozen_weights_are_stored_once_and_the_run_resumes_from_them(run, unbro
     assert np.array_equal(mishaps.arrays(shared)[EMBEDDING], base[EMBEDDING])
     assert mishaps.arrays(shared).keys().isdisjoint(mishaps.arrays(run.checkpoint(5)))
     items = trees.find_items(str(run.path))
-    assert np.array_equal(trees.flat(trees.restore(items, trees.stored_shapes(items)))[EMBEDDING], base[EMBEDDING])
+    assert np.array_equal(pytrees.flat(trees.restore(items, trees.stored_shapes(items)))[EMBEDDING], base[EMBEDDING])
 
     resumed = run.copy(run.folder / "resumed", without=[4, 5]).train(**keys)
     assert resumed.metric() == run.metric()

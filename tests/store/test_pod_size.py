@@ -10,11 +10,11 @@ from etils import epath
 from fsspec.implementations.memory import MemoryFileSystem
 
 from MaxText import storage
+from MaxText.data.build import split
 from MaxText.data.corpus.files import File, Listing
 from MaxText.data.formats import megatron
 from MaxText.data.order import packing
 from MaxText.parallel import hosts
-from MaxText.run.inputs import split
 from MaxText.store import integrity, trees
 from tests.data import samples
 

@@ -11,7 +11,7 @@ from etils import epath
 
 from MaxText import tokenizer
 from MaxText.errors import Refusal
-from MaxText.run.inputs.loader import find_tokenizer
+from MaxText.store.tokenizers import find_tokenizer
 from MaxText.tokenizer import long_text
 from MaxText.tokenizer.dropout import MergeDropout
 from tests.data import samples

@@ -10,8 +10,8 @@ import pytest
 from MaxText import cli
 from MaxText.errors import Refusal
 from MaxText.model.execution import Context
-from MaxText.run import resume_check
-from MaxText.store.trees import flat
+from MaxText.pytrees import flat
+from MaxText.training import resume_check
 from tests import kit
 from tests.training.test_optimizers import last_update, random_tree
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from MaxText.store.trees import flat
+from MaxText.pytrees import flat
 from MaxText.training import loss_scale
 from MaxText.training.optimizer import build_optimizer
 from tests import kit

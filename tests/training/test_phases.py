@@ -11,8 +11,8 @@ import pytest
 
 from MaxText import cli
 from MaxText.errors import Refusal
-from MaxText.run.phases import build_jobs
 from MaxText.training.loop import Loop
+from MaxText.training.phases import build_jobs
 from tests import kit, mishaps
 from tests.data import samples
 

@@ -10,9 +10,9 @@ import pytest
 
 from MaxText import api
 from MaxText.data.batch import HostShard
+from MaxText.data.build.phases import open_data
 from MaxText.errors import Refusal
 from MaxText.model.execution import Context
-from MaxText.run.inputs.loader import open_data
 from tests import kit
 
 COLUMNS = ["prompt", "chosen", "rejected"]

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from MaxText import pyconfig
-from MaxText.run.folder import as_resumed
+from MaxText.store.run_store import as_resumed
 from tests import kit
 
 RELEASED = kit.ROOT / "tests" / "training" / "released"

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from MaxText.errors import Refusal
-from MaxText.store.trees import flat
+from MaxText.pytrees import flat
 from tests import kit
 
 MASK = ["self_attention/(query|value)", "^decoder/decoder_norm"]

@@ -20,6 +20,7 @@ from MaxText.data.formats.text import LongText
 from MaxText.data.order.packing import TokenShard, check_ids
 from MaxText.data.order.permutation import hash_seed, shuffled
 from MaxText.errors import Refusal
+from MaxText.tokenizer.chat.encoder import ChatEncoder
 
 _MIN_BLOCK = 2**18  # Bytes of a file that are read in order, where the file allows jumps.
 _BLOCKS = 4096  # Of one stream's share, at most.
@@ -256,3 +257,8 @@ class Corpus:
 def _is_stored(file: File) -> bool:
     """Returns whether the file is one on a disk or in a bucket, and does not stand for a part of a data set."""
     return file.format not in ("hf", "dataset")
+
+
+def chat_encoder_in(corpora: Sequence[Corpus]) -> ChatEncoder | None:
+    """Returns the encoder that some of the corpora are read with, if any is."""
+    return next(filter(None, (getattr(corpus.reader, "chat", None) for corpus in corpora)), None)

@@ -32,6 +32,11 @@ class CheckpointKeys(Section):
         "replicator_backup_interval_minutes": "it needs a Google-hosted service; use enable_emergency_checkpoint",
     }
 
+    @property
+    def weights_path(self) -> str:
+        """The weights to start from, whichever of the two keys names them."""
+        return self.load_parameters_path or self.load_full_state_path
+
     def check(self) -> None:
         if self.load_parameters_path and self.load_full_state_path:
             raise Refusal("load_parameters_path and load_full_state_path are both set. Keep one.")

@@ -93,7 +93,7 @@ def test_a_cache_that_was_cut_short_is_built_again(tmp_path, capsys):
 
 
 def test_a_large_corpus_streams_until_it_has_a_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("MaxText.run.inputs.split._SMALL_BYTES", 10)
+    monkeypatch.setattr("MaxText.data.build.split._SMALL_BYTES", 10)
     keys = samples.write(tmp_path / "data", "jsonl")[0] | {"token_cache_dir": str(tmp_path / "elsewhere")}
     states = [
         samples.take(samples.data(tmp_path, token_cache=mode, **keys).train, 1)[0][1][0]

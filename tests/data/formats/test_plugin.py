@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 
 from MaxText.data.formats import table
+from MaxText.data.formats.table import register_format
 from MaxText.errors import Refusal
-from MaxText.run.inputs.loader import register_format
 from tests.data import samples
 from tests.data.samples import CACHED, MODES
 

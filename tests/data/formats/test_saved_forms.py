@@ -10,8 +10,8 @@ import lzma
 import pytest
 import zstandard
 
+from MaxText.data.build.corpora import unread_corpora
 from MaxText.errors import Refusal, RunFailure
-from MaxText.run.inputs.corpora import unread_corpora
 from tests.data import samples
 
 TEXTS = ["plain", "naïve café — “quoted”, 5 €", 'two\nlines; one "cell"', " spaced "]

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from MaxText import tokenizer
+from MaxText.data.build import lingua
 from MaxText.data.lingua import state as lingua_state
 from MaxText.errors import Refusal
-from MaxText.run.inputs import lingua
 from tests import kit
 from tests.data import samples
 from tests.data.samples import through_a_checkpoint

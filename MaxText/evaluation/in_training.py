@@ -1,0 +1,163 @@
+"""The evaluations of a run in training: when each is due, and how it runs in each phase."""
+
+import functools
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import xxhash
+
+from MaxText.data.build.phases import Data
+from MaxText.data.build.split import target_limit
+from MaxText.data.prefetch import Prefetcher
+from MaxText.errors import MaxloomError, Refusal
+from MaxText.evaluation.evaluator import Evaluator, Material
+from MaxText.evaluation.losses import LossEvaluator
+from MaxText.evaluation.pace import CutShort, Pace
+from MaxText.evaluation.sets import mean_of_sets
+from MaxText.model.weights import Tree
+from MaxText.pyconfig import Config
+from MaxText.pyconfig.files import defaults
+from MaxText.telemetry.results import EMA, Results
+from MaxText.training import phases
+from MaxText.training.callbacks import Periodic
+from MaxText.training.compile import compile_evaluation
+from MaxText.training.job import Job
+from MaxText.training.state import TrainState
+from MaxText.training.stopping import Stop
+
+
+def check_keys(config: Config) -> None:
+    """Refuses what would never be evaluated."""
+    keys = config.evaluation
+    idle = []
+    if config.run.eval_interval <= 0:
+        idle = [key for key in ("eval_sets", "eval_prompts") if getattr(keys, key)]
+        if keys.eval_tasks and keys.eval_tasks_interval == -1:
+            idle.append("eval_tasks")
+    if idle:
+        raise Refusal(f"{idle[0]} is set, but nothing is evaluated. Set eval_interval.")
+    if keys.eval_output_file:
+        raise Refusal("eval_output_file is for `maxloom eval`. Training writes its evaluations to metrics.jsonl.")
+
+
+def read_material(jobs: Sequence[Job], data: Sequence[Data]) -> Material:
+    """Reads what is evaluated. It is the same in all phases, so that a curve goes on across them."""
+    config = jobs[0].config
+    training = [corpus for own in data for corpus in own.corpora] if config.run.eval_interval > 0 else []
+    material = Material.read(config, data[0].tokenizer, training, target_limit(config, jobs[0].plan.evaluation))
+    if config.run.target_eval_loss and data[0].evaluation is None and not material.sets:
+        raise Refusal("target_eval_loss is set, but no loss is evaluated. Set grain_eval_files or eval_sets.")
+    if material.tasks:
+        material.tasks.rehearse(min(job.config.batch.max_target_length for job in jobs))
+    return material
+
+
+class RunEvaluation:
+    """Evaluates a run's state, and its average if it keeps one, with the keys of the phase that it is in."""
+
+    def __init__(self, jobs: Sequence[Job], data: Sequence[Data], material: Material) -> None:
+        self._jobs = jobs
+        self._data = data
+        self._material = material
+        self._evaluators: dict[Any, Evaluator] = {}
+        self._loss_steps: dict[Any, Any] = {}
+
+    def parts(self) -> list[Periodic]:
+        """Returns what is to be evaluated, each with its interval."""
+        config = self._jobs[0].config
+        material = self._material
+        interval = config.run.eval_interval
+        parts = []
+        if self._data[0].evaluation is not None or material.sets:
+            parts.append(Periodic(functools.partial(self._with_average, self._losses), interval))
+        if material.tasks:
+            own_interval = config.evaluation.eval_tasks_interval
+            evaluate = functools.partial(self._with_average, self._tasks)
+            parts.append(Periodic(evaluate, interval if own_interval == -1 else own_interval))
+        if material.prompts:
+            parts.append(Periodic(self._samples, interval))
+        return parts
+
+    def _with_average(
+        self, evaluate: Callable[[int, Tree, Tree, Pace], Results], state: TrainState, step: int, stop: Stop
+    ) -> Results | None:
+        phase = phases.index_at(self._jobs, step)
+
+        def run(pace: Pace) -> Results:
+            results = evaluate(phase, state.params["params"], state.buffers, pace)
+            if average := self._jobs[phase].train_step.average(state):
+                metrics = evaluate(phase, average, state.buffers, pace).metrics
+                results |= Results({EMA + name.removeprefix("eval/"): value for name, value in metrics.items()})
+            return results
+
+        return _unless_stopped(run, stop)
+
+    def _samples(self, state: TrainState, step: int, stop: Stop) -> Results | None:
+        evaluator = self._evaluator(phases.index_at(self._jobs, step))
+        return _unless_stopped(functools.partial(evaluator.samples, state.params["params"]), stop)
+
+    def _tasks(self, phase: int, params: Tree, buffers: Tree, pace: Pace) -> Results:
+        return self._evaluator(phase).tasks(params, pace)
+
+    def _losses(self, phase: int, params: Tree, buffers: Tree, pace: Pace) -> Results:
+        of_sets = self._evaluator(phase).sets(params, pace)
+        source = self._data[phase].evaluation
+        if source is None:
+            return Results(mean_of_sets(of_sets.metrics)) | of_sets
+        job = self._jobs[phase]
+        program = phases.program_of(job)
+        if program not in self._loss_steps:
+            self._loss_steps[program] = compile_evaluation(job)
+        step = functools.partial(self._loss_steps[program], {"params": params}, buffers)
+        rows = job.plan.evaluation
+        batches = functools.partial(Prefetcher, source, rows, job.batch_sharding(rows))
+        return Results(LossEvaluator(step, batches, job.config.run.eval_steps)(pace)) | of_sets
+
+    def _evaluator(self, phase: int) -> Evaluator:
+        job = self._jobs[phase]
+        return self._evaluators.setdefault(phases.program_of(job), Evaluator.beside(job, self._material))
+
+
+def _unless_stopped(evaluate: Callable[[Pace], Results], stop: Stop) -> Results | None:
+    """Returns None if the run has to stop instead. Every host evaluates the same, so all meet a fault alike."""
+    try:
+        return evaluate(Pace(stop))
+    except CutShort:
+        return None
+    except MaxloomError as error:
+        stop.fail_on_all_hosts(error)
+        return None
+
+
+_OF_EVALUATION = (
+    "eval_steps",
+    "max_eval_tokens",
+    "eval_data_columns",
+    "eval_tasks",
+    "eval_tasks_limit",
+    "eval_tasks_num_fewshot",
+    "eval_prompts",
+)
+
+
+def describe_evaluation(config: Config, data: Data, material: Material) -> str:
+    """Returns a digest of all that decides what an evaluation finds in a given state."""
+    keys = {key: value for key, value in config.changed().items() if key in _OF_EVALUATION}
+    inputs = [keys, data.evaluation_digest, [(documents.name, documents.digest) for documents in material.sets]]
+    return xxhash.xxh3_64_hexdigest(json.dumps(inputs, sort_keys=True).encode())
+
+
+def evaluates_otherwise(config: Config, digest: str, saved: Mapping[str, Any]) -> bool:
+    """Returns whether the evaluation that a checkpoint holds answers another question than the keys ask now."""
+    if not saved:
+        return False
+    before = saved["keys"]
+    now = config.flat()
+    if before["eval_interval"] <= 0 < now["eval_interval"]:
+        return True
+    if "evaluated" in saved:
+        return saved["evaluated"] != digest
+    return any(
+        before.get(key, defaults()[key]) != now[key] for key in (*_OF_EVALUATION, "grain_eval_files", "eval_sets")
+    )

@@ -1,0 +1,127 @@
+"""The mean of several models' weights, as a run of its own."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+import jax
+
+from MaxText import console, pyconfig, pytrees, tokenizer
+from MaxText.errors import Refusal
+from MaxText.export import model as export
+from MaxText.interop import comparison, hf_config
+from MaxText.model.build import build_model
+from MaxText.model.transformer import Transformer
+from MaxText.parallel import runtime
+from MaxText.pyconfig import Config, Request, Trait, keys_with
+from MaxText.store.architecture import ARCHITECTURE
+from MaxText.store.implied_keys import config_for_trained
+from MaxText.store.orbax_weights import StoredWeights
+from MaxText.store.run_store import RunStore
+from MaxText.store.source import ModelSource
+from MaxText.store.tokenizers import tokenizer_if_any
+from MaxText.store.weights import initial_params
+from MaxText.tokenizer import Tokenizer
+
+_PROBE = "The loom's 12 shuttles cost 3.50 €.\n  def weave(warp): return 織"
+# These change neither what the weights compute nor, once they are read, how they lie.
+_OF_TRAINING = {"load_balance_loss_weight", "routed_bias_update_rate", "param_scan_axis"}
+
+
+class _Term:
+    """One of the models. A checkpoint is read a weight at a time; a Hugging Face model or an adapter is held whole."""
+
+    def __init__(self, own: Config, model: Transformer) -> None:
+        self.config = own
+        self.source = ModelSource.of(own)
+        self._stored = None
+        self._whole: dict[str, jax.Array] = {}
+        if self.source.hf or own.lora.hf_lora_adapter_path:
+            self.name = own.lora.hf_lora_adapter_path or self.source.path
+            self._whole = pytrees.flat(initial_params(own, model))
+        else:
+            self._stored = StoredWeights(self.source.path, model, own.checkpoint.use_ema)
+            self.name = str(self._stored.items.parent)
+            self.source = ModelSource.at(self.name)
+        self.weights = list(self._stored.weights if self._stored else self._whole)
+
+    def take(self, name: str) -> jax.Array:
+        return self._stored.read([name], "float32")[name] if self._stored else self._whole.pop(name).astype("float32")
+
+
+def average(request: Request) -> None:
+    """Writes the mean of `average_checkpoints` as the run `run_name`.
+
+    The last checkpoint among them gives the keys, since Hugging Face models can be read under any conventions.
+    """
+    configs = [_config_at(path, request) for path in _paths(pyconfig.load(request))]
+    config = next((own for own in reversed(configs) if not ModelSource.of(own).hf), configs[-1])
+    model = build_model(config, runtime.start(config.runtime))
+    export.check_is_free(RunStore.named(config.run))
+    terms = [_Term(own, model) for own in configs]
+    _check_alike(terms, terms[configs.index(config)], model)
+
+    # Besides the result, the devices hold only one weight's sum and one of its terms.
+    add = jax.jit(lambda total, term: total + term, donate_argnums=0)
+    finish = jax.jit(lambda total: (total / len(terms)).astype(config.precision.weight_dtype), donate_argnums=0)
+    means = {}
+    for name in terms[0].weights:
+        total = terms[0].take(name)
+        for term in terms[1:]:
+            total = add(total, term.take(name))
+        means[name] = finish(total)
+    for term in terms:
+        console.say(f"averaged: {term.name}")
+    export.write_weights(config, model, pytrees.nested(means))
+
+
+def _paths(config: Config) -> Sequence[str]:
+    paths = config.export.average_checkpoints
+    if len(paths) < 2:
+        raise Refusal("average needs two checkpoints or more. Set 'average_checkpoints=[RUN/checkpoints/N,...]'.")
+    if config.checkpoint.load_parameters_path:
+        console.say("note: load_parameters_path has no effect here, since average_checkpoints names the weights.")
+    return paths
+
+
+def _config_at(path: str, request: Request) -> Config:
+    named = {"load_parameters_path": path, "load_full_state_path": "", "hf_lora_adapter_path": ""}
+    return config_for_trained(dataclasses.replace(request, overrides={**request.overrides, **named}))
+
+
+def _check_alike(terms: Sequence[_Term], last: _Term, model: Transformer) -> None:
+    """Weights of the same shapes may still mean other things, under another RoPE or with another tokenizer."""
+    for first, second in itertools.combinations(terms, 2):
+        if first.name == second.name:
+            raise Refusal(f"average_checkpoints names {first.name} twice. A run stands for its newest checkpoint.")
+    last_tokenizer = tokenizer_if_any(last.config)
+    for term in terms:
+        differences = _differences(term, last, model)
+        if not _have_same_ids(tokenizer_if_any(term.config), last_tokenizer):
+            differences.append("tokenizer")
+        if differences:
+            raise Refusal(
+                f"{term.name} and {last.name} differ in their {differences[0]}. Their mean would be no model."
+            )
+        if set(term.weights) != set(last.weights):
+            raise Refusal(f"Only one of {term.name} and {last.name} has an MTP module. Add mtp_num_layers=0.")
+
+
+def _differences(term: _Term, last: _Term, model: Transformer) -> list[str]:
+    if term.source.hf:
+        return comparison.differences(model.spec, hf_config.read(term.source.hf.config).spec)
+    deciding = last.config.flat(*ARCHITECTURE).keys() & keys_with(Trait.GUARDED) - _OF_TRAINING
+    own = term.source.keys
+    theirs = last.source.keys
+    shared = sorted(deciding & own.keys() & theirs.keys())
+    return [f"{key}: {own[key]} and {theirs[key]}" for key in shared if own[key] != theirs[key]]
+
+
+def _have_same_ids(first: Tokenizer | None, second: Tokenizer | None) -> bool:
+    """An export converts a tokenizer, so equal ones may have other files."""
+    if first is None or second is None or tokenizer.digest(first) == tokenizer.digest(second):
+        return True
+    if first.kind == second.kind and first.pieces() != second.pieces():
+        return False
+    first_ids, second_ids = (each.encode([_PROBE])[0].tolist() for each in (first, second))
+    return first.vocab_size == second.vocab_size and first_ids == second_ids

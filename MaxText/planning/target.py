@@ -1,0 +1,43 @@
+"""The hardware that a job is for: this machine, or a topology that is only described."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from MaxText.parallel import compiler_flags, heap, runtime
+from MaxText.parallel.topology import Topology
+from MaxText.pyconfig import Config
+from MaxText.training.job import Job, build_job
+from MaxText.training.phases import build_jobs
+
+
+class Target(NamedTuple):
+    """The devices to compile for."""
+
+    devices: list[Any]
+    topology: Topology | None  # None: this machine.
+
+    def __str__(self) -> str:
+        return str(self.topology or f"{len(self.devices)} x {self.devices[0].device_kind}")
+
+
+def find_target(config: Config) -> Target:
+    if not config.planning.compile_topology:
+        return Target(runtime.start(config.runtime), None)
+    topology = Topology.from_keys(config.planning)
+    runtime.keep_libtpu_local()
+    runtime.mute_compiler_warnings()
+    if not topology.missing_compiler:
+        compiler_flags.add_checked(config.runtime.compiler_flags, topology.platform)
+    alone = {"hardware": "cpu", "skip_jax_distributed_system": True, "compiler_flags": (), "jax_cache_dir": ""}
+    with heap.left_alone():  # No step will run here, and the compiler's threads would queue for one arena.
+        runtime.start(config.runtime.model_copy(update=alone))
+    return Target(topology.compiler_devices(), topology)
+
+
+def job_without_data(config: Config, devices: Sequence[Any]) -> Job:
+    return build_job(config, devices, packed=config.data.dataset_type != "synthetic")
+
+
+def jobs_without_data(config: Config, devices: Sequence[Any]) -> list[Job]:
+    """As `job_without_data`, for each phase."""
+    return build_jobs(config, devices, packed=config.data.dataset_type != "synthetic")

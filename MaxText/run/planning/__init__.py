@@ -1,1 +1,0 @@
-"""Chooses how a job is laid out on its hardware."""

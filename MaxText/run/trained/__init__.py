@@ -1,1 +1,0 @@
-"""Opens a trained model, to run it or to export it."""

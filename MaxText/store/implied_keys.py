@@ -1,0 +1,167 @@
+"""The keys that weights imply: their shape, their tokenizer, and how their text was prepared."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from MaxText import hub, pyconfig, tokenizer
+from MaxText.errors import Refusal
+from MaxText.interop import hf_config, hf_files
+from MaxText.model.mixer_specs import BUILT_IN_MIXERS
+from MaxText.pyconfig import Config, Request
+from MaxText.pyconfig.config import SECTIONS
+from MaxText.pyconfig.files import defaults
+from MaxText.pyconfig.phases import VARYING_KEYS
+from MaxText.store import adapters, architecture, trees
+from MaxText.store.architecture import ARCHITECTURE
+from MaxText.store.run_store import RunStore
+from MaxText.store.source import ModelSource
+from MaxText.tokenizer import locate
+from MaxText.tokenizer.chat.choice import DEFAULT_TOKENS
+
+
+def config_for_trained(request: Request, also_implied: Mapping[str, Any] | None = None) -> Config:
+    """Returns the keys that open trained weights: those that a path names, else those of `run_name`."""
+    request = with_weights_named(request)
+    config = pyconfig.load(request)
+    source = trained_source(config)
+    implied = keys_of_weights(source, config) | dict(also_implied or {})
+    if "add_bos" not in implied:
+        implied |= bos_of_named_tokenizer(config)
+    if not config.phases.phases:
+        implied |= architecture.keeping_rotation(source, implied, config)
+    of_phase = {}
+    if saved := source.keys:
+        implied |= of_sections(saved, "precision") | {"max_target_length": saved["max_target_length"]}
+    if source.run and config.phases.phases:  # These are the keys that the run began with, and its phases have moved on.
+        chosen_now = set() if "phases" in request.overrides else request.overrides.keys()
+        first = source.run.saved_keys()
+        varying = (VARYING_KEYS & saved.keys() & first.keys()) - chosen_now
+        of_phase = {key: saved[key] for key in varying if saved[key] != first[key]}
+    config = pyconfig.load(request, implied)
+    architecture.check_preset_fits(source, implied, config)
+    if saved.get("use_sft") and 0 < saved["vocab_size"] - config.model.vocab_size <= len(DEFAULT_TOKENS):
+        of_phase["vocab_size"] = saved["vocab_size"]  # The keys of its training do not count the template's tokens.
+    return with_vocabulary(config.replace(**of_phase, load_parameters_path=source.path, load_full_state_path=""))
+
+
+def with_weights_named(request: Request) -> Request:
+    """Returns a request whose `load_parameters_path` and adapter are those of the model that the user means.
+
+    A config file that has trained a run still names the weights that it started from. With it, the run is meant.
+    """
+    hub.forget()
+    config = pyconfig.load(request)
+    naming = {"load_parameters_path": "", "load_full_state_path": "", "hf_lora_adapter_path": ""}
+    path = config.checkpoint.weights_path or config.lora.hf_lora_adapter_path
+    if path and not naming.keys() & request.overrides.keys():
+        stored = stored_keys(config)
+        if path in (stored.get(key) for key in naming):
+            of_first_weights = {"use_ema": False} if stored.get("use_ema") else {}
+            return dataclasses.replace(request, overrides={**naming, **of_first_weights, **request.overrides})
+    if config.checkpoint.load_parameters_path or not config.run.run_name:
+        return adapters.with_base_named(request)
+    return request
+
+
+def trained_source(config: Config) -> ModelSource:
+    """Returns the weights that a command is to open."""
+    path = config.checkpoint.weights_path or str(RunStore.named(config.run).path)
+    return ModelSource.at(path, config.data.hf_access_token)
+
+
+def config_for_teacher(config: Config, path: str) -> Config:
+    """Returns the run's keys with the architecture of other weights, which then share its mesh and precision."""
+    usual = {key: defaults()[key] for key in config.flat(*ARCHITECTURE)}
+    found = keys_of_weights(ModelSource.at(path, config.data.hf_access_token), config, with_text=False)
+    if not found:
+        raise Refusal(f"The teacher {path} is neither a run, a run's checkpoint nor a Hugging Face model. Check it.")
+    shape = {key: value for key, value in found.items() if key in usual or key in config.plugin_keys}
+    without_mtp = {key: value for key, value in shape.items() if not key.startswith("mtp_")}
+    return config.replace(**usual | without_mtp)
+
+
+def with_vocabulary(config: Config) -> Config:
+    """Settles `vocab_size=-1`, where a tokenizer is named."""
+    if config.model.vocab_size != -1 or not tokenizer.is_named(config.tokenizer):
+        return config
+    return config.replace(vocab_size=tokenizer.load(config.tokenizer, config.data.hf_access_token).vocab_size)
+
+
+def stored_keys(config: Config) -> dict[str, Any]:
+    """Returns the keys of the run `run_name` if it has trained and saved, and else nothing."""
+    if not config.run.run_name:
+        return {}
+    run = RunStore.named(config.run)
+    if not trees.has_steps(run.checkpoints) or not run.config.exists():
+        return {}
+    return {} if "parameters_of" in run.metadata_at(str(run.path)) else run.saved_keys()
+
+
+def bos_of_named_tokenizer(config: Config) -> dict[str, Any]:
+    """A tokenizer that says that it has no BOS, or adds none, gets none unless the user asks."""
+    keys = config.tokenizer
+    if not keys.tokenizer_path or keys.superset_tokenizers or keys.tokenizer_type == "bytes":
+        return {}
+    if "add_bos" in config.given:
+        return {}
+    return {"add_bos": False} if tokenizer.declines_bos(keys.tokenizer_path, config.data.hf_access_token) else {}
+
+
+def keys_of_weights(source: ModelSource, config: Config, with_text: bool = True) -> dict[str, Any]:
+    """Returns the shape that the weights were saved with, and how their text was prepared, if that is known."""
+    if source.hf:
+        keys = hf_config.read(source.hf.config).keys
+    elif source.keys:
+        keys = _keys_of_checkpoint(source, config)
+    else:
+        keys = {}
+    if not with_text:
+        return keys
+    adapter = adapters.named_in(config)
+    is_named = tokenizer.is_named(config.tokenizer)
+    if adapter and not is_named and locate.has_tokenizer(adapter.location, config.data.hf_access_token):
+        # An exported tokenizer has the rules for text built in.
+        usual = {key: defaults()[key] for key in ("lowercase", "special_markers", "superset_tokenizers")}
+        return keys | usual | {"tokenizer_type": "auto"} | _text_keys(adapter, config)
+    return keys | _text_keys(source.hf, config) if source.hf else keys
+
+
+def _keys_of_checkpoint(source: ModelSource, config: Config) -> dict[str, Any]:
+    saved = source.keys
+    _check_mixers_are_loaded(source.path, saved, config)
+    keys = of_sections(saved, *ARCHITECTURE, "tokenizer") | {"model_name": saved["model_name"]}
+    keys |= {key: saved[key] for key in config.plugin_keys if key in saved}  # A mixer's shape may lie in them.
+    if source.run or source.has_kept_tokenizer or tokenizer.is_named(config.tokenizer):
+        keys |= {"tokenizer_path": "", "tokenizer_type": "auto"}  # The kept copy is read; the first may be gone.
+    return keys
+
+
+def _text_keys(source: hf_files.Source, config: Config) -> dict[str, Any]:
+    """Returns the keys that name a Hugging Face model's tokenizer, unless the user has, and that add BOS as it does."""
+    token = config.data.hf_access_token
+    keys: dict[str, Any] = {}
+    if not tokenizer.is_named(config.tokenizer) and locate.has_tokenizer(source.location, token):
+        keys["tokenizer_path"] = source.location
+    location = keys.get("tokenizer_path", config.tokenizer.tokenizer_path)
+    is_single = config.tokenizer.tokenizer_type != "bytes" and not config.tokenizer.superset_tokenizers
+    if location and is_single and "add_bos" not in config.given:
+        add_bos = tokenizer.starts_text_with_bos(location, token)
+        keys["add_bos"] = config.tokenizer.add_bos if add_bos is None else add_bos
+    return keys
+
+
+def _check_mixers_are_loaded(path: str, saved: dict[str, Any], config: Config) -> None:
+    """The run's own plug-ins are named but not imported: opening a folder must not run code that it points to."""
+    known = {*BUILT_IN_MIXERS, *config.extensions.mixers}
+    if missing := [name for name in saved.get("token_mixers", ()) if name not in known]:
+        raise Refusal(
+            f"{path} has the token mixer {missing[0]}, whose plug-in is not loaded.\n"
+            f"Add 'plugins=[{','.join(saved['plugins'])}]', with which it was trained."
+        )
+
+
+def of_sections(keys: Mapping[str, Any], *sections: str) -> dict[str, Any]:
+    """Returns those of a run's saved keys that belong to these sections."""
+    wanted = {key for name in sections for key in SECTIONS[name].model_fields}
+    return {key: value for key, value in keys.items() if key in wanted}

@@ -1,0 +1,79 @@
+"""Where a model's first weights come from."""
+
+import dataclasses
+
+from MaxText import console, pytrees
+from MaxText.errors import Refusal
+from MaxText.interop import hf_carry, hf_config, hf_files, hf_weights, vocabulary
+from MaxText.model.lora import is_adapter
+from MaxText.model.transformer import Transformer
+from MaxText.model.weights import Tree
+from MaxText.pyconfig import Config
+from MaxText.store import adapters, orbax_weights, origin
+from MaxText.store.source import ModelSource, despite_pruning
+
+
+def load_params(config: Config, path: str, model: Transformer, use_ema: bool = False) -> Tree:
+    """Reads the weights of a run, a checkpoint or a Hugging Face model onto the devices."""
+    source = ModelSource.at(path, config.data.hf_access_token)
+    if source.hf:
+        _check_is_plain_model(source.hf, config, use_ema)
+    size = model.spec.vocab_size
+    stored_size = min(_stored_vocab_size(source) or size, size)
+    stored = model
+    if stored_size < size:
+        spec = dataclasses.replace(model.spec, vocab_size=stored_size)
+        stored = Transformer(spec, model.execution, model.adapters, model.dtypes)
+    if source.hf:
+        params = hf_weights.load_params(source.hf, stored)
+    else:
+        params = despite_pruning(path, lambda: orbax_weights.load_params(path, stored, use_ema))
+    console.say(f"weights: {'their moving average, ' if use_ema else ''}loaded from {path}")
+    if stored_size < size:
+        console.say(f"note: the vocabulary grows from {stored_size} to {size}. New tokens start at the others' mean.")
+        params = vocabulary.grown(params, stored_size, model)
+    return params
+
+
+def initial_params(config: Config, model: Transformer) -> Tree:
+    """Returns the weights of `load_parameters_path`, or else random ones."""
+    seed = config.run.init_weights_seed
+    path = config.checkpoint.load_parameters_path
+    if not path:
+        if config.lora.hf_lora_adapter_path:
+            raise Refusal("hf_lora_adapter_path needs its base. Set load_parameters_path.")
+        return model.init(seed)
+    params = load_params(config, path, model, config.checkpoint.use_ema)
+    if "mtp" in model.weights and "mtp" not in params:
+        console.say("note: they have no multi-token prediction module, so that starts from random weights.")
+    if config.lora.hf_lora_adapter_path:
+        if any(map(is_adapter, pytrees.flat(params))):
+            raise Refusal(f"{path} has adapters of its own. Leave hf_lora_adapter_path out, or export it first.")
+        params = adapters.with_peft_adapter(config, model, params, _as_transformers_has_it(config, model))
+    leaves = pytrees.flat(params)
+    if lacking := [name for name in pytrees.flat(model.weights) if name not in leaves]:
+        leaves |= pytrees.flat(model.init(seed, only=lacking))
+    return pytrees.nested(leaves)
+
+
+def _as_transformers_has_it(config: Config, model: Transformer) -> hf_config.HfConfig:
+    source = origin.of_weights(config, None)
+    length = source.context_length or config.batch.max_target_length
+    return hf_config.read(hf_carry.write(config.flat(), model.spec, source.config, length))
+
+
+def _check_is_plain_model(source: hf_files.Source, config: Config, use_ema: bool) -> None:
+    if use_ema:
+        raise Refusal(f"use_ema=true, but {source.location} is a Hugging Face model, with no average. Leave it out.")
+    adapter = adapters.named_in(config)
+    is_applied = adapter is not None and adapter.location == source.location
+    if not is_applied and source.adapter_config() is not None:
+        raise Refusal(
+            f"{source.location} holds an adapter as well as weights, and here only weights can be used. "
+            "Export it to merge the two, or move the adapter's files away."
+        )
+
+
+def _stored_vocab_size(source: ModelSource) -> int | None:
+    """Returns the size of the weights' vocabulary. None for another program's checkpoint, whose padding is unknown."""
+    return hf_config.read(source.hf.config).keys["vocab_size"] if source.hf else source.keys.get("vocab_size")

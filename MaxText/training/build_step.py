@@ -1,0 +1,151 @@
+"""Turns the keys, and the user's extensions, into the train step: its objective and its optimizer."""
+
+import os
+from collections.abc import Mapping
+
+import optax
+
+from MaxText import console, pytrees
+from MaxText.data.batch import BatchPlan
+from MaxText.errors import Refusal
+from MaxText.interop import hf_config, hf_units
+from MaxText.model.build import build_model
+from MaxText.model.lora import Adapters, is_adapter
+from MaxText.model.transformer import Transformer
+from MaxText.model.weights import Tree
+from MaxText.pyconfig import Config
+from MaxText.store.implied_keys import config_for_teacher
+from MaxText.training import extensions, user_optimizer
+from MaxText.training.groups import Settings, settings_of
+from MaxText.training.guards import Guard
+from MaxText.training.objective import NextToken, Objective
+from MaxText.training.optimizer import build_optimizer
+from MaxText.training.preference import Preference
+from MaxText.training.rate_rules import Size, rate_factor
+from MaxText.training.schedule import Rewarmup, learning_rate_schedule, schedule_length
+from MaxText.training.step import TrainStep
+from MaxText.training.trainable import Freeze
+from MaxText.training.units import Units
+from MaxText.training.user_objective import Teacher, UserLoss
+
+_FASTEST_HEAD = 5  # Times the rate.
+
+
+def model_to_train(config: Config, base: Transformer) -> Transformer:
+    """Returns the model with its adapters, and with its frozen weights in their own type."""
+    model = base.with_adapters(Adapters.from_keys(config.flat("lora")))
+    weights = pytrees.flat(model.weights)
+    dtypes = dict.fromkeys(filter(is_adapter, weights), "float32")
+    if model.adapters and not dtypes:
+        matrices = ", ".join(name for name, weight in weights.items() if weight.is_layer_matrix)
+        raise Refusal(f"lora_module_path={config.lora.lora_module_path} matches none of the matrices: {matrices}.")
+    if dtype := config.optimizer.frozen_weight_dtype:
+        frozen = Freeze.all_but(config.optimizer.trainable_parameters_mask, model.weights).names
+        if not frozen:
+            raise Refusal("frozen_weight_dtype is set, but nothing is frozen. Add enable_lora=true, or leave it out.")
+        # Norms and routers are small, and rounding them costs the most.
+        dtypes |= {name: dtype for name in frozen if weights[name].role in ("matrix", "embedding", "head")}
+    return Transformer(model.spec, model.execution, model.adapters, dtypes) if dtypes else model
+
+
+def build_train_step(config: Config, model: Transformer, plan: BatchPlan, steps: int) -> TrainStep:
+    """Returns the step of a run that has this many steps in all."""
+    if config.optimizer.padding_idx >= model.spec.vocab_size:
+        raise Refusal(f"padding_idx={config.optimizer.padding_idx} is no token of vocab_size={model.spec.vocab_size}.")
+    freeze = Freeze.all_but(config.optimizer.trainable_parameters_mask, model.weights)
+    objective = _objective(config, model, freeze)
+    trainable = freeze.trainable(model.weights)
+    at_this_size = config.optimizer.model_copy(update={"learning_rate": peak_rate(config, model, plan, steps)})
+    optimizer, schedule = _optimizer(config, model, trainable, learning_rate_schedule(at_this_size, steps))
+    has_groups = config.optimizer.param_groups and schedule  # A user's optimizer has neither.
+    grouped = settings_of(config.optimizer, pytrees.flat(trainable)) if has_groups else {}
+    _warn_of_fast_tied_head(config, grouped)
+    ramps = [(entry.start_step, entry.rewarmup_steps) for entry in config.phases.phases if entry.rewarmup_steps]
+    return TrainStep(
+        model=model,
+        objective=objective,
+        optimizer=optimizer,
+        schedule=schedule,
+        guard=Guard(config.guards),
+        freeze=freeze,
+        teachers=objective.teachers if isinstance(objective, UserLoss) else {},
+        accumulation=plan.accumulation,
+        clip=config.optimizer.gradient_clipping_threshold,
+        grad_dtype=config.optimizer.grad_dtype,
+        dropout_seed=config.run.init_weights_seed if config.run.enable_dropout else None,
+        rewarmup=Rewarmup(config.optimizer.rewarmup_steps, ramps),
+        ema_decay=config.optimizer.ema_decay,
+        units=_units(config, model),
+        groups={name: settings.group for name, settings in grouped.items()},
+    )
+
+
+def peak_rate(config: Config, model: Transformer, plan: BatchPlan, steps: int) -> float:
+    """Returns `learning_rate`, as the `lr_reference_*` keys carry it to this size."""
+    keys = config.optimizer
+    if keys.lr_reference_batch_tokens and config.planning.auto_config_reference_batch:
+        raise Refusal("lr_reference_batch_tokens and auto_config_reference_batch both scale the rate. Set one to 0.")
+    size = Size(model.spec.embed, len(model.spec.blocks), plan.tokens, schedule_length(keys, steps))
+    return keys.learning_rate * rate_factor(keys, size)
+
+
+def _warn_of_fast_tied_head(config: Config, grouped: Mapping[str, Settings]) -> None:
+    """An embedding can take a far higher rate than a head, unless the logits are scaled down."""
+    embedding = grouped.get("token_embedder/embedding")
+    is_bare_head = config.model.logits_via_embedding and not config.model.normalize_embedding_logits
+    if is_bare_head and embedding and embedding.rate_scale > _FASTEST_HEAD:
+        console.warn_once(
+            f"param_groups gives the embedding {embedding.rate_scale:g} times the rate, but it is also the head, which "
+            "is unlikely to bear that. Set logits_via_embedding=false, or lower that entry's learning_rate_scale."
+        )
+
+
+def _units(config: Config, model: Transformer) -> Units:
+    if not config.optimizer.hf_weight_units:
+        return Units()
+    try:
+        theirs = hf_config.read(hf_config.write(config.flat(), model.spec))
+    except Refusal as refusal:
+        raise Refusal(f"{refusal}\nOr set hf_weight_units=false, which needs no such model.") from None
+    return Units(*hf_units.gains_and_offsets(model, theirs))
+
+
+def _objective(config: Config, model: Transformer, freeze: Freeze) -> Objective:
+    z_loss = config.optimizer.z_loss_multiplier
+    if users := extensions.objective(config):
+        teachers = {name: _teacher(config, os.fspath(path), model) for name, path in users.teachers.items()}
+        return UserLoss(model, z_loss, loss=users.loss, teachers=teachers)
+    if config.preference.use_dpo:
+        keys = config.preference
+        shared = freeze if model.adapters else Freeze()
+        return Preference(model, beta=keys.dpo_beta, smoothing=keys.dpo_label_smoothing, shared=shared)
+    return NextToken(model, z_loss)
+
+
+def _teacher(config: Config, path: str, student: Transformer) -> Teacher:
+    devices = list(student.execution.layout.mesh.devices.flat)
+    execution = student.execution
+    # The race has checked the student's kernels at the teacher's shapes too.
+    kernels = {"attention": execution.attention.keys.attention, "grouped_matmul": execution.experts.grouped_matmul}
+    model = build_model(config_for_teacher(config, path).replace(**kernels), devices, packed=execution.packed)
+    if model.spec.vocab_size < student.spec.vocab_size:
+        raise Refusal(
+            f"The teacher {path} knows {model.spec.vocab_size} token ids, but vocab_size={student.spec.vocab_size}. "
+            "Train with the teacher's tokenizer and vocab_size."
+        )
+    return Teacher(model, path)
+
+
+def _optimizer(
+    config: Config, model: Transformer, weights: Tree, schedule: optax.Schedule
+) -> tuple[optax.GradientTransformation, optax.Schedule | None]:
+    """Returns the optimizer of these weights, and the schedule that multiplies its updates, if any does."""
+    if users := extensions.optimizer(config, schedule):
+        return user_optimizer.adapt(users), None
+    if config.optimizer.opt_type == "sgd":
+        for key in sorted(key for key in config.changed() if key.startswith(("adam", "mu_"))):
+            console.warn_once(f"{key} has no effect under opt_type=sgd.")
+    if config.optimizer.opt_type != "muon":
+        for key in sorted(key for key in config.changed() if key.startswith("muon_")):
+            console.warn_once(f"{key} has no effect without opt_type=muon.")
+    return build_optimizer(config.optimizer, {"params": weights}, model.execution), schedule

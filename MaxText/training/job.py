@@ -1,0 +1,200 @@
+"""Builds the model and the step for a set of devices, real or only described. Nothing here touches one."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding
+
+from MaxText import console
+from MaxText.data.batch import Batch, BatchPlan, plan_batches
+from MaxText.errors import Refusal
+from MaxText.model import cost
+from MaxText.model.build import build_model
+from MaxText.model.pipeline import count_microbatches
+from MaxText.model.transformer import Transformer
+from MaxText.parallel.balance import check_batch_split, check_weight_split
+from MaxText.parallel.hardware import peak_tflops
+from MaxText.parallel.layout import partition
+from MaxText.parallel.mesh import describe_mesh
+from MaxText.pyconfig import Config, Trait, keys_with
+from MaxText.telemetry.recorder import StepCost
+from MaxText.training.build_step import build_train_step, model_to_train, peak_rate
+from MaxText.training.step import TrainStep
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    """What `auto` has chosen for a job. It changes the speed and the memory, and the results only by rounding."""
+
+    keys: dict[str, Any] = dataclasses.field(default_factory=dict)
+    compiler_options: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __str__(self) -> str:
+        keys = [f"{key}={value}" for key, value in self.keys.items()]
+        flags = [f"--{name}={str(value).lower()}" for name, value in self.compiler_options.items()]
+        return " ".join(keys + flags)
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A training run, or one phase of it, resolved against its devices."""
+
+    config: Config
+    devices: Sequence[Any]
+    plan: BatchPlan
+    steps: int  # In the whole run.
+    train_step: TrainStep
+    tuning: Tuning  # What `auto` has chosen. `config` stays as the user gave it.
+    start: int = 0  # The first step of its phase.
+    restarts_data: bool = False  # Whether the data starts afresh there.
+
+    @property
+    def model(self) -> Transformer:
+        return self.train_step.model
+
+    @property
+    def peak_rate(self) -> float:
+        return peak_rate(self.config, self.model, self.plan, self.steps)
+
+    def batch_sharding(self, rows: int) -> NamedSharding:
+        return batch_sharding(self.config, self.model, rows)
+
+    def tuned(self, tuning: Tuning) -> "Job":
+        """Returns the same job with other choices for the keys that are `auto`. Its state has the same layout."""
+        job = build_job(self.config, self.devices, self.model.execution.packed, tuning, self.steps)
+        return dataclasses.replace(self, train_step=job.train_step, tuning=tuning)
+
+    def trace(self) -> Any:
+        """Traces the training step."""
+        return self.train_step.jitted().trace(self.train_step.abstract_state, self._abstract_batch(self.plan.rows))
+
+    def trace_objective(self) -> Any:
+        """Traces the forward pass of one micro batch, as it runs in training."""
+        state = self.train_step.abstract_state
+        batch = self._abstract_batch(self.plan.micro)
+        return jax.jit(self.train_step.micro_batch_sums).trace(state, batch)
+
+    def trace_evaluation(self) -> Any:
+        state = self.train_step.abstract_state
+        batch = self._abstract_batch(self.plan.evaluation)
+        return jax.jit(self.train_step.eval_step).trace(state.params, state.buffers, batch)
+
+    def lower(self) -> Any:
+        return self.trace().lower()
+
+    def _abstract_batch(self, rows: int) -> Batch:
+        shape = (rows, self.plan.length)
+        sharding = self.batch_sharding(rows)
+        return Batch(*(jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding) for x in Batch.padding(1, 1)))
+
+    def step_cost(self) -> StepCost:
+        """Returns one device's work in a step. Frozen weights count as if they trained, except under LoRA."""
+        mesh = self.model.execution.layout.mesh
+
+        def flops_of(model: Transformer) -> float:
+            return cost.weight_flops(model.spec) + cost.attention_flops(model.spec, self.config.batch.max_target_length)
+
+        forward_only = [teacher.model for teacher in self.train_step.teachers.values()]
+        if self.config.preference.use_dpo:
+            forward_only.append(self.model)  # The reference model.
+        flops = flops_of(self.model) + sum(flops_of(model) / 3 for model in forward_only)
+        if self.model.adapters:  # Of a matrix's three products, the one for its own gradient is not made.
+            flops -= cost.weight_flops(self.model.spec) / 3
+        tokens = self.plan.tokens / mesh.size
+        return StepCost(tokens, tokens * flops / 1e12, peak_tflops(mesh.devices.flat[0].device_kind))
+
+    def describe(self) -> None:
+        execution, plan = self.model.execution, self.plan
+        mesh, memory, count = execution.layout.mesh, self.config.memory, self.model.parameter_count
+        # On a GPU, a race has yet to settle what `autoselected` means.
+        attention = self.config.attention.attention if execution.layout.platform == "gpu" else execution.attention.name
+        if self.config.run.log_config:
+            console.say(self.config.summary())
+        for hint in self.config.hints():
+            console.say(f"note: {hint}")
+        console.say(f"devices: {mesh.size} x {mesh.devices.flat[0].device_kind}; mesh: {describe_mesh(mesh)}")
+        # Scripts parse MaxText's form, in which a small model would have no digits left.
+        size = f"{count / 1e9:.3f} billion" if count >= 1e7 else f"{count / 1e6:.3f} million"
+        console.say(f"number parameters: {size}")
+        console.say(
+            f"model: {count:,} parameters, {len(self.model.spec.blocks)} layers, {execution.dtype}, attention="
+            f"{attention} scan_layers={memory.scan_layers} remat_policy={memory.remat_policy}"
+        )
+        if self.train_step.freeze.names:
+            trainable = jax.tree.leaves(self.train_step.freeze.trainable(self.model.weights))
+            console.say(f"trainable: {sum(math.prod(weight.stored_shape) for weight in trainable):,} parameters")
+        console.say(
+            f"batch: {plan.tokens:,} tokens per step, as {plan.accumulation} x {plan.micro} rows of {plan.length}; "
+            f"{self.steps:,} steps"
+        )
+        if self.train_step.schedule and self.peak_rate != (stated := self.config.optimizer.learning_rate):
+            console.say(f"rate: at this size, learning_rate={stated:g} gives a peak of {self.peak_rate:.3g}")
+
+
+def build_job(
+    config: Config, devices: Sequence[Any], packed: bool = True, tuning: Tuning | None = None, steps: int = 0
+) -> Job:
+    """Without `steps`, the job is the whole run. `phases.build_jobs` builds those of a run with several phases."""
+    if inference_only := sorted(config.changed().keys() & keys_with(Trait.INFERENCE_ONLY)):
+        raise Refusal(f"{inference_only[0]} is for inference, and this is training. Leave it out.")
+    plan = batch_plan(config, len(devices))
+    tuning = tuning or Tuning()
+    model = build_model(config.replace(**tuning.keys), devices, plan.micro * plan.length, packed)
+    check_weight_split(model.execution.layout, model.weights, config.mesh.sharding_tolerance)
+    check_batch_split(model.execution.layout, plan.micro // _microbatches(config, model, plan))
+    steps = steps or count_steps(config, plan)
+    model = model_to_train(config, model)
+    return Job(config, devices, plan, steps, build_train_step(config, model, plan, steps), tuning)
+
+
+def batch_sharding(config: Config, model: Transformer, rows: int) -> NamedSharding:
+    layout = model.execution.layout
+    return NamedSharding(layout.mesh, partition(layout.dividing(config.mesh.data_sharding[0], rows)))
+
+
+def batch_plan(config: Config, devices: int) -> BatchPlan:
+    plan = plan_batches(config.batch, devices)
+    if config.preference.use_dpo:  # A row holds both sequences of a pair.
+        return dataclasses.replace(plan, length=2 * plan.length)
+    return plan
+
+
+def _microbatches(config: Config, model: Transformer, plan: BatchPlan) -> int:
+    if (stages := model.execution.layout.size(["stage"])) == 1:
+        for key in config.changed().keys() & config.flat("pipeline").keys():
+            console.warn_once(f"{key} has no effect without ici_pipeline_parallelism or dcn_pipeline_parallelism.")
+        return 1
+    if plan.micro % (count := count_microbatches(config.pipeline, stages)):
+        raise Refusal(
+            f"A micro batch of {plan.micro} rows cannot be cut into {count} pipeline microbatches. "
+            "Change per_device_batch_size or num_pipeline_microbatches."
+        )
+    return count
+
+
+def count_steps(config: Config, plan: BatchPlan, later: Mapping[int, BatchPlan] | None = None) -> int:
+    """Returns the run's length, from `max_train_tokens`, `steps` or the length of the schedule.
+
+    `later` has the batches of later phases, by their first steps.
+    """
+    budget = config.run.max_train_tokens
+    if budget:
+        if budget < plan.tokens:
+            raise Refusal(f"max_train_tokens={budget} is less than the {plan.tokens} tokens of one step. Raise it.")
+        start = 0
+        for next_start, next_plan in (later or {}).items():
+            if (next_start - start) * plan.tokens > budget:
+                break
+            budget -= (next_start - start) * plan.tokens
+            start = next_start
+            plan = next_plan
+        affordable = start + budget // plan.tokens
+        limit = config.changed().get("steps", -1)
+        return affordable if limit == -1 else min(affordable, limit)
+    steps = config.optimizer.learning_rate_schedule_steps if config.run.steps == -1 else config.run.steps
+    if steps == -1:
+        raise Refusal("steps and learning_rate_schedule_steps are both -1. Set one of them.")
+    return steps
