@@ -11,24 +11,28 @@ _KEY_LINE = re.compile(r"(\w+):(.*?)  # (.*)")
 _PREFACE = """\
 # Configuration
 
-Generated from `configs/base.yml` by `python -m MaxText.pyconfig.reference`.
+Every command takes `[CONFIG] key=value...`. This page lists every key. Most runs need only the first table; the end
+of the page says [which setting wins](#which-setting-wins). It is generated from `configs/base.yml`."""
+_RULES = """
+## Which setting wins
 
-Every command takes `[CONFIG] key=value...`. Later sources win:
+A later source wins over an earlier one:
 
 1. The packaged `base.yml`, also when it is given as CONFIG.
 2. What the command implies: the demo, or the saved shape of the run or weights that it opens.
-3. CONFIG, over its `base_config` chain. A parent is sought beside its child, then among the packaged configs.
-4. `M_<KEY>` variables and `key=value` arguments. Setting a key in both is an error.
+3. CONFIG, over its `base_config` chain. A parent is looked for beside its child, then among the packaged configs.
+4. `M_<KEY>` environment variables and `key=value` arguments. Setting a key in both is an error.
 
-A `model_name` preset goes in just below the source that names it. Values replace whole; only a preset's
-`logical_axis_rules` merge, replacing their namesakes and moving to the end. On the command line a list is
-`key=[a,b]` or `key=a,b`, and in YAML a lone value is a list of one. Whole numbers must fit 64 bits, and others float32.
+A `model_name` preset goes in just below the source that names it. A value replaces the earlier one whole; only a
+preset's `logical_axis_rules` merge, replacing rules of the same name and moving to the end. On the command line a list
+is `key=[a,b]` or `key=a,b`, and in YAML a lone value is a list of one. Integers must fit 64 bits, and other numbers
+float32.
 
-A key that takes text keeps it as typed: `run_name: 1.10` is the folder `1.10`. CONFIG may also be JSON. One that
+A key that takes text keeps it as typed: `run_name: 1.10` is the folder `1.10`. CONFIG may also be JSON. A CONFIG that
 sets no key is refused.
 
-A key *works*, or is a *hint* (it has no effect in this design, and a start-up line says so), or is *refused*
-(changing it is an error).
+A key marked *hint* has no effect in this design, and a line at start-up says so. Changing a key marked
+*refused* is an error.
 
 ## Keys of today's MaxText
 
@@ -49,13 +53,14 @@ schedule or a service, and is refused if it would change results."""
 
 def render() -> str:
     """Returns the page, with a table for each `## ` heading of base.yml."""
-    renamed = [f"| `{theirs}` | `{ours}` |" for theirs, ours in RENAMED.items() if ours in OWNERS]
-    lines = [_PREFACE.format(renamed="\n".join(renamed))]
+    lines = [_PREFACE]
     for line in BASE.read_text(encoding="utf-8").splitlines():
         if line.startswith("## "):
-            lines += ["", line, "", "| Key | Default | Class | Meaning |", "|---|---|---|---|"]
+            lines += ["", line, "", "| Key | Default | Meaning |", "|---|---|---|"]
         elif match := _KEY_LINE.fullmatch(line):
             lines.append(_table_row(*match.groups()))
+    renamed = [f"| `{theirs}` | `{ours}` |" for theirs, ours in RENAMED.items() if ours in OWNERS]
+    lines.append(_RULES.format(renamed="\n".join(renamed)))
     return "\n".join(lines)
 
 
@@ -67,15 +72,15 @@ def descriptions() -> dict[str, tuple[str, str]]:
 
 def _table_row(key: str, default: str, meaning: str) -> str:
     section = OWNERS[key]
-    kind = "works"
-    if reason := section.hints.get(key) or section.refused.get(key):
-        kind = "hint" if key in section.hints else "refused"
-        meaning += f" *{reason[0].upper()}{reason[1:]}.*"
+    if key in section.hints:
+        meaning += f" *Hint: {section.hints[key]}.*"
+    if key in section.refused:
+        meaning += f" *Refused: {section.refused[key]}.*"
     if key in LIMITS:
         meaning += f" At most {LIMITS[key]:,}."
     shown = f"`{default.strip()}`" if default.strip() else "see `base.yml`"
     meaning = meaning.replace("<", "&lt;").replace("|", "\\|")
-    return f"| `{key}` | {shown} | {kind} | {meaning} |"
+    return f"| `{key}` | {shown} | {meaning} |"
 
 
 if __name__ == "__main__":
