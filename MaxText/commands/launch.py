@@ -21,7 +21,6 @@ import yaml
 
 from MaxText import console, storage
 from MaxText.errors import Refusal, RunFailure
-from MaxText.evaluation import in_training
 from MaxText.launch import slurm
 from MaxText.launch.submission import Submission, job_name
 from MaxText.parallel.hardware import GIB
@@ -135,7 +134,7 @@ def _call(command: list[str], standard_input: str | None = None) -> None:
 
 def _check(config: Config) -> None:
     RunStore.named(config.run)
-    in_training.check_keys(config)
+    config.report_keys_idle_in_training()
     changed = config.changed()
     if not changed.keys() & keys_with(Trait.NAMES_DATA):
         raise Refusal("No data is named. Set grain_train_files, or dataset_type=synthetic to time the job.")

@@ -27,20 +27,6 @@ from MaxText.training.state import TrainState
 from MaxText.training.stopping import Stop
 
 
-def check_keys(config: Config) -> None:
-    """Refuses what would never be evaluated."""
-    keys = config.evaluation
-    idle = []
-    if config.run.eval_interval <= 0:
-        idle = [key for key in ("eval_sets", "eval_prompts") if getattr(keys, key)]
-        if keys.eval_tasks and keys.eval_tasks_interval == -1:
-            idle.append("eval_tasks")
-    if idle:
-        raise Refusal(f"{idle[0]} is set, but nothing is evaluated. Set eval_interval.")
-    if keys.eval_output_file:
-        raise Refusal("eval_output_file is for `maxloom eval`. Training writes its evaluations to metrics.jsonl.")
-
-
 def read_material(jobs: Sequence[Job], data: Sequence[Data]) -> Material:
     """Reads what is evaluated. It is the same in all phases, so that a curve goes on across them."""
     config = jobs[0].config

@@ -9,7 +9,7 @@ from typing import Any, get_type_hints
 from pydantic import TypeAdapter, ValidationError
 
 from MaxText.errors import Refusal
-from MaxText.pyconfig import limits, plugin_keys
+from MaxText.pyconfig import limits, plugin_keys, usage
 from MaxText.pyconfig.extensions import Extensions
 from MaxText.pyconfig.files import defaults
 from MaxText.pyconfig.section import Section
@@ -84,6 +84,10 @@ class Config:
     # The code that plug-ins and `api.train` have added.
     extensions: Extensions = dataclasses.field(default_factory=Extensions, compare=False)
 
+    @property
+    def sections(self) -> list[Section]:
+        return [getattr(self, name) for name in SECTIONS]
+
     def flat(self, *sections: str, secrets: bool = False) -> dict[str, Any]:
         """Returns the keys of the named sections as plain YAML values; if none is named, all keys, plug-ins' too."""
         keys: dict[str, Any] = {}
@@ -127,6 +131,15 @@ class Config:
                 lines.append(" " * len("keys:"))
             lines[-1] += f" {word}"
         return "\n".join(lines)
+
+    def report_idle_keys(self, verdicts: Mapping[usage.Condition, object]) -> None:
+        """Warns of, or refuses, the changed keys whose conditions are false in `verdicts`."""
+        usage.report_idle_keys(self.sections, verdicts)
+
+    def report_keys_idle_in_training(self, is_new_run: bool = False) -> None:
+        """Reports the changed keys that other keys leave without effect on training."""
+        verdicts = usage.verdicts_of_keys(self.sections, self.flat(), in_training=True)
+        usage.report_idle_keys(self.sections, verdicts, self.chosen if is_new_run else ())
 
     def hints(self) -> list[str]:
         """Returns one line for each key that was set and has no effect."""
@@ -179,6 +192,7 @@ def build(keys: Mapping[str, Any], given: frozenset[str] = frozenset(), unbuilt_
         for key, reason in section.refused.items():
             if values[key] != usual[key]:
                 raise Refusal(f"{key} cannot be changed from {usual[key]!r}: {reason}.")
+    config.report_idle_keys(usage.verdicts_of_keys(config.sections, values, in_training=False))
     for section in sections.values():
         section.check()
     return config

@@ -21,7 +21,6 @@ BATCH_SIZE_KEYS = frozenset({"global_batch_size", "per_device_batch_size", "grad
 _CHANGEABLE = {"data_mixture", "data_mixture_unit", "remat_policy", *BatchKeys.model_fields, *ROPE_KEYS}
 _OTHER_SOURCES = ("grain_train_files", "hf_path", "dataset_path")
 VARYING_KEYS = frozenset({*_CHANGEABLE, *_OTHER_SOURCES})  # All that may differ between a run's checkpoints by phase.
-_RAMPUP_KEYS = ("per_device_batch_size_start", "per_device_batch_size_increment", "global_rampup_samples")
 _MOST_RAMPUP_STAGES = 64  # Each is a program to compile.
 
 
@@ -69,9 +68,6 @@ def resolve(config: Config, devices: int) -> list[Phase]:
     """Returns all phases of a run on this number of devices. Each size of the ramp-up is one too."""
     phases = listed(config)
     if not config.phases.enable_rampup_batch_size:
-        for key in _RAMPUP_KEYS:
-            if key in config.changed():
-                console.warn_once(f"{key} has no effect without enable_rampup_batch_size=true.")
         return phases
     sizes = _rampup_sizes(config, devices)
     end = max(sizes)

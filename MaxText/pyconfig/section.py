@@ -1,10 +1,10 @@
 """The base class of all sections, and the types that their keys share."""
 
+import functools
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from MaxText.errors import Refusal
 from MaxText.pyconfig.files import defaults
 from MaxText.pyconfig.traits import Trait, Without
 
@@ -53,6 +53,7 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=(), defer_build=True)
 
     traits: ClassVar[set[Trait]] = set()  # What holds for each key here, unless its field says otherwise.
+    conditions: ClassVar[tuple[object, ...]] = ()  # Each key here is in use only under these. See `usage.py`.
     hints: ClassVar[dict[str, str]] = {}  # Keys that have no effect. Changing one gets a note.
     refused: ClassVar[dict[str, str]] = {}  # Keys that must keep their defaults.
     secrets: ClassVar[tuple[str, ...]] = ()  # Keys that are never logged or saved.
@@ -65,7 +66,7 @@ class Section(BaseModel):
             if isinstance(mark, Trait):
                 traits.add(mark)
             elif isinstance(mark, Without):
-                traits -= mark.traits
+                traits = {trait for trait in traits if trait not in mark.marks}
         if Trait.DATA_ORDER in traits:
             traits.add(Trait.GUARDED)
         return traits
@@ -73,8 +74,12 @@ class Section(BaseModel):
     def check(self) -> None:
         """Raises `Refusal` if keys of this section contradict each other."""
 
-    def need(self, switch: str, *keys: str) -> None:
-        """Refuses keys that were changed while the one that they depend on is off."""
-        for key in keys:
-            if not getattr(self, switch) and getattr(self, key) != defaults()[key]:
-                raise Refusal(f"{key}={getattr(self, key)} has no effect without {switch}. Set that too.")
+    def changed(self) -> list[str]:
+        """Returns the keys that differ from their defaults."""
+        usual = _with_defaults(type(self))
+        return [key for key, value in self if value != getattr(usual, key)]
+
+
+@functools.cache
+def _with_defaults(kind: type[Section]) -> Section:
+    return kind(**{key: defaults()[key] for key in kind.model_fields})

@@ -20,10 +20,10 @@ class Trait(enum.Enum):
 
 
 class Without:
-    """Marks a field that lacks traits which the rest of its section has."""
+    """Marks a field that lacks traits or conditions which the rest of its section has."""
 
-    def __init__(self, *traits: Trait) -> None:
-        self.traits = frozenset(traits)
+    def __init__(self, *marks: object) -> None:
+        self.marks = frozenset(marks)
 
 
 # Marks a key of a guarded section that changes neither what the model computes nor what it is trained on.

@@ -131,7 +131,6 @@ def _check_keys(config: Config) -> None:
     resume_check.check_allowed_names(config)
     if config.checkpoint.enable_checkpointing:
         checkpoints.check_path(RunStore.named(config.run).checkpoints)
-    in_training.check_keys(config)
     if config.checkpoint.use_ema and not config.checkpoint.load_parameters_path:
         raise Refusal(
             "use_ema chooses the weights of load_parameters_path, which is not set. To keep one, set ema_decay."
@@ -218,7 +217,7 @@ def _claim(folder: RunStore, config: Config, job: Job, stop: Stop, stack: contex
         stack.enter_context(lock.hold(folder.path, stop.evict))
     if not trees.has_steps(folder.checkpoints):
         _check_none_was_saved(folder)
-        idle_keys.refuse_forgotten_switches(config)
+        config.report_keys_idle_in_training(is_new_run=True)
         groups.check_decay_mask(config.optimizer, list(pytrees.flat(job.model.weights)))
     elif not config.checkpoint.enable_checkpointing:
         raise Refusal(

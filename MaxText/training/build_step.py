@@ -145,7 +145,4 @@ def _optimizer(
     if config.optimizer.opt_type == "sgd":
         for key in sorted(key for key in config.changed() if key.startswith(("adam", "mu_"))):
             console.warn_once(f"{key} has no effect under opt_type=sgd.")
-    if config.optimizer.opt_type != "muon":
-        for key in sorted(key for key in config.changed() if key.startswith("muon_")):
-            console.warn_once(f"{key} has no effect without opt_type=muon.")
     return build_optimizer(config.optimizer, {"params": weights}, model.execution), schedule

@@ -20,6 +20,8 @@ from MaxText.parallel.hardware import peak_tflops
 from MaxText.parallel.layout import partition
 from MaxText.parallel.mesh import describe_mesh
 from MaxText.pyconfig import Config, Trait, keys_with
+from MaxText.pyconfig.sections.cluster import PIPELINED
+from MaxText.pyconfig.sections.execution import CONTEXT_PARALLEL, EXPERT_PARALLEL, SPLASH
 from MaxText.telemetry.recorder import StepCost
 from MaxText.training.build_step import build_train_step, model_to_train, peak_rate
 from MaxText.training.step import TrainStep
@@ -106,6 +108,16 @@ class Job:
         tokens = self.plan.tokens / mesh.size
         return StepCost(tokens, tokens * flops / 1e12, peak_tflops(mesh.devices.flat[0].device_kind))
 
+    def report_idle_keys(self) -> None:
+        execution = self.model.execution
+        verdicts = {
+            SPLASH: execution.attention.name == "splash",
+            CONTEXT_PARALLEL: execution.layout.offered("activation_length"),
+            EXPERT_PARALLEL: execution.layout.offered("exp"),
+            PIPELINED: execution.layout.size(["stage"]) > 1,
+        }
+        self.config.report_idle_keys(verdicts)
+
     def describe(self) -> None:
         execution, plan = self.model.execution, self.plan
         mesh, memory, count = execution.layout.mesh, self.config.memory, self.model.parameter_count
@@ -164,8 +176,6 @@ def batch_plan(config: Config, devices: int) -> BatchPlan:
 
 def _microbatches(config: Config, model: Transformer, plan: BatchPlan) -> int:
     if (stages := model.execution.layout.size(["stage"])) == 1:
-        for key in config.changed().keys() & config.flat("pipeline").keys():
-            console.warn_once(f"{key} has no effect without ici_pipeline_parallelism or dcn_pipeline_parallelism.")
         return 1
     if plan.micro % (count := count_microbatches(config.pipeline, stages)):
         raise Refusal(

@@ -20,6 +20,7 @@ from MaxText.training.job import Job, batch_plan, build_job, count_steps
 
 def build_jobs(config: Config, devices: Sequence[Any], packed: bool = True) -> list[Job]:
     """Returns a job for each phase that the run reaches. Their states all have the same layout."""
+    config.report_keys_idle_in_training()
     reached, _, steps = plan_phases(config, len(devices))
     jobs = []
     for phase in reached:
@@ -29,6 +30,7 @@ def build_jobs(config: Config, devices: Sequence[Any], packed: bool = True) -> l
             raise of_phase(refusal, phase.start) from None
         jobs.append(dataclasses.replace(job, start=phase.start, restarts_data=phase.restarts_data))
     _check_rotation(config, jobs)
+    jobs[0].report_idle_keys()
     return jobs
 
 

@@ -8,16 +8,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from MaxText import console
 from MaxText.errors import Refusal
-from MaxText.pyconfig.files import defaults
 from MaxText.pyconfig.sections.optimizer import OptimizerKeys
 from MaxText.training.rate_rules import REFERENCE_KEYS
 
 Ramp = tuple[()] | tuple[int, int, float]
 
 _LONGEST = 2**31 - 1  # The device counts the steps in 32 bits.
-_WSD_KEYS = ("wsd_decay_steps_fraction", "wsd_decay_steps", "wsd_decay_style")
 _SAME_RATE = 0.01  # A smaller relative change of the rate is no jump.
 # The keys that shape the schedule.
 SCHEDULE_KEYS = {
@@ -29,7 +26,9 @@ SCHEDULE_KEYS = {
     "learning_rate_schedule_steps",
     "learning_rate_ramp",
     *REFERENCE_KEYS,
-    *_WSD_KEYS,
+    "wsd_decay_steps_fraction",
+    "wsd_decay_steps",
+    "wsd_decay_style",
 }
 
 
@@ -68,10 +67,6 @@ def learning_rate_schedule(keys: OptimizerKeys, steps: int) -> optax.Schedule:
     warmup = optax.linear_schedule(0.0, peak, max(warmup_steps, 1))
 
     decay_steps = max(length - warmup_steps, 1)
-    if keys.lr_schedule_type != "wsd":
-        for key in _WSD_KEYS:
-            if getattr(keys, key) != defaults()[key]:
-                console.warn_once(f"{key} has no effect without lr_schedule_type=wsd.")
     if keys.lr_schedule_type == "wsd":
         decay = _stable_then_decay(keys, length, decay_steps)
     else:

@@ -161,7 +161,7 @@ def test_sets_alone_stand_for_the_evaluation_loss(evaluated, texts, tmp_path):
         ({"eval_sets": [{"name": "ema", "files": "x"}]}, "would be taken for other metrics"),
         ({"eval_sets": [{"name": "x", "files": "a"}, {"name": "x", "files": "b"}]}, "Give each set its own"),
         ({"eval_prompts": ["a prompt that is longer than the context"]}, "leaves too few new ones"),
-        ({"eval_prompts": ["warp"], "eval_interval": -1}, "nothing is evaluated. Set eval_interval"),
+        ({"eval_prompts": ["warp"], "eval_interval": -1}, "eval_prompts has no effect without eval_interval"),
         ({"eval_tasks_limit": 3}, "eval_tasks"),
         ({"eval_output_file": "scores.json"}, "is for `maxloom eval`"),
     ],

@@ -9,6 +9,7 @@ import pytest
 
 from MaxText import cli
 from MaxText.errors import Refusal
+from MaxText.kernels import compiler
 from MaxText.planning import search
 from MaxText.training import compile as compiling
 from tests import kit
@@ -68,13 +69,13 @@ def test_a_kernels_fast_memory_is_not_taken_for_the_devices(error, advice):
         raise NotImplementedError(f"RESOURCE_EXHAUSTED: {error}")
 
     with pytest.raises(Refusal, match=advice):
-        compiling.compile_program(trace, jax.devices()[0])
+        compiler.compile_program(trace, jax.devices()[0])
 
 
 def test_a_plan_goes_on_after_a_layout_that_the_compiler_rejects(capsys, monkeypatch):
     def compile_step(job):
         if job.model.execution.layout.size(["tensor"]) == 2:
-            raise compiling.CompilerError("No.")
+            raise compiler.CompilerError("No.")
         return compiling.compile_step(job)
 
     monkeypatch.setattr(search, "compile_step", compile_step)

@@ -39,7 +39,7 @@ def test_each_key_without_effect_is_named(tmp_path, capsys, monkeypatch):
     }
     (tmp_path / "a.txt").write_text("warp and weft " * 20)
     mishaps.Run(tmp_path, tmp_path / "a.txt").train(enable_checkpointing=False, steps=1, **idle)
-    warnings = "".join(line for line in capsys.readouterr().err.splitlines() if "has no effect" in line)
+    warnings = "".join(line for line in capsys.readouterr().err.splitlines() if "no effect" in line)
     assert [key for key in idle if key not in warnings] == []
 
 

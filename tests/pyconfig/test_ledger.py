@@ -134,11 +134,11 @@ VALUES = {
 }
 # Keys that show only in timing, over a socket or on other hardware, by the file whose tests watch that.
 ELSEWHERE = {
-    "checkpoint/test_divergence.py": "max_checkify",
-    "checkpoint/test_hosts.py": "enable_single_replica_ckpt_restoring",
-    "checkpoint/test_integrity.py": "async_checkpointing",
-    "checkpoint/test_manager.py": "checkpoint_storage_target_data_file_size_bytes checkpoint_storage_use_zarr3",
-    "cluster/test_compile.py": "allow_split_physical_axes jax_cache_dir jax_debug_log_modules",
+    "store/test_divergence.py": "max_checkify",
+    "store/test_hosts.py": "enable_single_replica_ckpt_restoring",
+    "store/test_integrity.py": "async_checkpointing",
+    "store/test_manager.py": "checkpoint_storage_target_data_file_size_bytes checkpoint_storage_use_zarr3",
+    "planning/test_compile.py": "allow_split_physical_axes jax_cache_dir jax_debug_log_modules",
     "commands/test_data_commands.py": "expansion_factor_real_data",
     "commands/test_watching.py": "log_period",
     "data/corpus/test_cache.py": "grain_worker_count",

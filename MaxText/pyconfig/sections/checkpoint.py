@@ -1,29 +1,34 @@
 """Saving, resuming, and the guards on an update."""
 
+from typing import Annotated
+
 from MaxText.errors import Refusal
 from MaxText.pyconfig.section import Count, NonNegative, Positive, Section
 from MaxText.pyconfig.traits import Trait
+from MaxText.pyconfig.usage import needs, only_with
+
+_SAVING = only_with("enable_checkpointing", True)
 
 
 class CheckpointKeys(Section):
     """When and how the state is saved, and what a run starts from."""
 
     enable_checkpointing: bool
-    async_checkpointing: bool
-    checkpoint_period: Positive
-    checkpoint_period_seconds: NonNegative
-    max_num_checkpoints_to_keep: Count
+    async_checkpointing: Annotated[bool, _SAVING]
+    checkpoint_period: Annotated[Positive, _SAVING]
+    checkpoint_period_seconds: Annotated[NonNegative, _SAVING]
+    max_num_checkpoints_to_keep: Annotated[Count, _SAVING]
     load_parameters_path: str
     load_full_state_path: str
     use_ema: bool
-    allow_resume_changes: tuple[str, ...]
-    checkpoint_storage_target_data_file_size_bytes: Positive
-    checkpoint_storage_use_ocdbt: bool
-    checkpoint_storage_use_zarr3: bool
+    allow_resume_changes: Annotated[tuple[str, ...], _SAVING]
+    checkpoint_storage_target_data_file_size_bytes: Annotated[Positive, _SAVING]
+    checkpoint_storage_use_ocdbt: Annotated[bool, _SAVING]
+    checkpoint_storage_use_zarr3: Annotated[bool, _SAVING]
     enable_single_replica_ckpt_restoring: bool
     enable_emergency_checkpoint: bool
-    local_checkpoint_directory: str
-    local_checkpoint_period: Count
+    local_checkpoint_directory: Annotated[str, needs("enable_emergency_checkpoint")]
+    local_checkpoint_period: Annotated[Count, needs("enable_emergency_checkpoint")]
     use_replicator_service: bool
     replicator_backup_interval_minutes: Count
 
@@ -45,11 +50,6 @@ class CheckpointKeys(Section):
             raise Refusal(
                 "enable_emergency_checkpoint needs local_checkpoint_directory, a positive local_checkpoint_period "
                 "and enable_checkpointing=true. Set them."
-            )
-        if any(local) and not self.enable_emergency_checkpoint:
-            raise Refusal(
-                "local_checkpoint_directory and local_checkpoint_period have no effect by themselves. "
-                "Add enable_emergency_checkpoint=true."
             )
         if "://" in self.local_checkpoint_directory:
             raise Refusal(f"local_checkpoint_directory={self.local_checkpoint_directory} should be on the host's disk.")

@@ -16,6 +16,7 @@ from MaxText.pyconfig.section import (
     Share,
 )
 from MaxText.pyconfig.traits import Trait
+from MaxText.pyconfig.usage import Condition, only_with
 
 MeshAxes = Annotated[tuple[str, ...], BeforeValidator(lambda axes: [axes] if isinstance(axes, str) else axes or [])]
 
@@ -31,6 +32,9 @@ AXES = (
     "expert",
     "autoregressive",
 )
+
+PIPELINED = Condition("without ici_pipeline_parallelism or dcn_pipeline_parallelism")
+_DUMPING = only_with("dump_hlo", True)
 
 
 def axis_key(network: str, axis: str) -> str:
@@ -49,12 +53,12 @@ class RuntimeKeys(Section):
     enable_single_controller: bool
     compiler_flags: tuple[Annotated[str, Field(pattern=r"^--\S+$")], ...]
     dump_hlo: bool
-    dump_hlo_local_dir: str
-    dump_hlo_delete_local_after: bool
-    dump_hlo_gcs_dir: str
-    dump_hlo_module_name: str
-    dump_hlo_xla_flags: str
-    dump_hlo_upload_all: bool
+    dump_hlo_local_dir: Annotated[str, _DUMPING]
+    dump_hlo_delete_local_after: Annotated[bool, _DUMPING]
+    dump_hlo_gcs_dir: Annotated[str, _DUMPING]
+    dump_hlo_module_name: Annotated[str, _DUMPING]
+    dump_hlo_xla_flags: Annotated[str, _DUMPING]
+    dump_hlo_upload_all: Annotated[bool, _DUMPING]
 
     refused = {"enable_single_controller": "it needs Pathways; start one process per host"}
 
@@ -105,6 +109,7 @@ class PipelineKeys(Section):
     """How layers and microbatches are laid over pipeline stages."""
 
     traits = {Trait.COMPILED}
+    conditions = (PIPELINED,)
 
     num_layers_per_pipeline_stage: Positive
     num_pipeline_repeats: PositiveOrUnset
@@ -125,8 +130,8 @@ class PlanningKeys(Section):
     compile_topology_num_slices: Annotated[PositiveOrUnset, Trait.LAUNCH_ONLY]
     compiled_trainstep_file: str
     auto_config: bool
-    auto_config_memory_fraction: Annotated[Share, Field(gt=0)]
-    auto_config_reference_batch: Count
+    auto_config_memory_fraction: Annotated[Share, Field(gt=0), only_with("auto_config", True)]
+    auto_config_reference_batch: Annotated[Count, only_with("auto_config", True)]
 
 
 class LaunchKeys(Section):

@@ -17,6 +17,7 @@ from MaxText.pyconfig.section import (
     Section,
     Share,
 )
+from MaxText.pyconfig.sections.run import EVALUATING
 from MaxText.pyconfig.traits import FREE_ON_RESUME, Trait, Without
 
 
@@ -68,7 +69,7 @@ class DataKeys(Section):
 
     dataset_type: Annotated[Literal["auto", "synthetic", "grain", "tfds", "hf"], Trait.NAMES_DATA]
     grain_train_files: Annotated[str, Trait.NAMES_DATA]
-    grain_eval_files: Annotated[str, FREE_ON_RESUME]
+    grain_eval_files: Annotated[str, FREE_ON_RESUME, EVALUATING]
     grain_file_type: str  # Plug-ins add formats, so the loader checks it.
     token_file_dtype: Literal["auto", "uint8", "uint16", "uint32", "int32", "int64"]
     token_file_separator: CountOrUnset | Literal["auto"]
@@ -77,21 +78,21 @@ class DataKeys(Section):
     text_encoding: str
     grain_worker_count: Annotated[Count, FREE_ON_RESUME]
     train_data_columns: tuple[str, ...]
-    eval_data_columns: Annotated[tuple[str, ...], FREE_ON_RESUME]
+    eval_data_columns: Annotated[tuple[str, ...], FREE_ON_RESUME, EVALUATING]
     tokenize_train_data: bool
-    tokenize_eval_data: Annotated[bool, FREE_ON_RESUME]
+    tokenize_eval_data: Annotated[bool, FREE_ON_RESUME, EVALUATING]
     dataset_path: Annotated[str, Trait.NAMES_DATA]
     dataset_name: str
     train_split: str
-    eval_dataset_name: Annotated[str, FREE_ON_RESUME]
-    eval_split: Annotated[str, FREE_ON_RESUME]
+    eval_dataset_name: Annotated[str, FREE_ON_RESUME, EVALUATING]
+    eval_split: Annotated[str, FREE_ON_RESUME, EVALUATING]
     hf_path: Annotated[str, Trait.NAMES_DATA]
     hf_name: str
     hf_revision: str
     hf_data_dir: str
     hf_train_files: str
-    hf_eval_split: Annotated[str, FREE_ON_RESUME]
-    hf_eval_files: Annotated[str, FREE_ON_RESUME]
+    hf_eval_split: Annotated[str, FREE_ON_RESUME, EVALUATING]
+    hf_eval_files: Annotated[str, FREE_ON_RESUME, EVALUATING]
     hf_access_token: Annotated[str, FREE_ON_RESUME]
     enable_data_shuffling: bool
     data_shuffle_seed: Count
@@ -100,7 +101,7 @@ class DataKeys(Section):
     mask_across_documents: bool
     use_truncation: bool
     num_epoch: Annotated[Count, FREE_ON_RESUME]
-    max_eval_tokens: Annotated[Count, FREE_ON_RESUME]
+    max_eval_tokens: Annotated[Count, FREE_ON_RESUME, EVALUATING]
     eval_holdout_fraction: Rate
     token_cache: Annotated[AutoBool, FREE_ON_RESUME]
     token_cache_dir: Annotated[str, FREE_ON_RESUME]

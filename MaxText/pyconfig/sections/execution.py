@@ -1,10 +1,10 @@
 """How the model is run: kernels, and what stays in memory."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from MaxText.errors import Refusal
 from MaxText.pyconfig.section import AutoBool, Positive, Section
 from MaxText.pyconfig.traits import Trait
+from MaxText.pyconfig.usage import Condition
 
 SplashLayout = Literal["HEAD_DIM_MINOR", "SEQ_MINOR"]
 Placement = Literal["remat", "device", "offload"]
@@ -23,6 +23,16 @@ RematPolicy = Literal[
     "custom",
 ]
 
+SPLASH = Condition("unless the attention kernel is splash")
+CONTEXT_PARALLEL = Condition("without ici_context_parallelism or dcn_context_parallelism")
+EXPERT_PARALLEL = Condition("without ici_expert_parallelism or dcn_expert_parallelism")
+_CUSTOM = Condition(
+    "under this remat_policy",
+    lambda keys: keys["remat_policy"] == "custom",
+    "Add remat_policy=custom.",
+    in_any_command=True,
+)
+
 
 class AttentionKeys(Section):
     """The attention kernel and its tuning."""
@@ -32,19 +42,19 @@ class AttentionKeys(Section):
     attention: Literal[
         "autoselected", "flash", "dot_product", "blockwise", "splash", "sage", "cudnn_flash_te", "tokamax"
     ]
-    context_parallel_strategy: Literal["auto", "all_gather", "ulysses", "ring"]
-    sa_block_q: Positive
-    sa_block_kv: Positive
-    sa_block_kv_compute: Positive
-    sa_block_q_dkv: Positive
-    sa_block_kv_dkv: Positive
-    sa_block_kv_dkv_compute: Positive
-    sa_block_q_dq: Positive
-    sa_block_kv_dq: Positive
-    sa_use_fused_bwd_kernel: bool
-    sa_q_layout: SplashLayout
-    sa_k_layout: SplashLayout
-    sa_v_layout: SplashLayout
+    context_parallel_strategy: Annotated[Literal["auto", "all_gather", "ulysses", "ring"], CONTEXT_PARALLEL]
+    sa_block_q: Annotated[Positive, SPLASH]
+    sa_block_kv: Annotated[Positive, SPLASH]
+    sa_block_kv_compute: Annotated[Positive, SPLASH]
+    sa_block_q_dkv: Annotated[Positive, SPLASH]
+    sa_block_kv_dkv: Annotated[Positive, SPLASH]
+    sa_block_kv_dkv_compute: Annotated[Positive, SPLASH]
+    sa_block_q_dq: Annotated[Positive, SPLASH]
+    sa_block_kv_dq: Annotated[Positive, SPLASH]
+    sa_use_fused_bwd_kernel: Annotated[bool, SPLASH]
+    sa_q_layout: Annotated[SplashLayout, SPLASH]
+    sa_k_layout: Annotated[SplashLayout, SPLASH]
+    sa_v_layout: Annotated[SplashLayout, SPLASH]
 
 
 class ExpertKernelKeys(Section):
@@ -53,7 +63,7 @@ class ExpertKernelKeys(Section):
     traits = {Trait.COMPILED}
 
     grouped_matmul: Literal["auto", "loop", "batched", "pallas", "tokamax"]
-    expert_exchange: Literal["auto", "padded", "ragged"]
+    expert_exchange: Annotated[Literal["auto", "padded", "ragged"], EXPERT_PARALLEL]
     shard_exp_on_fsdp: bool
 
 
@@ -62,17 +72,17 @@ class MemoryKeys(Section):
 
     scan_layers: AutoBool
     remat_policy: RematPolicy
-    decoder_layer_input: Literal["device", "offload"]
-    context: Placement
-    mlpwi: Placement
-    mlpwi_0: Placement
-    mlpwi_1: Placement
-    mlpwo: Placement
-    query_proj: Placement
-    key_proj: Placement
-    value_proj: Placement
-    qkv_proj: Placement
-    out_proj: Placement
+    decoder_layer_input: Annotated[Literal["device", "offload"], _CUSTOM]
+    context: Annotated[Placement, _CUSTOM]
+    mlpwi: Annotated[Placement, _CUSTOM]
+    mlpwi_0: Annotated[Placement, _CUSTOM]
+    mlpwi_1: Annotated[Placement, _CUSTOM]
+    mlpwo: Annotated[Placement, _CUSTOM]
+    query_proj: Annotated[Placement, _CUSTOM]
+    key_proj: Annotated[Placement, _CUSTOM]
+    value_proj: Annotated[Placement, _CUSTOM]
+    qkv_proj: Annotated[Placement, _CUSTOM]
+    out_proj: Annotated[Placement, _CUSTOM]
     optimizer_memory_host_offload: bool
 
     def placements(self) -> dict[str, str]:
@@ -83,8 +93,3 @@ class MemoryKeys(Section):
             for name, place in self
             if name != "remat_policy" and place in ("device", "offload") and place != usual.get(name)
         }
-
-    def check(self) -> None:
-        if self.remat_policy != "custom" and (placed := self.placements()):
-            listed = " ".join(f"{name}={place}" for name, place in placed.items())
-            raise Refusal(f"{listed} has no effect under remat_policy={self.remat_policy}. Add remat_policy=custom.")

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from MaxText.errors import Refusal
 from MaxText.pyconfig.section import Count, NonNegative, Section
 from MaxText.pyconfig.traits import Trait, Without
+from MaxText.pyconfig.usage import needs
 
 _OF_FILES = Without(Trait.COMPILED, Trait.GUARDED)
 
@@ -38,11 +39,8 @@ class LoraKeys(Section):
     traits = {Trait.COMPILED, Trait.GUARDED}
 
     enable_lora: bool
-    lora_rank: Count
-    lora_alpha: NonNegative
-    lora_module_path: str
+    lora_rank: Annotated[Count, needs("enable_lora")]
+    lora_alpha: Annotated[NonNegative, needs("enable_lora")]
+    lora_module_path: Annotated[str, needs("enable_lora")]
     hf_lora_adapter_path: Annotated[str, _OF_FILES]
     export_adapter: Annotated[bool, _OF_FILES, Trait.INFERENCE_ONLY]
-
-    def check(self) -> None:
-        self.need("enable_lora", "lora_rank", "lora_alpha", "lora_module_path")

@@ -14,6 +14,7 @@ from MaxText.pyconfig.section import (
     Seed,
 )
 from MaxText.pyconfig.traits import Trait, Without
+from MaxText.pyconfig.usage import needs
 
 
 class DecodeKeys(Section):
@@ -34,19 +35,19 @@ class DecodeKeys(Section):
     decode_stop_strings: tuple[str, ...]
     decode_stream: Annotated[bool, Without(Trait.PER_CALL)]
     autoregressive_decode_assert: Annotated[str, Without(Trait.PER_CALL)]
-    load_from_prefill_dir: bool
+    load_from_prefill_dir: Annotated[bool, needs("prefill_cache_dir")]
     prefill_cache_dir: str
     hf_model_path: Annotated[str, Without(Trait.PER_CALL)]
     quantize_kvcache: bool
-    kv_quant_axis: Literal["dkv", "heads_and_dkv"]
-    kv_quant_dtype: Literal["int8", "int4", "fp8"]
+    kv_quant_axis: Annotated[Literal["dkv", "heads_and_dkv"], needs("quantize_kvcache")]
+    kv_quant_dtype: Annotated[Literal["int8", "int4", "fp8"], needs("quantize_kvcache")]
     stack_prefill_result_cache: bool
     prefill_cache_axis_order: str
     ar_cache_axis_order: str
     compute_axis_order: str
     reshape_q: bool
     use_ragged_attention: bool
-    ragged_block_size: Positive
+    ragged_block_size: Annotated[Positive, needs("use_ragged_attention")]
 
     hints = {
         "stack_prefill_result_cache": "a prompt's keys and values go straight into the generation cache",
@@ -58,9 +59,6 @@ class DecodeKeys(Section):
     def check(self) -> None:
         if sorted(self.ar_cache_axis_order.split(",")) != list("0123"):
             raise Refusal(f"ar_cache_axis_order={self.ar_cache_axis_order} should list 0, 1, 2 and 3, such as 0,2,1,3.")
-        self.need("quantize_kvcache", "kv_quant_axis", "kv_quant_dtype")
-        self.need("use_ragged_attention", "ragged_block_size")
-        self.need("prefill_cache_dir", "load_from_prefill_dir")
 
 
 class ServeKeys(Section):
@@ -75,7 +73,7 @@ class ServeKeys(Section):
     inference_server: str
     enable_model_warmup: bool
     enable_jax_profiler: bool
-    jax_profiler_port: Positive
+    jax_profiler_port: Annotated[Positive, needs("enable_jax_profiler")]
     inference_benchmark_test: bool
     inference_microbenchmark_prefill_lengths: str
     inference_microbenchmark_stages: str
@@ -93,4 +91,3 @@ class ServeKeys(Section):
         stages = self.inference_microbenchmark_stages
         if not set(stages.split(",")) <= {"prefill", "generate"}:
             raise Refusal(f"inference_microbenchmark_stages={stages} should be prefill, generate or prefill,generate.")
-        self.need("enable_jax_profiler", "jax_profiler_port")

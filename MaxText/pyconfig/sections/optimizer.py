@@ -16,6 +16,13 @@ from MaxText.pyconfig.section import (
     Share,
 )
 from MaxText.pyconfig.traits import Trait
+from MaxText.pyconfig.usage import Condition, only_with
+
+_WSD = only_with("lr_schedule_type", "wsd", changes_results=True)
+_MUON = only_with("opt_type", "muon", changes_results=True)
+_DECAYING = Condition("with lr_schedule_type=constant", lambda keys: keys["lr_schedule_type"] != "constant")
+_NO_WARMUP_STEPS = Condition("with warmup_steps, which replaces it", lambda keys: keys["warmup_steps"] == -1)
+_NO_DECAY_STEPS = Condition("with wsd_decay_steps, which replaces it", lambda keys: keys["wsd_decay_steps"] == -1)
 
 
 class ParamGroup(BaseModel):
@@ -42,11 +49,11 @@ class OptimizerKeys(Section):
     lr_reference_batch_tokens: Count
     lr_reference_steps: Count
     lr_schedule_type: Literal["cosine", "wsd", "linear", "constant"]
-    cosine_learning_rate_final_fraction: Share
-    wsd_decay_steps_fraction: Share
-    wsd_decay_steps: PositiveOrUnset
-    wsd_decay_style: Literal["linear", "cosine", "sqrt"]
-    warmup_steps_fraction: Share
+    cosine_learning_rate_final_fraction: Annotated[Share, _DECAYING]
+    wsd_decay_steps_fraction: Annotated[Share, _WSD, _NO_DECAY_STEPS]
+    wsd_decay_steps: Annotated[PositiveOrUnset, _WSD]
+    wsd_decay_style: Annotated[Literal["linear", "cosine", "sqrt"], _WSD]
+    warmup_steps_fraction: Annotated[Share, _NO_WARMUP_STEPS]
     warmup_steps: CountOrUnset
     rewarmup_steps: Count
     learning_rate_schedule_steps: PositiveOrUnset
@@ -59,9 +66,9 @@ class OptimizerKeys(Section):
     adam_weight_decay: NonNegative
     adamw_mask: tuple[str, ...]
     param_groups: tuple[ParamGroup, ...]
-    muon_beta: Rate
-    muon_weight_decay: NonNegative | None
-    muon_consistent_rms: PositiveFloat | None
+    muon_beta: Annotated[Rate, _MUON]
+    muon_weight_decay: Annotated[NonNegative | None, _MUON]
+    muon_consistent_rms: Annotated[PositiveFloat | None, _MUON]
     muon_include_mtp: Annotated[bool, Trait.GUARDED]
     mu_dtype: Literal["", "float32", "bfloat16"]
     grad_dtype: Literal["float32", "bfloat16"]

@@ -1,11 +1,14 @@
 """What changes in the course of a run."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict
 
 from MaxText.errors import Refusal
 from MaxText.pyconfig.section import Count, Positive, PositiveFloat, Section
+from MaxText.pyconfig.usage import only_with
+
+_RAMPING_UP = only_with("enable_rampup_batch_size", True, changes_results=True)
 
 
 class PhaseEntry(BaseModel):
@@ -29,9 +32,9 @@ class PhaseKeys(Section):
     phases: tuple[PhaseEntry, ...]
     restart_data: bool
     enable_rampup_batch_size: bool
-    per_device_batch_size_start: PositiveFloat
-    per_device_batch_size_increment: PositiveFloat
-    global_rampup_samples: Positive
+    per_device_batch_size_start: Annotated[PositiveFloat, _RAMPING_UP]
+    per_device_batch_size_increment: Annotated[PositiveFloat, _RAMPING_UP]
+    global_rampup_samples: Annotated[Positive, _RAMPING_UP]
 
     def check(self) -> None:
         starts = [entry.start_step for entry in self.phases]

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from MaxText.pyconfig.section import PositiveFloat, Rate, Section
 from MaxText.pyconfig.traits import Trait
+from MaxText.pyconfig.usage import needs
 
 
 class PreferenceKeys(Section):
@@ -12,8 +13,5 @@ class PreferenceKeys(Section):
     traits = {Trait.COMPILED}
 
     use_dpo: Annotated[bool, Trait.DATA_ORDER]
-    dpo_beta: PositiveFloat
-    dpo_label_smoothing: Rate
-
-    def check(self) -> None:
-        self.need("use_dpo", "dpo_beta", "dpo_label_smoothing")
+    dpo_beta: Annotated[PositiveFloat, needs("use_dpo")]
+    dpo_label_smoothing: Annotated[Rate, needs("use_dpo")]

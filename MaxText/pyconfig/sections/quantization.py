@@ -11,6 +11,14 @@ from MaxText.pyconfig.section import (
     Section,
 )
 from MaxText.pyconfig.traits import Trait
+from MaxText.pyconfig.usage import Condition, needs
+
+_PER_TENSOR = Condition(
+    "without quantization=fp8_full",
+    lambda keys: keys["quantization"] == "fp8_full",
+    "Set that too.",
+    in_any_command=True,
+)
 
 
 def _bound_of(method: str) -> float | None:
@@ -42,14 +50,14 @@ class QuantizationKeys(Section):
     traits = {Trait.COMPILED}
 
     quantization: Literal["", "int8", "fp8", "fp8_full", "intmp"]
-    quantization_local_shard_count: PositiveOrUnset
-    weight_quantization_calibration_method: Calibration
-    act_quantization_calibration_method: Calibration
-    bwd_quantization_calibration_method: Calibration
+    quantization_local_shard_count: Annotated[PositiveOrUnset, needs("quantization")]
+    weight_quantization_calibration_method: Annotated[Calibration, _PER_TENSOR]
+    act_quantization_calibration_method: Annotated[Calibration, _PER_TENSOR]
+    bwd_quantization_calibration_method: Annotated[Calibration, _PER_TENSOR]
     replicate_quant_scale: bool
     quant_cfg_path: str
     checkpoint_is_quantized: Annotated[bool, Trait.INFERENCE_ONLY]
-    save_quantized_params_path: Annotated[str, Trait.INFERENCE_ONLY]
+    save_quantized_params_path: Annotated[str, Trait.INFERENCE_ONLY, needs("quantization")]
     model_call_mode: Annotated[Literal["", "inference"], Trait.INFERENCE_ONLY]
 
     hints = {"replicate_quant_scale": "the compiler places the scales"}
@@ -58,13 +66,8 @@ class QuantizationKeys(Section):
         return _bound_of(getattr(self, f"{tensor}_quantization_calibration_method"))
 
     def check(self) -> None:
-        is_per_tensor = self.quantization == "fp8_full"
-        for tensor in ("weight", "act", "bwd"):
-            if self.fixed_bound(tensor) and not is_per_tensor:
-                raise Refusal(f"{tensor}_quantization_calibration_method has no effect without quantization=fp8_full.")
-        if is_per_tensor and self.quantization_local_shard_count != -1:
+        if self.quantization == "fp8_full" and self.quantization_local_shard_count != -1:
             raise Refusal("quantization=fp8_full has one scale for a tensor. Leave quantization_local_shard_count out.")
-        self.need("quantization", "quantization_local_shard_count", "save_quantized_params_path")
         if (self.quantization == "intmp") != bool(self.quant_cfg_path):
             raise Refusal("quantization=intmp and quant_cfg_path go together. Set both, or neither.")
         if self.checkpoint_is_quantized and self.save_quantized_params_path:

@@ -15,6 +15,9 @@ from MaxText.pyconfig.section import (
     Seed,
 )
 from MaxText.pyconfig.traits import Trait
+from MaxText.pyconfig.usage import Condition
+
+EVALUATING = Condition("without eval_interval", lambda keys: keys["eval_interval"] > 0 or keys["eval_tasks"])
 
 
 class RunKeys(Section):
@@ -28,7 +31,7 @@ class RunKeys(Section):
     init_weights_seed: Annotated[Seed, Trait.COMPILED]
     enable_dropout: Annotated[bool, Trait.COMPILED]
     eval_interval: CountOrUnset
-    eval_steps: CountOrUnset
+    eval_steps: Annotated[CountOrUnset, EVALUATING]
     target_eval_loss: NonNegative
     reuse_example_batch: bool
     log_config: bool
@@ -45,7 +48,7 @@ class BatchKeys(Section):
     """The size of a batch, in sequences and in tokens."""
 
     per_device_batch_size: Annotated[PositiveFloat, Trait.PER_CALL]
-    eval_per_device_batch_size: Float
+    eval_per_device_batch_size: Annotated[Float, EVALUATING]
     gradient_accumulation_steps: Positive
     global_batch_size: Annotated[Count, Trait.GUARDED]
     max_target_length: Annotated[Positive, Trait.DATA_ORDER, Trait.PER_CALL]

@@ -7,6 +7,7 @@ from pydantic import Field
 from MaxText.errors import Refusal
 from MaxText.pyconfig.section import Count, CountOrUnset, Positive, Section
 from MaxText.pyconfig.traits import Trait
+from MaxText.pyconfig.usage import needs, only_with
 
 
 class TelemetryKeys(Section):
@@ -22,25 +23,27 @@ class TelemetryKeys(Section):
     report_path: str
     report_runs: tuple[str, ...]
     profiler: Literal["", "xplane", "nsys"]
-    skip_first_n_steps_for_profiler: Count
-    profiler_steps: Positive
-    profile_cleanly: bool
-    profile_periodically_period: CountOrUnset
-    upload_all_profiler_results: bool
+    skip_first_n_steps_for_profiler: Annotated[Count, only_with("profiler")]
+    profiler_steps: Annotated[Positive, only_with("profiler")]
+    profile_cleanly: Annotated[bool, only_with("profiler")]
+    profile_periodically_period: Annotated[CountOrUnset, only_with("profiler")]
+    upload_all_profiler_results: Annotated[bool, only_with("profiler")]
     collect_stack_trace: bool
-    stack_trace_to_cloud: bool
-    stack_trace_interval_seconds: Positive
+    stack_trace_to_cloud: Annotated[bool, needs("collect_stack_trace")]
+    stack_trace_interval_seconds: Annotated[Positive, only_with("collect_stack_trace")]
     enable_goodput_recording: bool
     monitor_goodput: bool
     goodput_upload_interval_seconds: Positive
     monitor_step_time_deviation: bool
-    step_deviation_interval_seconds: Positive
+    step_deviation_interval_seconds: Annotated[Positive, only_with("monitor_step_time_deviation")]
     prometheus_port: Count
-    prometheus_host: Annotated[str, Field(min_length=1)]
-    report_heartbeat_metric_for_gcp_monitoring: bool
-    heartbeat_reporting_interval_in_seconds: Positive
-    report_performance_metric_for_gcp_monitoring: bool
-    enable_checkpoint_cloud_logger: bool
+    prometheus_host: Annotated[str, Field(min_length=1), needs("prometheus_port")]
+    report_heartbeat_metric_for_gcp_monitoring: Annotated[bool, needs("prometheus_port")]
+    heartbeat_reporting_interval_in_seconds: Annotated[
+        Positive, only_with("report_heartbeat_metric_for_gcp_monitoring")
+    ]
+    report_performance_metric_for_gcp_monitoring: Annotated[bool, needs("prometheus_port")]
+    enable_checkpoint_cloud_logger: Annotated[bool, only_with("enable_checkpointing", True)]
     enable_pathways_goodput: bool
     use_vertex_tensorboard: bool
     vertex_tensorboard_project: str
@@ -55,16 +58,8 @@ class TelemetryKeys(Section):
     hints = {"save_config_to_gcs": "config.yml is always written"}
 
     def check(self) -> None:
-        self.need("prometheus_port", "prometheus_host")
         if self.prometheus_port > 65535:
             raise Refusal(f"prometheus_port={self.prometheus_port} is no port. Choose one up to 65535.")
-        for key, needed, example in (
-            ("report_heartbeat_metric_for_gcp_monitoring", "prometheus_port", 9090),
-            ("report_performance_metric_for_gcp_monitoring", "prometheus_port", 9090),
-            ("stack_trace_to_cloud", "collect_stack_trace", "true"),
-        ):
-            if getattr(self, key) and not getattr(self, needed):
-                raise Refusal(f"{key}=true has no effect by itself. Add {needed}={example}.")
         if self.profiler and 0 < self.profile_periodically_period < self.profiler_steps:
             raise Refusal(
                 f"profile_periodically_period={self.profile_periodically_period} is shorter than one profile of "
