@@ -11,8 +11,8 @@ import pyarrow.parquet
 import pytest
 import zstandard
 
-from MaxText.data.corpus.files import File
 from MaxText.data.formats import decoding, parquet
+from MaxText.data.formats.files import File
 from MaxText.errors import Refusal
 from tests.data import samples, writers
 
@@ -92,7 +92,7 @@ def test_an_array_is_parsed_across_blocks_of_any_size(tmp_path, monkeypatch, enc
 
 
 def test_the_streams_share_an_array_that_is_over_the_limit_for_one_record(tmp_path, monkeypatch):
-    for module in ("corpus.recognition", "formats.jsonl"):
+    for module in ("corpus.listing", "formats.jsonl"):
         monkeypatch.setattr(f"MaxText.data.{module}.MAX_RECORD_BYTES", 200)
     monkeypatch.setattr("MaxText.data.formats.decoding._BLOCK_BYTES", 50)
     keys, documents = samples.write(tmp_path / "data", "json", docs=samples.documents([3] * 30, first=32))

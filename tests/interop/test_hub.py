@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from MaxText import hub
-from MaxText.data.corpus.files import File
 from MaxText.data.formats import hf
+from MaxText.data.formats.files import File
 from MaxText.errors import RunFailure
 from MaxText.interop import hf_files
 from tests import mishaps

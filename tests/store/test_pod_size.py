@@ -11,8 +11,8 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from MaxText import storage
 from MaxText.data.build import split
-from MaxText.data.corpus.files import File, Listing
 from MaxText.data.formats import megatron
+from MaxText.data.formats.files import File, Listing
 from MaxText.data.order import packing
 from MaxText.parallel import hosts
 from MaxText.store import integrity, trees
@@ -66,7 +66,7 @@ class Pod:
 def test_no_host_asks_more_in_a_larger_pod(tmp_path, monkeypatch):
     samples.write_megatron(tmp_path / "x", np.arange(3 * 128 * 64).reshape(-1, 3).tolist())
     monkeypatch.setattr(packing, "_SCAN", 64)
-    monkeypatch.setattr("MaxText.data.corpus.files._FETCHED_BYTES", 1)
+    monkeypatch.setattr("MaxText.data.formats.files._FETCHED_BYTES", 1)
     checkpoint = epath.Path("gs://looms/checkpoints/5")
 
     def start():

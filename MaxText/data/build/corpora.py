@@ -10,17 +10,15 @@ from MaxText.data.build import conversations, hub_revision
 from MaxText.data.build.cache_folder import cache_root
 from MaxText.data.build.tokenizer import tokenizer_for
 from MaxText.data.corpus import splits
-from MaxText.data.corpus.corpus import Corpus, Position
+from MaxText.data.corpus.corpus import Corpus, Holdout, Position
 from MaxText.data.corpus.documents import ID_COLUMNS
-from MaxText.data.corpus.files import File, named
-from MaxText.data.corpus.holdout import Holdout
-from MaxText.data.corpus.listing import find_files
-from MaxText.data.corpus.recognition import Hints
+from MaxText.data.corpus.listing import Hints, find_files
 from MaxText.data.corpus.splits import WantedSplit
 from MaxText.data.formats import dataset as user_dataset
 from MaxText.data.formats import hf, litdata, table, tfds, token_layout
-from MaxText.data.formats.csv_header import Dialect
+from MaxText.data.formats.csv import Dialect
 from MaxText.data.formats.dataset import Dataset
+from MaxText.data.formats.files import File, named
 from MaxText.data.formats.records import Columns
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Config

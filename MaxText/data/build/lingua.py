@@ -8,8 +8,8 @@ import xxhash
 
 from MaxText import console, tokenizer
 from MaxText.data.batch import Source
-from MaxText.data.corpus.files import File, content_digest
 from MaxText.data.corpus.tokenize import Encoder
+from MaxText.data.formats.files import File, content_digest
 from MaxText.data.lingua import state as lingua_state
 from MaxText.data.lingua.state import RankState
 from MaxText.data.lingua.streams import LinguaStreams

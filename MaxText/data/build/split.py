@@ -21,10 +21,11 @@ from MaxText.data.corpus.corpus import Corpus, Position
 from MaxText.data.corpus.documents import joined_loss_mask
 from MaxText.data.corpus.sample import sample
 from MaxText.data.corpus.tokenize import Encoder, tokenize_entries
+from MaxText.data.formats.records import TokenShard, check_ids
 from MaxText.data.loader import EvaluationLoader, TrainingLoader
 from MaxText.data.order.corpus_streams import CorpusStreams
 from MaxText.data.order.indexed import IndexedSource
-from MaxText.data.order.packing import PackedSequences, Packing, Sequences, TokenShard, check_ids
+from MaxText.data.order.packing import PackedSequences, Packing, Sequences
 from MaxText.data.order.streaming import StreamedSource
 from MaxText.data.order.whole import PairSequences, WholeSequences, as_pairs, report_too_long, too_long
 from MaxText.data.order.whole_streams import WholeStreams

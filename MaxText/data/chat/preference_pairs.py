@@ -10,7 +10,7 @@ import xxhash
 from MaxText.data import grain_ops, usage
 from MaxText.data.batch import Batch, Batches, BatchWithState, HostShard, Source, State
 from MaxText.data.corpus.corpus import Corpus
-from MaxText.data.order.permutation import hash_seed, shuffled
+from MaxText.data.permutation import hash_seed, shuffled
 from MaxText.errors import Refusal
 
 _FORMAT = 1

@@ -17,9 +17,9 @@ from MaxText.data.corpus.changes import Watch
 from MaxText.data.corpus.checked_file import CheckedFile, Damage, sums_of, write_at
 from MaxText.data.corpus.corpus import Corpus, Position
 from MaxText.data.corpus.documents import Document, joined_loss_mask
-from MaxText.data.corpus.files import is_hashed_whole
 from MaxText.data.corpus.tokenize import Encoder, tokenize_entries
-from MaxText.data.order.packing import TokenShard
+from MaxText.data.formats.files import is_hashed_whole
+from MaxText.data.formats.records import TokenShard
 from MaxText.errors import Refusal, RunFailure
 
 _PLAIN_FORMAT = 1

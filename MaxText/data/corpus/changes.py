@@ -9,7 +9,7 @@ from typing import NamedTuple
 import xxhash
 
 from MaxText import storage
-from MaxText.data.corpus.files import File, is_hashed_whole
+from MaxText.data.formats.files import File, is_hashed_whole
 from MaxText.errors import RunFailure
 
 _MOST_BYTES_COMPARED = 2**32

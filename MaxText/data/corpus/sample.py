@@ -7,8 +7,8 @@ import numpy as np
 
 from MaxText.data.corpus.corpus import Corpus
 from MaxText.data.corpus.documents import Document
-from MaxText.data.corpus.files import File
 from MaxText.data.corpus.tokenize import Encoder
+from MaxText.data.formats.files import File
 from MaxText.data.formats.text import LongText
 
 

@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 
 from MaxText import console
-from MaxText.data.corpus.files import File, Listing, named
 from MaxText.data.formats import tfds
+from MaxText.data.formats.files import File, Listing, named
 from MaxText.errors import Refusal
 
 ALL = "all"

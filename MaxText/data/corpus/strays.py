@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 
 from MaxText import console
-from MaxText.data.corpus.files import File, named
 from MaxText.data.formats import table
+from MaxText.data.formats.files import File, named
 
 _BACKUP = re.compile(r".*(~|\.(bak|backup|old|orig|swp|tmp|temp|part|partial|incomplete|crdownload|gstmp))", re.I)
 # Among plain texts, one of these is as good a text as any.

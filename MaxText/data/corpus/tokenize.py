@@ -15,7 +15,7 @@ from MaxText.data import grain_ops
 from MaxText.data.corpus.corpus import Corpus, Entry, Position
 from MaxText.data.corpus.documents import Document
 from MaxText.data.formats.text import LongText
-from MaxText.data.order.permutation import hash_seed
+from MaxText.data.permutation import hash_seed
 from MaxText.data.scratch import ScratchIds
 from MaxText.errors import Refusal
 from MaxText.pyconfig.sections.data import TokenizerKeys

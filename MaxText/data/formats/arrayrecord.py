@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from typing import IO
 
 from MaxText import storage
-from MaxText.data.corpus.files import File
-from MaxText.data.formats import tf_example
+from MaxText.data.formats import tfrecord
+from MaxText.data.formats.files import File
 from MaxText.data.formats.records import Columns, Cursor, Part, Record, damaged
 
 _RECORDS_PER_READ = 256
@@ -29,7 +29,7 @@ def read(part: Part, columns: Columns, cursor: Cursor) -> Iterator[Record]:
             for first in range(0, len(wanted), _RECORDS_PER_READ):
                 numbers = wanted[first : first + _RECORDS_PER_READ]
                 for number, content in zip(numbers, source.__getitems__(numbers), strict=True):
-                    cells = tf_example.cells(content, columns, f"{path}, record {number + 1}")
+                    cells = tfrecord.example_cells(content, columns, f"{path}, record {number + 1}")
                     yield Record(cells, Cursor(0, number + 1), part.progress(len(source), number + 1))
     except RuntimeError:
         raise damaged(path) from None

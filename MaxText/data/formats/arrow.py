@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from MaxText import storage
-from MaxText.data.corpus.files import File, Listing
+from MaxText.data.formats.files import File, Listing
 from MaxText.data.formats.records import Columns, Cursor, Part, Record, damaged
 from MaxText.errors import Refusal
 

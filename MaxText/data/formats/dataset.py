@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import xxhash
 
-from MaxText.data.corpus.files import File
+from MaxText.data.formats.files import File
 from MaxText.data.formats.records import Columns, Cursor, Item, Part, Record
 from MaxText.errors import Refusal
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from MaxText import console, storage
-from MaxText.data.corpus.files import File
+from MaxText.data.formats.files import File
 from MaxText.data.formats.records import MAX_RECORD_BYTES, too_large
 from MaxText.errors import Refusal
 

@@ -7,9 +7,8 @@ from typing import Any
 
 import xxhash
 
-from MaxText.data.corpus.files import File, content_digest, is_hashed_whole
-from MaxText.data.formats import plugin
-from MaxText.data.formats.records import Columns, Cursor, Part, Record
+from MaxText.data.formats.files import File, content_digest, is_hashed_whole
+from MaxText.data.formats.records import Columns, Cursor, Part, Record, read_items
 from MaxText.errors import Refusal
 
 _NOMINAL_SIZE = 2**30  # `datasets` does not tell the size of a shard.
@@ -56,7 +55,7 @@ def find(
 
 def read(part: Part, columns: Columns, cursor: Cursor) -> Iterator[Record]:
     """Yields a shard's rows. A position is a count of them, so it does not depend on the library's own state."""
-    return plugin.read(part.file.detail, part, columns, cursor)
+    return read_items(part.file.detail, part, columns, cursor)
 
 
 def _rows(stream: Any, index: int, token: str, name: str) -> Iterator[dict[str, Any]]:

@@ -13,10 +13,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from MaxText import storage
-from MaxText.data.corpus.files import File, Listing, StoredArray, content_digest, write_once
 from MaxText.data.formats import decoding
-from MaxText.data.formats.records import naming_faults
-from MaxText.data.order.packing import TokenShard
+from MaxText.data.formats.files import File, Listing, StoredArray, content_digest, write_once
+from MaxText.data.formats.records import TokenShard, naming_faults
 from MaxText.errors import Refusal
 
 _INDEX = "index.json"

@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from MaxText import console, storage
-from MaxText.data.corpus.files import File, Listing
 from MaxText.data.formats import decoding
+from MaxText.data.formats.files import File, Listing
 from MaxText.data.formats.records import MAX_RECORD_BYTES, Columns, Cursor, Part, Record, damaged, fold, too_large
 from MaxText.data.formats.token_layout import PLAUSIBLE_IDS
 from MaxText.errors import Refusal

@@ -10,9 +10,8 @@ import struct
 import numpy as np
 
 from MaxText import storage
-from MaxText.data.corpus.files import File, Listing, StoredArray
-from MaxText.data.formats.records import damaged
-from MaxText.data.order.packing import TokenShard
+from MaxText.data.formats.files import File, Listing, StoredArray
+from MaxText.data.formats.records import TokenShard, damaged
 from MaxText.errors import Refusal
 
 _HEADER = struct.Struct("<9sQBQQ")

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from MaxText import storage
-from MaxText.data.corpus.files import File
+from MaxText.data.formats.files import File
 from MaxText.data.formats.records import Columns, Cursor, Part, Record
 from MaxText.data.scratch import ScratchFile
 from MaxText.errors import Refusal

@@ -1,19 +1,23 @@
 """What the readers of all formats take and give."""
 
 import contextlib
+import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from MaxText import storage
-from MaxText.data.corpus.files import File
+from MaxText.data.formats.files import File
 from MaxText.errors import Refusal
 
 MAX_RECORD_BYTES = 2**27
+_LARGEST_VOCABULARY = 2**24
 
 # A document as Python code gives it: a text, token ids, or a mapping of columns. None is passed over.
 Item = str | bytes | Sequence[int] | np.ndarray | Mapping[str, Any] | None
+ReadFile = Callable[[str], Iterable[Item]]  # From a file's path to its documents.
 
 
 class Cursor(NamedTuple):
@@ -151,6 +155,37 @@ class Part(NamedTuple):
         return self.file.records
 
 
+class TokenShard(NamedTuple):
+    """Documents laid end to end. The arrays need only a length and slices, so they may lie in a file."""
+
+    tokens: Any  # Integers, [tokens].
+    bounds: Any  # int64 [documents + 1]: the place of each document's first token, and the end of the last.
+    loss_mask: Any = None  # bool [tokens], true where a token has a loss as a target. None: all have.
+    name: str = ""  # For messages.
+    keeps: Callable[[np.ndarray], np.ndarray] | None = None  # From documents' first places to whether each counts.
+    watch: Callable[[], None] | None = None  # Is called before its files are read, and raises if they have changed.
+    verify: Callable[[int, int], None] | None = None  # Is called with each range of tokens before it is used.
+    is_remote: bool = False  # Each slice is a request to a bucket.
+
+    def sizes(self, bounds: np.ndarray) -> np.ndarray:
+        """Returns the sizes of the documents between some of the bounds. One that does not count has size 0."""
+        sizes = bounds[1:] - bounds[:-1]
+        return np.where(self.keeps(bounds[:-1]), sizes, 0) if self.keeps else sizes
+
+
+def check_ids(ids: np.ndarray, vocab_size: int, place: str) -> None:
+    """Refuses an id that is out of range, which a gather in JAX would take without a word."""
+    if not len(ids):
+        return
+    if ids.dtype.kind == "i" and ids.min() < 0:
+        raise Refusal(f"{place} has the token id {ids.min()}, but vocab_size={vocab_size}. Ids cannot be negative.")
+    if (largest := int(ids.max())) >= vocab_size:
+        advice = f"Set vocab_size={largest + 1} or more."
+        if largest >= _LARGEST_VOCABULARY:
+            advice = "No vocabulary is that large: the file is damaged, or token_file_dtype must give the ids' type."
+        raise Refusal(f"{place} has the token id {largest}, but vocab_size={vocab_size}. {advice}")
+
+
 def fold(name: str) -> str:
     """Returns a column's name in the form in which names are compared."""
     return name.strip().casefold()
@@ -174,3 +209,13 @@ def naming_faults(path: str) -> Iterator[None]:
 
 def damaged(place: str) -> Refusal:
     return Refusal(f"{place} is damaged, cut short or of another format. Copy the file again, or leave it out.")
+
+
+def read_items(read_file: ReadFile, part: Part, columns: Columns, cursor: Cursor) -> Iterator[Record]:
+    """Yields the items of a reader that can only start at the beginning. A position is a count of them."""
+    path = part.file.path
+    items = itertools.islice(read_file(path), cursor.number, None)
+    for number, item in enumerate(items, cursor.number):
+        if part.takes(number):
+            place = functools.partial("{}, record {}".format, path, number + 1)
+            yield Record(columns.cells_of_item(item, place), Cursor(0, number + 1))

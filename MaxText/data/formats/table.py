@@ -7,7 +7,6 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 
-from MaxText.data.corpus.files import File
 from MaxText.data.formats import (
     arrayrecord,
     arrow,
@@ -20,15 +19,24 @@ from MaxText.data.formats import (
     mds,
     megatron,
     parquet,
-    plugin,
     text,
     tfds,
     tfrecord,
     tokens,
     webdataset,
 )
-from MaxText.data.formats.records import MAX_RECORD_BYTES, Columns, Cursor, Part, Record, naming_faults
-from MaxText.data.order.packing import TokenShard
+from MaxText.data.formats.files import File
+from MaxText.data.formats.records import (
+    MAX_RECORD_BYTES,
+    Columns,
+    Cursor,
+    Part,
+    ReadFile,
+    Record,
+    TokenShard,
+    naming_faults,
+    read_items,
+)
 from MaxText.errors import Refusal
 
 _SHARD_NUMBER = re.compile(r"-\d+-of-\d+$")
@@ -102,7 +110,7 @@ _OTHER_FORMATS = {
 _BUILT_IN = {"auto", *_FILE_FORMATS, *_OTHER_FORMATS}
 
 
-def register_format(name: str, read: plugin.ReadFile, *, suffixes: Sequence[str] = (), version: int = 1) -> None:
+def register_format(name: str, read: ReadFile, *, suffixes: Sequence[str] = (), version: int = 1) -> None:
     """Adds a file format, which `grain_file_type=NAME` then selects.
 
     Args:
@@ -121,7 +129,7 @@ def register_format(name: str, read: plugin.ReadFile, *, suffixes: Sequence[str]
     if isinstance(suffixes, str) or not all(suffixes):
         raise Refusal(f"The format {name} has suffixes={suffixes!r}. Give a list of endings, such as ['.xml'].")
     file_names = "|".join(f"{re.escape(suffix.lower())}$" for suffix in suffixes)
-    _FILE_FORMATS[name] = Format(functools.partial(plugin.read, read), Access.SEQUENTIAL, file_names, version=version)
+    _FILE_FORMATS[name] = Format(functools.partial(read_items, read), Access.SEQUENTIAL, file_names, version=version)
 
 
 def check_file_type(file_type: str) -> None:

@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Iterator
 
-from MaxText.data.corpus.files import File
 from MaxText.data.formats import decoding
+from MaxText.data.formats.files import File
 from MaxText.data.formats.records import MAX_RECORD_BYTES, Columns, Cursor, Part, Record, too_large
 from MaxText.errors import Refusal
 

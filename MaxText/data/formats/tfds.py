@@ -10,8 +10,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from MaxText import console, storage
-from MaxText.data.corpus.files import File, Listing
-from MaxText.data.formats import parquet, tf_example
+from MaxText.data.formats import parquet, tfrecord
+from MaxText.data.formats.files import File, Listing
 from MaxText.data.formats.records import Columns, Cursor, Part, Record
 from MaxText.errors import Refusal
 
@@ -91,7 +91,7 @@ def read_parquet(part: Part, columns: Columns, cursor: Cursor) -> Iterator[Recor
     """Yields the records of a Parquet shard, whose one column holds serialized tf.train.Example."""
     for record in parquet.read(part, Columns(("data",), "dataset_name"), cursor):
         place = f"{part.file.path}, record {record.after.number}"
-        yield record._replace(cells=tf_example.cells(record.cells[0], columns, place))
+        yield record._replace(cells=tfrecord.example_cells(record.cells[0], columns, place))
 
 
 def _newest_version(root: str, name: str, key: str) -> tuple[str, Mapping[str, storage.FileInfo]]:

@@ -1,18 +1,27 @@
 """Settles how the ids and documents lie in flat token files, and says what had to be assumed.
 
 A header or a side file comes first, then `token_file_dtype` and `token_file_separator`, and then the first ids.
+
+The documents' bounds are found once, and kept in a file of little-endian int64: the place of each document's first id,
+then the end of the last. Its name has the format's version, and a digest of all that decides its content.
 """
 
+import csv
 import dataclasses
+import io
+import itertools
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+import xxhash
 
-from MaxText import console
-from MaxText.data.corpus.files import File, named
-from MaxText.data.formats import token_bounds, token_headers
-from MaxText.data.formats.tokens import Layout, SideFiles
+from MaxText import console, storage
+from MaxText.data.formats import decoding
+from MaxText.data.formats.files import File, named, write_once
+from MaxText.data.formats.records import damaged, naming_faults
+from MaxText.data.formats.tokens import Layout, SideFiles, read_header
 from MaxText.errors import Refusal
 from MaxText.pyconfig.sections.data import DataKeys
 
@@ -31,6 +40,11 @@ _END_OF_TEXT = {
     151643: "Qwen",
     199999: "o200k",
 }
+_BOUNDS_FORMAT = 1
+_BOUND = np.dtype("<i8")
+_IDS_PER_READ = 2**21
+_ENDS_PER_READ = 2**16
+_HASHED_BYTES = 2**12
 
 
 def settle(
@@ -51,9 +65,9 @@ def settle(
 def _stated_layout(file: File, bounds_folder: str) -> Layout | None:
     """Returns the layout, if a header or a side file tells the ids' type."""
     sides: SideFiles = file.detail
-    bounds = token_bounds.from_index(sides.index, bounds_folder) if sides.index else None
-    indexed = token_bounds.last(bounds) if bounds else None
-    if header := token_headers.read(file):
+    bounds = _bounds_from_index(sides.index, bounds_folder) if sides.index else None
+    indexed = _last_bound(bounds) if bounds else None
+    if header := read_header(file):
         if header.dtype == bool:
             raise Refusal(f"{file.path} holds flags, not token ids. Leave it out.")
         layout = Layout(header.dtype, header.offset, header.count, sides, header.row_length)
@@ -92,7 +106,7 @@ def _plain_layout(file: File, dtype: np.dtype) -> Layout:
 
 
 def _mask_count(mask: File) -> int:
-    header = token_headers.read(mask)
+    header = read_header(mask)
     if header and header.dtype.itemsize != 1:
         raise Refusal(f"{mask.path} holds {header.dtype}, but a loss mask has a byte for each id. Save it as bool.")
     return header.count if header else mask.size
@@ -188,6 +202,83 @@ def _finished(file: File, separator: int | None, leads: bool, bounds_folder: str
     if not layout.side_files.index:
         layout = dataclasses.replace(layout, separator=separator, separator_leads=leads)
         if not layout.is_undivided:
-            layout = dataclasses.replace(layout, bounds=token_bounds.from_ids(file, layout, bounds_folder))
+            layout = dataclasses.replace(layout, bounds=_bounds_from_ids(file, layout, bounds_folder))
     reading = repr((layout.dtype.str, layout.separator, layout.separator_leads))
     return dataclasses.replace(file, detail=layout, reading=reading)
+
+
+def _bounds_from_index(index: File, folder: str) -> File:
+    """Returns the bounds that datatrove's .index or Dolma's .csv.gz lists."""
+    ends = _datatrove_ends(index) if index.name.endswith(".index") else _dolma_ends(index)
+    return _stored_bounds(index, "index", ends, folder)
+
+
+def _bounds_from_ids(file: File, layout: Layout, folder: str) -> File:
+    """Returns the bounds that a separator and the rows of a matrix make."""
+    rules = repr((layout.dtype.str, layout.separator, layout.separator_leads))
+    return _stored_bounds(file, rules, _marked_ends(file, layout), folder)
+
+
+def _last_bound(bounds: File) -> int:
+    """Returns the number of ids that the bounds cover."""
+    return int.from_bytes(storage.read_range(bounds.path, bounds.size - _BOUND.itemsize), "little")
+
+
+def _stored_bounds(source: File, rules: str, ends: Iterator[np.ndarray], folder: str) -> File:
+    def blocks() -> Iterator[bytes]:
+        before = np.zeros(1, _BOUND)
+        yield before.tobytes()
+        with naming_faults(source.path):
+            for block in ends:
+                bounds = np.concatenate([before, block], dtype=_BOUND)
+                if (bounds[1:] < bounds[:-1]).any():
+                    raise damaged(source.path)
+                yield bounds[1:].tobytes()
+                before = bounds[-1:]
+
+    place = source.path if source.remote else os.path.abspath(source.path)
+    inputs = repr((place, source.size, source.version, rules)).encode() + source.head(_HASHED_BYTES)
+    return write_once(os.path.join(folder, f"v{_BOUNDS_FORMAT}-{xxhash.xxh3_128_hexdigest(inputs)}.bin"), blocks())
+
+
+def _datatrove_ends(index: File) -> Iterator[np.ndarray]:
+    """The index has each document's end, in ids, as uint64."""
+    if index.size % _BOUND.itemsize:
+        raise damaged(index.path)
+    with storage.open_bytes(index.path) as stream:
+        while block := stream.read(_ENDS_PER_READ * _BOUND.itemsize):
+            yield np.frombuffer(block, _BOUND)
+
+
+def _dolma_ends(index: File) -> Iterator[np.ndarray]:
+    """Each row has a document's start and end, in ids, and then where its text came from."""
+    end = 0
+    with decoding.open_decompressed(index.path) as (stream, _):
+        rows = filter(None, csv.reader(io.TextIOWrapper(stream, "latin-1", newline="")))
+        while block := list(itertools.islice(rows, _ENDS_PER_READ // 8)):
+            ends = []
+            for row in block:
+                if len(row) < 2 or row[0] != str(end) or not row[1].isdecimal():
+                    raise Refusal(
+                        f"{index.path} is not Dolma's list of documents: the one at id {end} is {','.join(row)!r:.60}. "
+                        "Copy it again, or move it away and set token_file_separator."
+                    )
+                end = int(row[1])
+                ends.append(end)
+            yield np.array(ends, _BOUND)
+
+
+def _marked_ends(file: File, layout: Layout) -> Iterator[np.ndarray]:
+    """A file may begin or end in the middle of a document. That part is a document too, so no id is left out."""
+    with storage.open_bytes(file.path) as stream:
+        stream.seek(layout.offset)
+        for start in range(0, layout.count, _IDS_PER_READ):
+            stop = min(start + _IDS_PER_READ, layout.count)
+            ends = np.empty(0, _BOUND)
+            if layout.separator is not None:
+                ids = np.frombuffer(stream.read((stop - start) * layout.dtype.itemsize), layout.dtype)
+                ends = start + np.flatnonzero(ids == layout.separator) + (0 if layout.separator_leads else 1)
+            if layout.row_length:
+                ends = np.union1d(ends, np.arange(start + -start % layout.row_length, stop, layout.row_length))
+            yield ends[(ends > 0) & (ends < layout.count)]
+    yield np.array([layout.count])

@@ -11,8 +11,8 @@ import numpy as np
 
 from MaxText import console, storage
 from MaxText.data.batch import State
-from MaxText.data.corpus.files import File
 from MaxText.data.corpus.listing import find_files
+from MaxText.data.formats.files import File
 from MaxText.errors import Refusal
 
 _KEY = "load_lingua_state_path"

@@ -16,10 +16,11 @@ import numpy as np
 from MaxText.data.batch import State
 from MaxText.data.corpus.tokenize import Encoder
 from MaxText.data.formats import decoding
+from MaxText.data.formats.records import TokenShard
 from MaxText.data.lingua.state import RankState, generator
-from MaxText.data.order.packing import PackedSequences, Packing, TokenShard
-from MaxText.data.order.permutation import hash_seed
+from MaxText.data.order.packing import PackedSequences, Packing
 from MaxText.data.order.streaming import Buffer
+from MaxText.data.permutation import hash_seed
 from MaxText.errors import Refusal
 
 

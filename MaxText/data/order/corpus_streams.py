@@ -27,10 +27,11 @@ from MaxText.data.corpus.corpus import Corpus, Position
 from MaxText.data.corpus.documents import Document, joined_loss_mask
 from MaxText.data.corpus.tokenize import Encoder, TokenizedEntry, tokenize_entries
 from MaxText.data.formats import table
+from MaxText.data.formats.records import TokenShard
 from MaxText.data.order import served
-from MaxText.data.order.packing import PackedSequences, Packing, TokenShard
-from MaxText.data.order.permutation import hash_seed, shuffled
+from MaxText.data.order.packing import PackedSequences, Packing
 from MaxText.data.order.streaming import Buffer
+from MaxText.data.permutation import hash_seed, shuffled
 from MaxText.errors import Refusal
 
 _MAX_STREAMS = 64

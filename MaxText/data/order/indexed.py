@@ -13,8 +13,8 @@ from MaxText.data import grain_ops
 from MaxText.data.batch import Batch, Batches, BatchWithState, HostShard, MixedSource, State
 from MaxText.data.order.mixing import Interleaving
 from MaxText.data.order.packing import Sequences
-from MaxText.data.order.permutation import first_shuffled, hash_seed, shuffled, spread
 from MaxText.data.order.remainder import repacked
+from MaxText.data.permutation import first_shuffled, hash_seed, shuffled, spread
 from MaxText.data.usage import usage_metrics
 
 _FORMAT = 1

@@ -21,29 +21,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from MaxText.data.batch import Batch
+from MaxText.data.formats.records import TokenShard, check_ids
 from MaxText.errors import Refusal
 
 _GROUP = 64  # Documents for each entry of the index.
 _SCAN = _GROUP * 1024  # Documents that are read at a time to build the index.
-_LARGEST_VOCABULARY = 2**24
-
-
-class TokenShard(NamedTuple):
-    """Documents laid end to end. The arrays need only a length and slices, so they may lie in a file."""
-
-    tokens: Any  # Integers, [tokens].
-    bounds: Any  # int64 [documents + 1]: the place of each document's first token, and the end of the last.
-    loss_mask: Any = None  # bool [tokens], true where a token has a loss as a target. None: all have.
-    name: str = ""  # For messages.
-    keeps: Callable[[np.ndarray], np.ndarray] | None = None  # From documents' first places to whether each counts.
-    watch: Callable[[], None] | None = None  # Is called before its files are read, and raises if they have changed.
-    verify: Callable[[int, int], None] | None = None  # Is called with each range of tokens before it is used.
-    is_remote: bool = False  # Each slice is a request to a bucket.
-
-    def sizes(self, bounds: np.ndarray) -> np.ndarray:
-        """Returns the sizes of the documents between some of the bounds. One that does not count has size 0."""
-        sizes = bounds[1:] - bounds[:-1]
-        return np.where(self.keeps(bounds[:-1]), sizes, 0) if self.keeps else sizes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -281,16 +263,3 @@ def _concatenated(pieces: Sequence[Piece]) -> Piece:
         return Piece(pieces[0].document, tokens, None)
     masks = [np.ones(len(piece.tokens), bool) if piece.loss_mask is None else piece.loss_mask for piece in pieces]
     return Piece(pieces[0].document, tokens, np.concatenate(masks))
-
-
-def check_ids(ids: np.ndarray, vocab_size: int, place: str) -> None:
-    """Refuses an id that is out of range, which a gather in JAX would take without a word."""
-    if not len(ids):
-        return
-    if ids.dtype.kind == "i" and ids.min() < 0:
-        raise Refusal(f"{place} has the token id {ids.min()}, but vocab_size={vocab_size}. Ids cannot be negative.")
-    if (largest := int(ids.max())) >= vocab_size:
-        advice = f"Set vocab_size={largest + 1} or more."
-        if largest >= _LARGEST_VOCABULARY:
-            advice = "No vocabulary is that large: the file is damaged, or token_file_dtype must give the ids' type."
-        raise Refusal(f"{place} has the token id {largest}, but vocab_size={vocab_size}. {advice}")

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from MaxText.data.order.packing import PackedSequences, Packing, Sequences, TokenShard
+from MaxText.data.formats.records import TokenShard
+from MaxText.data.order.packing import PackedSequences, Packing, Sequences
 from MaxText.data.order.whole import PairSequences, WholeSequences
 
 

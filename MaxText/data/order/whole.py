@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from MaxText.data.batch import Batch
-from MaxText.data.order.packing import Packing, Piece, TokenShard, write_segments
+from MaxText.data.formats.records import TokenShard
+from MaxText.data.order.packing import Packing, Piece, write_segments
 from MaxText.errors import Refusal
 
 # More would waste less, but move a document further from its neighbours where the order is to be kept.

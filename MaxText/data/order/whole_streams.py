@@ -15,9 +15,9 @@ from MaxText import console
 from MaxText.data.batch import State
 from MaxText.data.order import served
 from MaxText.data.order.corpus_streams import CorpusStreams, Drawn, as_shard, epochs_at
-from MaxText.data.order.permutation import hash_seed, shuffled
 from MaxText.data.order.streaming import Buffer
 from MaxText.data.order.whole import PairSequences, WholeSequences, report_too_long
+from MaxText.data.permutation import hash_seed, shuffled
 from MaxText.errors import Refusal
 
 _MOST_UNFIT_IN_A_ROW = 10_000

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 from MaxText import storage
-from MaxText.data.corpus import cache, changes, checked_file, files
+from MaxText.data.corpus import cache, changes, checked_file
 from MaxText.data.corpus.tokenize import Encoder
+from MaxText.data.formats import files
 from MaxText.errors import RunFailure
 from tests import kit, mishaps
 from tests.data import samples

@@ -80,7 +80,7 @@ def test_a_side_file_beats_the_keys_and_is_found_beside_a_glob(folder, capsys, w
 
 
 def test_bounds_are_found_across_blocks_once_and_again_after_a_change(folder, monkeypatch):
-    monkeypatch.setattr("MaxText.data.formats.token_bounds._IDS_PER_READ", 4)
+    monkeypatch.setattr("MaxText.data.formats.token_layout._IDS_PER_READ", 4)
     for docs in (DOCS, LED):
         (folder / "a.bin").write_bytes(writers.flat(docs))
         assert documents(folder) == docs

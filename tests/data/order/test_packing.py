@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from MaxText.data.batch import Batch
-from MaxText.data.order.packing import PackedSequences, Packing, TokenShard
+from MaxText.data.formats.records import TokenShard
+from MaxText.data.order.packing import PackedSequences, Packing
 from tests.data import samples
 from tests.data.samples import MODES
 

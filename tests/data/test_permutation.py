@@ -1,6 +1,6 @@
 import collections
 
-from MaxText.data.order.permutation import shuffled
+from MaxText.data.permutation import shuffled
 
 
 def test_orders_are_permutations_that_no_release_may_change():
