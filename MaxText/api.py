@@ -16,7 +16,7 @@ from MaxText.data.batch import Batch
 from MaxText.errors import Refusal, RunFailure
 from MaxText.evaluation import of_weights as evaluation
 from MaxText.inference.model import Model
-from MaxText.model.user_mixer import Mixer, Weight
+from MaxText.model.mixers.plugged_in import Mixer, Weight
 from MaxText.parallel import runtime
 from MaxText.plugins import Plugin
 from MaxText.pyconfig import Request

@@ -15,7 +15,7 @@ import optax
 
 from MaxText import pyconfig
 from MaxText.errors import Refusal
-from MaxText.model.user_mixer import Mixer
+from MaxText.model.mixers.plugged_in import Mixer
 from MaxText.pyconfig import Request, plugin_keys
 from MaxText.pyconfig.extensions import Extensions, Keys, name_of
 from MaxText.training.user_callbacks import UserCallback

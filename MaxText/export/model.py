@@ -11,7 +11,7 @@ from MaxText import console, storage, tokenizer
 from MaxText.errors import Refusal, RunFailure
 from MaxText.export import publish
 from MaxText.export.adapter import peft_files
-from MaxText.interop import hf_carry, hf_config, hf_files, hf_weights
+from MaxText.interop import hf_config, hf_files, hf_weights
 from MaxText.model.build import build_model
 from MaxText.model.spec import ModelSpec
 from MaxText.model.transformer import Transformer
@@ -38,7 +38,7 @@ def export(config: Config) -> epath.Path:
     target = _export_folder(config.export.export_path)
     encoder = tokenizer_if_any(config)
     source = origin.of_weights(config, encoder)
-    fields = hf_carry.write(config.flat(), model.spec, source.config, _context_length(config, source))
+    fields = hf_config.write_over(config.flat(), model.spec, source.config, _context_length(config, source))
     files = hf_export.files(encoder, config.tokenizer.add_bos, is_export=True) if encoder else {}
     if source.generation_config is not None:
         files[hf_files.GENERATION_CONFIG] = json.dumps(source.generation_config, indent=2).encode()

@@ -6,7 +6,7 @@ token at position p is kept at index p; in a window or a chunk, at p modulo its 
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jax import lax
 from MaxText.inference.quantized import Quantized, quantize
 from MaxText.kernels.attention import AttentionKernel
 from MaxText.kernels.attention.options import MASKED, AttentionOptions, chunk_segments
-from MaxText.model.spec import AttentionSpec, DeltaNetSpec, MixerSpec, PluggedInSpec
+from MaxText.model.spec import MixerSpec
 from MaxText.parallel.layout import Layout
 from MaxText.pyconfig.sections.inference import DecodeKeys
 
@@ -88,11 +88,11 @@ class PromptCache(NamedTuple):
         """The inputs take the place of the keys. The values, which no cache reads, are a single channel."""
         return x, positions, self._replace(entries=(x[:, :, None], x[:, :, None, :1]))
 
-    def carried(self) -> None:
-        return None
+    def carried(self) -> tuple[jax.Array, ...]:
+        return ()
 
-    def carrying(self, inputs: jax.Array, state: jax.Array) -> "PromptCache":
-        return self._replace(entries=(inputs, state))
+    def carrying(self, *arrays: jax.Array) -> "PromptCache":
+        return self._replace(entries=arrays)
 
 
 class _OnlineSoftmax(NamedTuple):
@@ -109,11 +109,11 @@ class KVCache:
     """One layer's cache, for all slots. Latent attention stores no values: they are its keys' leading channels."""
 
     stored: list[list[jax.Array]]  # The keys, then any values; each as `CacheFormat.encode` gives it.
-    spec: AttentionSpec | PluggedInSpec = dataclasses.field(metadata={"static": True})
+    spec: MixerSpec = dataclasses.field(metadata={"static": True})
     format: CacheFormat = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def empty(cls, spec: AttentionSpec | PluggedInSpec, format: CacheFormat, slots: int) -> "KVCache":
+    def empty(cls, spec: MixerSpec, format: CacheFormat, slots: int) -> "KVCache":
         """Returns a cache of length 1."""
         return cls([format.encode(jnp.zeros((slots, 1, *shape))) for shape in spec.cached_shapes], spec, format)
 
@@ -160,7 +160,7 @@ class KVCache:
         grouped_query = query.reshape(slots, key.shape[2], -1, channels)
         if options.chunked:  # The later indices still hold the chunk before.
             positions %= options.window
-        output = cache._attend_to_stored(grouped_query, positions, options, sinks)
+        output = cache._attend_to_stored(grouped_query, positions, options, sinks, value.shape[-1])
         return output.astype(query.dtype).reshape(slots, 1, heads, -1), cache
 
     def recent_inputs(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, "KVCache"]:
@@ -194,14 +194,17 @@ class KVCache:
         return old.at[where].set(new, unique_indices=True, mode="promise_in_bounds")
 
     def _attend_to_stored(
-        self, query: jax.Array, positions: jax.Array, options: AttentionOptions, sinks: jax.Array | None
+        self,
+        query: jax.Array,
+        positions: jax.Array,
+        options: AttentionOptions,
+        sinks: jax.Array | None,
+        value_channels: int,
     ) -> jax.Array:
         """Maps `query` [slots, kv_heads, group, channels] to [slots, kv_heads, group, value channels]."""
         format = self.format
         block = min(format.block or self.length, self.length)
         stored_axes = "".join("bskd"[axis] for axis in format.order)
-        spec = cast(AttentionSpec, self.spec)
-        value_channels = spec.latent.kv_rank if spec.latent else spec.head_dim
 
         def add_block(number: Any, so_far: _OnlineSoftmax) -> _OnlineSoftmax:
             first = jnp.minimum(number * block, self.length - block)  # The last block may overlap the one before.
@@ -233,35 +236,30 @@ class KVCache:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class RecurrentCache:
-    """One Gated DeltaNet layer's cache, for all slots. Its size is fixed, and it is never quantized."""
+    """One recurrent layer's state, for all slots. Its size is fixed, and it is never quantized."""
 
-    inputs: jax.Array  # [slots, taps, channels]: what the convolution last saw.
-    state: jax.Array  # float32 [slots, heads, key_dim, value_dim]
+    arrays: tuple[jax.Array, ...]  # [slots, ...] for each entry of the spec's `state`.
+    spec: MixerSpec = dataclasses.field(metadata={"static": True})
     layout: Layout = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def empty(cls, spec: DeltaNetSpec, format: CacheFormat, slots: int) -> "RecurrentCache":
-        inputs = jnp.zeros((slots, spec.convolution, spec.convolved_channels), format.dtype)
-        state = jnp.zeros((slots, spec.value_heads, spec.key_dim, spec.value_dim), jnp.float32)
-        return cls(inputs, state, format.layout).carrying(inputs, state)
+    def empty(cls, spec: MixerSpec, format: CacheFormat, slots: int) -> "RecurrentCache":
+        zeros = [jnp.zeros((slots, *each.shape), jnp.float32 if each.float32 else format.dtype) for each in spec.state]
+        return cls((), spec, format.layout).carrying(*zeros)
 
     def resized(self, length: int) -> "RecurrentCache":
         return self
 
-    def with_prompt(self, slot: jax.Array, entries: tuple[jax.Array, jax.Array], length: jax.Array) -> "RecurrentCache":
+    def with_prompt(self, slot: jax.Array, entries: Sequence[jax.Array], length: jax.Array) -> "RecurrentCache":
         """Returns the cache with what a prompt has left in one slot. `entries` are a `PromptCache`'s."""
-        inputs, state = entries
-        return self.carrying(self.inputs.at[slot].set(inputs[0]), self.state.at[slot].set(state[0]))
+        return self.carrying(*(old.at[slot].set(new[0]) for old, new in zip(self.arrays, entries, strict=True)))
 
-    def carried(self) -> tuple[jax.Array, jax.Array]:
-        return self.inputs, self.state
+    def carried(self) -> tuple[jax.Array, ...]:
+        return self.arrays
 
-    def carrying(self, inputs: jax.Array, state: jax.Array) -> "RecurrentCache":
-        return dataclasses.replace(
-            self,
-            inputs=self.layout.constrain(inputs, ("cache_batch", None, None)),
-            state=self.layout.constrain(state, ("cache_batch", "cache_heads", None, None)),
-        )
+    def carrying(self, *arrays: jax.Array) -> "RecurrentCache":
+        axes = [("cache_batch", *each.axes) for each in self.spec.state]
+        return dataclasses.replace(self, arrays=tuple(map(self.layout.constrain, arrays, axes)))
 
 
 Cache = KVCache | RecurrentCache
@@ -269,6 +267,6 @@ Cache = KVCache | RecurrentCache
 
 def empty_cache(spec: MixerSpec, format: CacheFormat, slots: int) -> Cache:
     """Returns the kind of cache that a mixer needs."""
-    if isinstance(spec, DeltaNetSpec):
+    if spec.state:
         return RecurrentCache.empty(spec, format, slots)
     return KVCache.empty(spec, format, slots)

@@ -14,7 +14,6 @@ from etils import epath
 from MaxText import console, storage
 from MaxText.errors import Refusal
 from MaxText.inference.runner import Prefill, Runner
-from MaxText.model.spec import DeltaNetSpec
 
 _FORMAT = 2
 # Format 1 named a file by a digest of Python objects, which no later release can repeat.
@@ -25,7 +24,7 @@ class SavedPrompts:
     """Takes the place of `Runner.prefill`, and either writes each result to a folder or reads it from there.
 
     A file holds float32 arrays named 0, 1, 2...: the hidden states, and then each layer's keys and its values,
-    or its last inputs and its state.
+    or the arrays of its recurrent state.
     """
 
     def __init__(self, runner: Runner, model_keys: Mapping[str, Any], folder: str, read: bool) -> None:
@@ -33,13 +32,13 @@ class SavedPrompts:
         self._runner = runner
         self._folder = epath.Path(folder)
         self._read = read
-        self._is_recurrent = [isinstance(block.mixer, DeltaNetSpec) for block in runner.model.spec.blocks]
+        self._states = [mixer.state for mixer in runner.model.spec.mixers]
         description = json.dumps([model_keys, runner.model.execution.dtype.name], sort_keys=True)
         self._model_identity = description.encode() + runner.fingerprint()
 
     def __call__(self, ids: np.ndarray, length: int) -> Prefill:
         # A prompt may end in the id that pads it, which only these models tell apart.
-        knows_length = any(self._is_recurrent) or self._runner.model.spec.rope_switch
+        knows_length = any(self._states) or self._runner.model.spec.rope_switch
         prompt = ids[:, :length] if knows_length else ids
         digest = xxhash.xxh3_128_hexdigest(self._model_identity + prompt.tobytes())
         path = self._folder / f"v{_FORMAT}-{digest}.safetensors"
@@ -73,8 +72,10 @@ class SavedPrompts:
                 "Decode once without load_from_prefill_dir to write it."
             ) from None
         dtype = self._runner.model.execution.dtype
-        hidden, *arrays = (stored[str(index)] for index in range(len(stored)))
+        arrays = (stored[str(index)] for index in range(len(stored)))
+        hidden = next(arrays).astype(dtype)
         entries = []
-        for first, second, is_recurrent in zip(arrays[::2], arrays[1::2], self._is_recurrent, strict=True):
-            entries.append((first.astype(dtype), second if is_recurrent else second.astype(dtype)))
-        return Prefill(hidden.astype(dtype), entries)
+        for state in self._states:
+            dtypes = [np.float32 if each.float32 else dtype for each in state] or [dtype, dtype]  # Keys and values.
+            entries.append(tuple(next(arrays).astype(each) for each in dtypes))
+        return Prefill(hidden, entries)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from MaxText.model.spec import AttentionSpec, BlockSpec, DeltaNetSpec, ModelSpec, RopeSpec
+from MaxText.model.spec import BlockSpec, ModelSpec
 
 
 def differences(ours: ModelSpec, theirs: ModelSpec) -> list[str]:
@@ -37,64 +37,14 @@ def settings(spec: ModelSpec) -> dict[str, Any]:
         "residual": first.residual,
         "these layers and windows": [_layer(block) for block in spec.blocks],
     }
-    mixers = _attention_settings(spec.attentions) | _delta_net_settings(spec)
+    mixers: dict[str, Any] = {}
+    for layers in spec.mixers_by_name.values():
+        mixers |= layers[0].settings(layers)
     return mixers | _mlp_settings(spec) | model | _expert_settings(spec)
 
 
 def _layer(block: BlockSpec) -> tuple[Any, ...]:
-    mixer = block.mixer
-    reach = (mixer.window, mixer.chunked) if isinstance(mixer, AttentionSpec) else mixer.kind
-    return bool(block.moe), reach
-
-
-def _rounded(*values: float) -> list[str]:
-    """Numbers are compared to 9 digits, since the two sides reach them by different formulas."""
-    return [f"{value:.9g}" for value in values]
-
-
-def _rotation(rope: RopeSpec | None) -> list[str] | None:
-    return _rounded(*rope.frequencies, rope.amplitude, *rope.long_frequencies, rope.short_length) if rope else None
-
-
-def _attention_settings(attentions: list[AttentionSpec]) -> dict[str, Any]:
-    if not attentions:
-        return {}
-    attention = attentions[0]
-    qk_norm = max(each.qk_norm for each in attentions)
-    temperature = next((each.temperature for each in attentions if each.temperature), None)
-    scales = [each.query_scale or 1 for each in attentions]
-    found = {
-        "base_num_query_heads": attention.heads,
-        "base_num_kv_heads": attention.kv_heads,
-        "head_dim": attention.head_dim,
-        "attention_bias": attention.bias,
-        "attention_output_bias": attention.output_bias,
-        "use_qk_norm": bool(qk_norm),
-        "attention_sink": attention.sinks,
-        "attention_output_gate": attention.output_gate,
-        "temperature_tuning": bool(temperature),
-        "attn_logits_soft_cap": attention.soft_cap,
-        "these rotary positions": [_rotation(each.rope) for each in attentions],
-        "this latent attention": (attention.latent, _rounded(*scales)) if attention.latent else None,
-    }
-    if qk_norm:  # Without one, the query weights make up for another scale.
-        found |= {"qk_norm_type": qk_norm, "this scale of the scores": _rounded(scales[0])}
-    if temperature:
-        found |= {"temperature_tuning_scale": temperature.scale, "temperature_tuning_interval": temperature.interval}
-    return found
-
-
-def _delta_net_settings(spec: ModelSpec) -> dict[str, Any]:
-    mixer = next((block.mixer for block in spec.blocks if isinstance(block.mixer, DeltaNetSpec)), None)
-    if not mixer:
-        return {}
-    return {
-        "gdn_num_key_heads": mixer.key_heads,
-        "gdn_num_value_heads": mixer.value_heads,
-        "gdn_key_head_dim": mixer.key_dim,
-        "gdn_value_head_dim": mixer.value_dim,
-        "gdn_conv_kernel_dim": mixer.convolution,
-    }
+    return bool(block.moe), block.mixer.name, block.mixer.hf_layer_type, block.mixer.window
 
 
 def _mlp_settings(spec: ModelSpec) -> dict[str, Any]:

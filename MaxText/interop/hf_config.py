@@ -6,13 +6,13 @@ from typing import Any
 
 from MaxText import console
 from MaxText.errors import Refusal
-from MaxText.interop import comparison, hf_layers, hf_rope
-from MaxText.interop.hf_architectures import ARCHITECTURES, Architecture
-from MaxText.model.families import model_spec
-from MaxText.model.spec import ModelSpec, PluggedInSpec
+from MaxText.interop import comparison, hf_rope
+from MaxText.model.architecture import build_spec
+from MaxText.model.families import architectures
+from MaxText.model.families.hf import Architecture, Fields, Keys, Multimodal, require
+from MaxText.model.spec import HfScores, ModelSpec
 from MaxText.pyconfig.config import build
 from MaxText.pyconfig.files import defaults
-from MaxText.pyconfig.sections.model import ExpertKeys
 
 # Our name for each of their activations. Export takes the first that fits.
 _ACTIVATIONS = {
@@ -38,15 +38,23 @@ _ZERO_IS_NULL = (
     "final_logits_soft_cap",
     "q_lora_rank",
 )
-# The text model in each multimodal one, and the fields around its config that speak of it.
-_TEXT_PARTS = {"gemma3": "gemma3_text", "llama4": "llama4_text"}
-_OF_THE_WHOLE = ("bos_token_id", "eos_token_id", "pad_token_id", "quantization_config", "transformers_weights")
-_WITHOUT_PADDING_IDX = ("gpt2", "gpt_neox")  # Their embeddings take no notice of pad_token_id.
-_WITH_BALANCE_LOSS = ("mixtral", "qwen3_moe", "qwen3_next", "gpt_oss")  # The other classes compute none.
-_SAME_AS = {"kimi_k2": "deepseek_v3"}
-
-Fields = Mapping[str, Any]  # The content of a config.json.
-Keys = dict[str, Any]
+# The fields around a multimodal model's `text_config` that apply to its text model too.
+TOKEN_FIELDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_OF_THE_WHOLE = (*TOKEN_FIELDS, "quantization_config", "transformers_weights")
+# Every field of a config.json that says what a layer is, or that another such field depends on.
+_LAYER_FIELDS = {
+    "num_hidden_layers",
+    "layer_types",
+    "sliding_window",
+    "use_sliding_window",
+    "no_rope_layers",
+    "decoder_sparse_step",
+    "mlp_only_layers",
+    "moe_layers",
+}
+_CONTEXT = "max_position_embeddings"
+# These describe files that an export does not have.
+_DROPPED = ("_name_or_path", "auto_map", "quantization_config", "transformers_weights")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,35 +63,33 @@ class HfConfig:
 
     architecture: Architecture
     keys: Keys
-    query_scale: float  # What grouped-query attention multiplies its scores by.
-    rotary_gain: float  # What MLA multiplies its rotary channels' scores by, beyond what the keys give.
-    interleaved: bool  # RoPE pairs neighbouring channels.
+    scores: HfScores
 
     @property
     def spec(self) -> ModelSpec:
-        config = build(defaults() | self.keys)
-        return model_spec(config.model, config.positions, config.experts, warns=False)
+        return build_spec(build(defaults() | self.keys), warns=False)
 
 
-def is_multimodal(fields: Fields) -> bool:
-    return str(fields.get("model_type")) in _TEXT_PARTS
+def multimodal(fields: Fields) -> Multimodal | None:
+    """Returns how a multimodal model holds its text model. None for any other model."""
+    wrappers = {each.multimodal.model_type: each.multimodal for each in architectures().values() if each.multimodal}
+    return wrappers.get(str(fields.get("model_type")))
 
 
 def text_model(fields: Fields) -> dict[str, Any]:
-    """Returns the config of the text model alone, under the model_type and the field names of `ARCHITECTURES`."""
-    kind = str(fields.get("model_type"))
-    text = dict(fields)
-    if kind in _TEXT_PARTS:
-        _require(isinstance(fields.get("text_config"), dict | None), fields, "text_config")
-        text = {field: fields[field] for field in _OF_THE_WHOLE if fields.get(field) is not None}
-        text = (fields.get("text_config") or {}) | text
-        if kind == "gemma3" and fields.get("tie_word_embeddings") is not None:  # Its head is outside the text model.
-            text["tie_word_embeddings"] = fields["tie_word_embeddings"]
-    kind = (_TEXT_PARTS | _SAME_AS).get(kind, kind)
-    if kind not in ARCHITECTURES:
-        return text
-    spellings = ARCHITECTURES[kind].spellings
-    return {spellings.get(field, field): value for field, value in text.items()} | {"model_type": kind}
+    """Returns the config of the text model alone, under the model_type and the field names of its `Architecture`."""
+    kind = _model_types().get(str(fields.get("model_type")))
+    if kind is None:
+        return dict(fields)
+    wrapper = multimodal(fields)
+    if wrapper:
+        require(isinstance(fields.get("text_config"), dict | None), fields, "text_config")
+        outer = {
+            field: fields[field] for field in _OF_THE_WHOLE + wrapper.outer_fields if fields.get(field) is not None
+        }
+        fields = (fields.get("text_config") or {}) | outer
+    spellings = architectures()[kind].spellings
+    return {spellings.get(field, field): value for field, value in fields.items()} | {"model_type": kind}
 
 
 def read(fields: Fields) -> HfConfig:
@@ -93,36 +99,35 @@ def read(fields: Fields) -> HfConfig:
     fields = architecture.with_usual(fields)
     keys = _plain_keys(fields, architecture)
     keys["mlp_activations"] = _activations(fields, architecture)
-    if keys["logits_via_embedding"]:  # The older Gemmas keep the embeddings' scale in the table, which the head undoes.
-        keys["normalize_embedding_logits"] = keys["decoder_block"] in ("gemma", "gemma2")
+    if keys["logits_via_embedding"]:
+        keys["normalize_embedding_logits"] = False
     if 0 < keys.get("trainable_position_size", 0) < defaults()["max_target_length"]:
         keys["max_target_length"] = keys["trainable_position_size"]
     if architecture.is_latent:
-        _require(
+        require(
             fields.get("num_key_value_heads") in (None, keys["base_num_query_heads"]), fields, "num_key_value_heads"
         )
-    if "n_routing_groups" in keys:
-        keys = _deepseek_keys(fields, keys)
-    keys = hf_layers.read(fields, keys)
+    keys = architecture.read(fields, keys)
     rotary_gain = 1.0
     if architecture.rope_theta:
         rope_keys, rotary_gain = hf_rope.read(fields, architecture, has_windows=bool(keys.get("sliding_window_size")))
         keys |= rope_keys
     query_scalar = keys.get("query_pre_attn_scalar") or keys.get("head_dim", 1)
-    if fields["model_type"] == "gemma2":
-        query_scalar = fields["query_pre_attn_scalar"]
+    if architecture.query_scalar_field:
+        query_scalar = fields[architecture.query_scalar_field]
     interleaved = fields.get("rope_interleave", True) if architecture.is_latent else architecture.interleaved
-    return HfConfig(architecture, keys, query_scalar**-0.5, rotary_gain, interleaved)
+    return HfConfig(architecture, keys, HfScores(query_scalar**-0.5, rotary_gain, interleaved))
 
 
 def training_keys(fields: Fields) -> Keys:
     """Returns the keys with which a step changes the model's weights as it would in `transformers`."""
-    keys = read(fields).keys
+    theirs = read(fields)
+    keys = theirs.keys
     padding: Any = fields.get("pad_token_id")
-    has_padding = isinstance(padding, int) and fields["model_type"] not in _WITHOUT_PADDING_IDX
+    has_padding = isinstance(padding, int) and theirs.architecture.has_padding_idx
     implied = {"hf_weight_units": True, "padding_idx": padding % keys["vocab_size"] if has_padding else -1}
     if keys.get("num_experts", 1) > 1:
-        is_balanced = fields.get("output_router_logits") and fields["model_type"] in _WITH_BALANCE_LOSS
+        is_balanced = fields.get("output_router_logits") and theirs.architecture.has_balance_loss
         implied["load_balance_loss_weight"] = fields.get("router_aux_loss_coef", 0.001) if is_balanced else 0.0
     if keys.get("routed_bias"):
         implied["routed_bias_update_rate"] = 0.0
@@ -138,13 +143,13 @@ def write(keys: Mapping[str, Any], spec: ModelSpec, preferred: str = "") -> dict
     check_mixers(spec)
     settled = _settled_keys(keys, spec)
     heads = settled["base_num_query_heads"]
-    own_first = sorted(ARCHITECTURES.items(), key=lambda item: item[1].keys["decoder_block"] != keys["decoder_block"])
+    own_first = sorted(architectures().items(), key=lambda item: item[1].keys["decoder_block"] != keys["decoder_block"])
     own_first.sort(key=lambda item: item[0] != preferred)
     lost_by_name = {}
     for kind, architecture in own_first:
         if architecture.is_latent != (keys["attention_type"] == "mla"):
             continue
-        fields = _fields(kind, architecture, settled) | hf_layers.write(kind, spec)
+        fields = architecture.write(_fields(kind, architecture, settled), spec)
         try:
             lost = comparison.differences(spec, read(fields).spec)
         except Refusal:
@@ -162,9 +167,48 @@ def write(keys: Mapping[str, Any], spec: ModelSpec, preferred: str = "") -> dict
     raise Refusal(f"{message}\ngenerate_param_only_checkpoint writes the weights as they are.")
 
 
+def write_over(keys: Mapping[str, Any], spec: ModelSpec, source: Fields, context: int) -> dict[str, Any]:
+    """Returns the model's config.json: what training changed, laid over the one that its weights came with.
+
+    `source` is that one, or empty. `context` is the longest sequence that the weights are known to handle;
+    RoPE scaling that came later may extend it.
+    """
+    new = write(keys, spec, preferred=source.get("model_type", ""))
+    if new["model_type"] != source.get("model_type"):
+        fields = new | {field: source[field] for field in TOKEN_FIELDS if field in source}
+        return _with_context(fields, context, is_rope_new=True)
+
+    # Both sides go through the same translation, so a field differs only if the model does.
+    theirs = read(source)
+    old = write(build(defaults() | theirs.keys).flat(), theirs.spec, preferred=new["model_type"])
+    changed = {field: value for field, value in new.items() if value != old.get(field) and field != _CONTEXT}
+    fields = {field: value for field, value in source.items() if field not in _DROPPED}
+    is_rope_new = bool(changed.keys() & hf_rope.FIELDS)
+    if theirs.architecture.rope_theta:
+        rope = {field: value for field, value in new.items() if field in hf_rope.FIELDS}
+        if not is_rope_new:
+            rope["rope_scaling"] = hf_rope.stated_scaling(source, theirs.architecture) or rope["rope_scaling"]
+        if hf_rope.ORIGINAL in theirs.architecture.usual and hf_rope.ORIGINAL in source:
+            rope.setdefault(hf_rope.ORIGINAL, source[hf_rope.ORIGINAL])
+        fields = {field: value for field, value in fields.items() if field not in hf_rope.FIELDS} | rope
+        fields[_CONTEXT] = new[_CONTEXT]
+    if changed.keys() & _LAYER_FIELDS:  # These fields only make sense together.
+        fields = {field: value for field, value in fields.items() if field not in _LAYER_FIELDS}
+        fields |= {field: value for field, value in new.items() if field in _LAYER_FIELDS}
+    if "num_nextn_predict_layers" in (*source, *new):
+        fields["num_nextn_predict_layers"] = 0
+    return _with_context(fields | changed | {"architectures": new["architectures"]}, context, is_rope_new)
+
+
+def context_length(fields: Fields) -> int:
+    """Returns the longest sequence that a config.json allows."""
+    architecture = architectures()[fields["model_type"]]
+    return fields.get(_CONTEXT if architecture.rope_theta else "n_positions") or architecture.context
+
+
 def check_mixers(spec: ModelSpec) -> None:
-    """Refuses a model with a plug-in's token mixer."""
-    others = sorted({block.mixer.name for block in spec.blocks if isinstance(block.mixer, PluggedInSpec)})
+    """Refuses a model with a token mixer that has no Hugging Face form, such as a plug-in's."""
+    others = sorted({mixer.name for mixer in spec.mixers if not mixer.hf_layer_type})
     if others:
         raise Refusal(
             f"No Hugging Face model that maxloom reads or writes has the token mixer {others[0]}.\n"
@@ -172,23 +216,33 @@ def check_mixers(spec: ModelSpec) -> None:
         )
 
 
-def _require(supported: Any, fields: Fields, field: str) -> None:
-    if not supported:
-        raise Refusal(f"config.json has {field}={fields.get(field)!r:.80}, which is not supported.")
+def _with_context(fields: dict[str, Any], context: int, is_rope_new: bool) -> dict[str, Any]:
+    if not architectures()[fields["model_type"]].rope_theta:  # Its table of positions is its context.
+        return fields
+    scaling = fields["rope_scaling"] or {}
+    is_stretched = is_rope_new and hf_rope.ORIGINAL in scaling
+    return hf_rope.without_implied(fields | {_CONTEXT: max(context, fields[_CONTEXT]) if is_stretched else context})
+
+
+def _model_types() -> dict[str, str]:
+    """Returns, for each model_type that can be read, that of its architecture."""
+    found = architectures()
+    wrappers = {each.multimodal.model_type: kind for kind, each in found.items() if each.multimodal}
+    aliases = {alias: kind for kind, each in found.items() for alias in each.aliases}
+    return {kind: kind for kind in found} | wrappers | aliases
 
 
 def _supported_architecture(fields: Fields) -> Architecture:
     kind = str(fields.get("model_type"))
-    if kind not in ARCHITECTURES:
-        known = ", ".join([*ARCHITECTURES, *_TEXT_PARTS, *_SAME_AS])
-        raise Refusal(f"config.json has model_type={kind}; supported are: {known}.")
-    architecture = ARCHITECTURES[kind]
+    if kind not in architectures():
+        raise Refusal(f"config.json has model_type={kind}; supported are: {', '.join(_model_types())}.")
+    architecture = architectures()[kind]
     for field in _NEVER_SUPPORTED:
-        _require(not fields.get(field), fields, field)
+        require(not fields.get(field), fields, field)
     quantization = fields.get("quantization_config") or {"quant_method": "fp8"}
-    _require(quantization.get("quant_method") in ("fp8", "mxfp4"), fields, "quantization_config")
+    require(quantization.get("quant_method") in ("fp8", "mxfp4"), fields, "quantization_config")
     for field, value in architecture.only.items():
-        _require(fields.get(field, value) == value, fields, field)
+        require(fields.get(field, value) == value, fields, field)
     return architecture
 
 
@@ -198,16 +252,10 @@ def _plain_keys(fields: Fields, architecture: Architecture) -> Keys:
     if fields.get("embd_pdrop", keys.get("dropout_rate")) != keys.get("dropout_rate"):
         console.warn_once(f"embd_pdrop is not kept: training drops embeddings at dropout_rate={keys['dropout_rate']}.")
     for field, (key, _) in architecture.fields.items():
-        _require(isinstance(keys[key], int | float | None), fields, field)
-        is_needed_size = key.startswith(("base_", "gdn_", "query_pre")) and key not in (
-            "base_mlp_dim",
-            "base_num_kv_heads",
-        )
-        if is_needed_size:
-            _require(keys[key], fields, field)
-
-    if "mlp_activations_limit" in keys:  # They have no value that switches it off.
-        _require((keys["mlp_activations_limit"] or 0) > 0, fields, "swiglu_limit")
+        require(isinstance(keys[key], int | float | None), fields, field)
+        has_fallback = key in ("base_mlp_dim", "base_num_kv_heads")
+        if key.startswith(("base_", "query_pre")) and not has_fallback:
+            require(keys[key], fields, field)
 
     width = keys["base_emb_dim"]
     heads = keys["base_num_query_heads"]
@@ -223,26 +271,8 @@ def _activations(fields: Fields, architecture: Architecture) -> list[str]:
         return architecture.keys["mlp_activations"]
     field, usual = architecture.activation
     name = fields.get(field) or usual
-    _require(name in _ACTIVATIONS, fields, field)
-    if fields["model_type"] == "gemma" and name == "gelu":  # The published configs mean the approximation.
-        name = usual
+    require(name in _ACTIVATIONS, fields, field)
     return [_ACTIVATIONS[name], "linear"] if architecture.gated else [_ACTIVATIONS[name]]
-
-
-def _deepseek_keys(fields: Fields, keys: Keys) -> Keys:
-    """Returns all the keys, with the routing settled, and without those that this model has no layer for."""
-    is_grouped = keys["n_routing_groups"] > 1
-    if keys.get("routed_score_func") == "softmax":
-        method = fields.get("topk_method", "greedy")
-        _require(method in ("greedy", "group_limited_greedy"), fields, "topk_method")
-        is_grouped = is_grouped and method == "group_limited_greedy"
-    if not is_grouped:
-        keys = keys | {"n_routing_groups": -1, "topk_routing_group": -1}
-    dense_layers = keys["first_num_dense_layers"]
-    if dense_layers >= keys["base_num_decoder_layers"]:
-        return {key: value for key, value in keys.items() if key not in ExpertKeys.model_fields}
-    _require(keys["num_experts"] > 1, fields, "n_routed_experts")
-    return keys if dense_layers else keys | {"base_mlp_dim": defaults()["base_mlp_dim"]}
 
 
 def _settled_keys(keys: Mapping[str, Any], spec: ModelSpec) -> Keys:
@@ -278,10 +308,6 @@ def _fields(kind: str, architecture: Architecture, keys: Keys) -> dict[str, Any]
         fields |= hf_rope.write(keys, architecture)
     if architecture.is_latent:
         fields["num_key_value_heads"] = keys["base_num_query_heads"]
-    if kind == "gemma2":
-        fields["query_pre_attn_scalar"] = keys["head_dim"]
-    elif kind == "deepseek_v2":
-        fields["topk_method"] = "group_limited_greedy" if keys["n_routing_groups"] > 1 else "greedy"
-    elif kind in ("deepseek_v3", "glm4_moe"):
-        fields["num_nextn_predict_layers"] = 0
+    if architecture.query_scalar_field:
+        fields[architecture.query_scalar_field] = keys["head_dim"]
     return fields

@@ -16,8 +16,8 @@ from etils import epath
 from MaxText import console, hub, storage
 from MaxText.errors import Refusal
 from MaxText.interop import hf_config
-from MaxText.interop.hf_architectures import Architecture
 from MaxText.interop.hf_tensors import Tensors, WeightsFile
+from MaxText.model.families.hf import Architecture
 from MaxText.parallel import hosts
 
 CONFIG = "config.json"
@@ -51,12 +51,13 @@ class Source:
     @property
     def is_multimodal(self) -> bool:
         """Whether `config` describes only the text part of the model."""
-        return hf_config.is_multimodal(self._whole_config)
+        return hf_config.multimodal(self._whole_config) is not None
 
     @property
     def text_model_prefix(self) -> str:
         """What stands for `model.` in the text model's modules, in the class that `AutoModelForCausalLM` chooses."""
-        return "model.language_model." if self._whole_config.get("model_type") == "gemma3" else "model."
+        wrapper = hf_config.multimodal(self._whole_config)
+        return wrapper.prefix if wrapper else "model."
 
     @property
     def commit(self) -> str | None:

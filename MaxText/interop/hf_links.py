@@ -9,18 +9,17 @@ import numpy as np
 
 from MaxText.errors import Refusal
 from MaxText.interop.hf_config import HfConfig
-from MaxText.model.spec import AttentionSpec, DeltaNetSpec, MixerSpec, ModelSpec
+from MaxText.model.lora import UP
+from MaxText.model.spec import MixerSpec, ModelSpec
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import WeightSpec
 from MaxText.pytrees import flat
 
 Index = tuple[int | slice, ...]
+ByName = dict[str, np.ndarray]
 
 _ALL = slice(None)
 _QKV = ("query", "key", "value")
-_WITH_ROTARY_CHANNELS = ("query", "key", "query_norm", "key_norm", "wq_b", "wkv_a")
-_QUERY_PROJECTIONS = ("query", "wq_b")
-_PLAIN_NORMS = ("q_norm", "kv_norm", "output_norm")  # These never scale by 1 + gamma.
 _LEAVES = {"kernel": "weight", "scale": "weight", "bias": "bias", "logit_bias": "bias"}
 
 
@@ -127,6 +126,37 @@ def absent_tensors(spec: ModelSpec, theirs: HfConfig) -> dict[str, tuple[int, ..
     return absent
 
 
+def gains_and_offsets(model: Transformer, theirs: HfConfig) -> tuple[ByName, ByName]:
+    """Returns the factor and the offset by which each weight differs from theirs, if it does.
+
+    They broadcast against the stored weight. An adapter's second factor has the gain of its matrix.
+    """
+    weights = flat(model.weights)
+    gains: ByName = {}
+    offsets: ByName = {}
+    for link in links(model, theirs):
+        if np.all(link.gain == 1) and not link.offset:
+            continue
+        weight = weights[link.path]
+        shape = [1 if axis in weight.stored_input_axes else size for axis, size in enumerate(weight.stored_shape)]
+        if link.path not in gains:
+            gains[link.path] = np.ones(shape, np.float32)
+            offsets[link.path] = np.zeros(shape, np.float32)
+        gains[link.path][link.index] = link.gain
+        offsets[link.path][link.index] = link.offset
+    for name in [name for name in gains if name + UP in weights]:
+        gains[name + UP] = _for_second_factor(gains[name], weights[name], weights[name + UP])
+        offsets[name + UP] = np.zeros((), np.float32)
+    return gains, offsets
+
+
+def _for_second_factor(gain: np.ndarray, matrix: WeightSpec, factor: WeightSpec) -> np.ndarray:
+    """The matrix's gain has size 1 on its input axes, so the other axes are in the factor's order already."""
+    by_layer = np.moveaxis(gain, matrix.layer_axis, 0)
+    shape = [1 if axis in factor.input_axes else size for axis, size in enumerate(factor.shape)]
+    return np.moveaxis(by_layer.reshape(factor.layers, *shape), 0, factor.layer_axis)
+
+
 def _embedding_links(spec: ModelSpec, theirs: HfConfig) -> Iterator[Link]:
     """Yields the links of the token table, of any position table, and of an untied head."""
     unpadded = slice(spec.vocab_size)  # Their vocabulary has no padding.
@@ -180,10 +210,10 @@ def _block_links(weights: dict[str, WeightSpec], mixer: MixerSpec, spec: ModelSp
             for piece in _pieces(path, weight):
                 by_module.append((piece.module, _piece_link(path, weight, piece, mixer, spec, theirs)))
     sizes = {module: link.outputs for module, link in by_module}
-    return [dataclasses.replace(link, share=_share(module, sizes, mixer, theirs)) for module, link in by_module]
+    return [dataclasses.replace(link, share=_share(module, sizes, theirs)) for module, link in by_module]
 
 
-def _share(module: str, outputs: dict[str, tuple[int, ...]], mixer: MixerSpec, theirs: HfConfig) -> Share | None:
+def _share(module: str, outputs: dict[str, tuple[int, ...]], theirs: HfConfig) -> Share | None:
     """Returns where a module lies among those that they join with it. `outputs` has each module's sizes."""
     joined = next((joined for joined in theirs.architecture.joined if module in joined.modules), None)
     if joined is None:
@@ -193,7 +223,7 @@ def _share(module: str, outputs: dict[str, tuple[int, ...]], mixer: MixerSpec, t
             f"The keys leave the model no {missing[0]}, which {theirs.architecture.name} has. Leave them out."
         )
     first = outputs[joined.modules[0]]
-    heads = mixer.key_heads if isinstance(mixer, DeltaNetSpec) else first[0]
+    heads = outputs.get(joined.heads_of, first)[0]
     groups = {"whole": 1, "head": heads, "channel": math.prod(first)}[joined.by]
     sizes = [math.prod(outputs[name]) // groups for name in joined.modules]
     return Share(groups, start=sum(sizes[: joined.modules.index(module)]), group_size=sum(sizes))
@@ -248,21 +278,15 @@ def _piece_link(
     leaf = path.rpartition("/")[2]
     kind = piece.module.rpartition("/")[2]
     their_leaf = "e_score_correction_bias" if (kind, leaf) == ("gate", "bias") else _LEAVES[leaf]
-    link = Link(
+    return Link(
         path=path,
         index=piece.where,
         name=f"{_their_module(piece.module, theirs)}.{their_leaf}",
         inputs=weight.shape[: len(weight.input_axes)],
         outputs=piece.outputs,
         inputs_first=theirs.architecture.inputs_first,
-        offset=_norm_offset(spec, theirs) if leaf == "scale" and kind not in _PLAIN_NORMS else 0.0,
-    )
-    if not isinstance(mixer, AttentionSpec):
-        return link
-    return dataclasses.replace(
-        link,
-        order=_rotary_order(piece.outputs[-1], mixer, theirs) if kind in _WITH_ROTARY_CHANNELS else _ALL,
-        gain=_query_gain(mixer, theirs) if kind in _QUERY_PROJECTIONS else 1.0,
+        offset=_norm_offset(spec, theirs) if leaf == "scale" and kind not in mixer.plain_norms else 0.0,
+        **mixer.hf_conversion(kind, piece.outputs[-1], theirs.scores),
     )
 
 
@@ -282,28 +306,3 @@ def _norm_offset(spec: ModelSpec, theirs: HfConfig, gain: float = 1.0) -> float:
     their_base = 1.0 if theirs.architecture.zero_centered else 0.0
     our_base = 1.0 if spec.norm.zero_centered else 0.0
     return their_base * gain - our_base
-
-
-def _rotary_order(channels: int, attention: AttentionSpec, theirs: HfConfig) -> Any:
-    """Returns their index for each of a head's channels.
-
-    RoPE rotates pairs. One side may pair neighbouring channels where the other pairs those half the rotary part apart.
-    """
-    if not attention.rope or attention.rope.interleaved == theirs.interleaved:
-        return _ALL
-    pairs = len(attention.rope.frequencies)
-    first = channels - attention.latent.rotary_dim if attention.latent else 0
-    rotary = slice(first, first + 2 * pairs)
-    order = np.arange(channels)
-    order[rotary] = order[rotary].reshape((pairs, 2) if theirs.interleaved else (2, pairs)).T.flatten()
-    return order
-
-
-def _query_gain(attention: AttentionSpec, theirs: HfConfig) -> Any:
-    """Returns the factor on the query weights that gives us their attention scores: one, or one for each channel."""
-    if attention.latent:
-        is_rotary = np.arange(attention.head_dim) >= attention.head_dim - attention.latent.rotary_dim
-        return np.where(is_rotary, theirs.rotary_gain, 1)
-    if attention.qk_norm:  # It would undo any factor. The comparison notes a different scale.
-        return 1.0
-    return theirs.query_scale / (attention.query_scale or 1)

@@ -6,7 +6,7 @@ from typing import Any
 
 from MaxText import console
 from MaxText.errors import Refusal
-from MaxText.interop.hf_architectures import Architecture
+from MaxText.model.families.hf import Architecture
 from MaxText.model.rope import longrope_amplitude, yarn_amplitude
 
 ORIGINAL = "original_max_position_embeddings"
@@ -45,8 +45,6 @@ _SCALINGS = {
         "long_factor": "longrope_long_factor",
     },
 }
-# The blocks whose imported weights keep their order under YaRN. The others get neighbouring channels paired.
-_YARN_BY_HALVES = ("qwen2", "qwen3_moe", "qwen3_next", "olmo2", "olmo3", "smollm3", "glm4_moe", "gemma3", "gpt_oss")
 # The fields that any rope_type may have.
 _COMMON_FIELDS = {
     "type",
@@ -79,7 +77,7 @@ def read(fields: Mapping[str, Any], architecture: Architecture, has_windows: boo
     keys |= {"rope_type": "yarn", "rope_theta": theta}
     if not rope.get("truncate", True):
         keys["rope_truncate"] = False
-    if architecture.keys["decoder_block"] in _YARN_BY_HALVES:
+    if architecture.yarn_by_halves:
         keys["rope_interleave"] = False
     amplitude = _yarn_amplitude(rope)
     if architecture.is_latent:  # Both queries and keys have the amplitude, so the scores have its square.
@@ -129,9 +127,9 @@ def _rope_fields(fields: Mapping[str, Any], architecture: Architecture) -> tuple
     rope = {name: value for name, value in _stated(fields, architecture).items() if value is not None}
     kind = rope.get("rope_type", rope.get("type", "default"))
     supported = [name for name in _SCALINGS if name != "longrope" or not architecture.is_latent]
-    if architecture.keys["decoder_block"] == "phi3":
-        kind = "longrope" if kind in ("su", "yarn") else kind  # Its earlier names.
-        supported = ["default", "longrope"]
+    if architecture.rope_types:
+        kind = architecture.rope_types.get(kind, kind)
+        supported = list(dict.fromkeys(architecture.rope_types.values()))
     if kind not in supported:
         raise Refusal(f"config.json has rope_type={kind} in its rope_scaling; supported are: {', '.join(supported)}.")
     for name, value in rope.items():
@@ -158,8 +156,8 @@ def _local_keys(fields: Mapping[str, Any], architecture: Architecture, global_th
             raise Refusal("config.json scales its sliding layers' RoPE unlike the others', which is not supported.")
         return {}
     theta = architecture.local_rope_theta
-    if architecture.keys["decoder_block"] == "gemma3":
-        theta = fields.get("rope_local_base_freq", theta)
+    if architecture.local_rope_field:
+        theta = fields.get(architecture.local_rope_field, theta)
     elif "rope_theta" not in local and global_theta != theta:
         console.warn_once(
             f"As in transformers 5, rope_theta={global_theta} does not reach the sliding layers, whose base is "
@@ -242,8 +240,6 @@ def write(keys: Mapping[str, Any], architecture: Architecture) -> dict[str, Any]
         fields["rope_scaling"] = scaling
 
     theta = keys["rope_theta"] if kind == "yarn" else keys["rope_max_timescale"] / min_timescale
-    if architecture.keys["decoder_block"] == "gpt_neox":
-        return fields | {"rotary_emb_base": theta, "rotary_pct": keys["partial_rotary_factor"]}
     if "partial_rotary_factor" in architecture.keys:
         fields["partial_rotary_factor"] = keys["partial_rotary_factor"]
     if architecture.local_rope_theta:
@@ -256,6 +252,6 @@ def _local_fields(
 ) -> dict[str, Any]:
     """Returns the sliding layers' rotation, in the newer spelling only where the older one cannot say it."""
     local = {"rope_type": "default", "rope_theta": local_theta} if local_theta > 0 else {**scaling, "rope_theta": theta}
-    if local.get("rope_type") == "default" and architecture.keys["decoder_block"] == "gemma3":
-        return {"rope_local_base_freq": local["rope_theta"]}
+    if local.get("rope_type") == "default" and architecture.local_rope_field:
+        return {architecture.local_rope_field: local["rope_theta"]}
     return {"rope_parameters": {"full_attention": {**scaling, "rope_theta": theta}, "sliding_attention": local}}

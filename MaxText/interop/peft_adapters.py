@@ -11,11 +11,11 @@ import numpy as np
 
 from MaxText import pytrees
 from MaxText.errors import Refusal
-from MaxText.interop.hf_architectures import ARCHITECTURES
 from MaxText.interop.hf_config import HfConfig
 from MaxText.interop.hf_files import ADAPTER_CONFIG, Source
 from MaxText.interop.hf_links import Link, links
 from MaxText.interop.hf_tensors import Tensors
+from MaxText.model.families import architectures
 from MaxText.model.lora import DOWN, UP, Adapters
 from MaxText.model.spec import ModelSpec
 from MaxText.model.transformer import Transformer
@@ -100,7 +100,7 @@ def module_pattern(source: Source) -> str:
     names_by_part = collections.defaultdict(set)
     if any(module.endswith(".experts") for module in modules):
         names_by_part["MoeBlock_0"] = {"wi_0", "wi_1", "wo"}
-    for architecture in ARCHITECTURES.values():
+    for architecture in architectures().values():
         for ours, theirs in architecture.parts.items():
             part, _, name = ours.partition("/")
             if name and any(module.endswith(f".{theirs}") for module in modules):
@@ -179,7 +179,7 @@ def write(ours: Arrays, model: Transformer, theirs: HfConfig, text_model_prefix:
     counts = {module: len(down) // rank for module, (down, _) in factors.items()}
     stacked = {module for module in by_module if by_module[module][0].entries}
     parameters = {".".join(module.split(".")[-3:-1]): counts.pop(module) for module in sorted(stacked & counts.keys())}
-    if _has_swapped_experts(theirs):
+    if theirs.architecture.peft_swaps_experts:
         factors |= {module: (up.T, down.T) for module, (down, up) in factors.items() if module in stacked}
     tensors = {}
     for module, pair in _with_experts_stacked(factors, stacked).items():
@@ -267,7 +267,7 @@ def _by_expert(
     experts = spec.moe.experts
     downs = stacked.down.reshape(experts, -1, stacked.down.shape[1])  # [experts, rank, inputs]
     ups = stacked.up.reshape(len(stacked.up), -1, experts)  # [outputs, rank, experts]
-    if _has_swapped_experts(theirs):
+    if theirs.architecture.peft_swaps_experts:
         downs, ups = ups.T, downs.T
     is_inward = (downs.shape[2], len(ups)) == (spec.embed, 2 * spec.moe.hidden)
     alpha = _alpha(fields, module, "gate_up_proj" if is_inward else "down_proj")
@@ -282,11 +282,6 @@ def _by_expert(
         for expert in range(experts):
             name = f"{layer}.{theirs.architecture.parts[f'MoeBlock_0/{matrix}'].format(expert)}"
             yield name, stacked._replace(down=downs[expert], up=own_ups[..., expert], alpha=alpha)
-
-
-def _has_swapped_experts(theirs: HfConfig) -> bool:
-    """PEFT takes the inputs of Llama 4's experts for their outputs, so its two factors change places."""
-    return theirs.architecture.name.startswith("Llama4")
 
 
 def _links_by_module(model: Transformer, theirs: HfConfig) -> dict[str, list[Link]]:

@@ -7,7 +7,6 @@ from jax.ad_checkpoint import checkpoint_name
 
 from MaxText.kernels.dropout import dropout, subkey
 from MaxText.model.execution import RESIDUAL, Aux, Context, Execution, LayerCache
-from MaxText.model.mixers import MIXERS
 from MaxText.model.mlp import Mlp
 from MaxText.model.moe import Moe
 from MaxText.model.norm import Norm
@@ -29,11 +28,9 @@ class Block(nnx.Module):
         self.execution = execution
         self.dropout_rate = model.dropout_rate
 
-        mixer_class = MIXERS[spec.mixer.kind]
-        self.mixer_name = mixer_class.stored_name
         if spec.pre_norms:
             self.pre_self_attention_layer_norm = Norm(model.embed, model.norm)
-        setattr(self, self.mixer_name, mixer_class(spec.mixer, model, execution))
+        setattr(self, spec.mixer.stored_name, spec.mixer.module(model, execution))
         if spec.post_attention_norm:
             self.post_self_attention_norm = Norm(model.embed, model.norm)
 
@@ -54,7 +51,7 @@ class Block(nnx.Module):
         """Maps [batch, length, embed] to the same shape. Also returns the updated cache, and the block's aux."""
         spec = self.spec
         beside_weights = self.execution.beside_weights
-        mixer = getattr(self, self.mixer_name)
+        mixer = getattr(self, spec.mixer.stored_name)
 
         x = checkpoint_name(self._constrain(x), "decoder_layer_input")
         normed = self._constrain(self.pre_self_attention_layer_norm(x)) if spec.pre_norms else x

@@ -1,6 +1,5 @@
 """Builds the model for a set of devices: its mesh, its kernels, and what it keeps in memory."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,24 +12,16 @@ from MaxText.kernels.fp8 import Fp8
 from MaxText.kernels.matmul import Matmul
 from MaxText.kernels.quantized_dot import QuantizedDot
 from MaxText.model import cost
+from MaxText.model.architecture import build_spec
 from MaxText.model.execution import Execution
-from MaxText.model.families import model_spec
 from MaxText.model.spec import ModelSpec
 from MaxText.model.transformer import Transformer
 from MaxText.parallel import host_memory
 from MaxText.parallel.mesh import build_layout, count_slices
 from MaxText.pyconfig import Config
-from MaxText.pyconfig.extensions import KeyView
 from MaxText.pyconfig.sections.execution import MemoryKeys
 
 _DEEPEST_UNROLLED_ON_CPU = 12
-
-
-def build_spec(config: Config, warns: bool = True) -> ModelSpec:
-    """Returns the architecture that the keys describe. With `warns`, it names the keys that have no effect on it."""
-    keys = KeyView(config.flat())
-    mixers = {name: functools.partial(make, keys) for name, make in config.extensions.mixers.items()}
-    return model_spec(config.model, config.positions, config.experts, mixers, warns)
 
 
 def build_model(config: Config, devices: Sequence[Any], tokens: int = 0, packed: bool = True) -> Transformer:

@@ -1,14 +1,12 @@
 """The FLOPs and the memory that follow from an architecture, for one token."""
 
-from MaxText.model.mixers import MIXERS
-from MaxText.model.mixers.base import MixerCost
 from MaxText.model.spec import BlockSpec, ModelSpec, MoeSpec
 
-_FLOPS_PER_WEIGHT = 6  # A multiply and an add, in one forward and two backward products.
+_FLOPS_PER_WEIGHT = 6  # A multiply and an add, in one forward and two backward matmuls.
 
 
 def weight_flops(spec: ModelSpec) -> float:
-    """Returns the forward and backward FLOPs of the products with weights. Recomputation is not counted."""
+    """Returns the forward and backward FLOPs of the matmuls with weights. Recomputation is not counted."""
     blocks = sum(_active_weights(block, spec.embed) for block in _trained_blocks(spec))
     heads = (1 + spec.mtp_depths) * spec.embed * spec.vocab_size
     mtp_projections = spec.mtp_depths * 2 * spec.embed**2
@@ -17,14 +15,14 @@ def weight_flops(spec: ModelSpec) -> float:
 
 def attention_flops(spec: ModelSpec, length: int) -> float:
     """Returns the forward and backward FLOPs that the token mixers need besides, such as those of attention scores."""
-    return sum(_mixer_cost(block, spec.embed, length).mixing_flops for block in _trained_blocks(spec))
+    return sum(block.mixer.cost(spec.embed, length).mixing_flops for block in _trained_blocks(spec))
 
 
 def activation_values(spec: ModelSpec) -> int:
     """Returns roughly how many values the backward pass needs when nothing is recomputed."""
     total = 0
     for block in _trained_blocks(spec):
-        total += 8 * spec.embed + _mixer_cost(block, spec.embed).activations
+        total += 8 * spec.embed + block.mixer.cost(spec.embed, 1).activations
         if block.mlp:
             total += 5 * block.mlp.hidden
         if block.moe:
@@ -48,13 +46,9 @@ def _trained_blocks(spec: ModelSpec) -> list[BlockSpec]:
     return spec.blocks + [spec.mtp_block] * spec.mtp_depths
 
 
-def _mixer_cost(block: BlockSpec, embed: int, length: int = 1) -> MixerCost:
-    return MIXERS[block.mixer.kind].cost(block.mixer, embed, length)
-
-
 def _active_weights(block: BlockSpec, embed: int) -> int:
     """Counts the entries of the matrices that one token meets."""
-    total = _mixer_cost(block, embed).weights
+    total = block.mixer.cost(embed, 1).weights
     if block.mlp:
         projections = len(block.mlp.activations) + 1
         total += projections * embed * block.mlp.hidden

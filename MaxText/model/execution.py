@@ -82,10 +82,10 @@ class LayerCache(Protocol):
     def recent_inputs(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, Self]:
         """Adds a mixer's new inputs. Returns a stretch of inputs that holds them, and its consecutive positions."""
 
-    def carried(self) -> tuple[jax.Array, jax.Array] | None:
-        """Returns a recurrent mixer's last inputs and its state. None: its sequence starts here."""
+    def carried(self) -> tuple[jax.Array, ...]:
+        """Returns a recurrent mixer's arrays, as `MixerSpec.state` lists them; or none, if the sequence starts here."""
 
-    def carrying(self, inputs: jax.Array, state: jax.Array) -> Self:
+    def carrying(self, *arrays: jax.Array) -> Self:
         """Returns the cache with these in their place."""
 
 

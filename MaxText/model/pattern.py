@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from MaxText.errors import Refusal
 from MaxText.model.spec import BlockSpec, GroupSpec
-from MaxText.pyconfig.sections.model import ExpertKeys, ModelKeys, Reach
+from MaxText.pyconfig.sections.model import ExpertKeys, ModelKeys, PositionKeys, Reach
 
 
 class LayerKind(NamedTuple):
@@ -16,6 +16,16 @@ class LayerKind(NamedTuple):
     reach: Reach
     rotary: bool
     has_experts: bool
+
+
+class Layer(NamedTuple):
+    """What a layer's token mixer is built from. The family has settled the keys that were `auto`."""
+
+    kind: LayerKind
+    keys: ModelKeys
+    positions: PositionKeys
+    embed: int
+    head_scale: int  # What `global_parameter_scale` multiplies the number of heads by.
 
 
 def layer_kinds(keys: ModelKeys, experts: ExpertKeys, depth: int, dense_prefix: int) -> list[LayerKind]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from MaxText.model.spec import TensorCost
 from MaxText.pyconfig.sections.execution import MemoryKeys
 
 _QKV = ("query_proj", "key_proj", "value_proj")
@@ -39,6 +40,13 @@ def kept_on_device(keys: MemoryKeys) -> set[str] | None:
         return None
     places = {"decoder_layer_input": "device"} | kept_tensors(keys)
     return {name for name, place in places.items() if place == "device"}
+
+
+def projection_costs(weights: int, embed: int, qkv: tuple[int, int, int], mixed: int) -> dict[str, TensorCost]:
+    """Returns the costs of a mixer's projections, given the widths of its query, key, value and mixed output."""
+    flops_per_value = 2 * (weights - mixed * embed) / sum(qkv)
+    costs = {name: TensorCost(width, width * flops_per_value) for name, width in zip(_QKV, qkv, strict=True)}
+    return costs | {"out_proj": TensorCost(embed, 2 * mixed * embed)}
 
 
 def rematerialized(function: Callable[..., Any], keys: MemoryKeys, in_loop: bool) -> Callable[..., Any]:

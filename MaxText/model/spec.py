@@ -1,10 +1,15 @@
-"""The architecture, as frozen values. Nothing here knows of devices or precision."""
+"""The architecture, as frozen values. None of them depends on the devices or the precision."""
 
+import abc
 import dataclasses
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
-from MaxText.model.user_mixer import Mixer
+from flax import nnx
+
+from MaxText.model.execution import Execution
 from MaxText.model.weights import ZEROS, Init
+from MaxText.pyconfig.usage import Condition
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,105 +32,102 @@ class RopeSpec:
     short_length: int = 0
 
 
-@dataclasses.dataclass(frozen=True)
-class TemperatureSpec:
-    """Sharpens attention with distance: queries grow by 1 + scale * ln(1 + floor((position + 1) / interval))."""
+class MixerCost(NamedTuple):
+    """What a mixer costs for one token."""
 
-    scale: float
-    interval: int
-
-
-@dataclasses.dataclass(frozen=True)
-class LatentSpec:
-    """The sizes of multi-head latent attention. A head has its plain channels first, then the rotary ones."""
-
-    query_rank: int  # 0: queries have no bottleneck.
-    kv_rank: int
-    rotary_dim: int
-    value_dim: int
+    weights: int  # The entries of its matrices.
+    mixing_flops: float  # Forward and backward, apart from the matmuls with those.
+    activations: int  # Roughly how many values the backward pass needs when nothing is recomputed.
 
 
-@dataclasses.dataclass(frozen=True)
-class AttentionSpec:
-    """Softmax attention: grouped-query, or with `latent` multi-head latent attention."""
+class TensorCost(NamedTuple):
+    """What it costs for one token to keep a named tensor for the backward pass, or to recompute it."""
 
-    heads: int
-    kv_heads: int
-    head_dim: int
-    rope: RopeSpec | None
-    # None folds 1/sqrt(head_dim) into the query's initial weights, as MaxText does, instead of scaling at run time.
-    query_scale: float | None = None
-    fused: bool = False
-    bias: bool = False  # On the input projections.
-    output_bias: bool = False
-    qk_norm: Literal["", "head", "all_heads", "weightless"] = ""
-    window: int = 0  # How many tokens a query sees, its own included. 0: all.
-    chunked: bool = False  # The window does not slide: a query sees back to the last multiple of it.
-    sinks: bool = False
-    output_gate: bool = False
-    temperature: TemperatureSpec | None = None
-    soft_cap: float = 0.0
-    dropout_rate: float = 0.0
-    latent: LatentSpec | None = None
-
-    @property
-    def kind(self) -> str:
-        """The mixer's row in `mixers.MIXERS`."""
-        return "latent_attention" if self.latent else "attention"
-
-    @property
-    def value_dim(self) -> int:
-        return self.latent.value_dim if self.latent else self.head_dim
-
-    @property
-    def cached_shapes(self) -> tuple[tuple[int, int], ...]:
-        """The [heads, channels] of each array that the cache keeps of a token: its key and its value."""
-        if self.latent:  # The value is the key's leading channels.
-            return ((1, self.latent.kv_rank + self.latent.rotary_dim),)
-        return (self.kv_heads, self.head_dim), (self.kv_heads, self.head_dim)
+    values: float
+    flops: float  # Of the forward pass that makes it.
 
 
-@dataclasses.dataclass(frozen=True)
-class DeltaNetSpec:
-    """Gated DeltaNet: linear attention. Its cache holds a state [key_dim, value_dim] for each value head."""
+class StateArray(NamedTuple):
+    """One array that a recurrent mixer carries from token to token. The cache adds a first axis for its slots."""
 
-    key_heads: int
-    value_heads: int
-    key_dim: int
-    value_dim: int
-    convolution: int  # How many tokens it spans.
-    chunk: int  # How many tokens the kernel takes at a time.
-
-    @property
-    def kind(self) -> str:
-        return "gated_delta_net"
-
-    @property
-    def convolved_channels(self) -> int:
-        """The channels of the queries, keys and values together."""
-        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+    shape: tuple[int, ...]
+    axes: tuple[str | None, ...]  # Logical names, such as `cache_heads`.
+    float32: bool = False  # Otherwise it has the compute type.
 
 
-@dataclasses.dataclass(frozen=True)
-class PluggedInSpec:
-    """A token mixer that a plug-in has added. Its cache holds its inputs."""
+class HfScores(NamedTuple):
+    """How a Hugging Face model computes attention scores, where converting the weights makes up for a difference."""
 
-    name: str
-    embed: int
-    window: int  # How many tokens an output depends on, its own included. 0: all.
-    definition: Mixer = dataclasses.field(compare=False, repr=False)
+    query_scale: float  # What grouped-query attention multiplies its scores by.
+    rotary_gain: float  # What MLA multiplies its rotary channels' scores by, beyond what the keys give.
+    interleaved: bool  # RoPE pairs neighbouring channels.
 
-    @property
-    def kind(self) -> str:
-        return "plugged_in"
+
+class MixerSpec(abc.ABC):
+    """All that the rest of the package asks of a token mixer. Each module of `mixers/` has a frozen subclass."""
+
+    name: str  # Its entry in `token_mixers`.
+    stored_name = "mixer"  # Of its weights within a block.
+    window = 0  # How many tokens an output depends on, its own included. 0: all earlier ones.
+    rope: RopeSpec | None = None
+    splits_sequences = False  # Under context parallelism, it need not gather each sequence on one device.
+    plain_norms: ClassVar[tuple[str, ...]] = ()  # Its norms that never scale by 1 + gamma.
+
+    @abc.abstractmethod
+    def module(self, model: "ModelSpec", execution: Execution) -> nnx.Module:
+        """Returns the module that declares its weights.
+
+        That is called with `x` [batch, length, embed], a `Context` and a `LayerCache` or None. It returns an array of
+        the same shape, and the cache with these tokens added.
+        """
+
+    @abc.abstractmethod
+    def cost(self, embed: int, length: int) -> MixerCost:
+        """Returns the mean cost of a token in a sequence of this length."""
+
+    def remat_tensors(self, embed: int, length: int) -> dict[str, TensorCost]:
+        """Returns the cost of each tensor that it names for `remat.py`. What no policy can spare has the name ""."""
+        cost = self.cost(embed, length)
+        return {"": TensorCost(0, 2 * cost.weights + cost.mixing_flops / 3)}
 
     @property
     def cached_shapes(self) -> tuple[tuple[int, int], ...]:
-        return ((1, self.embed),)
+        """The [heads, channels] of each array that the KV cache keeps of every token."""
+        return ()
 
+    @property
+    def state(self) -> tuple[StateArray, ...]:
+        """The arrays that a recurrent mixer decodes from, instead of a KV cache."""
+        return ()
 
-# The spec of any token mixer. Each has a `kind`, and those that cache every token a `window` and `cached_shapes`.
-MixerSpec = AttentionSpec | DeltaNetSpec | PluggedInSpec
+    @property
+    def tensor_parallel_heads(self) -> int:
+        """The number of heads, which tensor parallelism must divide. 0: it has none."""
+        return 0
+
+    @property
+    def kernel_head_dim(self) -> int:
+        """The size of the heads that it gives the attention kernel. 0: it does not call that."""
+        return 0
+
+    @property
+    def hf_layer_type(self) -> str:
+        """Its entry in the `layer_types` of a Hugging Face config. Empty: it can be neither imported nor exported."""
+        return ""
+
+    def hf_conversion(self, module: str, channels: int, theirs: HfScores) -> dict[str, Any]:
+        """Returns the `order` and the `gain` that `hf_links.Link` applies to one of its modules, if it needs any."""
+        return {}
+
+    @classmethod
+    def verdicts(cls, layers: Sequence[Self]) -> dict[Condition, object]:
+        """Says whether a model's layers of this class meet the conditions on its keys, if any but `with_mixer`."""
+        return {}
+
+    @classmethod
+    def settings(cls, layers: Sequence[Self]) -> dict[str, Any]:
+        """Returns what decides the function of a model's layers of this class, as `comparison.settings` names it."""
+        return {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -226,14 +228,19 @@ class ModelSpec:
         return next((block.moe for block in self.blocks if block.moe), None)
 
     @property
-    def attentions(self) -> list[AttentionSpec]:
-        """The mixers that are softmax attention, in order."""
-        return [block.mixer for block in self.blocks if isinstance(block.mixer, AttentionSpec)]
+    def mixers(self) -> list[MixerSpec]:
+        """The token mixer of every block, in order."""
+        return [block.mixer for block in self.blocks]
+
+    @property
+    def mixers_by_name(self) -> dict[str, list[MixerSpec]]:
+        names = sorted({mixer.name for mixer in self.mixers})
+        return {name: [mixer for mixer in self.mixers if mixer.name == name] for name in names}
 
     @property
     def rope_switch(self) -> int:
         """The length past which LongRoPE rotates a whole document differently. 0: there is none."""
-        return max((attention.rope.short_length for attention in self.attentions if attention.rope), default=0)
+        return max((mixer.rope.short_length for mixer in self.mixers if mixer.rope), default=0)
 
     @property
     def mtp_block(self) -> BlockSpec:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import jax
 from flax import nnx
@@ -74,6 +74,15 @@ class WeightSpec:
         if not self.layers:
             return tuple(axes)
         return tuple(axis + 1 if axis >= self.layer_axis else axis for axis in axes)
+
+
+class Joined(NamedTuple):
+    """Modules of ours that Hugging Face keeps in one tensor, side by side along its outputs."""
+
+    modules: tuple[str, ...]
+    # whole: one after the other. head: taking turns, for each head. channel: taking turns, for each channel.
+    by: Literal["whole", "head", "channel"] = "whole"
+    heads_of: str = ""  # The module whose heads are meant, if it is not the first.
 
 
 def declare(

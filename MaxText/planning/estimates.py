@@ -11,7 +11,7 @@ import jax
 from MaxText.kernels.cross_entropy import CHUNK_LOGITS
 from MaxText.model import cost
 from MaxText.model.remat import kept_on_device, kept_tensors
-from MaxText.model.spec import AttentionSpec, DeltaNetSpec, ModelSpec
+from MaxText.model.spec import ModelSpec
 from MaxText.model.transformer import Transformer
 from MaxText.planning import remat_costs
 from MaxText.planning.speeds import Speeds
@@ -114,8 +114,8 @@ def candidates(
 
 def _is_worth_splitting(work: Workload, pieces: int) -> bool:
     """A recurrent mixer would gather its rows again."""
-    has_only_attention = all(isinstance(block.mixer, AttentionSpec) for block in work.spec.blocks)
-    return has_only_attention and work.length % pieces == 0 and work.length // pieces >= _LEAST_PIECE
+    stays_split = all(mixer.splits_sequences for mixer in work.spec.mixers)
+    return stays_split and work.length % pieces == 0 and work.length // pieces >= _LEAST_PIECE
 
 
 def shard_bytes(tree: Any) -> int:
@@ -155,10 +155,7 @@ def _meshes(work: Workload, devices: int) -> Iterator[MeshSizes]:
     split_by_tensor = {spec.padded_vocab_size}
     for block in set(spec.blocks):
         split_by_tensor.update(part.hidden for part in (block.mlp, block.moe) if part)
-        if isinstance(block.mixer, AttentionSpec):
-            split_by_tensor.add(block.mixer.kv_heads)
-        elif isinstance(block.mixer, DeltaNetSpec):
-            split_by_tensor.add(block.mixer.key_heads)
+        split_by_tensor.add(block.mixer.tensor_parallel_heads)
     tensor_sizes = [size for size in _divisors(math.gcd(devices, *split_by_tensor)) if size <= _LARGEST_TENSOR_AXIS]
     expert_sizes = _divisors(spec.moe.experts if spec.moe else 1)
     for fsdp, tensor, expert, sequence in itertools.product(

@@ -2,21 +2,11 @@
 
 import collections
 from collections.abc import Collection
-from typing import NamedTuple
 
 from MaxText.model import cost
-from MaxText.model.mixers import MIXERS
-from MaxText.model.spec import AttentionSpec, BlockSpec, DeltaNetSpec, ModelSpec
+from MaxText.model.spec import BlockSpec, ModelSpec, TensorCost
 
 LAYER_INPUT = "decoder_layer_input"
-_UNNAMED = ""  # Work that no policy can spare.
-
-
-class TensorCost(NamedTuple):
-    """One named tensor, over all layers."""
-
-    values: float
-    flops: float  # Of the forward pass that makes it.
 
 
 def tensor_costs(spec: ModelSpec, length: int) -> dict[str, TensorCost]:
@@ -44,27 +34,9 @@ def recomputed_flops(spec: ModelSpec, length: int, kept: Collection[str] | None)
 
 
 def _mixer_tensors(block: BlockSpec, embed: int, length: int) -> dict[str, TensorCost]:
-    mixer = block.mixer
-    mixer_cost = MIXERS[mixer.kind].cost(mixer, embed, length)
-    mixing_flops = mixer_cost.mixing_flops / 3  # The backward pass has twice the forward's.
-    if isinstance(mixer, AttentionSpec):
-        context = mixer.heads * mixer.value_dim
-        query = mixer.heads * mixer.head_dim + (context if mixer.output_gate else 0)
-        widths = query, mixer.kv_heads * mixer.head_dim, mixer.kv_heads * mixer.value_dim
-        tensors = {"context": TensorCost(context, mixing_flops)}
-    elif isinstance(mixer, DeltaNetSpec):  # Its backward pass needs the states, which have no name.
-        context = mixer.value_heads * mixer.value_dim
-        key = mixer.key_heads * mixer.key_dim
-        widths = key + context, key, context
-        tensors = {_UNNAMED: TensorCost(0, mixing_flops)}
-    else:
-        return {_UNNAMED: TensorCost(0, 2 * mixer_cost.weights + mixing_flops)}
-    # An output gate is kept with the queries.
-    flops_per_value = 2 * (mixer_cost.weights - context * embed) / sum(widths)
-    for name, width in zip(("query_proj", "key_proj", "value_proj"), widths, strict=True):
-        tensors[name] = TensorCost(width, width * flops_per_value)
-    if block.residual == "sequential" or block.post_attention_norm:  # Otherwise nothing reads it again.
-        tensors["out_proj"] = TensorCost(embed, 2 * context * embed)
+    tensors = block.mixer.remat_tensors(embed, length)
+    if block.residual != "sequential" and not block.post_attention_norm:  # Nothing reads it again.
+        tensors.pop("out_proj", None)
     return tensors
 
 

@@ -7,6 +7,7 @@ from MaxText.data.build.length import with_length_for_tuning
 from MaxText.data.build.phases import implied_by_data
 from MaxText.errors import Refusal
 from MaxText.interop import hf_config
+from MaxText.model.architecture import steers_routing_bias
 from MaxText.pyconfig import Config, Request, Trait, keys_with
 from MaxText.pyconfig.files import CONFIGS, read_keys
 from MaxText.pyconfig.phases import ROPE_KEYS
@@ -113,7 +114,7 @@ def _keys_of_transformers(source: ModelSource, config: Config) -> dict[str, Any]
 def _with_steady_routing(config: Config) -> Config:
     """The routing bias moves at its own rate, whatever the learning rate. That would undo a model that is tuned."""
     is_tuning = config.chat.use_sft or config.preference.use_dpo or config.lora.enable_lora
-    has_bias = config.experts.routed_bias and config.model.decoder_block != "gpt_oss"
+    has_bias = steers_routing_bias(config)
     if is_tuning and has_bias and "routed_bias_update_rate" not in config.given:
         return config.replace(routed_bias_update_rate=0.0)
     return config

@@ -5,7 +5,7 @@ from typing import Any
 
 from MaxText.errors import Refusal
 from MaxText.interop import comparison
-from MaxText.model.build import build_spec
+from MaxText.model.architecture import build_spec, steers_routing_bias
 from MaxText.pyconfig import Config
 from MaxText.pyconfig.files import defaults
 from MaxText.store.source import ModelSource
@@ -65,8 +65,8 @@ def check_new_run(config: Config) -> None:
     if "rope_factor" in asked and not is_scaled and "rope_type" not in config.given:
         raise Refusal("rope_factor has no effect without rope_type=yarn. Add that, or leave it out.")
     experts = config.experts
-    is_steered = experts.routed_bias and experts.routed_bias_update_rate and experts.num_experts > 1
-    if is_steered and config.precision.weight_dtype == "bfloat16" and config.model.decoder_block != "gpt_oss":
+    is_steered = steers_routing_bias(config) and experts.routed_bias_update_rate and experts.num_experts > 1
+    if is_steered and config.precision.weight_dtype == "bfloat16":
         raise Refusal(
             "weight_dtype=bfloat16 would round the steps of the routing bias away as it grows.\n"
             "Keep weight_dtype=float32, or hold the bias still with routed_bias_update_rate=0."

@@ -7,7 +7,7 @@ from typing import Any
 from MaxText import hub, pyconfig, tokenizer
 from MaxText.errors import Refusal
 from MaxText.interop import hf_config, hf_files
-from MaxText.model.mixer_specs import BUILT_IN_MIXERS
+from MaxText.model.mixers import mixers
 from MaxText.pyconfig import Config, Request
 from MaxText.pyconfig.config import SECTIONS
 from MaxText.pyconfig.files import defaults
@@ -153,7 +153,7 @@ def _text_keys(source: hf_files.Source, config: Config) -> dict[str, Any]:
 
 def _check_mixers_are_loaded(path: str, saved: dict[str, Any], config: Config) -> None:
     """The run's own plug-ins are named but not imported: opening a folder must not run code that it points to."""
-    known = {*BUILT_IN_MIXERS, *config.extensions.mixers}
+    known = mixers(config)
     if missing := [name for name in saved.get("token_mixers", ()) if name not in known]:
         raise Refusal(
             f"{path} has the token mixer {missing[0]}, whose plug-in is not loaded.\n"

@@ -6,7 +6,7 @@ from typing import Any
 
 from MaxText import console, storage, tokenizer
 from MaxText.errors import Refusal
-from MaxText.interop import hf_carry, hf_config, hf_files
+from MaxText.interop import hf_config, hf_files
 from MaxText.pyconfig import Config
 from MaxText.store import adapters, integrity, trees
 from MaxText.store.records import Record
@@ -121,7 +121,7 @@ def _at(source: ModelSource, config: Config) -> Origin:
 
 def _of_source(source: hf_files.Source) -> Origin:
     return Origin(
-        context_length=hf_carry.context_length(source.config),
+        context_length=hf_config.context_length(source.config),
         config=source.config,
         generation_config=source.generation_config(),
     )
@@ -187,7 +187,7 @@ def _for_other_tokenizer(origin: Origin, before: Tokenizer | None, now: Tokenize
 
     def refitted(fields: dict[str, Any]) -> dict[str, Any]:
         fields = dict(fields)
-        for field in hf_carry.TOKEN_FIELDS:
+        for field in hf_config.TOKEN_FIELDS:
             ids = _as_list(fields.get(field))
             same = [i for i in ids if texts_before.get(i) == texts_now.get(i)]
             if same != ids:

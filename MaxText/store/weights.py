@@ -4,7 +4,7 @@ import dataclasses
 
 from MaxText import console, pytrees
 from MaxText.errors import Refusal
-from MaxText.interop import hf_carry, hf_config, hf_files, hf_weights, vocabulary
+from MaxText.interop import hf_config, hf_files, hf_weights, vocabulary
 from MaxText.model.lora import is_adapter
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
@@ -59,7 +59,7 @@ def initial_params(config: Config, model: Transformer) -> Tree:
 def _as_transformers_has_it(config: Config, model: Transformer) -> hf_config.HfConfig:
     source = origin.of_weights(config, None)
     length = source.context_length or config.batch.max_target_length
-    return hf_config.read(hf_carry.write(config.flat(), model.spec, source.config, length))
+    return hf_config.read(hf_config.write_over(config.flat(), model.spec, source.config, length))
 
 
 def _check_is_plain_model(source: hf_files.Source, config: Config, use_ema: bool) -> None:

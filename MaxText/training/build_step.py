@@ -8,7 +8,7 @@ import optax
 from MaxText import console, pytrees
 from MaxText.data.batch import BatchPlan
 from MaxText.errors import Refusal
-from MaxText.interop import hf_config, hf_units
+from MaxText.interop import hf_config, hf_links
 from MaxText.model.build import build_model
 from MaxText.model.lora import Adapters, is_adapter
 from MaxText.model.transformer import Transformer
@@ -16,10 +16,10 @@ from MaxText.model.weights import Tree
 from MaxText.pyconfig import Config
 from MaxText.store.implied_keys import config_for_teacher
 from MaxText.training import extensions, user_optimizer
-from MaxText.training.groups import Settings, settings_of
+from MaxText.training.groups import build_optimizer, settings_of
 from MaxText.training.guards import Guard
-from MaxText.training.objective import NextToken, Objective
-from MaxText.training.optimizer import build_optimizer
+from MaxText.training.objective import NextToken, StepObjective
+from MaxText.training.optimizers import Settings
 from MaxText.training.preference import Preference
 from MaxText.training.rate_rules import Size, rate_factor
 from MaxText.training.schedule import Rewarmup, learning_rate_schedule, schedule_length
@@ -107,10 +107,10 @@ def _units(config: Config, model: Transformer) -> Units:
         theirs = hf_config.read(hf_config.write(config.flat(), model.spec))
     except Refusal as refusal:
         raise Refusal(f"{refusal}\nOr set hf_weight_units=false, which needs no such model.") from None
-    return Units(*hf_units.gains_and_offsets(model, theirs))
+    return Units(*hf_links.gains_and_offsets(model, theirs))
 
 
-def _objective(config: Config, model: Transformer, freeze: Freeze) -> Objective:
+def _objective(config: Config, model: Transformer, freeze: Freeze) -> StepObjective:
     z_loss = config.optimizer.z_loss_multiplier
     if users := extensions.objective(config):
         teachers = {name: _teacher(config, os.fspath(path), model) for name, path in users.teachers.items()}
@@ -142,7 +142,4 @@ def _optimizer(
     """Returns the optimizer of these weights, and the schedule that multiplies its updates, if any does."""
     if users := extensions.optimizer(config, schedule):
         return user_optimizer.adapt(users), None
-    if config.optimizer.opt_type == "sgd":
-        for key in sorted(key for key in config.changed() if key.startswith(("adam", "mu_"))):
-            console.warn_once(f"{key} has no effect under opt_type=sgd.")
     return build_optimizer(config.optimizer, {"params": weights}, model.execution), schedule

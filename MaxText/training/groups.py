@@ -1,44 +1,42 @@
-"""Gives each weight its rate, decay and betas, from the optimizer's keys and from `param_groups`."""
+"""Builds the optimizer, with each weight's learning rate, decay and betas from the keys and `param_groups`."""
 
 import dataclasses
 import typing
 from collections.abc import Mapping, Sequence
 
-from MaxText import console
+import optax
+
+from MaxText import console, pytrees
 from MaxText.errors import Refusal
-from MaxText.model.weights import Role, WeightSpec
-from MaxText.pyconfig.sections.optimizer import OptimizerKeys, ParamGroup
+from MaxText.model.execution import Execution
+from MaxText.model.weights import Role, Tree, WeightSpec
+from MaxText.pyconfig import usage
+from MaxText.pyconfig.sections.optimizer import FIRST_MOMENT, SECOND_MOMENT, WEIGHT_DECAY, OptimizerKeys, ParamGroup
+from MaxText.training.optimizers import Settings, optimizer_of
 from MaxText.training.trainable import matching
 
-OTHERS = "others"  # The group of the weights that no entry matches.
 _ROLES = typing.get_args(Role)
+_NEEDS = {"weight_decay": WEIGHT_DECAY, "b1": FIRST_MOMENT, "b2": SECOND_MOMENT}  # By the field of an entry.
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """How one weight is updated."""
-
-    group: str  # Its role, or else the number of its entry.
-    has_muon: bool
-    rate_scale: float
-    decay: float
-    b1: float  # Under Muon, the decay of the momentum.
-    b2: float
+def build_optimizer(keys: OptimizerKeys, weights: Tree, execution: Execution) -> optax.GradientTransformation:
+    """Returns the rule that `opt_type` names. `weights` is `{"params": tree}`, of each `WeightSpec` that trains."""
+    optimizer = optimizer_of(keys)
+    usage.report_idle_keys([keys], {need: need in optimizer.has for need in _NEEDS.values()})
+    settings = {f"params/{name}": own for name, own in settings_of(keys, pytrees.flat(weights["params"])).items()}
+    return optimizer.transformation(keys, weights, settings, execution)
 
 
 def settings_of(keys: OptimizerKeys, weights: Mapping[str, WeightSpec]) -> dict[str, Settings]:
     """Returns the settings of the weights that train, by name."""
-    exempt = _exempt_from_decay(keys, weights)
-    found = {}
-    for name, weight in weights.items():
-        is_reached = weight.role == "matrix" and weight.input_axes and (weight.layers or keys.muon_include_mtp)
-        has_muon = keys.opt_type == "muon" and bool(is_reached)
-        decay = keys.muon_weight_decay if has_muon and keys.muon_weight_decay is not None else keys.adam_weight_decay
-        b1 = keys.muon_beta if has_muon else keys.adam_b1
-        found[name] = Settings(OTHERS, has_muon, 1.0, 0.0 if name in exempt else decay, b1, keys.adam_b2)
+    optimizer = optimizer_of(keys)
+    found = {name: optimizer.settings(keys, weight) for name, weight in weights.items()}
+    if WEIGHT_DECAY in optimizer.has:
+        for name in _exempt_from_decay(keys, weights):
+            found[name] = dataclasses.replace(found[name], decay=0.0)
 
     for number, entry in enumerate(keys.param_groups):
-        names = [name for name in _matched(entry, weights) if found[name].group == OTHERS]
+        names = [name for name in _matched(entry, weights) if found[name].group == Settings.group]
         _check(entry, keys, [found[name] for name in names])
         stated = {"decay": entry.weight_decay, "b1": entry.b1, "b2": entry.b2}
         changes: dict[str, typing.Any] = {field: value for field, value in stated.items() if value is not None}
@@ -63,12 +61,13 @@ def _matched(entry: ParamGroup, weights: Mapping[str, WeightSpec]) -> set[str]:
 def _check(entry: ParamGroup, keys: OptimizerKeys, own: list[Settings]) -> None:
     """A role that a model lacks is no fault, so that one recipe serves many shapes."""
     about = f"param_groups' entry for {entry.match!r}"
-    if keys.opt_type == "sgd" and (entry.weight_decay, entry.b1, entry.b2) != (None, None, None):
-        raise Refusal(f"{about} sets a decay or a beta, and opt_type=sgd has neither. Leave them out.")
+    for field, need in _NEEDS.items():
+        if getattr(entry, field) is not None and need not in optimizer_of(keys).has:
+            raise Refusal(f"{about} sets {field}, which opt_type={keys.opt_type} does not have. Leave it out.")
     if not own:
         console.warn_once(f"{about} has no effect: no weight that trains is left for it.")
-    elif entry.b2 is not None and all(settings.has_muon for settings in own):
-        console.warn_once(f"The b2 of {about} has no effect, since Muon has no second moment.")
+    elif entry.b2 is not None and all(settings.b2 is None for settings in own):
+        console.warn_once(f"The b2 of {about} has no effect, since its weights have no second moment.")
 
 
 def check_decay_mask(keys: OptimizerKeys, names: Sequence[str]) -> None:
@@ -82,7 +81,7 @@ def check_decay_mask(keys: OptimizerKeys, names: Sequence[str]) -> None:
 
 def _exempt_from_decay(keys: OptimizerKeys, weights: Mapping[str, WeightSpec]) -> set[str]:
     exempt: set[str] = set()
-    for pattern in keys.adamw_mask if keys.opt_type != "sgd" else ():
+    for pattern in keys.adamw_mask:
         names = matching(pattern, list(weights), key="adamw_mask")
         if not names:
             example = next(iter(weights))

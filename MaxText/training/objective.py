@@ -21,10 +21,10 @@ class Sums(NamedTuple):
     objective: jax.Array  # The one that is differentiated, with any auxiliary losses.
     loss: jax.Array  # Without them; what evaluation reports.
     metrics: Metrics  # Divided by the weight when reported. A vector has one value for each layer.
-    counts: dict[str, jax.Array] = {}  # Not reported, but handed to `Objective.adjusted`.
+    counts: dict[str, jax.Array] = {}  # Not reported, but handed to `StepObjective.adjusted`.
 
 
-class Objective(Protocol):
+class StepObjective(Protocol):
     """A loss, as the train step uses it. `buffers` are its arrays that no gradient changes."""
 
     def initial_buffers(self, params: Tree) -> Tree:

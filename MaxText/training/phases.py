@@ -113,7 +113,7 @@ def _lost_rotation(before: Job, job: Job) -> str:
 
 
 def _rotary_pairs(job: Job) -> set[bool]:
-    return {attention.rope.interleaved for attention in job.model.spec.attentions if attention.rope}
+    return {mixer.rope.interleaved for mixer in job.model.spec.mixers if mixer.rope}
 
 
 def changes(before: Job, job: Job) -> str:

@@ -17,7 +17,7 @@ from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree, path_name
 from MaxText.training import loss_scale
 from MaxText.training.guards import Guard
-from MaxText.training.objective import Metrics, Objective, Sums
+from MaxText.training.objective import Metrics, StepObjective, Sums
 from MaxText.training.schedule import Rewarmup
 from MaxText.training.state import TrainState, shard_like_params, shardings
 from MaxText.training.trainable import Freeze
@@ -37,7 +37,7 @@ class TrainStep:
     """Maps a state and a batch to the next state and the metrics: gradients, clipping, the guard, the update."""
 
     model: Transformer
-    objective: Objective
+    objective: StepObjective
     optimizer: optax.GradientTransformation  # Of {"params": the trainable parameters}.
     schedule: optax.Schedule | None  # Multiplies the optimizer's updates. None: it has a learning rate of its own.
     guard: Guard

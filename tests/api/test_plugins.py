@@ -32,7 +32,7 @@ def hybrid():
 
 
 def test_a_pattern_of_mixers_has_a_remainder_and_counts_its_flops(hybrid):
-    assert [block.mixer.kind for block in hybrid.spec.blocks] == ["plugged_in", "attention", "plugged_in"]
+    assert [mixer.name for mixer in hybrid.spec.mixers] == ["short_conv", "attention", "short_conv"]
     assert hybrid.abstract_params()["decoder"]["layers_remainder"]["mixer_0"]["filters"].shape == (3, 1, 32)
     matrices = 2 * 3 * 32 * 32 + 2 * 32 * (4 + 2) * 8 + 3 * 3 * 32 * 48 + 32 * 264
     assert cost.weight_flops(hybrid.spec) == 6 * matrices

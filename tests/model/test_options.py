@@ -9,9 +9,9 @@ import pytest
 from MaxText import console, pyconfig
 from MaxText.errors import Refusal
 from MaxText.model import cost
+from MaxText.model.architecture import build_spec
 from MaxText.model.build import build_model
 from MaxText.model.execution import Context
-from MaxText.model.families import model_spec
 from MaxText.pyconfig.config import SECTIONS
 from MaxText.pytrees import flat
 from MaxText.store.implied_keys import with_vocabulary
@@ -154,7 +154,7 @@ def test_every_key_changes_the_specification():
 
     def spec(keys):
         config = tiny.replace(**keys)
-        return model_spec(config.model, config.positions, config.experts)
+        return build_spec(config)
 
     for base, changes in CHANGES:
         before = spec(base)
@@ -172,12 +172,12 @@ def test_every_key_changes_the_specification():
 @pytest.mark.parametrize(
     ("keys", "warning"),
     [
-        ({"rope_theta": 5e5}, "rope_theta=500000.0 has no effect: it needs rope_type=yarn"),
-        ({"decoder_block": "gpt2", "rope_type": "yarn"}, "rope_type=yarn has no effect: the model has no rotary"),
-        ({"kv_lora_rank": 8}, "kv_lora_rank=8 has no effect"),
-        ({"opt_type": "sgd", "adam_weight_decay": 0.2}, "adam_weight_decay has no effect under opt_type=sgd"),
-        ({"capacity_factor": 2}, "capacity_factor=2.0 has no effect: num_experts=1"),
-        (MOE | {"shared_experts": 2}, "shared_experts=2 has no effect: it needs decoder_block=deepseek"),
+        ({"rope_theta": 5e5}, "rope_theta has no effect without rope_type=yarn"),
+        ({"decoder_block": "gpt2", "rope_type": "yarn"}, "rope_type has no effect without rotary positions"),
+        ({"kv_lora_rank": 8}, "kv_lora_rank has no effect without attention_type=mla"),
+        ({"opt_type": "sgd", "adam_weight_decay": 0.2}, "adam_weight_decay has no effect under this opt_type"),
+        ({"capacity_factor": 2}, "capacity_factor has no effect with num_experts=1"),
+        (MOE | {"shared_experts": 2}, "shared_experts has no effect without decoder_block=deepseek"),
         pytest.param(MOE | {"quantization": "int8"}, "does not reach the routed experts", marks=pytest.mark.peer),
     ],
 )

@@ -13,9 +13,9 @@ from MaxText.inference.engine import Engine, Generation
 from MaxText.inference.runner import Runner
 from MaxText.interop import hf_config
 from MaxText.model import cost
+from MaxText.model.architecture import build_spec
 from MaxText.model.build import build_model
 from MaxText.model.execution import Context
-from MaxText.model.families import model_spec
 from MaxText.pytrees import flat
 from tests import kit
 
@@ -50,7 +50,7 @@ OTHERS = [pytest.param(name, marks=EXHAUSTIVE) for name in MODELS if name != "hy
 
 def spec_of(**keys):
     config = kit.config(**keys)
-    return model_spec(config.model, config.positions, config.experts)
+    return build_spec(config)
 
 
 def perturbed(model):
@@ -240,11 +240,10 @@ def test_keys_that_cannot_work_are_refused(keys, message):
 def test_a_part_that_no_layer_has_is_announced(keys, capsys, monkeypatch):
     monkeypatch.setattr(console, "_said", set())
     spec_of(**keys)
-    key, value = next(iter(keys.items()))
-    assert f"{key}={value}" in capsys.readouterr().err
+    assert f"{next(iter(keys))} has no effect" in capsys.readouterr().err
 
 
 def test_export_names_the_parts_that_no_class_has():
     config = kit.config(attention_sink=True, attention_output_gate=True)
     with pytest.raises(Refusal, match="cannot have attention_sink=True, attention_output_gate=True"):
-        hf_config.write(config.flat(), model_spec(config.model, config.positions, config.experts))
+        hf_config.write(config.flat(), build_spec(config))

@@ -8,7 +8,6 @@ import jax
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from MaxText.model import build
-from MaxText.model.spec import AttentionSpec
 from MaxText.parallel import mesh
 from MaxText.parallel.layout import Layout
 from MaxText.parallel.topology import Topology
@@ -59,7 +58,7 @@ def check_lowering(config):
         text = job.trace().lower(lowering_platforms=("tpu",)).as_text()
     spec = job.model.spec
     has_splash = job.model.execution.attention.name == "splash" and any(
-        isinstance(block.mixer, AttentionSpec) for block in spec.blocks
+        block.mixer.kernel_head_dim for block in spec.blocks
     )
     has_megablox = bool(spec.moe) and spec.moe.kernel != "dense" and config.expert_kernel.grouped_matmul == "auto"
     assert ("splash_m" in text) == has_splash

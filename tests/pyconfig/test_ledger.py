@@ -124,6 +124,7 @@ VALUES = {
     "max_num_checkpoints_to_keep": 1,
     "num_epoch": 1,
     "decoder_block": "qwen3",
+    "opt_type": "muon",
     "make_vocab_size_divisible_by": 128,
     "param_scan_axis": 0,
     "token_file_separator": 7,

@@ -92,7 +92,10 @@ def test_bfloat16_changes_muons_update_by_a_few_percent():
     [
         ({"param_groups": [{"match": "q_proj"}]}, "'q_proj' matches no weight"),
         ({"param_groups": [{"match": "head", "lr": 2}]}, "param_groups"),
-        ({"param_groups": [{"match": "head", "b1": 0.5}], "opt_type": "sgd"}, "opt_type=sgd has neither"),
+        (
+            {"param_groups": [{"match": "head", "b1": 0.5}], "opt_type": "sgd"},
+            "sets b1, which opt_type=sgd does not have",
+        ),
         ({"zero_init_output_projections": True, "use_post_ffw_norm": True}, "a norm follows"),
     ],
 )

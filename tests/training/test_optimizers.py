@@ -7,7 +7,7 @@ import pytest
 
 from MaxText.pytrees import flat
 from MaxText.training import loss_scale
-from MaxText.training.optimizer import build_optimizer
+from MaxText.training.groups import build_optimizer
 from tests import kit
 from tests.training.test_step import rates
 

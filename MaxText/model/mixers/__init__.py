@@ -1,15 +1,21 @@
-"""Token mixers: the part of a block in which tokens see earlier ones. A new kind is one more row of `MIXERS`."""
+"""Token mixers: the part of a block in which tokens see earlier ones.
 
-from MaxText.model.mixers.attention import Attention
-from MaxText.model.mixers.base import Mixer
-from MaxText.model.mixers.delta_net import GatedDeltaNet
-from MaxText.model.mixers.latent_attention import LatentAttention
-from MaxText.model.mixers.plugged_in import PluggedIn
+Each module here defines a `MixerSpec`, and a dict `MIXERS` with the function that builds it, by its name.
+"""
 
-# By the `kind` of a block's mixer spec.
-MIXERS: dict[str, type[Mixer]] = {
-    "attention": Attention,
-    "latent_attention": LatentAttention,
-    "gated_delta_net": GatedDeltaNet,
-    "plugged_in": PluggedIn,
-}
+import functools
+from collections.abc import Callable
+
+from MaxText.model import registry
+from MaxText.model.mixers import plugged_in
+from MaxText.model.pattern import Layer
+from MaxText.model.spec import MixerSpec
+from MaxText.pyconfig import Config
+
+
+def mixers(config: Config) -> dict[str, Callable[[Layer], MixerSpec]]:
+    """Returns the function that builds each mixer that `token_mixers` can name: the built-in ones and plug-ins'."""
+    table = dict(registry.collect(__name__, "MIXERS"))
+    for name in config.extensions.mixers:
+        table[name] = functools.partial(plugged_in.build, name, config)
+    return table

@@ -1,25 +1,135 @@
 """Gated DeltaNet: a token mixer whose cost is linear in the length, and whose cache has a fixed size."""
 
+import dataclasses
 import functools
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
+from MaxText.errors import Refusal
 from MaxText.kernels import delta_rule
 from MaxText.kernels.matmul import Matmul
 from MaxText.model.dense import Dense
 from MaxText.model.execution import Context, Execution, LayerCache
-from MaxText.model.mixers.base import Mixer, MixerCost
 from MaxText.model.norm import Norm
-from MaxText.model.spec import DeltaNetSpec, ModelSpec, NormSpec
-from MaxText.model.weights import Init, declare
+from MaxText.model.pattern import Layer
+from MaxText.model.remat import projection_costs
+from MaxText.model.spec import MixerCost, MixerSpec, ModelSpec, NormSpec, StateArray, TensorCost
+from MaxText.model.weights import Init, Joined, declare
 from MaxText.parallel.layout import partition
 
 _HEAD_AXES = ("activation_batch", "activation_length", "activation_heads", None)
 _UNIT_LENGTH_EPSILON = 1e-6
+
+# Hugging Face's layer type, its config fields with our key and their default, and its names for the modules.
+LINEAR = "linear_attention"
+HF_FIELDS = {
+    "linear_num_key_heads": ("gdn_num_key_heads", 16),
+    "linear_num_value_heads": ("gdn_num_value_heads", 32),
+    "linear_key_head_dim": ("gdn_key_head_dim", 128),
+    "linear_value_head_dim": ("gdn_value_head_dim", 128),
+    "linear_conv_kernel_dim": ("gdn_conv_kernel_dim", 4),
+}
+_INPUTS = tuple(f"linear_attention/{name}" for name in ("query", "key", "value", "output_gate"))
+_RATES = ("linear_attention/strength", "linear_attention/decay")
+_CONVOLUTIONS = tuple(f"linear_attention/{name}_conv" for name in ("query", "key", "value"))
+HF_PARTS = {
+    **dict.fromkeys(_INPUTS, "linear_attn.in_proj_qkvz"),
+    **dict.fromkeys(_RATES, "linear_attn.in_proj_ba"),
+    **dict.fromkeys(_CONVOLUTIONS, "linear_attn.conv1d.weight"),
+    "linear_attention/log_decay_rate": "linear_attn.A_log",
+    "linear_attention/decay_bias": "linear_attn.dt_bias",
+    "linear_attention/output_norm": "linear_attn.norm",
+    "linear_attention/out": "linear_attn.out_proj",
+}
+HF_JOINED = (Joined(_INPUTS, by="head"), Joined(_RATES, by="head", heads_of=_INPUTS[0]), Joined(_CONVOLUTIONS))
+
+
+@dataclasses.dataclass(frozen=True)
+class DeltaNetSpec(MixerSpec):
+    """Linear attention, with a state [key_dim, value_dim] for each value head."""
+
+    name = "gated_delta_net"
+    stored_name = "linear_attention"
+    hf_layer_type = LINEAR
+    plain_norms = ("output_norm",)
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    convolution: int  # How many tokens it spans.
+    chunk: int  # How many tokens the kernel takes at a time.
+
+    @property
+    def convolved_channels(self) -> int:
+        """The channels of the queries, keys and values together."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def state(self) -> tuple[StateArray, ...]:
+        last_inputs = StateArray((self.convolution, self.convolved_channels), (None, None))
+        memory = StateArray((self.value_heads, self.key_dim, self.value_dim), ("cache_heads", None, None), float32=True)
+        return last_inputs, memory
+
+    @property
+    def tensor_parallel_heads(self) -> int:
+        return self.key_heads
+
+    def module(self, model: ModelSpec, execution: Execution) -> nnx.Module:
+        return GatedDeltaNet(self, model, execution)
+
+    def cost(self, embed: int, length: int) -> MixerCost:
+        """Counts the recurrence's three matmuls with the state, whatever the chunks add to that."""
+        values = self.value_heads * self.value_dim
+        weights = embed * (self.convolved_channels + 2 * values + 2 * self.value_heads)
+        flops = 6 * (3 * values * self.key_dim + self.convolution * self.convolved_channels)
+        kept_by_kernel = 2 * (values * self.key_dim // self.chunk + self.value_heads * self.chunk)  # In float32.
+        return MixerCost(weights, flops, activations=3 * self.convolved_channels + 4 * values + kept_by_kernel)
+
+    def remat_tensors(self, embed: int, length: int) -> dict[str, TensorCost]:
+        """The output gate is kept with the queries. The backward pass also needs the states, which have no name."""
+        cost = self.cost(embed, length)
+        key = self.key_heads * self.key_dim
+        value = self.value_heads * self.value_dim
+        projections = projection_costs(cost.weights, embed, (key + value, key, value), value)
+        return {"": TensorCost(0, cost.mixing_flops / 3)} | projections
+
+    @classmethod
+    def settings(cls, layers: Sequence[Self]) -> dict[str, Any]:
+        first = layers[0]
+        return {
+            "gdn_num_key_heads": first.key_heads,
+            "gdn_num_value_heads": first.value_heads,
+            "gdn_key_head_dim": first.key_dim,
+            "gdn_value_head_dim": first.value_dim,
+            "gdn_conv_kernel_dim": first.convolution,
+        }
+
+
+def build(layer: Layer) -> DeltaNetSpec:
+    keys = layer.keys
+    if keys.gdn_num_value_heads % keys.gdn_num_key_heads:
+        raise Refusal(
+            f"gdn_num_key_heads={keys.gdn_num_key_heads} does not divide "
+            f"gdn_num_value_heads={keys.gdn_num_value_heads}. Set it to a divisor."
+        )
+    return DeltaNetSpec(
+        key_heads=keys.gdn_num_key_heads * layer.head_scale,
+        value_heads=keys.gdn_num_value_heads * layer.head_scale,
+        key_dim=keys.gdn_key_head_dim,
+        value_dim=keys.gdn_value_head_dim,
+        convolution=keys.gdn_conv_kernel_dim,
+        chunk=keys.gdn_chunk_size,
+    )
+
+
+MIXERS = {"gated_delta_net": build}
 
 
 class _Qkv(NamedTuple):
@@ -30,14 +140,12 @@ class _Qkv(NamedTuple):
     value: jax.Array
 
 
-class GatedDeltaNet(Mixer):
+class GatedDeltaNet(nnx.Module):
     """Projects, convolves over a few tokens, applies the rule of `kernels/delta_rule.py`, normalises and gates."""
 
-    stored_name = "linear_attention"
-    spec: DeltaNetSpec
-
     def __init__(self, spec: DeltaNetSpec, model: ModelSpec, execution: Execution) -> None:
-        super().__init__(spec, model, execution)
+        self.spec = spec
+        self.execution = execution
         embed = {"embed": model.embed}
         key_heads = {"heads": spec.key_heads, "kv": spec.key_dim}
         value_heads = {"heads": spec.value_heads, "kv": spec.value_dim}
@@ -68,15 +176,6 @@ class GatedDeltaNet(Mixer):
         out_init = model.init(Init("normal", (spec.value_heads * spec.value_dim) ** -0.5), ends_branch=True)
         self.out = Dense(value_heads, embed, out_init, execution.matmul)
 
-    @staticmethod
-    def cost(spec: DeltaNetSpec, embed: int, length: int) -> MixerCost:
-        """Counts the recurrence's three products with the state, whatever the chunks add to that."""
-        values = spec.value_heads * spec.value_dim
-        weights = embed * (spec.convolved_channels + 2 * values + 2 * spec.value_heads)
-        flops = 6 * (3 * values * spec.key_dim + spec.convolution * spec.convolved_channels)
-        kept_by_kernel = 2 * (values * spec.key_dim // spec.chunk + spec.value_heads * spec.chunk)  # In float32.
-        return MixerCost(weights, flops, activations=3 * spec.convolved_channels + 4 * values + kept_by_kernel)
-
     def __call__(self, x: jax.Array, context: Context, cache: LayerCache | None) -> tuple[jax.Array, LayerCache | None]:
         def projected(dense: Dense, name: str) -> jax.Array:
             return checkpoint_name(self.execution.layout.constrain(dense(x), _HEAD_AXES), name)
@@ -89,7 +188,8 @@ class GatedDeltaNet(Mixer):
         log_decay = -rate * jax.nn.softplus(self.decay(x).astype(jnp.float32) + self.decay_bias[...])
         strength = jax.nn.sigmoid(self.strength(x).astype(jnp.float32))
 
-        if cache is not None and (carried := cache.carried()) is not None:
+        carried = () if cache is None else cache.carried()
+        if cache is not None and carried:
             y, inputs, state = _next_token(qkv, taps, log_decay, strength, *carried)
             cache = cache.carrying(inputs, state)
         else:

@@ -20,6 +20,7 @@ from MaxText.pyconfig.section import (
     Share,
 )
 from MaxText.pyconfig.traits import FREE_ON_RESUME, Trait
+from MaxText.pyconfig.usage import Condition, only_with
 
 Activation = Literal[
     "linear", "linear_plus_one", "silu", "swish", "gelu", "gelu_exact", "quick_gelu", "relu", "relu2", "sigmoid", "tanh"
@@ -27,23 +28,65 @@ Activation = Literal[
 Reach = Literal["global", "local_sliding", "chunk"]  # Which earlier tokens a layer's attention sees.
 
 
+def with_mixer(name: str) -> Condition:
+    """Returns the condition that some layer has this token mixer."""
+    return Condition(f"without {name} in token_mixers")
+
+
+_ATTENTION = with_mixer("attention")
+_DELTA_NET = with_mixer("gated_delta_net")
+_MLA = only_with("attention_type", "mla")
+_NOT_MLA = Condition(
+    "with attention_type=mla, which has its own head sizes", lambda keys: keys["attention_type"] != "mla"
+)
+_GROUPED_HEADS = Condition(
+    "with attention_type=mla, which has a key and a value for every query head",
+    lambda keys: keys["attention_type"] != "mla" or keys["base_num_kv_heads"] == keys["base_num_query_heads"],
+)
+_TEMPERATURE = only_with("temperature_tuning", True)
+_LLAMA3 = only_with("rope_type", "llama3.1")
+_LONGROPE = only_with("rope_type", "longrope")
+_YARN = only_with("rope_type", "yarn")
+_NOT_YARN = Condition("with rope_type=yarn, whose base is rope_theta", lambda keys: keys["rope_type"] != "yarn")
+_EXTENDED = Condition("without rope_type=yarn or longrope", lambda keys: keys["rope_type"] in ("yarn", "longrope"))
+_MOE = Condition("with num_experts=1, which makes the model dense", lambda keys: keys["num_experts"] > 1)
+_GROUPED_ROUTING = Condition("without n_routing_groups", lambda keys: keys["n_routing_groups"] > 1)
+_NO_SHARED_WIDTH = Condition(
+    "with base_shared_mlp_dim, which replaces it", lambda keys: not keys["base_shared_mlp_dim"]
+)
+
+# `model/architecture.py` decides these, since the family has a say in them.
+OWN_CYCLE = Condition("where the layers follow attention_pattern and token_mixers")
+NO_PATTERN = Condition("where attention_pattern, or that of the family, says what each layer sees")
+ROTARY = Condition("without rotary positions")
+ROPE_IS_ON = Condition("while use_rope is off")
+FINE_EXPERTS = Condition("without decoder_block=deepseek, or another whose experts have their own width")
+DENSE_WIDTH = Condition("without a dense layer; experts have base_moe_mlp_dim")
+SHARING_FAMILY = Condition("without decoder_block=deepseek; base_shared_mlp_dim works in any block")
+SHARED_EXPERTS = Condition("without shared experts")
+DENSE_MLP = Condition("on routed experts")
+STEERED_BIAS = Condition("without routed_bias=true, and a block other than gpt_oss")
+# `model/mixers/attention.py` decides these.
+SLIDING_LAYER = Condition("without a local_sliding layer")
+ROTARY_SLIDING_LAYER = Condition("without a local_sliding layer that has rotary positions")
+CHUNK_LAYER = Condition("without a chunk layer")
+QK_NORM = Condition("without a QK norm; see use_qk_norm")
+UNROTATED_LAYER = Condition("while every layer has rotary positions; see nope_layer_interval")
+
+
 class ModelKeys(Section):
     """The shape of the transformer."""
 
     traits = {Trait.GUARDED, Trait.COMPILED}
 
-    decoder_block: Literal[
-        "default", "llama2", "mistral", "mixtral", "gemma", "gemma2", "gpt2", "gpt3", "gpt_neox", "qwen3", "deepseek",
-        "qwen2", "qwen3_moe", "qwen3_next", "olmo2", "olmo3", "phi3", "smollm3", "glm4_moe", "gemma3", "gpt_oss",
-        "llama4",
-    ]  # fmt: skip
+    decoder_block: str  # A name from `model/families/`.
     global_parameter_scale: Positive
     base_emb_dim: Positive
     base_num_query_heads: Positive
-    base_num_kv_heads: Positive
-    base_mlp_dim: Positive
+    base_num_kv_heads: Annotated[Positive, _GROUPED_HEADS]
+    base_mlp_dim: Annotated[Positive, DENSE_WIDTH]
     base_num_decoder_layers: Positive
-    head_dim: Positive
+    head_dim: Annotated[Positive, _NOT_MLA]
     vocab_size: PositiveOrUnset
     make_vocab_size_divisible_by: Positive
     mlp_activations: Annotated[tuple[Activation, ...], Field(min_length=1)]
@@ -55,52 +98,52 @@ class ModelKeys(Section):
     zero_centered_gamma: AutoBool
     parallel_residual: AutoBool
     fold_query_scale: AutoBool
-    query_pre_attn_scalar: Count
+    query_pre_attn_scalar: Annotated[Count, _ATTENTION]
     init_method_std: NonNegative
     zero_init_output_projections: bool
     dropout_rate: Rate
-    attention_dropout_rate: Rate
+    attention_dropout_rate: Annotated[Rate, _ATTENTION]
     logits_via_embedding: bool
-    normalize_embedding_logits: bool
-    fused_qkv: bool
-    fused_mlp: bool
+    normalize_embedding_logits: Annotated[bool, only_with("logits_via_embedding", True)]
+    fused_qkv: Annotated[bool, _ATTENTION]
+    fused_mlp: Annotated[bool, DENSE_MLP]
     param_scan_axis: Annotated[Count, Field(le=1)]
     use_iota_embed: Annotated[bool, FREE_ON_RESUME]
-    attention_type: Literal["global", "local_sliding", "chunk", "mla"]
-    attention_pattern: tuple[Reach, ...]
+    attention_type: Annotated[Literal["global", "local_sliding", "chunk", "mla"], _ATTENTION, NO_PATTERN]
+    attention_pattern: Annotated[tuple[Reach, ...], _ATTENTION]
     token_mixers: tuple[str, ...]
-    inhomogeneous_layer_cycle_interval: Positive
-    nope_layer_interval: CountOrUnset
-    nope_layers: tuple[Count, ...]
-    sliding_window_size: Count
-    chunk_attn_window_size: Count
-    attention_sink: bool
-    attention_output_gate: AutoBool
-    temperature_tuning: bool
-    temperature_tuning_scale: NonNegative
-    temperature_tuning_interval: Positive
-    attn_logits_soft_cap: NonNegative
+    inhomogeneous_layer_cycle_interval: Annotated[Positive, OWN_CYCLE]
+    nope_layer_interval: Annotated[CountOrUnset, _ATTENTION]
+    nope_layers: Annotated[tuple[Count, ...], _ATTENTION]
+    sliding_window_size: Annotated[Count, _ATTENTION, SLIDING_LAYER]
+    chunk_attn_window_size: Annotated[Count, _ATTENTION, CHUNK_LAYER]
+    attention_sink: Annotated[bool, _ATTENTION]
+    attention_output_gate: Annotated[AutoBool, _ATTENTION]
+    temperature_tuning: Annotated[bool, _ATTENTION, UNROTATED_LAYER]
+    temperature_tuning_scale: Annotated[NonNegative, _ATTENTION, _TEMPERATURE, UNROTATED_LAYER]
+    temperature_tuning_interval: Annotated[Positive, _ATTENTION, _TEMPERATURE, UNROTATED_LAYER]
+    attn_logits_soft_cap: Annotated[NonNegative, _ATTENTION]
     final_logits_soft_cap: NonNegative
     use_post_attn_norm: bool
     use_post_ffw_norm: bool
-    use_qk_norm: AutoBool
-    qk_norm_type: Literal["auto", "head", "all_heads", "weightless"]
-    attention_bias: AutoBool
-    attention_output_bias: AutoBool
-    mlp_bias: AutoBool
-    q_lora_rank: Count
-    kv_lora_rank: Positive
-    qk_nope_head_dim: Positive
-    qk_rope_head_dim: Positive
-    v_head_dim: Positive
-    gdn_num_key_heads: Positive
-    gdn_num_value_heads: Positive
-    gdn_key_head_dim: Positive
-    gdn_value_head_dim: Positive
-    gdn_conv_kernel_dim: Positive
-    gdn_chunk_size: Annotated[Positive, FREE_ON_RESUME]
+    use_qk_norm: Annotated[AutoBool, _ATTENTION]
+    qk_norm_type: Annotated[Literal["auto", "head", "all_heads", "weightless"], _ATTENTION, QK_NORM]
+    attention_bias: Annotated[AutoBool, _ATTENTION]
+    attention_output_bias: Annotated[AutoBool, _ATTENTION]
+    mlp_bias: Annotated[AutoBool, DENSE_MLP]
+    q_lora_rank: Annotated[Count, _ATTENTION, _MLA]
+    kv_lora_rank: Annotated[Positive, _ATTENTION, _MLA]
+    qk_nope_head_dim: Annotated[Positive, _ATTENTION, _MLA]
+    qk_rope_head_dim: Annotated[Positive, _ATTENTION, _MLA]
+    v_head_dim: Annotated[Positive, _ATTENTION, _MLA]
+    gdn_num_key_heads: Annotated[Positive, _DELTA_NET]
+    gdn_num_value_heads: Annotated[Positive, _DELTA_NET]
+    gdn_key_head_dim: Annotated[Positive, _DELTA_NET]
+    gdn_value_head_dim: Annotated[Positive, _DELTA_NET]
+    gdn_conv_kernel_dim: Annotated[Positive, _DELTA_NET]
+    gdn_chunk_size: Annotated[Positive, FREE_ON_RESUME, _DELTA_NET]
     mtp_num_layers: Count
-    mtp_loss_scaling_factor: NonNegative
+    mtp_loss_scaling_factor: Annotated[NonNegative, only_with("mtp_num_layers")]
 
     def check(self) -> None:
         if self.global_parameter_scale.bit_count() != 1:
@@ -120,26 +163,26 @@ class PositionKeys(Section):
     use_untrainable_positional_embedding: bool
     trainable_position_size: CountOrUnset
     use_rope: AutoBool
-    rope_type: Literal["default", "llama3.1", "yarn", "longrope"]
-    rope_min_timescale: PositiveFloat
-    rope_max_timescale: PositiveFloat
-    local_rope_max_timescale: Float
-    partial_rotary_factor: Share
-    rope_linear_scaling_factor: PositiveFloat
-    llama3_rope_factor: PositiveFloat
-    llama3_rope_low_freq_factor: PositiveFloat
-    llama3_rope_high_freq_factor: PositiveFloat
-    llama3_rope_original_seq_len: Positive
-    original_seq_len: Positive
-    rope_theta: NonNegative
-    rope_factor: PositiveFloat
-    beta_fast: PositiveFloat
-    beta_slow: PositiveFloat
-    mscale: NonNegative
-    rope_truncate: bool
-    rope_interleave: bool
-    longrope_short_factor: tuple[PositiveFloat, ...]
-    longrope_long_factor: tuple[PositiveFloat, ...]
+    rope_type: Annotated[Literal["default", "llama3.1", "yarn", "longrope"], ROTARY]
+    rope_min_timescale: Annotated[PositiveFloat, ROTARY, _NOT_YARN]
+    rope_max_timescale: Annotated[PositiveFloat, ROTARY, _NOT_YARN]
+    local_rope_max_timescale: Annotated[Float, _ATTENTION, ROTARY_SLIDING_LAYER]
+    partial_rotary_factor: Annotated[Share, ROPE_IS_ON]
+    rope_linear_scaling_factor: Annotated[PositiveFloat, ROTARY]
+    llama3_rope_factor: Annotated[PositiveFloat, ROTARY, _LLAMA3]
+    llama3_rope_low_freq_factor: Annotated[PositiveFloat, ROTARY, _LLAMA3]
+    llama3_rope_high_freq_factor: Annotated[PositiveFloat, ROTARY, _LLAMA3]
+    llama3_rope_original_seq_len: Annotated[Positive, ROTARY, _LLAMA3]
+    original_seq_len: Annotated[Positive, ROTARY, _EXTENDED]
+    rope_theta: Annotated[NonNegative, ROTARY, _YARN]
+    rope_factor: Annotated[PositiveFloat, ROTARY, _EXTENDED]
+    beta_fast: Annotated[PositiveFloat, ROTARY, _YARN]
+    beta_slow: Annotated[PositiveFloat, ROTARY, _YARN]
+    mscale: Annotated[NonNegative, ROTARY, _EXTENDED]
+    rope_truncate: Annotated[bool, ROTARY, _YARN]
+    rope_interleave: Annotated[bool, ROTARY, _YARN]
+    longrope_short_factor: Annotated[tuple[PositiveFloat, ...], ROTARY, _LONGROPE]
+    longrope_long_factor: Annotated[tuple[PositiveFloat, ...], ROTARY, _LONGROPE]
 
     def check(self) -> None:
         if self.llama3_rope_high_freq_factor < self.llama3_rope_low_freq_factor:
@@ -154,6 +197,7 @@ class ExpertKeys(Section):
     """Mixture-of-experts layers and their router."""
 
     traits = {Trait.GUARDED, Trait.COMPILED}
+    conditions = (_MOE,)
     hints = {"megablox": "a TPU has no other fast kernel for the experts; grouped_matmul names the plain ones"}
 
     num_experts: Positive
@@ -163,23 +207,23 @@ class ExpertKeys(Section):
     capacity_factor: Float
     use_random_routing: bool
     load_balance_loss_weight: NonNegative
-    base_moe_mlp_dim: Positive
+    base_moe_mlp_dim: Annotated[Positive, FINE_EXPERTS]
     first_num_dense_layers: Count
     interleave_moe_layer_step: Positive
     mlp_only_layers: tuple[Count, ...]
-    shared_experts: Count
+    shared_experts: Annotated[Count, _NO_SHARED_WIDTH, SHARING_FAMILY]
     base_shared_mlp_dim: Count
-    shared_expert_gate: AutoBool
+    shared_expert_gate: Annotated[AutoBool, SHARED_EXPERTS]
     routed_mlp_bias: AutoBool
     routed_weight_on_input: AutoBool
     router_logit_bias: AutoBool
     routed_scaling_factor: NonNegative
     routed_score_func: Literal["", "softmax", "sigmoid"]
     routed_bias: bool
-    routed_bias_update_rate: NonNegative
+    routed_bias_update_rate: Annotated[NonNegative, STEERED_BIAS]
     norm_topk_prob: AutoBool
     n_routing_groups: PositiveOrUnset
-    topk_routing_group: PositiveOrUnset
+    topk_routing_group: Annotated[PositiveOrUnset, _GROUPED_ROUTING]
 
     def check(self) -> None:
         experts = self.num_experts

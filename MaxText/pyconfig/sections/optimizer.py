@@ -23,6 +23,10 @@ _MUON = only_with("opt_type", "muon", changes_results=True)
 _DECAYING = Condition("with lr_schedule_type=constant", lambda keys: keys["lr_schedule_type"] != "constant")
 _NO_WARMUP_STEPS = Condition("with warmup_steps, which replaces it", lambda keys: keys["warmup_steps"] == -1)
 _NO_DECAY_STEPS = Condition("with wsd_decay_steps, which replaces it", lambda keys: keys["wsd_decay_steps"] == -1)
+# The optimizer that `opt_type` names says which of these it has.
+FIRST_MOMENT = Condition("under this opt_type, which has no momentum")
+SECOND_MOMENT = Condition("under this opt_type, which has no second moment")
+WEIGHT_DECAY = Condition("under this opt_type, which has no weight decay")
 
 
 class ParamGroup(BaseModel):
@@ -42,7 +46,7 @@ class OptimizerKeys(Section):
 
     traits = {Trait.COMPILED}
 
-    opt_type: Annotated[Literal["adamw", "adam_pax", "sgd", "muon"], Trait.GUARDED]
+    opt_type: Annotated[str, Trait.GUARDED]  # A name from `training/optimizers/`.
     learning_rate: NonNegative
     lr_reference_width: Count
     lr_reference_layers: Count
@@ -59,18 +63,18 @@ class OptimizerKeys(Section):
     learning_rate_schedule_steps: PositiveOrUnset
     learning_rate_ramp: tuple[()] | tuple[Count, Positive, NonNegative]
     gradient_clipping_threshold: NonNegative
-    adam_b1: Rate
-    adam_b2: Rate
-    adam_eps: NonNegative
-    adam_eps_root: NonNegative
-    adam_weight_decay: NonNegative
-    adamw_mask: tuple[str, ...]
+    adam_b1: Annotated[Rate, FIRST_MOMENT]
+    adam_b2: Annotated[Rate, SECOND_MOMENT]
+    adam_eps: Annotated[NonNegative, SECOND_MOMENT]
+    adam_eps_root: Annotated[NonNegative, SECOND_MOMENT]
+    adam_weight_decay: Annotated[NonNegative, WEIGHT_DECAY]
+    adamw_mask: Annotated[tuple[str, ...], WEIGHT_DECAY]
     param_groups: tuple[ParamGroup, ...]
     muon_beta: Annotated[Rate, _MUON]
     muon_weight_decay: Annotated[NonNegative | None, _MUON]
     muon_consistent_rms: Annotated[PositiveFloat | None, _MUON]
     muon_include_mtp: Annotated[bool, Trait.GUARDED]
-    mu_dtype: Literal["", "float32", "bfloat16"]
+    mu_dtype: Annotated[Literal["", "float32", "bfloat16"], FIRST_MOMENT]
     grad_dtype: Literal["float32", "bfloat16"]
     trainable_parameters_mask: Annotated[tuple[str, ...], Trait.GUARDED]
     frozen_weight_dtype: Annotated[Literal["", "float32", "bfloat16"], Trait.GUARDED]

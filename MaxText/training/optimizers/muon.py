@@ -12,7 +12,39 @@ import optax
 
 from MaxText.kernels.orthogonalize import orthogonalize
 from MaxText.model.execution import Execution
-from MaxText.model.weights import WeightSpec, path_name
+from MaxText.model.weights import Tree, WeightSpec, path_name
+from MaxText.pyconfig.sections.optimizer import OptimizerKeys
+from MaxText.training.optimizers import Optimizer, Settings, descend
+from MaxText.training.optimizers.adam import AdamW
+
+
+class Muon(Optimizer):
+    """Muon for the blocks' matrices, and AdamW for all other weights."""
+
+    def settings(self, keys: OptimizerKeys, weight: WeightSpec) -> Settings:
+        if not _is_orthogonalized(keys, weight):
+            return super().settings(keys, weight)
+        decay = keys.adam_weight_decay if keys.muon_weight_decay is None else keys.muon_weight_decay
+        return Settings(decay, b1=keys.muon_beta, b2=None)
+
+    def transformation(
+        self, keys: OptimizerKeys, weights: Tree, settings: Mapping[str, Settings], execution: Execution
+    ) -> optax.GradientTransformation:
+        specs = {path_name(path): weight for path, weight in jax.tree.leaves_with_path(weights)}
+        matrices = {name: weight for name, weight in specs.items() if _is_orthogonalized(keys, weight)}
+        rules: dict[Any, Any] = {
+            "muon": _direction(keys, matrices, settings, execution),
+            "adam": AdamW().direction(keys, settings),
+        }
+        labels = jax.tree.map(lambda weight: "muon" if _is_orthogonalized(keys, weight) else "adam", weights)
+        return optax.chain(optax.partition(rules, labels), descend(settings))
+
+
+OPTIMIZERS = {"muon": Muon()}
+
+
+def _is_orthogonalized(keys: OptimizerKeys, weight: WeightSpec) -> bool:
+    return weight.role == "matrix" and bool(weight.input_axes) and (weight.layers > 0 or keys.muon_include_mtp)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,21 +84,19 @@ class _Matrices:
         return [*(axis for axis in range(len(weight.stored_shape)) if axis not in first + second), *first, *second]
 
 
-def muon(
-    weights: Mapping[str, WeightSpec],
-    betas: Mapping[str, float],
-    rms: float | None,
-    mu_dtype: Any,
-    execution: Execution,
+def _direction(
+    keys: OptimizerKeys, weights: Mapping[str, WeightSpec], settings: Mapping[str, Settings], execution: Execution
 ) -> optax.GradientTransformation:
-    """Returns the rule for the weights of these names. `rms` is as `muon_consistent_rms`."""
+    """Returns the rule for the matrices of these names."""
     # The iteration corrects its own rounding. float16 would lose the small entries of a normalised matrix, though.
     dtype = execution.dtype if execution.dtype == jnp.bfloat16 else jnp.dtype(jnp.float32)
     matmul = dataclasses.replace(execution.matmul, dtype=dtype, quantized=None)
     views = {name: _Matrices(weight) for name, weight in weights.items()}
 
     def scale(view: _Matrices) -> float:
-        return math.sqrt(max(1, view.outputs / view.inputs)) if rms is None else rms * math.sqrt(view.sides[1])
+        if keys.muon_consistent_rms is None:
+            return math.sqrt(max(1, view.outputs / view.inputs))
+        return keys.muon_consistent_rms * math.sqrt(view.sides[1])
 
     def orthogonalized(directions: dict[str, jax.Array], coefficients: jax.Array) -> dict[str, jax.Array]:
         """On a mesh, all matrices of one shape go together, so that there are enough for every device."""
@@ -88,7 +118,7 @@ def muon(
         momenta = []
         directions = {}
         for (path, grad), old in zip(paths, jax.tree.leaves(state.mu), strict=True):
-            beta = betas[path_name(path)]
+            beta = settings[path_name(path)].b1
             momentum = beta * old + (1 - beta) * grad
             ahead = beta * momentum / (1 - beta ** (count + 1)) + (1 - beta) * grad / (1 - beta**count)
             directions[path_name(path)] = ahead.astype(grad.dtype)
@@ -98,5 +128,5 @@ def muon(
         return jax.tree.unflatten(structure, [updates[name] for name in directions]), new_state
 
     # Checkpoints hold the state in the form that Optax's Muon gives it.
-    stored = optax.contrib.scale_by_muon(mu_dtype=mu_dtype)
+    stored = optax.contrib.scale_by_muon(mu_dtype=keys.mu_dtype or None)
     return optax.chain(optax.GradientTransformation(stored.init, update), optax.identity())

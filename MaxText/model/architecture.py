@@ -1,34 +1,19 @@
-"""Turns the model keys into a `ModelSpec`. The only reader of `decoder_block`."""
+"""Turns the model keys into a `ModelSpec`, and reports those that the architecture has no use for."""
 
 import dataclasses
 import functools
 import math
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from MaxText.errors import Refusal
-from MaxText.model.feed_forward_specs import mlp_spec, moe_spec
-from MaxText.model.idle_keys import FamilyTraits, announce_idle_keys
-from MaxText.model.mixer_specs import MixerMakers, mixer_spec, must_scale_queries
-from MaxText.model.pattern import LayerKind, group_layers, is_rotary, layer_kinds
-from MaxText.model.spec import BlockSpec, GroupSpec, ModelSpec, NormSpec
+from MaxText.model.families import Family, family_of
+from MaxText.model.mixers import mixers
+from MaxText.model.mixers.attention import must_scale_queries
+from MaxText.model.pattern import Layer, LayerKind, group_layers, is_rotary, layer_kinds, shortest_period
+from MaxText.model.spec import BlockSpec, GroupSpec, MlpSpec, ModelSpec, MoeSpec, NormSpec
+from MaxText.pyconfig import Config, usage
+from MaxText.pyconfig.sections import model as section
 from MaxText.pyconfig.sections.model import ExpertKeys, ModelKeys, PositionKeys, Reach
-
-
-@dataclasses.dataclass(frozen=True)
-class Family:
-    """What sets a family apart from Llama."""
-
-    auto: dict[str, Any] = dataclasses.field(default_factory=dict)  # What `auto` means, by key.
-    residual: Literal["sequential", "parallel", "parallel_shared_norm"] = "sequential"
-    attention_pattern: tuple[Reach, ...] = ()
-    counts_pairs: bool = False  # Its depth counts pairs of layers.
-    chunks_rotary_layers: bool = False
-    attention_interval: int = 0  # When positive, all but the last of so many layers are Gated DeltaNet.
-    fine_experts: bool = False  # Experts have a width of their own.
-    shares_experts: bool = False
-    routed_score_func: str = ""
-    stored_names: dict[str, str] = dataclasses.field(default_factory=dict)  # MaxText's, where not as in Llama.
-
 
 # What `auto` means in Llama. `_settled` has the keys for which it depends on other keys.
 _LLAMA_AUTO = {
@@ -48,68 +33,6 @@ _LLAMA_AUTO = {
     "routed_weight_on_input": False,
     "router_logit_bias": False,
 }
-_UNFOLDED = {"fold_query_scale": False}
-_QK_NORM = {"use_qk_norm": True}
-_GPT2 = _UNFOLDED | {"norm_type": "layer", "attention_bias": True, "mlp_bias": True, "use_rope": False}
-_OLMO = _QK_NORM | {"qk_norm_type": "all_heads", "norm_position": "post"}
-
-_ATTENTION_NORM = {"pre_self_attention_layer_norm": "pre_self_attention_norm"}
-_GEMMA_NAMES = _ATTENTION_NORM | {"post_self_attention_layer_norm": "pre_ffw_norm"}
-_GPT3_NAMES = _ATTENTION_NORM | {"post_self_attention_layer_norm": "mlp/mlp_layer_norm"}
-_DEEPSEEK_NAMES = {"MoeBlock_0": "DeepSeekMoeBlock_0/MoeBlock_0", "shared_experts": "DeepSeekMoeBlock_0/shared_experts"}
-
-
-def _local_then_global(local_layers: int) -> tuple[Reach, ...]:
-    local: tuple[Reach, ...] = ("local_sliding",)
-    return (*local * local_layers, "global")
-
-
-FAMILIES = {
-    "default": Family(residual="parallel_shared_norm", stored_names=_ATTENTION_NORM),
-    "llama2": Family(),
-    "mistral": Family(),
-    "mixtral": Family(),
-    "gemma": Family(stored_names=_GEMMA_NAMES),
-    "gemma2": Family(attention_pattern=_local_then_global(1), counts_pairs=True, stored_names=_GEMMA_NAMES),
-    "gemma3": Family(
-        _QK_NORM | {"zero_centered_gamma": True, "scale_embeddings": True}, attention_pattern=_local_then_global(5)
-    ),
-    "gpt2": Family(_GPT2),
-    "gpt3": Family(_GPT2 | {"zero_centered_gamma": True}, stored_names=_GPT3_NAMES),
-    "gpt_neox": Family(_GPT2 | {"use_rope": True}, residual="parallel"),
-    "gpt_oss": Family(
-        _UNFOLDED | {"attention_bias": True, "routed_mlp_bias": True, "router_logit_bias": True},
-        attention_pattern=_local_then_global(1),
-        fine_experts=True,
-    ),
-    "qwen2": Family(_UNFOLDED | {"attention_bias": True, "attention_output_bias": False}),
-    "qwen3": Family(_QK_NORM),
-    "qwen3_moe": Family(_QK_NORM, fine_experts=True),
-    "qwen3_next": Family(
-        _QK_NORM | {"zero_centered_gamma": True, "attention_output_gate": True, "shared_expert_gate": True},
-        attention_interval=4,
-        fine_experts=True,
-        shares_experts=True,
-    ),
-    "olmo2": Family(_OLMO),
-    "olmo3": Family(_OLMO, attention_pattern=_local_then_global(3)),
-    "phi3": Family(_UNFOLDED),
-    "smollm3": Family(_UNFOLDED),
-    "deepseek": Family(fine_experts=True, shares_experts=True, stored_names=_DEEPSEEK_NAMES),
-    "glm4_moe": Family(
-        _UNFOLDED | {"attention_output_bias": False},
-        fine_experts=True,
-        shares_experts=True,
-        routed_score_func="sigmoid",
-    ),
-    "llama4": Family(
-        _UNFOLDED | {"qk_norm_type": "weightless", "routed_weight_on_input": True, "norm_topk_prob": False},
-        chunks_rotary_layers=True,
-        fine_experts=True,
-        shares_experts=True,
-        routed_score_func="sigmoid",
-    ),
-}
 
 
 class _Sizes(NamedTuple):
@@ -128,18 +51,12 @@ class _Keys(NamedTuple):
     experts: ExpertKeys
 
 
-def model_spec(
-    keys: ModelKeys,
-    positions: PositionKeys,
-    experts: ExpertKeys,
-    plugged_in: MixerMakers | None = None,
-    warns: bool = True,
-) -> ModelSpec:
-    """Returns the architecture that the keys describe. Refuses keys that contradict each other."""
+def build_spec(config: Config, warns: bool = True) -> ModelSpec:
+    """Returns the architecture that the keys describe. With `warns`, it names the keys that have no effect on it."""
+    keys, positions, experts = config.model, config.positions, config.experts
     if keys.vocab_size == -1:
         raise Refusal("vocab_size=-1 takes the tokenizer's size, but none is named. Set tokenizer_path or vocab_size.")
-    given = keys.model_dump() | positions.model_dump() | experts.model_dump()
-    family = FAMILIES[keys.decoder_block]
+    family = family_of(keys)
     sizes = _scaled_sizes(keys, family)
     settled = _settled(_Keys(keys, positions, experts), family, sizes.depth)
     keys = settled.model
@@ -147,7 +64,7 @@ def model_spec(
     spec = ModelSpec(
         vocab_size=keys.vocab_size,
         embed=sizes.embed,
-        groups=tuple(_groups(settled, family, sizes, plugged_in or {})),
+        groups=tuple(_groups(settled, family, sizes, config)),
         norm=NormSpec(keys.normalization_layer_epsilon, keys.norm_type == "layer", bool(keys.zero_centered_gamma)),
         tied_head=keys.logits_via_embedding,
         embedding_scale=sizes.embed**0.5 if keys.scale_embeddings else 1.0,
@@ -169,10 +86,38 @@ def model_spec(
             "Leave it out."
         )
     if warns:
-        has_pattern = bool(family.attention_pattern)
-        traits = FamilyTraits(family.fine_experts, family.shares_experts, has_pattern, family.attention_interval > 0)
-        announce_idle_keys(given, spec, traits)
+        _report_idle_keys(config, spec, family)
     return spec
+
+
+def steers_routing_bias(config: Config) -> bool:
+    """Whether `routed_bias` asks for a bias that the experts' load moves, and not the gradient."""
+    return config.experts.routed_bias and not family_of(config.model).learns_routed_bias
+
+
+def _report_idle_keys(config: Config, spec: ModelSpec, family: Family) -> None:
+    keys = config.model
+    by_name = spec.mixers_by_name
+    has_rope = any(mixer.rope for mixer in spec.mixers)
+    sets_the_cycle = family.token_mixers and not keys.token_mixers
+    verdicts: dict[usage.Condition, object] = {
+        section.OWN_CYCLE: sets_the_cycle or keys.inhomogeneous_layer_cycle_interval == shortest_period(spec.blocks),
+        section.NO_PATTERN: keys.attention_type == "mla" or not (keys.attention_pattern or family.attention_pattern),
+        section.ROTARY: has_rope,
+        section.ROPE_IS_ON: has_rope or not config.positions.partial_rotary_factor,
+        section.FINE_EXPERTS: family.fine_experts,
+        section.DENSE_WIDTH: not (family.fine_experts and all(block.moe for block in spec.blocks)),
+        section.SHARING_FAMILY: family.shares_experts,
+        section.SHARED_EXPERTS: any(block.moe and block.mlp for block in spec.blocks),
+        section.DENSE_MLP: any(block.mlp for block in spec.blocks),
+        section.STEERED_BIAS: steers_routing_bias(config),
+    }
+    verdicts |= {section.with_mixer(name): name in by_name for name in mixers(config)}
+    for layers in by_name.values():
+        verdicts |= layers[0].verdicts(layers)
+    sections = keys, config.positions, config.experts
+    values = config.flat("model", "positions", "experts")
+    usage.report_idle_keys(sections, verdicts | usage.verdicts_of_keys(sections, values, in_training=True))
 
 
 def _scaled_sizes(keys: ModelKeys, family: Family) -> _Sizes:
@@ -190,10 +135,11 @@ def _settled(given: _Keys, family: Family, depth: int) -> _Keys:
     auto = _LLAMA_AUTO | family.auto
     keys = _with_auto(given.model, auto)
     if given.model.fold_query_scale == "auto" and must_scale_queries(keys):
-        keys = keys.model_copy(update=_UNFOLDED)
+        keys = keys.model_copy(update={"fold_query_scale": False})
     keys = _with_auto(keys, {"attention_output_bias": keys.attention_bias})
     for name in ("token_mixers", "attention_pattern"):
-        if len(entries := getattr(keys, name)) > depth and set(entries) != {"attention"}:
+        entries = getattr(keys, name)
+        if len(entries) > depth and set(entries) != {"attention"}:
             raise Refusal(f"{name} has {len(entries)} entries, but the model has only {depth} layers. Shorten it.")
     patterns = {"token_mixers": _token_mixers(keys, family), "attention_pattern": _reaches(keys, family, depth)}
     keys = keys.model_copy(update=patterns)
@@ -202,8 +148,10 @@ def _settled(given: _Keys, family: Family, depth: int) -> _Keys:
     score = given.experts.routed_score_func or family.routed_score_func
     experts = given.experts.model_copy(update={"routed_score_func": score})
     experts = _with_auto(experts, {"norm_topk_prob": score != "softmax"} | auto)
-    if keys.decoder_block == "gpt_oss":
-        keys, experts = _as_gpt_oss_means_them(keys, experts)
+    if family.learns_routed_bias and experts.routed_bias:
+        experts = experts.model_copy(update={"routed_bias": False, "router_logit_bias": True})
+    if keys.mlp_activations in family.activations:
+        keys = keys.model_copy(update={"mlp_activations": family.activations[keys.mlp_activations]})
     return _Keys(keys, _with_auto(given.positions, auto), experts)
 
 
@@ -213,27 +161,17 @@ def _with_auto(section: Any, meanings: dict[str, Any]) -> Any:
     )
 
 
-def _as_gpt_oss_means_them(keys: ModelKeys, experts: ExpertKeys) -> tuple[ModelKeys, ExpertKeys]:
-    """MaxText's block for gpt-oss has activations of its own, and learns the bias that `routed_bias` asks for."""
-    if keys.mlp_activations in (("silu", "linear"), ("sigmoid", "linear")):
-        keys = keys.model_copy(update={"mlp_activations": ("quick_gelu", "linear_plus_one")})
-    if experts.routed_bias:
-        experts = experts.model_copy(update={"routed_bias": False, "router_logit_bias": True})
-    return keys, experts
-
-
 def _token_mixers(keys: ModelKeys, family: Family) -> tuple[str, ...]:
-    if keys.token_mixers or not family.attention_interval:
-        return keys.token_mixers or ("attention",)
-    asked = keys.inhomogeneous_layer_cycle_interval
-    interval = asked if asked > 1 else family.attention_interval
-    return ("gated_delta_net",) * (interval - 1) + ("attention",)
+    interval = keys.inhomogeneous_layer_cycle_interval
+    if family.token_mixers and not keys.token_mixers and interval > 1:
+        return family.token_mixers[:1] * (interval - 1) + family.token_mixers[-1:]
+    return keys.token_mixers or family.token_mixers or ("attention",)
 
 
 def _reaches(keys: ModelKeys, family: Family, depth: int) -> tuple[Reach, ...]:
     """Returns the pattern of attention that repeats through the layers."""
-    if pattern := keys.attention_pattern or family.attention_pattern:
-        return pattern
+    if keys.attention_pattern or family.attention_pattern:
+        return keys.attention_pattern or family.attention_pattern
     if keys.attention_type in ("local_sliding", "chunk"):
         return (keys.attention_type,)
     if family.chunks_rotary_layers and keys.chunk_attn_window_size:
@@ -258,7 +196,7 @@ def _check_windows(keys: ModelKeys, given: ModelKeys) -> None:
             )
 
 
-def _groups(keys: _Keys, family: Family, sizes: _Sizes, plugged_in: MixerMakers) -> list[GroupSpec]:
+def _groups(keys: _Keys, family: Family, sizes: _Sizes, config: Config) -> list[GroupSpec]:
     """Returns the leading dense layers, then the others. The groups' names are MaxText's."""
     experts = keys.experts
     blocks_per_layer = 2 if family.counts_pairs else 1
@@ -269,8 +207,8 @@ def _groups(keys: _Keys, family: Family, sizes: _Sizes, plugged_in: MixerMakers)
             f"{sizes.depth // blocks_per_layer} layers for experts. Lower it."
         )
     kinds = layer_kinds(keys.model, experts, sizes.depth, prefix)
-    block_of = functools.cache(functools.partial(_block, keys, family, sizes, plugged_in))
-    suffixes = _fixed_suffixes(keys.model, family, plugged_in)
+    block_of = functools.cache(functools.partial(_block, keys, family, sizes, config))
+    suffixes = _fixed_suffixes(keys.model, family, config)
     layers = range(sizes.depth)
     name = "moe_layers" if experts.num_experts > 1 and (prefix or family.fine_experts) else "layers"
     return [
@@ -279,24 +217,30 @@ def _groups(keys: _Keys, family: Family, sizes: _Sizes, plugged_in: MixerMakers)
     ]
 
 
-def _fixed_suffixes(keys: ModelKeys, family: Family, plugged_in: MixerMakers) -> list[str]:
+def _fixed_suffixes(keys: ModelKeys, family: Family, config: Config) -> list[str]:
     """Returns the suffixes of a pattern that checkpoints hold whole, even where a shorter one would do."""
-    if any(name in plugged_in for name in keys.token_mixers):
+    if any(name in config.extensions.mixers for name in keys.token_mixers):
         period = math.lcm(len(keys.token_mixers), 2 if family.counts_pairs else 1)
         return [f"_{place}" for place in range(period)]
     return ["_local", "_global"] if family.counts_pairs else []
 
 
-def _block(keys: _Keys, family: Family, sizes: _Sizes, plugged_in: MixerMakers, kind: LayerKind) -> BlockSpec:
+def _block(keys: _Keys, family: Family, sizes: _Sizes, config: Config, kind: LayerKind) -> BlockSpec:
     model, positions, experts = keys
+    table = mixers(config)
+    if kind.mixer not in table:
+        raise Refusal(
+            f"token_mixers names {kind.mixer}, but the mixers are: {', '.join(table)}. "
+            "Add the plug-in that brings it to plugins."
+        )
     residual = family.residual
     if model.parallel_residual is False:
         residual = "sequential"
     elif model.parallel_residual is True and residual == "sequential":
         residual = "parallel"
     block = BlockSpec(
-        mixer=mixer_spec(kind, model, positions, plugged_in, sizes.embed, sizes.hidden_scale),
-        mlp=mlp_spec(model, model.base_mlp_dim * sizes.hidden_scale),
+        mixer=table[kind.mixer](Layer(kind, model, positions, sizes.embed, sizes.hidden_scale)),
+        mlp=_mlp_spec(model, model.base_mlp_dim * sizes.hidden_scale),
         pre_norms=model.norm_position == "pre",
         post_attention_norm=model.use_post_attn_norm or model.norm_position == "post",
         post_mlp_norm=model.use_post_ffw_norm or model.norm_position == "post",
@@ -309,7 +253,46 @@ def _block(keys: _Keys, family: Family, sizes: _Sizes, plugged_in: MixerMakers, 
     shared_width = experts.base_shared_mlp_dim or (width * experts.shared_experts if family.shares_experts else 0)
     return dataclasses.replace(
         block,
-        moe=moe_spec(model, experts, width * sizes.hidden_scale),
-        mlp=mlp_spec(model, shared_width * sizes.hidden_scale) if shared_width else None,
+        moe=_moe_spec(model, experts, width * sizes.hidden_scale),
+        mlp=_mlp_spec(model, shared_width * sizes.hidden_scale) if shared_width else None,
         gates_shared_experts=bool(shared_width and experts.shared_expert_gate),
     )
+
+
+def _mlp_spec(keys: ModelKeys, hidden: int) -> MlpSpec:
+    """Returns a dense layer, or the shared experts, of this width."""
+    limit = max(keys.mlp_activations_limit, 0.0)
+    return MlpSpec(hidden, keys.mlp_activations, fused=keys.fused_mlp, bias=bool(keys.mlp_bias), limit=limit)
+
+
+def _moe_spec(keys: ModelKeys, experts: ExpertKeys, hidden: int) -> MoeSpec:
+    """Returns the routed experts, each of this width."""
+    grouped = experts.n_routing_groups > 1
+    return MoeSpec(
+        experts=experts.num_experts,
+        top_k=experts.num_experts_per_tok,
+        hidden=hidden,
+        activations=_expert_activations(keys.mlp_activations),
+        limit=max(keys.mlp_activations_limit, 0.0),
+        expert_bias=bool(experts.routed_mlp_bias),
+        weighs_input=bool(experts.routed_weight_on_input),
+        logit_bias=bool(experts.router_logit_bias),
+        score=experts.routed_score_func or "softmax",
+        normalized=bool(experts.norm_topk_prob),
+        scale=experts.routed_scaling_factor,
+        groups=experts.n_routing_groups if grouped else 1,
+        top_groups=experts.topk_routing_group if grouped else 1,
+        biased=experts.routed_bias,
+        bias_rate=experts.routed_bias_update_rate,
+        capacity_factor=max(experts.capacity_factor, 0),
+        random_routing=experts.use_random_routing,
+        balance_weight=experts.load_balance_loss_weight,
+        kernel="grouped" if experts.sparse_matmul else "dense",
+    )
+
+
+def _expert_activations(activations: tuple[str, ...]) -> tuple[str, ...]:
+    """As in MaxText, an expert is gated by the first activation. It follows only these two forms whole."""
+    if activations == ("relu2",) or activations[1:] == ("linear_plus_one",):
+        return activations
+    return activations[0], "linear"

@@ -1,0 +1,44 @@
+"""The model families. Each module here holds one, or a close group, in up to two dicts.
+
+`FAMILIES` has a `Family` for each value of `decoder_block`, and `ARCHITECTURES` an `hf.Architecture` for each
+`model_type` of Hugging Face. A family only chooses among the options of the one decoder block.
+"""
+
+import dataclasses
+from typing import Any, Literal
+
+from MaxText.errors import Refusal
+from MaxText.model import registry
+from MaxText.model.families.hf import Architecture
+from MaxText.pyconfig.sections.model import ModelKeys, Reach
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    """What sets a family apart from Llama."""
+
+    auto: dict[str, Any] = dataclasses.field(default_factory=dict)  # What `auto` means, by key.
+    residual: Literal["sequential", "parallel", "parallel_shared_norm"] = "sequential"
+    attention_pattern: tuple[Reach, ...] = ()
+    token_mixers: tuple[str, ...] = ()  # A hybrid's pattern. `inhomogeneous_layer_cycle_interval` repeats its first.
+    counts_pairs: bool = False  # Its depth counts pairs of layers.
+    chunks_rotary_layers: bool = False
+    fine_experts: bool = False  # Experts have a width of their own.
+    shares_experts: bool = False
+    routed_score_func: str = ""
+    learns_routed_bias: bool = False  # `routed_bias` stands for `router_logit_bias`.
+    activations: dict[tuple[str, ...], tuple[str, ...]] = dataclasses.field(default_factory=dict)  # What these mean.
+    stored_names: dict[str, str] = dataclasses.field(default_factory=dict)  # MaxText's, where not as in Llama.
+
+
+def family_of(keys: ModelKeys) -> Family:
+    """Returns the family that `decoder_block` names."""
+    families = registry.collect(__name__, "FAMILIES")
+    if keys.decoder_block not in families:
+        raise Refusal(f"decoder_block={keys.decoder_block!r:.120}: should be one of {', '.join(sorted(families))}.")
+    return families[keys.decoder_block]
+
+
+def architectures() -> dict[str, Architecture]:
+    """Returns every architecture by its `model_type`, in the order in which an export tries them."""
+    return dict(sorted(registry.collect(__name__, "ARCHITECTURES").items(), key=lambda item: item[1].export_order))
