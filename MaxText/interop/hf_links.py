@@ -160,32 +160,19 @@ def _for_second_factor(gain: np.ndarray, matrix: WeightSpec, factor: WeightSpec)
 def _embedding_links(spec: ModelSpec, theirs: HfConfig) -> Iterator[Link]:
     """Yields the links of the token table, of any position table, and of an untied head."""
     unpadded = slice(spec.vocab_size)  # Their vocabulary has no padding.
-    yield Link(
-        path="token_embedder/embedding",
-        index=(unpadded, _ALL),
-        name=_their_module("embedding", theirs) + ".weight",
-        inputs=(spec.vocab_size,),
-        outputs=(spec.embed,),
-        inputs_first=True,
-        gain=_embedding_gain(spec, theirs),
-    )
+    width = (spec.embed,)
+
+    def table(path: str, module: str, rows: int, index: Index, gain: float = 1.0) -> Link:
+        name = _their_module(module, theirs) + ".weight"
+        return Link(path, index, name, (rows,), width, inputs_first=True, gain=gain)
+
+    gain = _embedding_gain(spec, theirs)
+    yield table("token_embedder/embedding", "embedding", spec.vocab_size, (unpadded, _ALL), gain)
     if spec.learned_positions:
-        yield Link(
-            path="decoder/position_embedder/embedding",
-            index=(_ALL, _ALL),
-            name=_their_module("position_embedder", theirs) + ".weight",
-            inputs=(spec.learned_positions,),
-            outputs=(spec.embed,),
-            inputs_first=True,
-        )
+        yield table("decoder/position_embedder/embedding", "position_embedder", spec.learned_positions, (_ALL, _ALL))
     if not spec.tied_head:
-        yield Link(
-            path="decoder/logits_dense/kernel",
-            index=(_ALL, unpadded),
-            name=_their_module("logits_dense", theirs) + ".weight",
-            inputs=(spec.embed,),
-            outputs=(spec.vocab_size,),
-        )
+        head = _their_module("logits_dense", theirs) + ".weight"
+        yield Link("decoder/logits_dense/kernel", (_ALL, unpadded), head, inputs=width, outputs=(spec.vocab_size,))
 
 
 def _final_norm_links(spec: ModelSpec, theirs: HfConfig) -> Iterator[Link]:

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from MaxText.errors import Refusal
 from MaxText.model.families import Family, family_of
-from MaxText.model.mixers import mixers
+from MaxText.model.mixers import MixerTable, mixers
 from MaxText.model.mixers.attention import must_scale_queries
 from MaxText.model.pattern import Layer, LayerKind, group_layers, is_rotary, layer_kinds, shortest_period
 from MaxText.model.spec import BlockSpec, GroupSpec, MlpSpec, ModelSpec, MoeSpec, NormSpec
 from MaxText.pyconfig import Config, usage
 from MaxText.pyconfig.sections import model as section
-from MaxText.pyconfig.sections.model import ExpertKeys, ModelKeys, PositionKeys, Reach
+from MaxText.pyconfig.sections.model import ExpertKeys, ModelKeys, Reach
 
 # What `auto` means in Llama. `_settled` has the keys for which it depends on other keys.
 _LLAMA_AUTO = {
@@ -43,28 +43,19 @@ class _Sizes(NamedTuple):
     depth: int  # In single layers, also where the keys count pairs.
 
 
-class _Keys(NamedTuple):
-    """The keys of an architecture."""
-
-    model: ModelKeys
-    positions: PositionKeys
-    experts: ExpertKeys
-
-
 def build_spec(config: Config, warns: bool = True) -> ModelSpec:
     """Returns the architecture that the keys describe. With `warns`, it names the keys that have no effect on it."""
-    keys, positions, experts = config.model, config.positions, config.experts
-    if keys.vocab_size == -1:
+    if config.model.vocab_size == -1:
         raise Refusal("vocab_size=-1 takes the tokenizer's size, but none is named. Set tokenizer_path or vocab_size.")
-    family = family_of(keys)
-    sizes = _scaled_sizes(keys, family)
-    settled = _settled(_Keys(keys, positions, experts), family, sizes.depth)
+    family = family_of(config.model)
+    sizes = _scaled_sizes(config.model, family)
+    settled = _settled(config, family, sizes.depth)
     keys = settled.model
     scales_logits = keys.logits_via_embedding and keys.normalize_embedding_logits
     spec = ModelSpec(
         vocab_size=keys.vocab_size,
         embed=sizes.embed,
-        groups=tuple(_groups(settled, family, sizes, config)),
+        groups=tuple(_groups(settled, family, sizes, mixers(config))),
         norm=NormSpec(keys.normalization_layer_epsilon, keys.norm_type == "layer", bool(keys.zero_centered_gamma)),
         tied_head=keys.logits_via_embedding,
         embedding_scale=sizes.embed**0.5 if keys.scale_embeddings else 1.0,
@@ -72,8 +63,8 @@ def build_spec(config: Config, warns: bool = True) -> ModelSpec:
         logits_soft_cap=keys.final_logits_soft_cap,
         dropout_rate=keys.dropout_rate,
         vocab_multiple=keys.make_vocab_size_divisible_by,
-        learned_positions=max(positions.trainable_position_size, 0),
-        sinusoidal_positions=positions.use_untrainable_positional_embedding,
+        learned_positions=max(config.positions.trainable_position_size, 0),
+        sinusoidal_positions=config.positions.use_untrainable_positional_embedding,
         init_std=keys.init_method_std,
         zero_branch_ends=keys.zero_init_output_projections,
         mtp_depths=keys.mtp_num_layers,
@@ -130,7 +121,7 @@ def _scaled_sizes(keys: ModelKeys, family: Family) -> _Sizes:
     )
 
 
-def _settled(given: _Keys, family: Family, depth: int) -> _Keys:
+def _settled(given: Config, family: Family, depth: int) -> Config:
     """Returns the keys with the family's choice in place of each that is `auto` or empty."""
     auto = _LLAMA_AUTO | family.auto
     keys = _with_auto(given.model, auto)
@@ -152,7 +143,7 @@ def _settled(given: _Keys, family: Family, depth: int) -> _Keys:
         experts = experts.model_copy(update={"routed_bias": False, "router_logit_bias": True})
     if keys.mlp_activations in family.activations:
         keys = keys.model_copy(update={"mlp_activations": family.activations[keys.mlp_activations]})
-    return _Keys(keys, _with_auto(given.positions, auto), experts)
+    return dataclasses.replace(given, model=keys, positions=_with_auto(given.positions, auto), experts=experts)
 
 
 def _with_auto(section: Any, meanings: dict[str, Any]) -> Any:
@@ -196,9 +187,9 @@ def _check_windows(keys: ModelKeys, given: ModelKeys) -> None:
             )
 
 
-def _groups(keys: _Keys, family: Family, sizes: _Sizes, config: Config) -> list[GroupSpec]:
+def _groups(config: Config, family: Family, sizes: _Sizes, table: MixerTable) -> list[GroupSpec]:
     """Returns the leading dense layers, then the others. The groups' names are MaxText's."""
-    experts = keys.experts
+    experts = config.experts
     blocks_per_layer = 2 if family.counts_pairs else 1
     prefix = experts.first_num_dense_layers * blocks_per_layer if experts.num_experts > 1 else 0
     if prefix >= sizes.depth:
@@ -206,9 +197,9 @@ def _groups(keys: _Keys, family: Family, sizes: _Sizes, config: Config) -> list[
             f"first_num_dense_layers={experts.first_num_dense_layers} leaves none of the "
             f"{sizes.depth // blocks_per_layer} layers for experts. Lower it."
         )
-    kinds = layer_kinds(keys.model, experts, sizes.depth, prefix)
-    block_of = functools.cache(functools.partial(_block, keys, family, sizes, config))
-    suffixes = _fixed_suffixes(keys.model, family, config)
+    kinds = layer_kinds(config.model, experts, sizes.depth, prefix)
+    block_of = functools.cache(functools.partial(_block, config, family, sizes, table))
+    suffixes = _fixed_suffixes(config, family)
     layers = range(sizes.depth)
     name = "moe_layers" if experts.num_experts > 1 and (prefix or family.fine_experts) else "layers"
     return [
@@ -217,17 +208,17 @@ def _groups(keys: _Keys, family: Family, sizes: _Sizes, config: Config) -> list[
     ]
 
 
-def _fixed_suffixes(keys: ModelKeys, family: Family, config: Config) -> list[str]:
+def _fixed_suffixes(config: Config, family: Family) -> list[str]:
     """Returns the suffixes of a pattern that checkpoints hold whole, even where a shorter one would do."""
-    if any(name in config.extensions.mixers for name in keys.token_mixers):
-        period = math.lcm(len(keys.token_mixers), 2 if family.counts_pairs else 1)
+    if any(name in config.extensions.mixers for name in config.model.token_mixers):
+        period = math.lcm(len(config.model.token_mixers), 2 if family.counts_pairs else 1)
         return [f"_{place}" for place in range(period)]
     return ["_local", "_global"] if family.counts_pairs else []
 
 
-def _block(keys: _Keys, family: Family, sizes: _Sizes, config: Config, kind: LayerKind) -> BlockSpec:
-    model, positions, experts = keys
-    table = mixers(config)
+def _block(config: Config, family: Family, sizes: _Sizes, table: MixerTable, kind: LayerKind) -> BlockSpec:
+    model = config.model
+    experts = config.experts
     if kind.mixer not in table:
         raise Refusal(
             f"token_mixers names {kind.mixer}, but the mixers are: {', '.join(table)}. "
@@ -239,7 +230,7 @@ def _block(keys: _Keys, family: Family, sizes: _Sizes, config: Config, kind: Lay
     elif model.parallel_residual is True and residual == "sequential":
         residual = "parallel"
     block = BlockSpec(
-        mixer=table[kind.mixer](Layer(kind, model, positions, sizes.embed, sizes.hidden_scale)),
+        mixer=table[kind.mixer](Layer(kind, model, config.positions, sizes.embed, sizes.hidden_scale)),
         mlp=_mlp_spec(model, model.base_mlp_dim * sizes.hidden_scale),
         pre_norms=model.norm_position == "pre",
         post_attention_norm=model.use_post_attn_norm or model.norm_position == "post",

@@ -1,4 +1,4 @@
-"""The one decoder block, of which every family is made."""
+"""The one decoder block, of which every family is made, and the depths of multi-token prediction that reuse it."""
 
 import jax
 import jax.numpy as jnp
@@ -7,11 +7,10 @@ from jax.ad_checkpoint import checkpoint_name
 
 from MaxText.kernels.dropout import dropout, subkey
 from MaxText.model.execution import RESIDUAL, Aux, Context, Execution, LayerCache
-from MaxText.model.mlp import Mlp
-from MaxText.model.moe import Moe
-from MaxText.model.norm import Norm
-from MaxText.model.router import SharedExpertGate
+from MaxText.model.layers import Dense, Mlp, Norm
+from MaxText.model.moe import Moe, SharedExpertGate
 from MaxText.model.spec import BlockSpec, ModelSpec
+from MaxText.model.weights import Init
 
 
 class Block(nnx.Module):
@@ -91,3 +90,24 @@ class Block(nnx.Module):
 def _activation_statistics(y: jax.Array) -> Aux:
     y = jax.lax.stop_gradient(y).astype(jnp.float32)
     return {"activ_mean": y.mean(), "activ_stdev": y.std(), "activ_fraction_zero": jnp.mean(y == 0)}
+
+
+class Depth(nnx.Module):
+    """As in DeepSeek-V3: joins the previous depth's output with the next token's embedding, and runs a block."""
+
+    def __init__(self, model: ModelSpec, execution: Execution) -> None:
+        embed = model.embed
+        init = model.init(Init("truncated", (2 * embed) ** -0.5))
+        self.embedding_norm = Norm(embed, model.norm)
+        self.hidden_norm = Norm(embed, model.norm)
+        self.projection = Dense({"mlp": 2 * embed}, {"embed": embed}, init, execution.matmul)
+        self.block = Block(model.mtp_block, model, execution)
+        self.final_norm = Norm(embed, model.norm)
+
+    def __call__(self, hidden: jax.Array, embedded: jax.Array, context: Context) -> tuple[jax.Array, Aux]:
+        """`hidden`, `embedded` and the result are [batch, length, embed]."""
+        beside_weights = self.block.execution.beside_weights
+        joined = jnp.concatenate([self.embedding_norm(embedded), self.hidden_norm(hidden)], axis=-1)
+        x = beside_weights(self.projection(beside_weights(joined)))
+        y, _, aux = self.block(x, context)
+        return self.final_norm(y), aux

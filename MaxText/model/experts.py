@@ -15,10 +15,16 @@ from MaxText.kernels.fp8 import Fp8
 from MaxText.kernels.grouped_matmul import ExpertProblem, GroupedMatmul
 from MaxText.kernels.grouped_matmul.runs import groups_of_tiles
 from MaxText.model.execution import Execution
-from MaxText.model.mlp import activate
-from MaxText.model.router import Routes
+from MaxText.model.layers import activate
 from MaxText.model.spec import MoeSpec
 from MaxText.parallel.layout import partition
+
+
+class Routes(NamedTuple):
+    """Each token's choices. Both are [batch, length, top_k]."""
+
+    experts: jax.Array  # The number of experts stands for none: the token is padding, or was dropped.
+    weights: jax.Array
 
 
 class Kernels(NamedTuple):

@@ -69,6 +69,7 @@ class MixerSpec(abc.ABC):
     name: str  # Its entry in `token_mixers`.
     stored_name = "mixer"  # Of its weights within a block.
     window = 0  # How many tokens an output depends on, its own included. 0: all earlier ones.
+    head_dim = 0  # Of the heads that it gives the attention kernel. 0: it does not call that.
     rope: RopeSpec | None = None
     splits_sequences = False  # Under context parallelism, it need not gather each sequence on one device.
     plain_norms: ClassVar[tuple[str, ...]] = ()  # Its norms that never scale by 1 + gamma.
@@ -103,11 +104,6 @@ class MixerSpec(abc.ABC):
     @property
     def tensor_parallel_heads(self) -> int:
         """The number of heads, which tensor parallelism must divide. 0: it has none."""
-        return 0
-
-    @property
-    def kernel_head_dim(self) -> int:
-        """The size of the heads that it gives the attention kernel. 0: it does not call that."""
         return 0
 
     @property

@@ -13,16 +13,15 @@ from MaxText.errors import Refusal
 from MaxText.kernels.cross_entropy import Head
 from MaxText.kernels.dropout import dropout
 from MaxText.kernels.embedding import look_up
+from MaxText.model.block import Depth
 from MaxText.model.execution import RESIDUAL, Aux, Context, Execution
-from MaxText.model.initial import initial_values
+from MaxText.model.layers import Norm
 from MaxText.model.lora import Adapters
-from MaxText.model.multi_token import Depth
-from MaxText.model.norm import Norm
 from MaxText.model.remat import rematerialized
 from MaxText.model.rope import sinusoids
 from MaxText.model.spec import ModelSpec
 from MaxText.model.stack import Stack
-from MaxText.model.weights import Blueprint, Init, Tree, WeightSpec, path_name
+from MaxText.model.weights import Blueprint, Init, Tree, WeightSpec, initial_values, path_name
 
 
 class Transformer:

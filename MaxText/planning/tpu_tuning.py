@@ -52,9 +52,9 @@ def splash_keys(spec: ModelSpec, length: int, queries: int, vmem_kib: int) -> di
     Large blocks reload less, but those on the diagonal are half wasted. So a block is at most a quarter of what a query
     can see. The blocks that are computed at once stay small, since their size multiplies the time to compile.
     """
-    attentions = [mixer for mixer in spec.mixers if mixer.kernel_head_dim]
+    attentions = [mixer for mixer in spec.mixers if mixer.head_dim]
     shortest_reach = min((min(attention.window or length, length) for attention in attentions), default=0)
-    widest_head = max((attention.kernel_head_dim for attention in attentions), default=0)
+    widest_head = max((attention.head_dim for attention in attentions), default=0)
     has_room = vmem_kib >= _LEAST_VMEM_KIB and widest_head <= 256
     keys: dict[str, Any] = {}
     key_block = _SMALL_BLOCK

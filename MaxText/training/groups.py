@@ -12,7 +12,7 @@ from MaxText.model.execution import Execution
 from MaxText.model.weights import Role, Tree, WeightSpec
 from MaxText.pyconfig import usage
 from MaxText.pyconfig.sections.optimizer import FIRST_MOMENT, SECOND_MOMENT, WEIGHT_DECAY, OptimizerKeys, ParamGroup
-from MaxText.training.optimizers import Settings, optimizer_of
+from MaxText.training.optimizers import Settings, Setup, optimizer_of
 from MaxText.training.trainable import matching
 
 _ROLES = typing.get_args(Role)
@@ -24,16 +24,16 @@ def build_optimizer(keys: OptimizerKeys, weights: Tree, execution: Execution) ->
     optimizer = optimizer_of(keys)
     usage.report_idle_keys([keys], {need: need in optimizer.has for need in _NEEDS.values()})
     settings = {f"params/{name}": own for name, own in settings_of(keys, pytrees.flat(weights["params"])).items()}
-    return optimizer.transformation(keys, weights, settings, execution)
+    return optimizer.build(Setup(keys, weights, settings, execution))
 
 
 def settings_of(keys: OptimizerKeys, weights: Mapping[str, WeightSpec]) -> dict[str, Settings]:
     """Returns the settings of the weights that train, by name."""
     optimizer = optimizer_of(keys)
-    found = {name: optimizer.settings(keys, weight) for name, weight in weights.items()}
-    if WEIGHT_DECAY in optimizer.has:
-        for name in _exempt_from_decay(keys, weights):
-            found[name] = dataclasses.replace(found[name], decay=0.0)
+    usual = Settings(keys.adam_weight_decay, keys.adam_b1, keys.adam_b2)
+    found = {name: optimizer.settings(keys, weight) or usual for name, weight in weights.items()}
+    for name in _exempt_from_decay(keys, weights) if WEIGHT_DECAY in optimizer.has else weights:
+        found[name] = dataclasses.replace(found[name], decay=0.0)
 
     for number, entry in enumerate(keys.param_groups):
         names = [name for name in _matched(entry, weights) if found[name].group == Settings.group]

@@ -7,7 +7,7 @@ import pytest
 from MaxText.model import cost
 from MaxText.model.build import build_model
 from MaxText.model.execution import Context
-from MaxText.model.initial import initial_values
+from MaxText.model.weights import initial_values
 from MaxText.pyconfig import Request, load
 from MaxText.pytrees import flat
 from tests import kit

@@ -1,9 +1,12 @@
-"""The layer pattern and the weights' roles."""
+"""The layer pattern, the weights' roles, and what every registered mixer, family and optimizer must keep."""
 
 import math
 
 import pytest
 
+from MaxText.errors import Refusal
+from MaxText.model.families import architectures, family_of
+from MaxText.model.mixers import mixers
 from MaxText.model.pattern import group_layers
 from MaxText.pytrees import flat
 from tests import kit
@@ -39,3 +42,27 @@ def test_each_weight_knows_its_role_and_its_fan_in_and_fan_out(layer_axis):
         assert (weight.role, fan_in, fan_out) == description, name
     vectors = {name for name, weight in weights.items() if weight.role == "vector"}
     assert vectors == {name for name in weights if name.endswith(("scale", "bias"))}
+
+
+@pytest.mark.parametrize("name", mixers(kit.config()))
+def test_a_mixer_counts_the_weights_that_it_declares_and_has_one_kind_of_cache(name):
+    model = kit.job(token_mixers=[name]).model
+    mixer = model.spec.mixers[0]
+    weights = flat(model.weights["decoder"]["layers"][mixer.stored_name]).values()
+    assert mixer.name == name
+    assert mixer.cost(32, 16).weights == sum(math.prod(weight.shape) for weight in weights if weight.role == "matrix")
+    assert bool(mixer.state) != bool(mixer.cached_shapes)
+
+
+def test_every_architecture_names_a_family_and_only_keys_that_exist():
+    config = kit.config()
+    for kind, architecture in architectures().items():
+        keys = architecture.keys.keys() | {key for key, _ in architecture.fields.values()}
+        family = family_of(config.model.model_copy(update=architecture.keys))
+        assert keys | family.auto.keys() <= config.flat().keys(), kind
+
+
+@pytest.mark.parametrize(("key", "known"), [("decoder_block", "llama2"), ("opt_type", "adamw")])
+def test_an_unknown_name_is_refused_with_those_that_are_registered(key, known):
+    with pytest.raises(Refusal, match=f"{key}='lama': should be one of .*{known}"):
+        kit.job(**{key: "lama"})

@@ -57,9 +57,7 @@ def check_lowering(config):
     with job_for_tpus(config) as job:
         text = job.trace().lower(lowering_platforms=("tpu",)).as_text()
     spec = job.model.spec
-    has_splash = job.model.execution.attention.name == "splash" and any(
-        block.mixer.kernel_head_dim for block in spec.blocks
-    )
+    has_splash = job.model.execution.attention.name == "splash" and any(block.mixer.head_dim for block in spec.blocks)
     has_megablox = bool(spec.moe) and spec.moe.kernel != "dense" and config.expert_kernel.grouped_matmul == "auto"
     assert ("splash_m" in text) == has_splash
     assert ("@tgmm" in text or "@gmm" in text) == has_megablox

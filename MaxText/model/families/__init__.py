@@ -12,6 +12,13 @@ from MaxText.model import registry
 from MaxText.model.families.hf import Architecture
 from MaxText.pyconfig.sections.model import ModelKeys, Reach
 
+# An export takes the first architecture that fits. These are tried first, so that a new one changes no export.
+_EXPORT_ORDER = (
+    "llama", "mistral", "mixtral", "qwen3", "gemma", "gemma2", "gpt2", "gpt_neox", "deepseek_v2", "deepseek_v3",
+    "qwen2", "qwen3_moe", "qwen3_next", "olmo2", "olmo3", "smollm3", "phi3", "glm4_moe", "gemma3_text", "gpt_oss",
+    "llama4_text",
+)  # fmt: skip
+
 
 @dataclasses.dataclass(frozen=True)
 class Family:
@@ -41,4 +48,5 @@ def family_of(keys: ModelKeys) -> Family:
 
 def architectures() -> dict[str, Architecture]:
     """Returns every architecture by its `model_type`, in the order in which an export tries them."""
-    return dict(sorted(registry.collect(__name__, "ARCHITECTURES").items(), key=lambda item: item[1].export_order))
+    found = registry.collect(__name__, "ARCHITECTURES")
+    return {kind: found[kind] for kind in _EXPORT_ORDER} | dict(found)

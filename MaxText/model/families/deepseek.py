@@ -69,7 +69,6 @@ ARCHITECTURES = {
         whole_heads=True,
         read=_read_v2,
         write=_write_v2,
-        export_order=9,
     ),
     "deepseek_v3": hf.Architecture(
         name="DeepseekV3ForCausalLM",
@@ -92,7 +91,6 @@ ARCHITECTURES = {
         aliases=("kimi_k2",),
         read=_read,
         write=_write_without_mtp,
-        export_order=10,
     ),
     "glm4_moe": hf.Architecture(
         name="Glm4MoeForCausalLM",
@@ -119,6 +117,5 @@ ARCHITECTURES = {
         read=_read,
         write=_write_without_mtp,
         yarn_by_halves=True,
-        export_order=18,
     ),
 }

@@ -55,7 +55,6 @@ ARCHITECTURES = {
         zero_centered=True,
         scales_embeddings=True,
         read=_read_gemma,
-        export_order=5,
     ),
     "gemma2": hf.Architecture(
         name="Gemma2ForCausalLM",
@@ -77,7 +76,6 @@ ARCHITECTURES = {
         usual={"query_pre_attn_scalar": 256},
         query_scalar_field="query_pre_attn_scalar",
         read=_read_gemma2,
-        export_order=6,
     ),
     "gemma3_text": hf.Architecture(
         name="Gemma3ForCausalLM",
@@ -101,6 +99,5 @@ ARCHITECTURES = {
         read=_read_gemma3,
         write=hf.write_windows,
         yarn_by_halves=True,
-        export_order=19,
     ),
 }

@@ -63,7 +63,6 @@ ARCHITECTURES = {
         inputs_first=True,
         joined=(Joined(QKV),),
         has_padding_idx=False,
-        export_order=7,
     ),
     "gpt_neox": hf.Architecture(
         name="GPTNeoXForCausalLM",
@@ -93,6 +92,5 @@ ARCHITECTURES = {
         joined=(Joined(QKV, by="head"),),
         write=_write_neox,
         has_padding_idx=False,
-        export_order=8,
     ),
 }

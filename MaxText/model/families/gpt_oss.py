@@ -50,6 +50,5 @@ ARCHITECTURES = {
         write=hf.write_windows,
         yarn_by_halves=True,
         has_balance_loss=True,
-        export_order=20,
     ),
 }

@@ -234,9 +234,6 @@ class Architecture:
     spellings: dict[str, str] = dataclasses.field(default_factory=dict)  # Other names of fields, with the usual one.
     aliases: tuple[str, ...] = ()  # Other model_types with the same config and tensors.
     multimodal: Multimodal | None = None
-    export_order: int = (
-        100  # An export takes the first architecture that fits. Leave it out, so that a new one is last.
-    )
     # What the tables cannot say. `read` takes a config and the keys from the tables, checks them and returns all keys.
     read: Callable[[Fields, Keys], Keys] = uniform_layers
     # `write` takes the fields from the tables and the model, and returns all fields.

@@ -1,16 +1,19 @@
-"""Llama, Mistral and Mixtral, and MaxText's `default` block."""
+"""Llama, Mistral, Mixtral, Phi-3 and Phi-4, and MaxText's `default` block."""
 
 from MaxText.model.families import Family, hf
+from MaxText.model.mixers.attention import QKV
+from MaxText.model.weights import Joined
 
+_DEFAULT_NAMES = {"pre_self_attention_layer_norm": "pre_self_attention_norm"}
 FAMILIES = {
-    "default": Family(
-        residual="parallel_shared_norm", stored_names={"pre_self_attention_layer_norm": "pre_self_attention_norm"}
-    ),
+    "default": Family(residual="parallel_shared_norm", stored_names=_DEFAULT_NAMES),
     "llama2": Family(),
     "mistral": Family(),
     "mixtral": Family(),
+    "phi3": Family({"fold_query_scale": False}),
 }
 
+_MLP_INPUTS = ("mlp/wi_0", "mlp/wi_1")
 ARCHITECTURES = {
     "llama": hf.Architecture(
         name="LlamaForCausalLM",
@@ -20,7 +23,6 @@ ARCHITECTURES = {
         | {"mlp_bias": ("mlp_bias", False)},
         keys={"decoder_block": "llama2"},
         whole_heads=True,
-        export_order=1,
     ),
     "mistral": hf.Architecture(
         name="MistralForCausalLM",
@@ -29,7 +31,6 @@ ARCHITECTURES = {
         | {"sliding_window": ("sliding_window_size", 4096)},
         keys={"decoder_block": "mistral"},
         context=131072,
-        export_order=2,
     ),
     "mixtral": hf.Architecture(
         name="MixtralForCausalLM",
@@ -52,6 +53,20 @@ ARCHITECTURES = {
         only={"router_jitter_noise": 0.0},
         rope_theta=1e6,
         has_balance_loss=True,
-        export_order=3,
+    ),
+    "phi3": hf.Architecture(
+        name="Phi3ForCausalLM",
+        fields=hf.sizes(vocab=32064, width=3072, mlp=8192, layers=32, heads=32)
+        | hf.gqa(kv_heads=None, head_dim=None, epsilon=1e-5)
+        | hf.window(None)
+        | {"resid_pdrop": ("dropout_rate", 0.0)},
+        keys={"decoder_block": "phi3", "partial_rotary_factor": 1.0},
+        parts=hf.LLAMA_PARTS
+        | dict.fromkeys(QKV, "self_attn.qkv_proj")
+        | dict.fromkeys(_MLP_INPUTS, "mlp.gate_up_proj"),
+        joined=(Joined(QKV), Joined(_MLP_INPUTS)),
+        context=4096,
+        usual={"original_max_position_embeddings": 4096},
+        rope_types={"default": "default", "longrope": "longrope", "su": "longrope", "yarn": "longrope"},
     ),
 }

@@ -73,6 +73,5 @@ ARCHITECTURES = {
         peft_swaps_experts=True,
         read=_read,
         write=_write,
-        export_order=21,
     ),
 }

@@ -17,7 +17,6 @@ ARCHITECTURES = {
         keys={"decoder_block": "olmo2"},
         parts=_PARTS,
         yarn_by_halves=True,
-        export_order=14,
     ),
     "olmo3": hf.Architecture(
         name="Olmo3ForCausalLM",
@@ -29,6 +28,5 @@ ARCHITECTURES = {
         read=lambda fields, keys: hf.with_windows(fields, keys, hf.every(4, keys)),
         write=hf.write_windows,
         yarn_by_halves=True,
-        export_order=15,
     ),
 }

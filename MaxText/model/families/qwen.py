@@ -108,7 +108,6 @@ ARCHITECTURES = {
         read=_read_dense,
         write=_write_dense,
         yarn_by_halves=True,
-        export_order=11,
     ),
     "qwen3": hf.Architecture(
         name="Qwen3ForCausalLM",
@@ -121,7 +120,6 @@ ARCHITECTURES = {
         usual=_QWEN_WINDOWS,
         read=_read_dense,
         write=_write_dense,
-        export_order=4,
     ),
     "qwen3_moe": hf.Architecture(
         name="Qwen3MoeForCausalLM",
@@ -139,7 +137,6 @@ ARCHITECTURES = {
         write=_write_moe,
         yarn_by_halves=True,
         has_balance_loss=True,
-        export_order=12,
     ),
     "qwen3_next": hf.Architecture(
         name="Qwen3NextForCausalLM",
@@ -163,7 +160,6 @@ ARCHITECTURES = {
         write=_write_next,
         yarn_by_halves=True,
         has_balance_loss=True,
-        export_order=13,
     ),
     "smollm3": hf.Architecture(
         name="SmolLM3ForCausalLM",
@@ -178,6 +174,5 @@ ARCHITECTURES = {
         read=_read_smollm,
         write=_write_smollm,
         yarn_by_halves=True,
-        export_order=16,
     ),
 }

@@ -12,8 +12,10 @@ from MaxText.model.pattern import Layer
 from MaxText.model.spec import MixerSpec
 from MaxText.pyconfig import Config
 
+MixerTable = dict[str, Callable[[Layer], MixerSpec]]
 
-def mixers(config: Config) -> dict[str, Callable[[Layer], MixerSpec]]:
+
+def mixers(config: Config) -> MixerTable:
     """Returns the function that builds each mixer that `token_mixers` can name: the built-in ones and plug-ins'."""
     table = dict(registry.collect(__name__, "MIXERS"))
     for name in config.extensions.mixers:

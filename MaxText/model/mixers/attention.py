@@ -12,9 +12,8 @@ from jax.ad_checkpoint import checkpoint_name
 
 from MaxText.errors import Refusal
 from MaxText.kernels.attention.options import AttentionOptions, chunk_segments
-from MaxText.model.dense import Dense
 from MaxText.model.execution import Context, Execution, LayerCache
-from MaxText.model.norm import Norm, unit_rms
+from MaxText.model.layers import Dense, Norm, unit_rms
 from MaxText.model.pattern import Layer
 from MaxText.model.remat import projection_costs
 from MaxText.model.rope import rope_spec, rotate
@@ -110,10 +109,6 @@ class AttentionSpec(MixerSpec):
     @property
     def tensor_parallel_heads(self) -> int:
         return self.kv_heads
-
-    @property
-    def kernel_head_dim(self) -> int:
-        return self.head_dim
 
     @property
     def hf_layer_type(self) -> str:

@@ -14,9 +14,8 @@ from jax.ad_checkpoint import checkpoint_name
 from MaxText.errors import Refusal
 from MaxText.kernels import delta_rule
 from MaxText.kernels.matmul import Matmul
-from MaxText.model.dense import Dense
 from MaxText.model.execution import Context, Execution, LayerCache
-from MaxText.model.norm import Norm
+from MaxText.model.layers import Dense, Norm
 from MaxText.model.pattern import Layer
 from MaxText.model.remat import projection_costs
 from MaxText.model.spec import MixerCost, MixerSpec, ModelSpec, NormSpec, StateArray, TensorCost

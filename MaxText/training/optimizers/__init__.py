@@ -4,10 +4,9 @@ They work at learning rate 1, and the step multiplies their updates by the sched
 own step, whatever steps were skipped and wherever the optimizer's state came from.
 """
 
-import abc
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import optax
@@ -17,6 +16,7 @@ from MaxText.model import registry
 from MaxText.model.execution import Execution
 from MaxText.model.weights import Tree, WeightSpec, path_name
 from MaxText.pyconfig.sections.optimizer import FIRST_MOMENT, SECOND_MOMENT, WEIGHT_DECAY, OptimizerKeys
+from MaxText.pyconfig.usage import Condition
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,23 +30,22 @@ class Settings:
     group: str = "others"  # The role or the number of the entry of `param_groups` that matches it, if any does.
 
 
-class Optimizer(abc.ABC):
-    """An update rule. The keys and the `param_groups` for what it lacks are reported or refused."""
+class Setup(NamedTuple):
+    """What an optimizer is built from."""
 
-    has = frozenset({FIRST_MOMENT, SECOND_MOMENT, WEIGHT_DECAY})
+    keys: OptimizerKeys
+    weights: Tree  # The `WeightSpec` of each parameter that it updates.
+    settings: Mapping[str, Settings]  # By `path_name`. A resume may change them, so they must not shape the state.
+    execution: Execution
 
-    def settings(self, keys: OptimizerKeys, weight: WeightSpec) -> Settings:
-        """Returns a weight's settings, before `adamw_mask` and `param_groups`."""
-        return Settings(keys.adam_weight_decay if WEIGHT_DECAY in self.has else 0.0, keys.adam_b1, keys.adam_b2)
 
-    @abc.abstractmethod
-    def transformation(
-        self, keys: OptimizerKeys, weights: Tree, settings: Mapping[str, Settings], execution: Execution
-    ) -> optax.GradientTransformation:
-        """Returns the rule, which ends in `descend`. `weights` has `WeightSpec`s, and `settings` is by `path_name`.
+class Optimizer(NamedTuple):
+    """An update rule. Keys and entries of `param_groups` for what it lacks are reported or refused."""
 
-        The state's layout must not depend on `settings`, since `param_groups` may change on a resume.
-        """
+    build: Callable[[Setup], optax.GradientTransformation]  # Its result ends in `descend`.
+    has: tuple[Condition, ...] = (FIRST_MOMENT, SECOND_MOMENT, WEIGHT_DECAY)
+    # Returns a weight's settings, before `adamw_mask` and `param_groups`. None: those of the `adam_*` keys.
+    settings: Callable[[OptimizerKeys, WeightSpec], Settings | None] = lambda keys, weight: None
 
 
 def optimizer_of(keys: OptimizerKeys) -> Optimizer:
@@ -57,11 +56,11 @@ def optimizer_of(keys: OptimizerKeys) -> Optimizer:
     return optimizers[keys.opt_type]
 
 
-def descend(settings: Mapping[str, Settings]) -> optax.GradientTransformation:
+def descend(setup: Setup) -> optax.GradientTransformation:
     """Turns directions into updates, with each weight's decoupled weight decay and learning rate scale."""
 
     def one(path: Any, direction: jax.Array, param: jax.Array) -> jax.Array:
-        own = settings[path_name(path)]
+        own = setup.settings[path_name(path)]
         if own.decay:
             direction = direction + own.decay * param
         return -own.rate_scale * direction

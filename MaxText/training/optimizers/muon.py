@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,36 +10,26 @@ import jax.numpy as jnp
 import optax
 
 from MaxText.kernels.orthogonalize import orthogonalize
-from MaxText.model.execution import Execution
-from MaxText.model.weights import Tree, WeightSpec, path_name
+from MaxText.model.weights import WeightSpec, path_name
 from MaxText.pyconfig.sections.optimizer import OptimizerKeys
-from MaxText.training.optimizers import Optimizer, Settings, descend
-from MaxText.training.optimizers.adam import AdamW
+from MaxText.training.optimizers import Optimizer, Settings, Setup, descend
+from MaxText.training.optimizers.adam import adam
 
 
-class Muon(Optimizer):
-    """Muon for the blocks' matrices, and AdamW for all other weights."""
-
-    def settings(self, keys: OptimizerKeys, weight: WeightSpec) -> Settings:
-        if not _is_orthogonalized(keys, weight):
-            return super().settings(keys, weight)
-        decay = keys.adam_weight_decay if keys.muon_weight_decay is None else keys.muon_weight_decay
-        return Settings(decay, b1=keys.muon_beta, b2=None)
-
-    def transformation(
-        self, keys: OptimizerKeys, weights: Tree, settings: Mapping[str, Settings], execution: Execution
-    ) -> optax.GradientTransformation:
-        specs = {path_name(path): weight for path, weight in jax.tree.leaves_with_path(weights)}
-        matrices = {name: weight for name, weight in specs.items() if _is_orthogonalized(keys, weight)}
-        rules: dict[Any, Any] = {
-            "muon": _direction(keys, matrices, settings, execution),
-            "adam": AdamW().direction(keys, settings),
-        }
-        labels = jax.tree.map(lambda weight: "muon" if _is_orthogonalized(keys, weight) else "adam", weights)
-        return optax.chain(optax.partition(rules, labels), descend(settings))
+def _build(setup: Setup) -> optax.GradientTransformation:
+    """Returns Muon for the blocks' matrices, and AdamW for all other weights."""
+    labels = jax.tree.map(lambda weight: "muon" if _is_orthogonalized(setup.keys, weight) else "adam", setup.weights)
+    return optax.chain(optax.partition({"muon": _muon(setup), "adam": adam(setup)}, labels), descend(setup))
 
 
-OPTIMIZERS = {"muon": Muon()}
+def _settings(keys: OptimizerKeys, weight: WeightSpec) -> Settings | None:
+    if not _is_orthogonalized(keys, weight):
+        return None
+    decay = keys.adam_weight_decay if keys.muon_weight_decay is None else keys.muon_weight_decay
+    return Settings(decay, b1=keys.muon_beta, b2=None)
+
+
+OPTIMIZERS = {"muon": Optimizer(_build, settings=_settings)}
 
 
 def _is_orthogonalized(keys: OptimizerKeys, weight: WeightSpec) -> bool:
@@ -84,10 +73,9 @@ class _Matrices:
         return [*(axis for axis in range(len(weight.stored_shape)) if axis not in first + second), *first, *second]
 
 
-def _direction(
-    keys: OptimizerKeys, weights: Mapping[str, WeightSpec], settings: Mapping[str, Settings], execution: Execution
-) -> optax.GradientTransformation:
-    """Returns the rule for the matrices of these names."""
+def _muon(setup: Setup) -> optax.GradientTransformation:
+    keys, specs, settings, execution = setup
+    weights = {path_name(path): weight for path, weight in jax.tree.leaves_with_path(specs)}
     # The iteration corrects its own rounding. float16 would lose the small entries of a normalised matrix, though.
     dtype = execution.dtype if execution.dtype == jnp.bfloat16 else jnp.dtype(jnp.float32)
     matmul = dataclasses.replace(execution.matmul, dtype=dtype, quantized=None)

@@ -1,18 +1,87 @@
-"""The dense feed-forward layer."""
+"""The plain layers: a linear map between named axes, the norms, and the dense feed-forward layer."""
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from MaxText.model.dense import Dense
+from MaxText.kernels.matmul import Matmul
 from MaxText.model.execution import Execution
-from MaxText.model.spec import MlpSpec, ModelSpec, MoeSpec
-from MaxText.model.weights import Init
+from MaxText.model.lora import Adapted
+from MaxText.model.spec import MlpSpec, ModelSpec, MoeSpec, NormSpec
+from MaxText.model.weights import ONES, ZEROS, Init, declare
+
+
+class Dense(nnx.Module):
+    """Maps [..., *inputs] to [..., *outputs]. `inputs` and `outputs` give the size of each logical axis, in order.
+
+    With `fused`, the first output axis holds separate projections, such as the query, the key and the value.
+    """
+
+    def __init__(
+        self,
+        inputs: Mapping[str, int],
+        outputs: Mapping[str, int],
+        init: Init,
+        matmul: Matmul,
+        bias: bool = False,
+        fused: bool = False,
+    ) -> None:
+        self.matmul = matmul
+        self.contracted = len(inputs)
+        self.has_bias = bias
+        self.kernel = declare(
+            shape=(*inputs.values(), *outputs.values()),
+            axes=(*inputs, *outputs),
+            init=init,
+            role="matrix",
+            input_axes=tuple(range(len(inputs))),
+            batch_axes=(len(inputs),) if fused else (),
+        )
+        if bias:
+            self.bias = declare(tuple(outputs.values()), tuple(outputs), ZEROS, "vector")
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        kernel = self.kernel.get_value()
+        y = kernel.product(self.matmul, x) if isinstance(kernel, Adapted) else self.matmul(x, kernel, self.contracted)
+        if self.has_bias:
+            y += self.bias[...].astype(y.dtype)
+        return y
+
+
+class Norm(nnx.Module):
+    """RMSNorm or LayerNorm over the last axis, computed in float32. With `heads`, over the last two together."""
+
+    def __init__(self, size: int, spec: NormSpec, heads: int = 0) -> None:
+        self.spec = spec
+        self.reduced = (-2, -1) if heads else (-1,)
+        shape = (heads, size) if heads else (size,)
+        axes = ("heads", "kv") if heads else ("norm",)
+        self.scale = declare(shape, axes, ZEROS if spec.zero_centered else ONES, "vector")
+        if spec.layer_norm:
+            self.bias = declare(shape, axes, ZEROS, "vector")
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = x.astype(jnp.float32)
+        if self.spec.layer_norm:
+            y -= y.mean(self.reduced, keepdims=True)
+        y = unit_rms(y, self.spec.epsilon, self.reduced)
+        scale = self.scale[...].astype(jnp.float32)
+        y *= 1 + scale if self.spec.zero_centered else scale
+        if self.spec.layer_norm:
+            y += self.bias[...]
+        return y.astype(x.dtype)
+
+
+def unit_rms(x: jax.Array, epsilon: float, axes: tuple[int, ...] = (-1,)) -> jax.Array:
+    """Returns `x` in float32, with a root mean square of 1 along these axes."""
+    x = x.astype(jnp.float32)
+    return x * jax.lax.rsqrt(jnp.square(x).mean(axes, keepdims=True) + epsilon)
+
 
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "linear": lambda x: x,
