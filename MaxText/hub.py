@@ -1,23 +1,19 @@
-"""Files from the Hugging Face hub."""
+"""Files from the Hugging Face hub. Its library repeats a request that fails, and waits out the rate limit."""
 
+import contextlib
 import dataclasses
 import errno
 import functools
-import random
 import threading
-import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlsplit
 
 from MaxText import console
 from MaxText.errors import Refusal, RunFailure, passing_cause
 
-Result = TypeVar("Result")
-_SECONDS_BEFORE_EACH_RETRY = (1, 3, 9)
-_MOST_RATE_LIMIT_WAITS = 12  # The hub counts requests in windows of five minutes, and a large pod may need several.
 _EXPIRED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.GONE)
 
 
@@ -31,40 +27,41 @@ class RemoteFile:
 
     url: str
     size: int
-    token: str = dataclasses.field(default="", repr=False)
-    address: str = dataclasses.field(default="", repr=False)
+    token: str = dataclasses.field(repr=False)
+    address: str = dataclasses.field(repr=False)
     _renewing: threading.Lock = dataclasses.field(default_factory=threading.Lock, repr=False, compare=False)
 
     def read(self, start: int, stop: int) -> bytes:
-        return _retrying(functools.partial(self._request, start, stop), self.url) if stop > start else b""
+        if stop <= start:
+            return b""
+        from huggingface_hub.utils import http_backoff
 
-    def _request(self, start: int, stop: int) -> bytes:
         address = self.address
-        content = self._get(address, start, stop) if address else None
-        if content is not None:
-            return content
-        with self._renewing:  # Many threads find the address expired at once, and one asks for another.
-            if self.address == address:
-                self.address = _metadata(self.url, self.token).location
-        content = self._get(self.address, start, stop)
-        if content is None:
-            raise Refusal(f"{self.url} cannot be read: its storage denies access.")
-        return content
+        with _outage_as_failure(self.url):
+            response = http_backoff("GET", address, **self._request(address, start, stop))
+            if response.status_code in _EXPIRED:
+                with self._renewing:  # Many threads find the address expired at once, and one asks for another.
+                    if self.address == address:
+                        self.address = _metadata(self.url, self.token).location
+                response = http_backoff("GET", self.address, **self._request(self.address, start, stop))
+        if response.status_code != HTTPStatus.PARTIAL_CONTENT:
+            raise Refusal(f"{self.url} cannot be read: its storage answers with status {response.status_code}.")
+        return response.content
 
-    def _get(self, address: str, start: int, stop: int) -> bytes | None:
-        """Returns None if the address has expired. The token goes to the hub alone."""
-        from huggingface_hub import utils
+    def has_parts(self) -> bool:
+        """Returns whether the storage serves a range. One that would send the whole file is not waited for."""
+        from huggingface_hub.utils import http_stream_backoff
+
+        with http_stream_backoff("GET", self.address, **self._request(self.address, 0, 1)) as response:
+            return response.status_code == HTTPStatus.PARTIAL_CONTENT
+
+    def _request(self, address: str, start: int, stop: int) -> dict[str, Any]:
+        """Returns the options of a request for a range. The token goes to the hub alone."""
+        from huggingface_hub.utils import build_hf_headers
 
         is_hub = urlsplit(address).netloc == urlsplit(self.url).netloc
-        headers = utils.build_hf_headers(token=(self.token or None) if is_hub else False)
-        headers["Range"] = f"bytes={start}-{stop - 1}"
-        with utils.get_session().stream("GET", address, headers=headers, follow_redirects=True, timeout=60) as response:
-            if response.status_code in _EXPIRED:
-                return None
-            response.raise_for_status()
-            if response.status_code != HTTPStatus.PARTIAL_CONTENT:
-                raise Refusal(f"{self.url} cannot be read in parts.")
-            return response.read()
+        headers = build_hf_headers(token=(self.token or None) if is_hub else False)
+        return {"headers": headers | {"Range": f"bytes={start}-{stop - 1}"}, "follow_redirects": True, "timeout": 60}
 
 
 def forget() -> None:
@@ -83,7 +80,8 @@ def download(repository: str, name: str, token: str = "") -> Path | None:
 
     model, revision = _with_revision(repository)
     try:
-        return Path(_retrying(lambda: hf_hub_download(model, name, revision=revision, token=token or None), repository))
+        with _outage_as_failure(repository):
+            return Path(hf_hub_download(model, name, revision=revision, token=token or None))
     except errors.GatedRepoError:
         raise Refusal(f"{model} is gated. Accept its terms on the hub, and set hf_access_token.") from None
     except errors.RevisionNotFoundError:
@@ -103,16 +101,16 @@ def locate(repository: str, name: str, token: str = "") -> Path | RemoteFile | N
     if constants.HF_HUB_OFFLINE or isinstance(try_to_load_from_cache(model, name, revision=revision), str):
         return download(repository, name, token)
     try:
-        url = hf_hub_url(model, name, revision=revision)
-        found = _retrying(lambda: _metadata(url, token), repository)
-        pinned = hf_hub_url(model, name, revision=found.commit_hash)
-        file = RemoteFile(pinned, found.size or 0, token, pinned if found.location == url else found.location)
-        file.read(0, 1)
-        return file
+        with _outage_as_failure(repository):
+            url = hf_hub_url(model, name, revision=revision)
+            found = _metadata(url, token)
+            pinned = hf_hub_url(model, name, revision=found.commit_hash)
+            file = RemoteFile(pinned, found.size or 0, token, pinned if found.location == url else found.location)
+            if file.has_parts():
+                return file
+        console.warn_once(f"{pinned} cannot be read in parts. It is downloaded whole.")
     except RunFailure:
         raise
-    except Refusal as refusal:
-        console.warn_once(f"{refusal} It is downloaded whole.")
     except Exception:  # `download` tells what is missing or forbidden, and knows what to do without a network.
         pass
     return download(repository, name, token)
@@ -126,45 +124,21 @@ def _with_revision(repository: str) -> tuple[str, str | None]:
 def _metadata(url: str, token: str) -> Any:
     from huggingface_hub import get_hf_file_metadata
 
-    return get_hf_file_metadata(url, token or None)
+    return get_hf_file_metadata(url, token or None, retry_on_errors=True)
 
 
-def _retrying(request: Callable[[], Result], what: str) -> Result:
-    """The library reports a hub that is in trouble as a missing file, and a model would load without that file."""
-    pauses = list(_SECONDS_BEFORE_EACH_RETRY)
-    waits_left = _MOST_RATE_LIMIT_WAITS
-    while True:
-        try:
-            return request()
-        except Exception as error:  # The HTTP library's errors are not all `OSError`s.
-            cause = passing_cause(error.__cause__ or error)
-            if cause is None or _has_no_network(cause):
-                raise
-        seconds = _seconds_until_allowed(cause)
-        if seconds is not None and waits_left:
-            waits_left -= 1
-            console.warn_once(f"The hub's rate limit is reached, so {what} waits. hf_access_token raises the limit.")
-            time.sleep(seconds * random.SystemRandom().uniform(1, 1.1) + 0.5)  # The hosts should not return at once.
-        elif pauses:
-            console.warn(f"The hub did not answer for {what}. Trying again in {pauses[0]} s.")
-            time.sleep(pauses.pop(0))
-        else:
-            raise RunFailure(
-                f"The hub does not answer for {what}. Try again, name a local copy, or set HF_HUB_OFFLINE=1."
-            )
-
-
-def _seconds_until_allowed(cause: BaseException) -> int | None:
-    """Returns how long an answer of 429 asks to wait, if it says."""
-    from huggingface_hub.utils import parse_ratelimit_headers
-
-    response: Any = getattr(cause, "response", None)
-    if getattr(response, "status_code", None) != HTTPStatus.TOO_MANY_REQUESTS:
-        return None
-    if limit := parse_ratelimit_headers(response.headers):
-        return limit.reset_in_seconds
-    stated = response.headers.get("Retry-After", "")
-    return int(stated) if stated.isdecimal() else None
+@contextlib.contextmanager
+def _outage_as_failure(what: str) -> Iterator[None]:
+    """After its retries, the library reports a hub in trouble as a missing file. A model would load without it."""
+    try:
+        yield
+    except Exception as error:  # The HTTP library's errors are not all `OSError`s.
+        cause = passing_cause(error.__cause__ or error)
+        if cause is None or _has_no_network(cause):
+            raise
+        raise RunFailure(
+            f"The hub does not answer for {what}. Try again, name a local copy, or set HF_HUB_OFFLINE=1."
+        ) from None
 
 
 def _has_no_network(cause: BaseException) -> bool:

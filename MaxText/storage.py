@@ -1,4 +1,8 @@
-"""Files on a local disk or in a bucket. This is the only module that knows the difference."""
+"""Files on a local disk or in a bucket. This is the only module that knows the difference.
+
+fsspec reads both. A disk is listed with `os`, because fsspec rounds the times of change, by which stored token caches
+are named. It is written with `os` too, because fsspec cannot sync a file.
+"""
 
 import contextlib
 import errno
@@ -27,7 +31,7 @@ _REQUESTS_AT_ONCE = 32
 _CANNOT_RENAME_FOLDERS = (errno.EMFILE, errno.ENOSYS, errno.EOPNOTSUPP, errno.EXDEV)  # The first is gcsfuse's answer.
 _MOST_ENCODED_BYTES = 2**30  # Of objects with a Content-Encoding, which every host has to fetch whole.
 # Of Lustre and NFS.
-_LOCAL_LOCK_OPTIONS = {"localflock", "noflock", "nolock", "local_lock=all", "local_lock=posix"}
+_LOCAL_LOCK_OPTIONS = {"localflock", "noflock", "nolock", "local_lock=all", "local_lock=flock"}
 
 
 class FileInfo(NamedTuple):
@@ -86,8 +90,8 @@ def files(folder: epath.Path) -> dict[str, FileInfo]:
 def find(pattern: str) -> dict[str, FileInfo]:
     """Returns the files that a path, a folder or a glob names, sorted by path. A glob or folder omits hidden files."""
     if is_remote(pattern):
-        locate(pattern)
-        list_files = _bucket().glob if glob.has_magic(pattern) else _bucket().find
+        bucket = _filesystem(pattern)
+        list_files = bucket.glob if glob.has_magic(pattern) else bucket.find
         entries = {
             f"gs://{name}": entry
             for name, entry in sorted(list_files(pattern, detail=True).items())
@@ -104,7 +108,7 @@ def find(pattern: str) -> dict[str, FileInfo]:
 def stat(path: str) -> FileInfo:
     """Returns a file's size, and a version that a faithful copy keeps: its time of change, or the bucket's checksum."""
     if is_remote(path):
-        return _content_info({path: _bucket().info(str(locate(path)))})[path]
+        return _content_info({path: _filesystem(path).info(path)})[path]
     status = os.stat(path)
     return FileInfo(status.st_size, status.st_mtime_ns)
 
@@ -113,7 +117,7 @@ def is_file(path: str) -> bool:
     if not is_remote(path):
         return os.path.isfile(path)
     try:  # The library's own test would take a fault for a missing file.
-        return _bucket().info(str(locate(path)))["type"] == "file"
+        return _filesystem(path).info(path)["type"] == "file"
     except FileNotFoundError:
         return False
 
@@ -122,7 +126,7 @@ def open_bytes(path: str) -> io.BufferedReader:
     """Opens a file for reading. The stream has no name, so a library that is given it goes by its content."""
     path = _readable(path)
     if is_remote(path):
-        return io.BufferedReader(_bucket().open(str(locate(path)), "rb", block_size=2**20), 2**16)
+        return io.BufferedReader(_filesystem(path).open(path, "rb", block_size=2**20), 2**16)
     return io.BufferedReader(io.FileIO(os.open(path, os.O_RDONLY)), 2**16)
 
 
@@ -133,11 +137,7 @@ def read_range(path: str, start: int = 0, stop: int | None = None) -> bytes:
 
 def read_stored_range(path: str, start: int, stop: int | None) -> bytes:
     """As `read_range` with one request less, for a file that maxloom wrote, and that so has no Content-Encoding."""
-    if is_remote(path):
-        return _bucket().cat_file(str(locate(path)), start or None, stop)
-    with open(path, "rb") as file:
-        file.seek(start)
-        return file.read(-1 if stop is None else stop - start)
+    return _filesystem(path).cat_file(path, start or None, stop)
 
 
 def children(folder: epath.Path) -> list[epath.Path]:
@@ -253,7 +253,7 @@ def append(path: epath.Path, content: bytes, size: int) -> None:
 def read(path: epath.Path) -> bytes:
     """Returns a file's content, which is empty if there is no such file."""
     try:
-        return _bucket().cat_file(str(path)) if is_remote(path) else path.read_bytes()
+        return _filesystem(path).cat_file(str(path))
     except (FileNotFoundError, NotADirectoryError):
         return b""
 
@@ -326,6 +326,15 @@ def _bucket() -> Any:
     import fsspec
 
     return fsspec.filesystem("gcs", use_listings_cache=False)
+
+
+def _filesystem(path: epath.PathLike) -> Any:
+    import fsspec
+
+    if is_remote(path):
+        locate(path)  # It refuses a bucket that cannot be reached.
+        return _bucket()
+    return fsspec.filesystem("file")
 
 
 def _content_info(entries: dict[str, dict[str, Any]]) -> dict[str, FileInfo]:

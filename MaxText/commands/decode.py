@@ -11,6 +11,7 @@ from etils import epath
 
 from MaxText import console
 from MaxText.data.formats.decoding import open_text
+from MaxText.data.formats.files import File
 from MaxText.errors import Refusal, RunFailure
 from MaxText.inference.model import LoadedModel
 from MaxText.parallel import hosts
@@ -73,8 +74,9 @@ def _read_prompts(path: str) -> list[str]:
     """Returns the file's prompts, one to a line. In a .jsonl file, a line is a string or has the field `prompt`."""
     if not epath.Path(path).exists() or epath.Path(path).is_dir():
         raise Refusal(f"There is no prompts_file {path}. Check the path.")
-    with open_text(path) as text:
-        lines = [(number, line.rstrip("\r")) for number, line in enumerate(text.whole().split("\n"), 1) if line.strip()]
+    with open_text(File.at(path)) as text:
+        every_line = [text.decode(line).rstrip("\r\n") for line in text.lines()]
+    lines = [(number, line) for number, line in enumerate(every_line, 1) if line.strip()]
     if not lines:
         raise Refusal(f"{path} has no prompt.")
     if path.lower().endswith(".jsonl"):

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import fcntl
 import json
 import os
 import socket
@@ -11,6 +10,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 
+import filelock
 from etils import epath
 
 from MaxText import console, storage
@@ -19,7 +19,6 @@ from MaxText.errors import Refusal, RunFailure
 _BEAT_SECONDS = 10.0
 _BEATS_UNTIL_DEAD = 4
 _NO_LOCKS_HERE = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
-_held: set[str] = set()  # This process's lock files. The kernel's lock tells processes apart, but not threads.
 
 
 @contextlib.contextmanager
@@ -42,28 +41,22 @@ def _in_use(run: epath.Path, owner: str) -> Refusal:
 
 
 def _lock_file(run: epath.Path, owner: str, stack: contextlib.ExitStack) -> bool:
-    """Takes the kernel's lock until `stack` closes. Returns False if the file system has no locks.
+    """Takes the kernel's lock until `stack` closes or this process dies. Returns False if the disk has no locks."""
+    path = run / "lock"
 
-    The kernel frees the lock when this process dies, and no child inherits it.
-    """
-    storage.make_folder(run)
-    path = os.path.realpath(run / "lock")
-    if path in _held:
-        raise _in_use(run, owner)
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-    stack.callback(os.close, descriptor)
+    def sign(descriptor: int) -> None:
+        os.ftruncate(descriptor, 0)
+        os.write(descriptor, owner.encode())
+
     try:
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        raise _in_use(run, os.read(descriptor, 200).decode(errors="replace")) from None
+        # The library's fallback is a file whose presence is the lock. It would outlive a machine that dies.
+        stack.enter_context(filelock.FileLock(path, blocking=False, fallback_to_soft=False, on_acquired=sign))
+    except filelock.Timeout:
+        raise _in_use(run, storage.read(path)[:200].decode(errors="replace")) from None
     except OSError as error:
         if error.errno in _NO_LOCKS_HERE:
             return False
         raise
-    _held.add(path)
-    stack.callback(_held.discard, path)
-    os.ftruncate(descriptor, 0)
-    os.write(descriptor, owner.encode())
     return True
 
 

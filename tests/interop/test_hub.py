@@ -1,13 +1,16 @@
 """The hub when it is in trouble, or has moved on."""
 
+import functools
 import http.server
 import threading
+import time
 import types
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
 import pytest
+from huggingface_hub import hf_hub_download
 
 from MaxText import hub
 from MaxText.data.formats import hf
@@ -24,23 +27,6 @@ def nothing_remembered():
     hub.forget()
 
 
-def unavailable():
-    from huggingface_hub.errors import LocalEntryNotFoundError
-
-    error = LocalEntryNotFoundError("The file is neither on the hub nor in the cache.")
-    error.__cause__ = Exception("503")
-    error.__cause__.response = types.SimpleNamespace(status_code=503)
-    return error
-
-
-def test_a_503_is_tried_again_and_is_never_a_missing_file(monkeypatch):
-    monkeypatch.setattr(hub, "_SECONDS_BEFORE_EACH_RETRY", (0, 0))
-    with mock.patch("huggingface_hub.hf_hub_download", side_effect=[unavailable(), "/cache/config.json"]):
-        assert hub.download("owner/name", "config.json").name == "config.json"
-    with mock.patch("huggingface_hub.hf_hub_download", side_effect=unavailable()), pytest.raises(RunFailure):
-        hub.download("owner/name", "generation_config.json")
-
-
 class Hub(http.server.BaseHTTPRequestHandler):
     """A hub with one file, whose /resolve/ addresses count against a limit and lead to signed ones."""
 
@@ -51,6 +37,9 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         state = self.server.state
+        if state.failures:
+            state.failures -= 1
+            return self.answer(503, {})
         if "/resolve/" not in self.path:
             state.tokens_at_storage.add(self.headers.get("Authorization"))
             first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
@@ -76,15 +65,15 @@ class Hub(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def limited_hub(monkeypatch):
     """The state of a hub and of its storage, both on loopback. Sleeping only lets the limit's window pass."""
-    state = types.SimpleNamespace(signature=1, limited_for=0, resolved=[], tokens_at_storage=set())
+    state = types.SimpleNamespace(signature=1, limited_for=0, failures=0, resolved=[], tokens_at_storage=set())
     servers = [http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) for _ in range(2)]
     for server in servers:
         server.state = state
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    endpoint, state.storage = (f"http://127.0.0.1:{server.server_port}" for server in servers)
+    state.endpoint, state.storage = (f"http://127.0.0.1:{server.server_port}" for server in servers)
 
     def url(model, name, revision=None):
-        return f"{endpoint}/{model}/resolve/{revision or 'main'}/{name}"
+        return f"{state.endpoint}/{model}/resolve/{revision or 'main'}/{name}"
 
     def sleep(seconds):
         state.limited_for -= seconds
@@ -92,7 +81,7 @@ def limited_hub(monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_url", url)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     monkeypatch.setattr("huggingface_hub.hf_hub_download", mock.Mock(side_effect=AssertionError("downloaded whole")))
-    monkeypatch.setattr(hub, "time", types.SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr("huggingface_hub.utils._http.time", mock.Mock(wraps=time, sleep=sleep))
     yield state
     for server in servers:
         server.shutdown()
@@ -116,6 +105,21 @@ def test_a_rate_limit_is_waited_out_for_as_long_as_its_header_says(limited_hub):
     limited_hub.limited_for = 280
     assert hub.locate("owner/name", "model.safetensors").read(3, 5) == Hub.CONTENT[3:5]
     assert -30 < limited_hub.limited_for <= 0
+
+
+def test_a_503_is_tried_again_and_is_never_a_missing_file(limited_hub, tmp_path):
+    limited_hub.failures = 2
+    file = hub.locate("owner/name", "model.safetensors")
+    limited_hub.failures = 2
+    assert file.read(3, 5) == Hub.CONTENT[3:5]
+    limited_hub.failures = 99
+    with pytest.raises(RunFailure, match="The hub does not answer"):
+        file.read(3, 5)
+    with pytest.raises(RunFailure, match="The hub does not answer"):
+        hub.locate("owner/name", "other.safetensors")
+    download = functools.partial(hf_hub_download, endpoint=limited_hub.endpoint, cache_dir=tmp_path)
+    with mock.patch("huggingface_hub.hf_hub_download", download), pytest.raises(RunFailure):
+        hub.download("owner/name", "generation_config.json")
 
 
 def test_a_run_stays_on_its_commit_of_a_data_set(tmp_path):

@@ -15,7 +15,7 @@ from tests import mishaps
 
 @pytest.fixture(autouse=True)
 def without_kernel_locks(monkeypatch):
-    monkeypatch.setattr(lock.fcntl, "lockf", mock.Mock(side_effect=OSError(errno.ENOSYS, "no locks")))
+    monkeypatch.setattr("fcntl.flock", mock.Mock(side_effect=OSError(errno.ENOSYS, "no locks")))
     monkeypatch.setattr(lock, "_BEAT_SECONDS", 0.05)
 
 

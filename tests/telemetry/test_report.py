@@ -135,7 +135,7 @@ def test_a_long_curve_is_thinned_without_losing_a_spike_or_a_nan():
     assert [text for text in Page(drawing).texts if "step 70000" in text] == ["run, step 70000: nan"]
 
 
-@pytest.mark.parametrize("values", [[2.0], [0.0, 0.0], [np.nan, np.inf], [3e-9, 1e-9], [1.0, 1e38]])
+@pytest.mark.parametrize("values", [[2.0], [0.0, 0.0], [np.nan, np.inf], [3e-9, 1e-9], [1.0, 1e38], [0.3, 0.1 + 0.2]])
 def test_odd_curves_are_drawn_inside_the_chart(values):
     page = Page(chart("Loss", [Line("a\0run", "red", list(enumerate(values)))]))
     dots = [(float(dot["cx"]), float(dot["cy"])) for tag, dot in page.tags if tag == "circle"]

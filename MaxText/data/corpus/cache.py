@@ -1,13 +1,13 @@
 """A corpus tokenized once, into files that are mapped into memory. docs/data.md describes them."""
 
 import contextlib
-import fcntl
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import filelock
 import numpy as np
 import xxhash
 from tqdm import tqdm
@@ -231,9 +231,9 @@ class TokenCache:
     def _locked(self) -> Iterator[None]:
         """Of the hosts and runs that share the folder, one builds and the others wait. Without locks, all build."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        with open(self.folder / "lock", "w") as lock:
+        with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):
-                fcntl.flock(lock, fcntl.LOCK_EX)
+                stack.enter_context(filelock.FileLock(self.folder / "lock", fallback_to_soft=False))
             yield
 
 

@@ -184,7 +184,7 @@ def _json_access(file: File, hints: Hints) -> str:
     is_plain_name = table.is_named_as_json(file.path)
     if is_plain_name and (file.size <= MAX_RECORD_BYTES or decoding.COMPRESSED_NAME.search(file.path)):
         return "jsonl"
-    with decoding.open_text(file.path, hints.encoding) as text:
+    with decoding.open_text(dataclasses.replace(file, encoding=hints.encoding)) as text:
         return "jsonl" if jsonl.has_lines(text) and (is_plain_name or text.has_random_access) else "json_stream"
 
 
@@ -202,7 +202,7 @@ def _binary_format(head: bytes) -> str | None:
 
 def _json_format(file: File, hints: Hints) -> str | None:
     """A file is JSON records if its first object has the column, or if it begins with two objects."""
-    with decoding.open_text(file.path, hints.encoding) as text:
+    with decoding.open_text(dataclasses.replace(file, encoding=hints.encoding)) as text:
         if not _JSON_START.match(text.head):
             return None
         rows = list(_until_a_fault(row for row, _ in itertools.islice(jsonl.values(text), 2)))

@@ -1,4 +1,8 @@
-"""CSV and TSV, as spreadsheets save them: with any of the usual delimiters, and perhaps titles above the header."""
+"""CSV and TSV, as spreadsheets save them: with any of the usual delimiters, and perhaps titles above the header.
+
+`csv` parses the rows; pyarrow would not tell the offsets that saved positions hold. The delimiter is the one that
+brings out the column's name, since `csv.Sniffer` takes a letter or a space for it in a column of prose.
+"""
 
 import csv
 import itertools
@@ -73,10 +77,13 @@ def read(part: Part, columns: Columns, cursor: Cursor) -> Iterator[Record]:
     min_cells = max(index + 1 for index, name in enumerate(names) if name.strip())
     may_be_unquoted = dialect.quoting == "auto" and header.delimiter in _UNQUOTED_DELIMITERS
 
-    with decoding.open_text(file.path, file.encoding) as text:
-        total = file.size if text.has_random_access else text.size(file)
+    with decoding.open_text(file) as text:
+        total = file.size if text.has_random_access else text.size()
         row_start = cursor.offset or header.end
         row_lines: list[str] = []
+
+        def place() -> str:
+            return decoding.place(file, row_start + 1)
 
         def lines() -> Iterator[str]:
             for line in text.lines(row_start):
@@ -94,14 +101,14 @@ def read(part: Part, columns: Columns, cursor: Cursor) -> Iterator[Record]:
             for number, row in enumerate(rows, cursor.number):
                 if may_be_unquoted and len(row_lines) > 1 and _are_rows(row_lines, header):
                     raise Refusal(
-                        f'{text.place(row_start + 1)} has a cell that begins with ", and the next {len(row_lines) - 1} '
+                        f'{place()} has a cell that begins with ", and the next {len(row_lines) - 1} '
                         "line(s) may be its text or rows of their own. "
                         "Set csv_quoting=false if quotes are text, or true if they enclose cells."
                     )
                 if part.takes(number) and _is_data(row, header):
                     if len(row) < min_cells or any(cell.strip() for cell in row[len(names) :]):
                         raise Refusal(
-                            f"{text.place(row_start + 1)} has {len(row)} cells, but the header has {len(names)}. "
+                            f"{place()} has {len(row)} cells, but the header has {len(names)}. "
                             + _advice_on_cells(header, dialect, row_lines)
                         )
                     values = [None if index is None or index >= len(row) else row[index] for index in indices]
@@ -110,14 +117,13 @@ def read(part: Part, columns: Columns, cursor: Cursor) -> Iterator[Record]:
                 row_start = text.offset
                 row_lines.clear()
         except csv.Error as error:
-            place = text.place(row_start + 1)
             if "field limit" in str(error):
-                raise too_large(place) from None
+                raise too_large(place()) from None
             cause = str(error).replace(_NO_DELIMITER, ",").replace("\t", "\\t")
             if "new-line" in cause:
-                raise Refusal(f"{place} has a lone CR in a cell. Remove it, or put quotes around the cell.") from None
+                raise Refusal(f"{place()} has a lone CR in a cell. Remove it, or put quotes around the cell.") from None
             advice = 'Set csv_quoting=false if quotes are text. Else close each, and write one inside a cell as "".'
-            raise Refusal(f"{place} is not CSV: {cause}. {advice}") from None
+            raise Refusal(f"{place()} is not CSV: {cause}. {advice}") from None
 
 
 def _is_data(row: list[str], header: Header) -> bool:
@@ -146,7 +152,7 @@ def _find_header(file: File, columns: Columns, dialect: Dialect) -> Header | Non
     header of a single column, unless a wider header follows at once. It was a title then.
     """
     seen: list[Header] = []
-    with decoding.open_text(file.path, file.encoding) as text:
+    with decoding.open_text(file) as text:
         numbered = itertools.islice(enumerate(text.lines(), 1), max(dialect.header_line - 1, 0), None)
         lines = (
             _split(text.decode(line), columns, number, text.offset, dialect)

@@ -16,11 +16,13 @@ from MaxText.errors import Refusal
 COMPRESSED_NAME = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$", re.IGNORECASE)
 
 _HEAD_BYTES = 2**12
+_SAMPLE_BYTES = 2**16
 _BLOCK_BYTES = 2**18
 _RATIO_SAMPLE_BYTES = 2**21
 _MAX_RATIO = 256
 _ZSTD_SKIPPABLE_FRAME = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")  # pzstd begins with one, which xopen does not know.
-_UTF8_CHARACTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2}")  # One of several bytes.
+_UTF16 = {"utf_16_le": "UTF-16", "utf_16_be": "UTF-16, big-endian"}
+_WINDOWS_1252 = {"cp1252": "Windows-1252"}
 # In Windows-1252, an accented letter before a quote, a dash or the like, as in CAFÉ”. It is valid UTF-8 by chance.
 _LETTER_AND_MARK = re.compile(rb"[\xc4-\xef][\x85\x91-\x94\x96\x97\x99\xa0\xab\xae\xbb]+(?![\x80-\xbf])")
 
@@ -63,21 +65,21 @@ def _decompressing(raw: io.BufferedReader) -> Any:
 
 
 @contextlib.contextmanager
-def open_text(path: str, encoding: str = "") -> Iterator["TextFile"]:
-    """Opens a text file. Without an `encoding`, it may be UTF-8, UTF-16, UTF-32 or Windows-1252."""
-    with open_decompressed(path) as (stream, is_compressed):
-        yield TextFile(path, stream, is_compressed, encoding)
+def open_text(file: File) -> Iterator["TextFile"]:
+    """Opens a text file. Unless its `encoding` is set, it may be UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    with open_decompressed(file.path) as (stream, is_compressed):
+        yield TextFile(file, stream, is_compressed)
 
 
-def place(path: str, offset: int, encoding: str = "") -> str:
+def place(file: File, offset: int) -> str:
     """Names the line of the byte before `offset`. Readers start anywhere, so lines are counted only for a message."""
     line = 1
     left = offset - 1
-    with open_text(path, encoding) as text:
+    with open_text(file) as text:
         while left > 0 and (block := text.stream.read(min(left, 2**22))[:left]):
             line += block.count(b"\n")
             left -= len(block)
-    return f"{path}, line {line}"
+    return f"{file.path}, line {line}"
 
 
 class TextFile:
@@ -87,33 +89,29 @@ class TextFile:
     Saved positions are offsets in these bytes.
     """
 
-    def __init__(self, path: str, stream: Any, is_compressed: bool, named_encoding: str) -> None:
-        self.path = path
+    def __init__(self, file: File, stream: Any, is_compressed: bool) -> None:
+        self.file = file
+        self.stream = stream
         self.offset = 0  # The end of what has been read.
-        self._named_encoding = named_encoding
-        self._is_windows_1252 = False
 
         head = stream.read(_HEAD_BYTES)
         stream.seek(0)
-        encoding = named_encoding or _unicode_encoding(path, head)
         stored_head = len(head)
-        self.is_wide = b"\n".decode(encoding, "ignore") != "\n"  # Then its lines cannot be found in its bytes.
+        self._encoding = file.encoding or _wide_encoding(file, head)  # If empty, it is looked up when it matters.
+        self.is_wide = b"\n".decode(self._encoding or "utf-8", "ignore") != "\n"  # Its lines do not end in that byte.
         if self.is_wide:
-            self.stream: Any = _Recoded(stream, encoding, "utf-8")
-            self.encoding = "utf-8"
-            head = head.decode(encoding, "ignore").encode()
-        else:
-            has_cr_line_ends = b"\r" in head[:-1] and b"\n" not in head
-            self.stream = _Recoded(stream, "latin-1", "latin-1") if has_cr_line_ends else stream
-            self.encoding = encoding
+            self.stream = _Recoded(stream, self._encoding, "utf-8")
+            head = head.decode(self._encoding, "ignore").encode()
+            self._encoding = "utf-8"
+        elif b"\r" in head[:-1] and b"\n" not in head:
+            self.stream = _Recoded(stream, "latin-1", "latin-1")
         self.head = head.removeprefix(codecs.BOM_UTF8)
         self.has_random_access = self.stream is stream and not is_compressed
         self._bytes_per_stored_byte = len(head) / max(stored_head, 1)
-        self._begins_as_windows_1252 = not named_encoding and not head.isascii() and _is_no_utf8(head)
 
-    def size(self, file: File) -> int:
+    def size(self) -> int:
         """Returns about the offset at which the text ends, or 0 if that is unknown."""
-        return round(unpacked_size(file) * self._bytes_per_stored_byte)
+        return round(unpacked_size(self.file) * self._bytes_per_stored_byte)
 
     def lines(self, offset: int = 0) -> Iterator[bytes]:
         """Yields the lines from `offset` on, and keeps `self.offset` at the end of the last one given."""
@@ -122,35 +120,29 @@ class TextFile:
         while line := self.stream.readline(MAX_RECORD_BYTES + 1):
             self.offset += len(line)
             if len(line) > MAX_RECORD_BYTES:
-                raise too_large(self.place(self.offset))
+                raise too_large(place(self.file, self.offset))
             yield line
 
     def blocks(self) -> Iterator[str]:
         """Yields all of the text, a block at a time, and keeps `self.offset` at the end of the last one given."""
-        decoder = codecs.getincrementaldecoder(self.encoding)()
+        decoder = None
         is_first = True
         while True:
             block = self.stream.read(_BLOCK_BYTES)
             self.offset += len(block)
-            content = decoder.getstate()[0] + block  # With the start of a character that the block before had cut.
+            encoding = self._encoding_of(block)
+            if decoder is None and self._encoding:
+                decoder = codecs.getincrementaldecoder(encoding)()
             try:
-                text = self._as_windows_1252(content) or decoder.decode(block, final=not block)
+                text = decoder.decode(block, final=not block) if decoder else block.decode(encoding)
             except UnicodeDecodeError as error:
-                text = self._after_fault(content, error.start)
-                decoder.reset()
+                raise self._refusal(self.offset - len(error.object) + error.start + 1) from None
             yield text.removeprefix("\ufeff") if is_first else text
             is_first = is_first and not text
             if not block:
                 return
 
-    def whole(self) -> str:
-        """Returns all of the text."""
-        text = self.whole_if_within(MAX_RECORD_BYTES)
-        if text is None:
-            raise too_large(self.path)
-        return text
-
-    def whole_if_within(self, limit: int) -> str | None:
+    def whole(self, limit: int) -> str | None:
         """Returns all of the text, or None if it has more than `limit` bytes."""
         blocks = []
         while block := self.stream.read(_BLOCK_BYTES):
@@ -158,86 +150,90 @@ class TextFile:
             self.offset += len(block)
             if self.offset > limit:
                 return None
-        return self.decode(b"".join(blocks))
+        content = b"".join(blocks)
+        if not self._encoding:
+            with contextlib.suppress(UnicodeDecodeError):  # All of the file is here, so it need not be opened again.
+                return content.decode("utf-8-sig")
+        return self.decode(content)
 
     def decode(self, content: bytes) -> str:
         """Returns the text of the bytes that end at `self.offset`."""
         try:
-            return self._as_windows_1252(content) or content.decode(self.encoding).removeprefix("\ufeff")
+            return content.decode(self._encoding_of(content)).removeprefix("\ufeff")
         except UnicodeDecodeError as error:
-            return self._after_fault(content, error.start)
+            raise self._refusal(self.offset - len(error.object) + error.start + 1) from None
 
-    def place(self, offset: int) -> str:
-        """Names the line of the byte before `offset`."""
-        return place(self.path, offset, self._named_encoding)
+    def _encoding_of(self, content: bytes) -> str:
+        if not self._encoding:
+            if content.isascii():  # Gigabytes of JSON may be, and are not searched for what else they hold.
+                return "ascii"
+            self._encoding = _narrow_encoding(self.file)
+        if self._encoding == "cp1252" and not self.file.encoding and _has_utf8(content):
+            raise Refusal(
+                f"{place(self.file, self.offset)} is UTF-8, but the file begins as Windows-1252. "
+                "Save all of it as UTF-8, or set text_encoding."
+            )
+        return self._encoding
 
-    def _as_windows_1252(self, content: bytes) -> str:
-        """Where the file begins as Windows-1252, returns the text of bytes that would be UTF-8 only by chance."""
-        if self._begins_as_windows_1252 and _LETTER_AND_MARK.search(content) and not _has_utf8(content):
-            return self._after_fault(content, fault=0)
-        return ""
-
-    def _after_fault(self, content: bytes, fault: int) -> str:
-        # A large file can be plain ASCII for gigabytes, so Windows-1252 shows only where UTF-8 first fails.
-        if not self._named_encoding and self._passes_for_windows_1252(content, fault):
-            with contextlib.suppress(UnicodeDecodeError):
-                text = content.decode("cp1252")
-                console.warn_once(
-                    f"{self.path} is not UTF-8, and is read as Windows-1252. text_encoding names another."
-                )
-                return text
-        where = self.place(self.offset - len(content) + fault + 1)
-        if self._named_encoding:
-            raise Refusal(f"{where} is not in text_encoding={self._named_encoding}. Mend the line, or that key.")
-        raise Refusal(f"{where} is neither UTF-8 nor Windows-1252. Set text_encoding, or save the file as UTF-8.")
-
-    def _passes_for_windows_1252(self, content: bytes, fault: int) -> bool:
-        if _has_utf8(content) or _has_utf8(self.head):  # It is UTF-8, and damaged.
-            return False
-        if not self._is_windows_1252:
-            around_fault = content[max(fault - 256, 0) : fault + 256]
-            self._is_windows_1252 = _detect(around_fault, ["cp1252"]) is not None
-        return self._is_windows_1252
+    def _refusal(self, offset: int) -> Refusal:
+        where = place(self.file, offset)
+        if self.file.encoding:
+            return Refusal(f"{where} is not in text_encoding={self.file.encoding}. Mend the line, or that key.")
+        return Refusal(f"{where} is neither UTF-8 nor Windows-1252. Set text_encoding, or save the file as UTF-8.")
 
 
-def _has_utf8(content: bytes) -> bool:
-    """Returns whether some character of several bytes is more than chance."""
-    return bool(_UTF8_CHARACTER.search(_LETTER_AND_MARK.sub(b" ", content)))
-
-
-def _is_no_utf8(head: bytes) -> bool:
-    """Returns whether a file's first bytes are wrong in UTF-8, and have nothing that only UTF-8 explains."""
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(head)  # It allows for a character that is cut at the end.
-    except UnicodeDecodeError:
-        return not _has_utf8(head)
-    return False
-
-
-def _unicode_encoding(path: str, head: bytes) -> str:
-    """Returns which form of Unicode a file is in, from its first bytes."""
+def _wide_encoding(file: File, head: bytes) -> str:
+    """Returns UTF-16 or UTF-32 if the file's first bytes show that, and else nothing."""
     if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         return "utf-32"
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
     zeros = head.count(0)
-    if zeros > len(head) / 4 and (detected := _detect(head, ["utf_16_le", "utf_16_be"])):
-        return detected
-    if zeros > max(len(head) // 100, 2):
-        raise Refusal(
-            f"{path} is not text, and its name tells no other format. "
-            "Leave it out, or set grain_file_type (tokens, for raw ids) or text_encoding."
-        )
+    if zeros <= max(len(head) // 100, 2):
+        return ""
+    if zeros > len(head) / 4 and (encoding := _guess(file, head, _UTF16)):
+        return encoding
+    raise Refusal(
+        f"{file.path} is not text, and its name tells no other format. "
+        "Leave it out, or set grain_file_type (tokens, for raw ids) or text_encoding."
+    )
+
+
+@functools.lru_cache(2**12)
+def _narrow_encoding(file: File) -> str:
+    """Returns the one encoding of a whole file, which its first block that is not ASCII tells."""
+    with open_decompressed(file.path) as (stream, _):
+        block = stream.read(_SAMPLE_BYTES)
+        while block and block.isascii():
+            block = stream.read(_SAMPLE_BYTES)
+        after = stream.read(_HEAD_BYTES)
+    block += after
+    try:
+        codecs.utf_8_decode(block, "strict", len(after) < _HEAD_BYTES)  # Only the file's end must end a character.
+    except UnicodeDecodeError as error:
+        if not _has_utf8(block):  # Otherwise it is UTF-8, and damaged.
+            around_fault = block[max(error.start - 256, 0) : error.start + 256]
+            return _guess(file, around_fault, _WINDOWS_1252) or "utf-8"
     return "utf-8"
 
 
-def _detect(sample: bytes, encodings: list[str]) -> str | None:
-    """Returns the one of `encodings` in which the sample reads as language, if there is one."""
+def _guess(file: File, sample: bytes, encodings: dict[str, str]) -> str:
+    """Returns the one of `encodings` in which the sample reads as language, if there is one, and says so."""
     import charset_normalizer
 
-    # The library's own threshold, 0.2, would reject a short line with several accents.
-    best = charset_normalizer.from_bytes(sample, cp_isolation=encodings, threshold=1.0).best()
-    return best.encoding if best else None
+    # Given a free choice, the library takes French, Spanish and Portuguese in Windows-1252 for Windows-1250.
+    # Its own threshold, 0.2, would reject a short line with several accents.
+    best = charset_normalizer.from_bytes(sample, cp_isolation=list(encodings), threshold=1.0).best()
+    if not best:
+        return ""
+    name = encodings[best.encoding]
+    console.warn_once(f"{file.path} is not UTF-8, and is read as {name}. text_encoding names another.")
+    return best.encoding
+
+
+def _has_utf8(content: bytes) -> bool:
+    """Returns whether some character of several bytes is more than chance."""
+    return not _LETTER_AND_MARK.sub(b" ", content).decode("utf-8", "ignore").isascii()
 
 
 class _Recoded:

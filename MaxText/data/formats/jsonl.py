@@ -23,19 +23,15 @@ def read(part: Part, columns: Columns, cursor: Cursor) -> Iterator[Record]:
     file = part.file
     if file.reading:  # Its content made it JSON, and not its name.
         columns = columns._replace(other_fix="; grain_file_type=text would train on the file as it stands")
-    with decoding.open_text(file.path, file.encoding) as text:
-        by_range = False
-        if file.format == "jsonl" and not decoding.COMPRESSED_NAME.search(file.path):
-            by_range = has_lines(text) and text.has_random_access
-            if not by_range:  # Its name promised random access, so it has many parts. The first one takes it all.
-                if part.start:
-                    return
-                yield from _all_in_first_part(text, part, columns, cursor)
-                return
-        if has_lines(text):
-            yield from _read_lines(text, part, columns, cursor, by_range)
-        else:
-            yield from _read_values(text, part, columns, cursor)
+    with decoding.open_text(file) as text:
+        is_named_for_ranges = file.format == "jsonl" and not decoding.COMPRESSED_NAME.search(file.path)
+        if not is_named_for_ranges:
+            yield from _read_from_start(text, part, columns, cursor)
+        elif has_lines(text) and text.has_random_access:
+            yield from _read_lines(text, part, columns, cursor, by_range=True)
+        elif not part.start:  # Its name promised random access, so it has many parts. The first one takes it all.
+            for record in _read_from_start(text, Part(file, 0, file.size), columns, cursor):
+                yield record._replace(progress=record.progress * part.size / file.size)
 
 
 def has_lines(text: TextFile) -> bool:
@@ -46,7 +42,8 @@ def has_lines(text: TextFile) -> bool:
 def values(text: TextFile) -> Iterator[tuple[Any, int]]:
     """Yields the values of an array, or those that follow each other, each with about the offset after it.
 
-    ijson would refuse files that Python's own writer makes, with NaN or half a surrogate pair in some other column.
+    ijson is no substitute: it silently turns half a surrogate pair into `?` or into another character, and refuses
+    the NaN and the 64-bit hashes that Python's own writer puts into other columns.
     """
     window = _Window(text)
     is_array = window.next_character() == "["
@@ -56,20 +53,16 @@ def values(text: TextFile) -> Iterator[tuple[Any, int]]:
         yield window.next_value(), window.offset
     if is_array:
         if not character:
-            raise Refusal(f"{text.path} opens a JSON array that is never closed. It may have been cut short.")
+            raise Refusal(f"{text.file.path} opens a JSON array that is never closed. It may have been cut short.")
         window.start += 1
         if window.next_character():
             raise Refusal(f"{window.place(window.start)} goes on after the JSON array. Put an object on each line.")
 
 
-def _all_in_first_part(text: TextFile, part: Part, columns: Columns, cursor: Cursor) -> Iterator[Record]:
-    whole = Part(part.file, 0, part.file.size)
+def _read_from_start(text: TextFile, part: Part, columns: Columns, cursor: Cursor) -> Iterator[Record]:
     if has_lines(text):
-        records = _read_lines(text, whole, columns, cursor, by_range=False)
-    else:
-        records = _read_values(text, whole, columns, cursor)
-    for record in records:
-        yield record._replace(progress=record.progress * part.size / whole.size)
+        return _read_lines(text, part, columns, cursor, by_range=False)
+    return _read_values(text, part, columns, cursor)
 
 
 def _read_lines(text: TextFile, part: Part, columns: Columns, cursor: Cursor, by_range: bool) -> Iterator[Record]:
@@ -79,10 +72,10 @@ def _read_lines(text: TextFile, part: Part, columns: Columns, cursor: Cursor, by
         next(lines, None)  # The rest of the line before.
     else:
         lines = text.lines(cursor.offset)
-    total = 0 if by_range else text.size(part.file)
+    total = 0 if by_range else text.size()
 
     def place() -> str:
-        return text.place(text.offset)
+        return decoding.place(part.file, text.offset)
 
     for number, line in enumerate(lines, cursor.number):
         if by_range and text.offset - len(line) >= part.stop:
@@ -105,10 +98,10 @@ def _read_lines(text: TextFile, part: Part, columns: Columns, cursor: Cursor, by
 
 def _read_values(text: TextFile, part: Part, columns: Columns, cursor: Cursor) -> Iterator[Record]:
     """Yields the records that are no lines. A position is a count of them."""
-    total = text.size(part.file)
+    total = text.size()
     for number, (row, offset) in enumerate(itertools.islice(values(text), cursor.number, None), cursor.number):
         if part.takes(number):
-            place = functools.partial("{}, record {}".format, text.path, number + 1)
+            place = functools.partial("{}, record {}".format, text.file.path, number + 1)
             cells = columns.cells_of_item(row, place) if isinstance(row, str) else columns.cells_of(row, place)
             yield Record(cells, Cursor(0, number + 1), part.progress_at(offset, total))
 
@@ -152,7 +145,7 @@ class _Window:
 
     def place(self, index: int) -> str:
         line = self._lines_before + self._content.count("\n", 0, index) + 1
-        return f"{self._text.path}, line {line}"
+        return f"{self._text.file.path}, line {line}"
 
     def _read_more(self) -> bool:
         """At least doubles what is left to parse, up to the limit, so that a long record is parsed only a few times."""

@@ -211,7 +211,7 @@ def place(file: File, after: Cursor) -> str:
     if file.format == "dataset":
         return dataset.place(after.number - 1)
     if is_text_file(file) and after.offset:
-        return decoding.place(file.path, after.offset, file.encoding)
+        return decoding.place(file, after.offset)
     return f"{file.path}, record {after.number}"
 
 

@@ -44,10 +44,10 @@ def read(part: Part, columns: Columns, cursor: Cursor) -> Iterator[Record]:
         raise Refusal(f"{file.path} is plain text, which has no columns {', '.join(columns.names)}. Use JSONL.")
     if part.start or cursor.number:  # The document belongs to the part with the first byte, and comes once.
         return
-    with decoding.open_text(file.path, file.encoding) as text:
+    with decoding.open_text(file) as text:
         if file.size > MAX_RECORD_BYTES:
             raise too_large(file.path)
-        whole = text.whole_if_within(MAX_RECORD_BYTES if columns.hold_ids else _LONG_BYTES)
+        whole = text.whole(MAX_RECORD_BYTES if columns.hold_ids else _LONG_BYTES)
     content = LongText(file, 0, sum(map(len, _blocks(file)))) if whole is None else whole.replace("\r\n", "\n")
     yield Record(columns.only(content), Cursor(0, 1), 1.0)
 
@@ -55,7 +55,7 @@ def read(part: Part, columns: Columns, cursor: Cursor) -> Iterator[Record]:
 def _blocks(file: File) -> Iterator[str]:
     """Yields the file's text, with LF for CRLF."""
     held = ""  # A CR, whose LF may begin the next block.
-    with decoding.open_text(file.path, file.encoding) as text:
+    with decoding.open_text(file) as text:
         for block in text.blocks():
             if text.offset > MAX_RECORD_BYTES:
                 raise too_large(file.path)

@@ -16,6 +16,7 @@ import numpy as np
 from MaxText.data.batch import State
 from MaxText.data.corpus.tokenize import Encoder
 from MaxText.data.formats import decoding
+from MaxText.data.formats.files import File
 from MaxText.data.formats.records import TokenShard
 from MaxText.data.lingua.state import RankState, generator
 from MaxText.data.order.packing import PackedSequences, Packing
@@ -126,14 +127,14 @@ class LinguaStreams:
         for epoch in itertools.count(first_epoch):
             first_line = stride - 1 if offset else reader["offset"]
             has_lines = offset > 0
-            with decoding.open_text(path) as file:
+            with decoding.open_text(File.at(path)) as file:
                 for line in itertools.islice(file.lines(offset), first_line, None, stride):
                     try:
                         record = json.loads(line)
                         text = record["text"] if "text" in record else record["content"]
                         text.encode()  # It fails for what is no text.
                     except (ValueError, KeyError, TypeError, AttributeError):
-                        place = file.place(file.offset)
+                        place = decoding.place(file.file, file.offset)
                         raise Refusal(f"{place} is not JSON with text under `text` or `content`. Mend it.") from None
                     has_lines = True
                     yield text, [file.offset, epoch]

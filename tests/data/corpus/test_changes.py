@@ -88,7 +88,7 @@ def test_a_cache_without_checksums_opens_and_gross_damage_to_it_is_found(tmp_pat
 
 
 def test_two_machines_whose_locks_do_not_meet_build_one_sound_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache.fcntl, "flock", lambda *_: None)
+    monkeypatch.setattr("fcntl.flock", lambda *_: None)
     monkeypatch.setattr(cache, "_COMMIT_TOKENS", 50)
     texts = kit.write_corpus(tmp_path / "corpus.jsonl", 300)
     keys = {"grain_train_files": str(tmp_path / "corpus.jsonl"), "tokenizer_type": "bytes", "grain_worker_count": 0}

@@ -88,7 +88,7 @@ def test_text_encoding_is_held_to_and_has_its_own_cache(tmp_path):
 
 
 def test_windows_1252_may_show_late_in_a_file(tmp_path, capsys):
-    content = '{"text": "plain"}\n' * 400 + '{"text": "déjà vu, ça a été à côté"}\n'
+    content = '{"text": "plain"}\n' * 9000 + '{"text": "déjà vu, ça a été à côté"}\n'
     assert read(tmp_path, "a.jsonl", content.encode("cp1252"))[-1] == "déjà vu, ça a été à côté"
     assert "is read as Windows-1252" in capsys.readouterr().err
 
@@ -100,6 +100,19 @@ def test_windows_1252_that_is_partly_utf8_by_chance(tmp_path, texts):
     assert read(tmp_path, "a.csv", table(rows=list(enumerate(texts))).encode("cp1252")) == texts
     assert read(tmp_path, "a.txt", " ".join(texts).encode("cp1252")) == [" ".join(texts)]
     assert read(tmp_path, "a.txt", "CAFɔ") == ["CAFɔ"]
+
+
+def test_a_file_has_one_encoding(tmp_path):
+    with pytest.raises(Refusal, match="line 9002 is UTF-8, but the file begins as Windows-1252"):
+        line = '{"text": "déjà vu"}\n'
+        read(
+            tmp_path, "a.jsonl", line.encode("cp1252") + b'{"text": "plain"}\n' * 9000 + line.encode(), token_cache=True
+        )
+
+
+@pytest.mark.parametrize("text", ["El niño comió mañana, ¿qué pasó?", "Não há informação", "„Das ist groß“, sagt er"])
+def test_windows_1252_is_not_taken_for_a_neighbour(tmp_path, text):
+    assert read(tmp_path, "a.txt", text.encode("cp1252")) == [text]
 
 
 def test_the_type_and_the_columns_can_be_named(tmp_path):
