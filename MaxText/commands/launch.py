@@ -23,6 +23,7 @@ from MaxText import console, storage
 from MaxText.errors import Refusal, RunFailure
 from MaxText.launch import slurm
 from MaxText.launch.submission import Submission, job_name
+from MaxText.model.families import family_of
 from MaxText.parallel.hardware import GIB
 from MaxText.parallel.topology import Topology
 from MaxText.planning import preview, program
@@ -32,6 +33,7 @@ from MaxText.pyconfig.files import ROOT
 from MaxText.run.config import config_for_planning
 from MaxText.store.run_store import RunStore
 from MaxText.training import phases
+from MaxText.training.optimizers import optimizer_of
 
 MAIN_KEYS = (
     "run_name",
@@ -64,6 +66,8 @@ def run(request: Request) -> None:
     config = load(request)
     with contextlib.redirect_stdout(sys.stderr):  # Standard output is the manifest alone.
         _check(config)
+        family_of(config.model)  # A misspelled name is refused even if the job is not compiled here.
+        optimizer_of(config.optimizer)
         topology = Topology.from_keys(config.planning) if config.planning.compile_topology else None
         submit = _for_slurm(config, topology) if config.launch.backend == "slurm" else _for_gke(config, topology)
         if topology:

@@ -65,7 +65,8 @@ def settings(source: Source) -> dict[str, Any]:
     others = [name for name in _OTHER_METHODS if fields.get(name)]
     if fields.get("peft_type", "LORA") != "LORA":
         others.append(f"peft_type={fields['peft_type']}")
-    if str(start := fields.get("init_lora_weights")).lower().startswith(_CHANGE_THE_BASE):
+    start = fields.get("init_lora_weights")
+    if str(start).lower().startswith(_CHANGE_THE_BASE):
         others.append(f"init_lora_weights={start}")
     if others:
         raise Refusal(f"{source.location} has {others[0]}, and only plain LoRA is read. {_MERGE_IT}")
@@ -245,7 +246,8 @@ def _fields(
 def _pair(source: Source, files: Tensors, module: str) -> tuple[np.ndarray, np.ndarray]:
     names = (f"{module}.lora_A.weight", f"{module}.lora_B.weight")
     for name in names:
-        if fault := files.fault(name) if name in files.names else "not stored":
+        fault = files.fault(name) if name in files.names else "not stored"
+        if fault:
             raise Refusal(f"{name} of {source.location}: {fault}. Fetch or save it again.")
     down, up = (files.read(name).astype(np.float32) for name in names)
     return down, up

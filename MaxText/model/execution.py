@@ -33,7 +33,7 @@ class Execution:
     layer_axis: int = 1  # Where a stored weight has its layers.
     packed: bool = True  # False promises one document per sequence, with any padding at its end.
     masked_loss: bool = False  # Whether many tokens are expected to have no loss, as prompts and padding do.
-    iota_embed: bool = False  # Embeds by a product with one-hot vectors instead of a gather.
+    iota_embed: bool = False  # Embeds by a matmul with one-hot vectors instead of a gather.
     padding_idx: int = -1  # The token whose embedding gets no gradient as an input.
     record_activations: bool = False
 

@@ -57,7 +57,8 @@ def _unscaled(keys: PositionKeys, max_timescale: float, exponents: np.ndarray) -
 def _longrope(keys: PositionKeys, frequencies: np.ndarray) -> RopeSpec:
     """Slows each pair by a factor of its own, from one list in short documents and from another in long ones."""
     for name in ("longrope_short_factor", "longrope_long_factor"):
-        if (count := len(getattr(keys, name))) != len(frequencies):
+        count = len(getattr(keys, name))
+        if count != len(frequencies):
             raise Refusal(f"{name} has {count} entries. Give one for each of the {len(frequencies)} rotary pairs.")
     return RopeSpec(
         frequencies=tuple((frequencies / keys.longrope_short_factor).tolist()),

@@ -176,9 +176,9 @@ def _head_weight(spec: ModelSpec) -> WeightSpec:
 
 def _build_head(spec: ModelSpec, execution: Execution) -> Head:
     float32 = jnp.dtype(jnp.float32)
-    product_dtype = float32 if execution.precision.logits_dot_in_fp32 else execution.dtype
-    logits_dtype = float32 if execution.precision.cast_logits_to_fp32 else product_dtype
-    matmul = dataclasses.replace(execution.matmul, dtype=product_dtype)
+    matmul_dtype = float32 if execution.precision.logits_dot_in_fp32 else execution.dtype
+    logits_dtype = float32 if execution.precision.cast_logits_to_fp32 else matmul_dtype
+    matmul = dataclasses.replace(execution.matmul, dtype=matmul_dtype)
     return Head(
         matmul,
         execution.layout,

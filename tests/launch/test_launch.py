@@ -166,6 +166,12 @@ def test_a_job_that_cannot_be_compiled_is_not_submitted_unchecked(tmp_path, caps
     assert not output and reason in errors and "add launch_compile=false" in errors
 
 
+@pytest.mark.parametrize("key", ["decoder_block", "opt_type"])
+def test_a_misspelled_name_is_refused_although_no_job_is_built(key, capsys):
+    launch(RECIPES[0], exit_code=2, auto_config=True, **{key: "lama"})
+    assert f"{key}='lama': should be one of" in capsys.readouterr().err
+
+
 def test_text_stays_text_in_slurms_script(tmp_path, capsys):
     (tmp_path / "token").write_text("hf_secret\n")
     keys = JOB | {"launch_backend": "slurm", "launch_dry_run": True, "launch_env": [f"NOTE={AWKWARD}"]}

@@ -34,7 +34,7 @@ class Family:
     shares_experts: bool = False
     routed_score_func: str = ""
     learns_routed_bias: bool = False  # `routed_bias` stands for `router_logit_bias`.
-    activations: dict[tuple[str, ...], tuple[str, ...]] = dataclasses.field(default_factory=dict)  # What these mean.
+    activations: dict[tuple[str, ...], tuple[str, ...]] = dataclasses.field(default_factory=dict)  # Replacements.
     stored_names: dict[str, str] = dataclasses.field(default_factory=dict)  # MaxText's, where not as in Llama.
 
 

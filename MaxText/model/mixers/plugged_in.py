@@ -62,7 +62,7 @@ class Mixer(abc.ABC):
         """
 
     def flops(self, length: int) -> float:
-        """Returns the forward and backward FLOPs for one token, apart from products with the matrices."""
+        """Returns the forward and backward FLOPs for one token, apart from the matmuls with the matrices."""
         return 0.0
 
 
