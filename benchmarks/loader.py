@@ -30,8 +30,8 @@ sys.path.insert(0, str(ROOT))
 from benchmarks import corpora  # noqa: E402
 from MaxText import console, pyconfig  # noqa: E402
 from MaxText.data.batch import HostShard  # noqa: E402
-from MaxText.data.build.phases import open_data  # noqa: E402
-from MaxText.store.tokenizers import find_tokenizer  # noqa: E402
+from MaxText.data.build.loaders import open_data  # noqa: E402
+from MaxText.store.tokenizers import TokenizerChoice  # noqa: E402
 
 ROWS = 8
 REPEATS = 3
@@ -104,7 +104,7 @@ def measure(keys: dict) -> dict:
 
 def bare_and_streamed(keys: dict) -> tuple[float, float]:
     """Returns the speeds of the tokenizer on parsed texts and of a stream. They alternate, to meet the same machine."""
-    encode = find_tokenizer(configure(keys)).inner.encode
+    encode = TokenizerChoice(configure(keys)).found.inner.encode
     speeds = []
     (path,) = Path(keys["grain_train_files"]).iterdir()
     texts = [json.loads(line)["text"] for line in path.read_text().splitlines()]
@@ -118,7 +118,7 @@ def bare_and_streamed(keys: dict) -> tuple[float, float]:
 def alone(work: Callable[..., Any], *arguments: object) -> Any:
     """Calls `work` in a process of its own, so that its memory is its own."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["MaxText.data.build.phases", "grain"])
+    context.set_forkserver_preload(["MaxText.data.build.loaders", "grain"])
     with ProcessPoolExecutor(1, context) as process:
         return process.submit(work, *arguments).result()
 
@@ -131,7 +131,7 @@ def write_case(name: str, folder: Path, size: int, usual: dict) -> dict:
         corpora.write_jsonl(folder / "a.jsonl", corpora.texts(size))
         return keys | {"token_cache": WITH_TOKENIZER[name]}
     if name in corpora.OF_IDS:
-        tokenizer = find_tokenizer(configure(usual))
+        tokenizer = TokenizerChoice(configure(usual)).found
         corpora.OF_IDS[name](folder, corpora.ids(size, tokenizer))
         return keys | {"token_file_separator": tokenizer.eos_id if name in corpora.WITH_SEPARATOR else "auto"}
     corpora.OF_TEXT[name](folder, corpora.texts(size))

@@ -255,7 +255,6 @@ param_groups: []  # Entries of {match, learning_rate_scale, weight_decay, b1, b2
 muon_beta: 0.95  # muon: decay of the matrices' momentum.
 muon_weight_decay: null  # muon: the matrices' weight decay. null: adam_weight_decay.
 muon_consistent_rms: 0.2  # muon: RMS of an update at learning rate 1. null: scale it by sqrt(max(1, outputs / inputs)) instead.
-muon_include_mtp: true  # muon: also orthogonalise the matrices of multi-token prediction.
 mu_dtype: ""  # Type of the first moment. Empty: weight_dtype.
 grad_dtype: float32  # Or bfloat16: float32 gradients are cast to it before clipping, which saves memory. Micro batches add in float32.
 trainable_parameters_mask: []  # Regular expressions; if any is given, only weights whose path matches one train. The rest have no optimizer state.

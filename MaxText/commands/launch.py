@@ -27,7 +27,7 @@ from MaxText.model.families import family_of
 from MaxText.parallel.hardware import GIB
 from MaxText.parallel.topology import Topology
 from MaxText.planning import preview, program
-from MaxText.planning.target import find_target, jobs_without_data
+from MaxText.planning.target import find_target
 from MaxText.pyconfig import Config, Request, Trait, keys_with, load
 from MaxText.pyconfig.files import ROOT
 from MaxText.run.config import config_for_planning
@@ -161,7 +161,7 @@ def _try_out(config: Config, topology: Topology) -> None:
             _refuse_unchecked(config, "With auto_config=true, it chooses its layout when it starts.")
         return
     devices = topology.stand_ins() if topology.missing_compiler else find_target(config).devices
-    jobs = jobs_without_data(config, devices)
+    jobs = phases.build_jobs(config, devices)
     phases.check_all_are_reached(config, jobs[0].steps)
     if wanted and not topology.missing_compiler:
         _, compiled = preview.compile_ahead(jobs)

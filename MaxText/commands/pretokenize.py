@@ -7,28 +7,25 @@ maxloom pretokenize grain_train_files='corpus/*.jsonl.zst' tokenizer_path=my.mod
 
 from MaxText import console
 from MaxText.data.batch import BatchPlan
-from MaxText.data.build.cache_folder import cache_root
-from MaxText.data.build.corpora import source_key, users_dataset
-from MaxText.data.build.phases import has_loss_evaluation, open_splits
+from MaxText.data.build.loaders import open_splits
+from MaxText.data.build.spec import DataSpec, has_loss_evaluation
 from MaxText.errors import Refusal
-from MaxText.pyconfig import Request, load, phases
+from MaxText.pyconfig import Request, phases
 from MaxText.run.config import config_for_training
 
 MAIN_KEYS = ("grain_train_files", "data_mixture", "tokenizer_path", "token_cache_dir", "grain_worker_count")
 
 
 def run(request: Request) -> None:
-    given = load(request)
-    source_key(given, users_dataset(given))  # Without data, `config_for_training` would choose the demo.
-    config = config_for_training(request)
+    config = config_for_training(request, has_demo=False)
     keys = config.data
     if keys.token_cache is False:
         raise Refusal("token_cache=false, so training would not read the cache. Leave it unset.")
     has_evaluation = keys.grain_eval_files or keys.hf_eval_files or keys.hf_eval_split or keys.eval_holdout_fraction
     evaluated = bool(has_evaluation) or has_loss_evaluation(config)
-    configs = [phase.config for phase in phases.listed(config)]
+    specs = DataSpec.of_phases([phase.config for phase in phases.listed(config)])
     any_batch = BatchPlan(1, 1, 1, config.batch.max_target_length)
-    splits = open_splits(configs, [any_batch], evaluated, users_dataset(config))
+    splits = open_splits(specs, [any_batch], evaluated)
     for training, evaluation in splits:
         training.indexed()
         if evaluation:
@@ -36,4 +33,4 @@ def run(request: Request) -> None:
     if all(corpus.has_token_files for training, _ in splits for corpus in training.corpora):
         console.say("The training files are tokens with an index already, and need no cache.")
     else:
-        console.say(f"The token cache is ready in {cache_root(config)}")
+        console.say(f"The token cache is ready in {specs[0].cache_root}")

@@ -4,7 +4,8 @@ maxloom train_tokenizer grain_train_files='corpus/*.txt' vocab_size=8192 tokeniz
 """
 
 from MaxText import console, storage
-from MaxText.data.build.corpora import train_corpora, users_dataset
+from MaxText.data.build.corpora import train_corpora
+from MaxText.data.build.spec import DataSpec
 from MaxText.data.build.tokenizer import train_model
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Request, load
@@ -22,10 +23,11 @@ def run(request: Request) -> None:
     path = storage.locate(config.tokenizer.tokenizer_path)
     if path.is_dir() or storage.read(path):
         raise Refusal(f"{path} exists, and runs may depend on it. Remove it, or choose another tokenizer_path.")
-    texts = [corpus for corpus in train_corpora(config, users_dataset(config)) if corpus.is_text]
+    [spec] = DataSpec.of_phases([config])
+    texts = [corpus for corpus in train_corpora(spec) if corpus.is_text]
     if not texts:
         raise Refusal("train_tokenizer needs text, but the training data holds token ids. Name the text instead.")
-    model = train_model(config, texts)
+    model = train_model(spec, texts)
     try:
         storage.write(path, model)
     except OSError as error:

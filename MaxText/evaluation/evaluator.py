@@ -7,6 +7,7 @@ from typing import Any
 
 from MaxText import console
 from MaxText.data.build.eval_sets import read_set, set_corpora
+from MaxText.data.build.spec import DataSpec
 from MaxText.data.corpus.corpus import Corpus
 from MaxText.errors import Refusal
 from MaxText.evaluation.generation import Prompt, Writer
@@ -23,7 +24,6 @@ from MaxText.model.build import build_model
 from MaxText.model.lora import Adapters
 from MaxText.model.weights import Tree
 from MaxText.pyconfig import Config
-from MaxText.store.tokenizers import find_tokenizer
 from MaxText.telemetry.results import Results, Sample
 from MaxText.tokenizer.chat.conversation import Conversation
 from MaxText.tokenizer.prepared import PreparedTokenizer
@@ -49,20 +49,21 @@ class Material:
         config: Config,
         tokenizer: PreparedTokenizer | None,
         training: Sequence[Corpus],
-        limit: int,
+        rows: int,
         stop_ids: Sequence[int] = (),
     ) -> "Material":
-        """`training` has the corpora whose holdouts are sets too. Each set gives `limit` targets at most, or all.
+        """`training` has the corpora whose holdouts are sets too. `rows` is the size of a batch of evaluation.
 
         A completion ends at EOS, and at any of `stop_ids`.
         """
         keys = config.evaluation
-        corpora = set_corpora(config, training)
+        spec = DataSpec.of(config)
+        corpora = set_corpora(spec, training)
         if keys.eval_tasks or keys.eval_prompts or any(corpus.is_text for corpus in corpora.values()):
-            tokenizer = tokenizer or find_tokenizer(config)
+            tokenizer = tokenizer or spec.tokenizer_choice.found
         sets = []
         for name, corpus in corpora.items():
-            documents = read_set(config, corpus, tokenizer, limit)
+            documents = read_set(spec, corpus, tokenizer, spec.eval_target_limit(rows))
             targets = sum(sampled.targets for sampled in documents)
             remark = "" if tokenizer else "; without a tokenizer, there are no bits per byte"
             console.say(f"eval set {name}: {len(documents):,} documents, {targets:,} targets{remark}")

@@ -7,8 +7,7 @@ from typing import Any
 
 import xxhash
 
-from MaxText.data.build.phases import Data
-from MaxText.data.build.split import target_limit
+from MaxText.data.build.loaders import Data
 from MaxText.data.prefetch import Prefetcher
 from MaxText.errors import MaxloomError, Refusal
 from MaxText.evaluation.evaluator import Evaluator, Material
@@ -17,7 +16,7 @@ from MaxText.evaluation.pace import CutShort, Pace
 from MaxText.evaluation.sets import mean_of_sets
 from MaxText.model.weights import Tree
 from MaxText.pyconfig import Config
-from MaxText.pyconfig.files import defaults
+from MaxText.store import migrate
 from MaxText.telemetry.results import EMA, Results
 from MaxText.training import phases
 from MaxText.training.callbacks import Periodic
@@ -26,12 +25,22 @@ from MaxText.training.job import Job
 from MaxText.training.state import TrainState
 from MaxText.training.stopping import Stop
 
+_OF_EVALUATION = (
+    "eval_steps",
+    "max_eval_tokens",
+    "eval_data_columns",
+    "eval_tasks",
+    "eval_tasks_limit",
+    "eval_tasks_num_fewshot",
+    "eval_prompts",
+)
+
 
 def read_material(jobs: Sequence[Job], data: Sequence[Data]) -> Material:
     """Reads what is evaluated. It is the same in all phases, so that a curve goes on across them."""
     config = jobs[0].config
     training = [corpus for own in data for corpus in own.corpora] if config.run.eval_interval > 0 else []
-    material = Material.read(config, data[0].tokenizer, training, target_limit(config, jobs[0].plan.evaluation))
+    material = Material.read(config, data[0].tokenizer, training, jobs[0].plan.evaluation)
     if config.run.target_eval_loss and data[0].evaluation is None and not material.sets:
         raise Refusal("target_eval_loss is set, but no loss is evaluated. Set grain_eval_files or eval_sets.")
     if material.tasks:
@@ -116,17 +125,6 @@ def _unless_stopped(evaluate: Callable[[Pace], Results], stop: Stop) -> Results 
         return None
 
 
-_OF_EVALUATION = (
-    "eval_steps",
-    "max_eval_tokens",
-    "eval_data_columns",
-    "eval_tasks",
-    "eval_tasks_limit",
-    "eval_tasks_num_fewshot",
-    "eval_prompts",
-)
-
-
 def describe_evaluation(config: Config, data: Data, material: Material) -> str:
     """Returns a digest of all that decides what an evaluation finds in a given state."""
     keys = {key: value for key, value in config.changed().items() if key in _OF_EVALUATION}
@@ -142,8 +140,5 @@ def evaluates_otherwise(config: Config, digest: str, saved: Mapping[str, Any]) -
     now = config.flat()
     if before["eval_interval"] <= 0 < now["eval_interval"]:
         return True
-    if "evaluated" in saved:
-        return saved["evaluated"] != digest
-    return any(
-        before.get(key, defaults()[key]) != now[key] for key in (*_OF_EVALUATION, "grain_eval_files", "eval_sets")
-    )
+    keys = {key: now[key] for key in (*_OF_EVALUATION, "grain_eval_files", "eval_sets")}
+    return not migrate.has_evaluated(saved, digest, keys)

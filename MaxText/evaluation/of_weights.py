@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 
-from MaxText import console, pyconfig, storage
+from MaxText import console, storage
 from MaxText.data.batch import Batch, Source, plan_batches
-from MaxText.data.build.corpora import names_eval_data, train_corpora
-from MaxText.data.build.phases import open_evaluation
-from MaxText.data.build.split import target_limit
+from MaxText.data.build.corpora import train_corpora
+from MaxText.data.build.loaders import open_evaluation
+from MaxText.data.build.spec import DataSpec
 from MaxText.data.prefetch import Prefetcher
 from MaxText.errors import Refusal
 from MaxText.evaluation.evaluator import Evaluator, Material
@@ -26,7 +26,12 @@ from MaxText.model.weights import Tree
 from MaxText.parallel import hosts, runtime
 from MaxText.pyconfig import Config, Request
 from MaxText.store import origin
-from MaxText.store.implied_keys import config_for_trained, of_sections, trained_source, with_weights_named
+from MaxText.store.implied_keys import (
+    of_sections,
+    trained_source,
+    with_keys_of_weights,
+    with_weights_named,
+)
 from MaxText.store.tokenizers import tokenizer_if_any
 from MaxText.telemetry.recorder import as_scalars
 from MaxText.telemetry.results import Results
@@ -43,8 +48,7 @@ _BATCH_KEYS = {"per_device_batch_size", "eval_per_device_batch_size"}
 
 def config_for_evaluation(request: Request) -> Config:
     """Returns the keys of `eval`. Unless something is named to evaluate, a run is evaluated as it was in training."""
-    request = with_weights_named(request)
-    config = pyconfig.load(request)
+    request, config = with_weights_named(request)
     saved = trained_source(config).keys
     is_as_in_training = bool(saved) and not _names_anything(config)
     implied: dict[str, Any] = {}
@@ -53,7 +57,7 @@ def config_for_evaluation(request: Request) -> Config:
         if not saved["use_dpo"]:  # Its own data has pairs, whose loss needs the reference model.
             implied |= of_sections(saved, "data", "chat") | {"chat_template": "", "chat_template_path": ""}
         implied |= {key: saved[key] for key in ("eval_steps", *_BATCH_KEYS)}
-    config = config_for_trained(request, implied)
+    config = with_keys_of_weights(request, config, implied)
     if not _names_anything(config):
         raise Refusal("There is nothing to evaluate. Set eval_sets, eval_tasks, eval_prompts or grain_eval_files.")
     if config.preference.use_dpo:
@@ -83,11 +87,12 @@ def evaluate(config: Config) -> Results:
         rows = min(rows, _batch_size(config, devices, rows).shape(config.batch.max_target_length)[0])
     with hosts.together():
         hosts.from_first(_check_output, config.evaluation.eval_output_file)
-        training = train_corpora(config) if config.data.eval_holdout_fraction else []
+        spec = DataSpec.of(config)
+        training = train_corpora(spec) if config.data.eval_holdout_fraction else []
         tokenizer = tokenizer_if_any(config)
         stop_ids = origin.of_weights(config, tokenizer).stop_ids(tokenizer) if tokenizer else []
-        material = Material.read(config, tokenizer, training, target_limit(config, rows), stop_ids)
-        source = open_evaluation(config, material.tokenizer, training, rows) if _names_data(config) else None
+        material = Material.read(config, tokenizer, training, rows, stop_ids)
+        source = open_evaluation(spec, material.tokenizer, training, rows) if _names_data(config) else None
         if material.tasks:
             material.tasks.rehearse(config.batch.max_target_length)
     evaluator = Evaluator(config, devices, material, _batch_size(config, devices, rows))
@@ -104,7 +109,7 @@ def evaluate(config: Config) -> Results:
 
 
 def _names_data(config: Config) -> bool:
-    return names_eval_data(config) and config.data.dataset_type != "synthetic"
+    return config.data.names_eval_data and config.data.dataset_type != "synthetic"
 
 
 def _names_anything(config: Config) -> bool:

@@ -8,15 +8,14 @@ import safetensors.numpy
 
 from MaxText import console, pytrees, storage
 from MaxText.errors import Refusal
-from MaxText.interop import adapter_base, comparison, hf_config, hf_files, hf_weights, peft_adapters
+from MaxText.interop import adapter_base, comparison, hf_config, hf_files, peft_adapters
 from MaxText.interop.adapter_base import AdapterBase, Samples
 from MaxText.interop.hf_config import HfConfig
 from MaxText.model.build import build_model
 from MaxText.model.lora import Adapters, is_adapter
 from MaxText.model.transformer import Transformer
-from MaxText.model.weights import Tree
 from MaxText.pyconfig import Config
-from MaxText.store import orbax_weights, trees
+from MaxText.store import trees
 from MaxText.store.adapters import on_host
 from MaxText.store.implied_keys import config_for_teacher
 from MaxText.store.orbax_weights import StoredWeights
@@ -48,7 +47,7 @@ def peft_files(config: Config, model: Transformer, fields: dict[str, Any]) -> di
         frozen = stored.read(name for name in stored.weights if not is_adapter(name))
         return factors, adapter_base.sample(pytrees.nested(frozen), model, theirs)
 
-    factors, samples = despite_pruning(source.path, read)
+    factors, samples = despite_pruning(source, read)
     base = _with_samples(named, samples, config, model, theirs)
     prefix = base.hf.text_model_prefix if base.hf else "model."
     settings, tensors = peft_adapters.write(factors, adapted, theirs, prefix)
@@ -67,7 +66,7 @@ def _first_weights(keys: dict[str, Any], config: Config) -> _Base:
     path = keys["load_parameters_path"] or keys["load_full_state_path"]
     if not path:
         raise Refusal(f"The run began from random weights, so its adapters have no base. {_WHOLE}")
-    earlier = ModelSource.at(path, config.data.hf_access_token)
+    earlier = ModelSource.at(path, config)
     is_continued = "keys" in earlier.metadata and Adapters.from_keys(earlier.keys) == Adapters.from_keys(keys)
     if is_continued and earlier.keys["run_name"] == keys["run_name"] and path in earlier.keys.values():
         raise Refusal(f"The run began from {path}, which has since been replaced by the run itself. {_WHOLE}")
@@ -83,30 +82,26 @@ def _with_samples(named: _Base, samples: Samples, config: Config, model: Transfo
         raise Refusal(f"The adapters' base {path} holds an adapter too, which would be applied first. {_WHOLE}")
     devices = list(model.execution.layout.mesh.devices.flat)
     differences: list[str] = []
-    for candidate in _candidates(named.source):
+    for candidate in _candidates(named.source, config):
         is_described = candidate.hf or candidate.keys  # Another program's checkpoint has no keys.
         base = build_model(config_for_teacher(config, candidate.path), devices) if is_described else model
         differences = comparison.differences(model.spec, base.spec)
-        if not differences and adapter_base.has_samples(_read(candidate, base, named.use_ema), base, theirs, samples):
+        if not differences and adapter_base.has_samples(
+            candidate.read_weights(base, named.use_ema), base, theirs, samples
+        ):
             return candidate
     if differences:
         raise Refusal(f"Unlike {path}, the run has {', '.join(differences)}, which an adapter cannot carry. {_WHOLE}")
     raise Refusal(f"{path} no longer has the weights that the adapters were trained on. {_WHOLE}")
 
 
-def _candidates(source: ModelSource) -> Iterator[ModelSource]:
+def _candidates(source: ModelSource, config: Config) -> Iterator[ModelSource]:
     """A run's folder stood for its newest checkpoint at the time, which may be any of them now."""
-    if source.run is None or storage.locate(source.path) not in (source.run.path, source.run.checkpoints):
+    if source.run is None or not source.is_whole_run:
         yield source
         return
     for step in reversed(trees.saved_steps(source.run.checkpoints)):
-        yield ModelSource.at(str(source.run.checkpoints / str(step)))
-
-
-def _read(source: ModelSource, model: Transformer, use_ema: bool) -> Tree:
-    if source.hf:
-        return hf_weights.load_params(source.hf, model)
-    return orbax_weights.load_params(source.path, model, use_ema)
+        yield ModelSource.at(str(source.run.checkpoints / str(step)), config)
 
 
 def _naming(base: ModelSource) -> dict[str, Any]:

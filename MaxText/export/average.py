@@ -1,6 +1,5 @@
 """The mean of several models' weights, as a run of its own."""
 
-import dataclasses
 import itertools
 from collections.abc import Sequence
 
@@ -42,7 +41,7 @@ class _Term:
         else:
             self._stored = StoredWeights(self.source.path, model, own.checkpoint.use_ema)
             self.name = str(self._stored.items.parent)
-            self.source = ModelSource.at(self.name)
+            self.source = ModelSource.at(self.name, own)
         self.weights = list(self._stored.weights if self._stored else self._whole)
 
     def take(self, name: str) -> jax.Array:
@@ -86,7 +85,7 @@ def _paths(config: Config) -> Sequence[str]:
 
 def _config_at(path: str, request: Request) -> Config:
     named = {"load_parameters_path": path, "load_full_state_path": "", "hf_lora_adapter_path": ""}
-    return config_for_trained(dataclasses.replace(request, overrides={**request.overrides, **named}))
+    return config_for_trained(request.overriding(named))
 
 
 def _check_alike(terms: Sequence[_Term], last: _Term, model: Transformer) -> None:

@@ -18,7 +18,7 @@ from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
 from MaxText.parallel import hosts, runtime
 from MaxText.pyconfig import Config
-from MaxText.store import orbax_weights, origin, trees
+from MaxText.store import orbax_weights, origin
 from MaxText.store.checkpoints import CheckpointFolder, Contents
 from MaxText.store.origin import Origin
 from MaxText.store.run_store import RunStore
@@ -91,7 +91,7 @@ def _context_length(config: Config, source: Origin) -> int:
 def _tell_what_is_left_out(spec: ModelSpec, encoder: Tokenizer | None, source: Origin) -> None:
     if source.missing:
         console.warn(
-            f"The run began before origins were kept, and {source.missing} is gone. If that was a Hugging Face model, "
+            f"The run has no origin.json, and {source.missing} is gone. If that was a Hugging Face model, "
             "copy its context length, generation_config.json and chat template by hand."
         )
     if spec.mtp_depths:
@@ -116,7 +116,7 @@ def write_weights(config: Config, model: Transformer, params: Tree) -> None:
 
 
 def check_is_free(folder: RunStore) -> None:
-    if hosts.from_first(trees.has_steps, folder.checkpoints):
+    if hosts.from_first(folder.has_checkpoints):
         raise Refusal(f"{folder.path} has checkpoints already, and nothing is overwritten. Choose another name.")
 
 
@@ -128,7 +128,7 @@ def write_as_new_run(folder: RunStore, config: Config, tree: Tree) -> None:
     check_is_free(folder)
     try:
         hosts.from_first(folder.write_config, config)
-        hosts.from_first(source.write, folder.path)
+        hosts.from_first(folder.write, source)
         if encoder:
             hosts.from_first(tokenizer.save, encoder, folder.tokenizer)
         store.clear_leftovers()

@@ -1,7 +1,6 @@
 """Keeps a prompt's keys and values in a folder, under a name that only the same prompt and model give."""
 
 import json
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,13 +10,12 @@ import safetensors.numpy
 import xxhash
 from etils import epath
 
-from MaxText import console, storage
+from MaxText import storage
 from MaxText.errors import Refusal
 from MaxText.inference.runner import Prefill, Runner
+from MaxText.store import migrate
 
 _FORMAT = 2
-# Format 1 named a file by a digest of Python objects, which no later release can repeat.
-_FORMAT_1_NAME = re.compile(r"[0-9a-f]{32}\.safetensors")
 
 
 class SavedPrompts:
@@ -44,17 +42,9 @@ class SavedPrompts:
         path = self._folder / f"v{_FORMAT}-{digest}.safetensors"
         if not self._read:
             return self._compute_and_save(ids, length, path)
-        if not path.exists() and self._has_format_1_files():
-            # The result is the one that the old file holds. The folder may be read-only, so nothing is written.
-            console.warn_once(
-                f"An earlier release wrote {self._folder}, so the prompt is computed again. "
-                "Decode once without load_from_prefill_dir to bring the folder up to date."
-            )
+        if not path.exists() and migrate.has_prompts_of_format_1(self._folder):
             return self._runner.prefill(ids, length)
         return self._load(path)
-
-    def _has_format_1_files(self) -> bool:
-        return any(_FORMAT_1_NAME.fullmatch(child.name) for child in storage.children(self._folder))
 
     def _compute_and_save(self, ids: np.ndarray, length: int, path: epath.Path) -> Prefill:
         prefill = self._runner.prefill(ids, length)
@@ -68,7 +58,7 @@ class SavedPrompts:
             stored = safetensors.numpy.load(path.read_bytes())
         except (OSError, safetensors.SafetensorError):
             raise Refusal(
-                f"{self._folder} has no sound cache for this prompt and these weights. "
+                f"{self._folder} has no intact cache for this prompt and these weights. "
                 "Decode once without load_from_prefill_dir to write it."
             ) from None
         dtype = self._runner.model.execution.dtype

@@ -1,6 +1,5 @@
 """`auto_config=true`: LUNA's rules. The choices are kept in the run's folder, so a resume makes none anew."""
 
-import json
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -15,13 +14,24 @@ from MaxText.planning.search import choose_layout
 from MaxText.planning.target import Target
 from MaxText.pyconfig import Config
 from MaxText.pyconfig.phases import keys_set_by_phases
-from MaxText.store import trees
+from MaxText.store.records import Record
 from MaxText.store.run_store import RunStore
 from MaxText.training.job import count_steps
 
-_FORMAT = 1
 _WARMUP_SHARE = 0.05
 _GIB_PER_WORKER = 2
+
+
+class _Choices(Record):
+    """What was chosen when the run began, and for which hardware and keys."""
+
+    FILE = "auto_config.json"
+    IF_REMOVED = "auto_config chooses anew"
+
+    hardware: str
+    asked: dict[str, Any]
+    learning: dict[str, Any]
+    layout: dict[str, Any]
 
 
 def auto_configure(config: Config, devices: Sequence[Any]) -> Config:
@@ -31,9 +41,7 @@ def auto_configure(config: Config, devices: Sequence[Any]) -> Config:
             "auto_config chooses one batch, but the run changes it. Use plan, and pass its overrides instead."
         )
     folder = RunStore.named(config.run)
-    file = folder.path / "auto_config.json"
-    resumed = hosts.is_first() and file.exists() and trees.has_steps(folder.checkpoints)
-    saved = hosts.gather(json.loads(file.read_text()) if resumed else {})[0]
+    saved = hosts.from_first(_read, folder)
     target = Target(list(devices), None)
     asked = {"learning_rate": config.optimizer.learning_rate, "global_batch_size": config.batch.global_batch_size}
     fresh = _learning_choices(config, devices)
@@ -46,12 +54,15 @@ def auto_configure(config: Config, devices: Sequence[Any]) -> Config:
     else:
         layout = hosts.gather(choose_layout(config, target) | _workers(config))[0]
         if hosts.is_first() and not saved:
-            choices = {"hardware": str(target), "asked": asked, "learning": learning, "layout": layout}
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(json.dumps({"format": _FORMAT} | choices, indent=1))
+            folder.write(_Choices(hardware=str(target), asked=asked, learning=learning, layout=layout))
     for key, value in (learning | layout).items():
         console.say(f"auto_config: {key}={value}")
     return config.replace(**layout)
+
+
+def _read(folder: RunStore) -> dict[str, Any]:
+    choices = folder.read(_Choices) if folder.has_checkpoints() else None
+    return choices.model_dump() if choices else {}
 
 
 def _set_by_user(config: Config, keys: Sequence[str]) -> dict[str, Any]:

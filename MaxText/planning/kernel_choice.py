@@ -30,16 +30,6 @@ def reserves(job: Job, keys: Collection[str]) -> dict[str, str]:
     return {key: names[-1] for key, names in candidates.items() if key in keys}
 
 
-def unraced(job: Job, keys: Collection[str]) -> dict[str, str]:
-    """Returns the kernels of a run that began before they were raced, which goes on as it began."""
-    kernels = reserves(job, keys)
-    if "attention" in kernels:
-        kernels["attention"] = job.model.execution.attention.name
-    if kernels:
-        console.say_once("note: this run keeps the kernels that it began with. `maxloom selftest` names the fastest.")
-    return kernels
-
-
 def choose(job: Job, keys: list[str], marks: epath.Path | None = None) -> dict[str, str]:
     """Returns a kernel for each of the keys that the model needs. `marks` is as in `race.winner`."""
     if hardware.is_described(job.model.execution.layout.device):

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from MaxText import console
-from MaxText.data.build.phases import has_loss_evaluation
+from MaxText.data.build.spec import has_loss_evaluation
 from MaxText.evaluation.evaluator import Evaluator, Material
 from MaxText.model.weights import path_name
 from MaxText.parallel import described_gpu, hardware

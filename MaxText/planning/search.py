@@ -19,9 +19,10 @@ from MaxText.planning import kernel_choice, preview, program, tuning
 from MaxText.planning.estimates import Candidate, Hardware, MeshSizes, Workload, candidates
 from MaxText.planning.hlo import Program
 from MaxText.planning.speeds import Speeds
-from MaxText.planning.target import Target, job_without_data
+from MaxText.planning.target import Target
 from MaxText.pyconfig import Config
 from MaxText.training.compile import compile_step
+from MaxText.training.job import build_job, rows_are_packed
 
 _MOST_COMPILES = 4
 _DOUBT = 1.1  # A layout this far over the limit, by estimate, is still worth compiling.
@@ -107,7 +108,7 @@ def _overrides(config: Config, target: Target, layout: dict[str, Any]) -> dict[s
 
 
 def _compile(config: Config, overrides: dict[str, Any], target: Target) -> _Compiled:
-    job = job_without_data(config.replace(**overrides), target.devices)
+    job = build_job(config.replace(**overrides), target.devices, rows_are_packed(config))
     kernels = kernel_choice.likely(job, kernel_choice.open_keys(job))
     job = job.tuned(tuning.candidates(job, kernels)[0])
     try:

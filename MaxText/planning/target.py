@@ -1,13 +1,10 @@
 """The hardware that a job is for: this machine, or a topology that is only described."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from MaxText.parallel import compiler_flags, heap, runtime
 from MaxText.parallel.topology import Topology
 from MaxText.pyconfig import Config
-from MaxText.training.job import Job, build_job
-from MaxText.training.phases import build_jobs
 
 
 class Target(NamedTuple):
@@ -32,12 +29,3 @@ def find_target(config: Config) -> Target:
     with heap.left_alone():  # No step will run here, and the compiler's threads would queue for one arena.
         runtime.start(config.runtime.model_copy(update=alone))
     return Target(topology.compiler_devices(), topology)
-
-
-def job_without_data(config: Config, devices: Sequence[Any]) -> Job:
-    return build_job(config, devices, packed=config.data.dataset_type != "synthetic")
-
-
-def jobs_without_data(config: Config, devices: Sequence[Any]) -> list[Job]:
-    """As `job_without_data`, for each phase."""
-    return build_jobs(config, devices, packed=config.data.dataset_type != "synthetic")

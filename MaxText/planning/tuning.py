@@ -13,7 +13,6 @@ from MaxText.model.remat import kept_tensors
 from MaxText.parallel import compiler_flags, hardware, hosts
 from MaxText.parallel.mesh import describe_mesh
 from MaxText.planning import estimates, kernel_choice, remat_costs, tpu_tuning
-from MaxText.store import trees
 from MaxText.store.records import Record
 from MaxText.store.run_store import RunStore
 from MaxText.training.job import Job, Tuning
@@ -47,10 +46,9 @@ class _Kept(_Choice):
     """The choice of the phase in which the run last started, and those of the phases after it."""
 
     FILE = "tuning.json"
-    IF_REMOVED = "the run goes on with the plainest settings"
+    IF_REMOVED = "auto chooses anew"
 
     later_phases: list[_Choice] = []
-    raced: bool = False  # Whether `auto` has meant a race of the kernels. Format 1 is older than that.
 
 
 def candidates(job: Job, kernels: dict[str, str]) -> list[Tuning]:
@@ -82,27 +80,20 @@ def for_run(job: Job, folder: RunStore) -> list[Tuning]:
     """As `for_new_job`, but a run that resumes starts from the tuning that it had."""
     marks = folder.path / _MARKS
     stored = hosts.from_first(_read, folder)
-    if stored is None:
+    if not stored:
         return for_new_job(job, marks)
+    record = _Kept.model_validate(stored)
+    same = [own for own in (record, *record.later_phases) if own.circumstances == _circumstances(job)]
+    if not same:
+        console.say("note: the devices, the batch or the keys that were auto have changed, so auto chooses anew.")
+        return for_new_job(job, marks)
+
+    # A kernel that the user now names wins, and one that is no longer named is raced for.
     open_kernels = kernel_choice.open_keys(job)
-    if not stored:  # It was started before tunings were kept, when these were what `auto` meant.
-        kept = plainest(job)
-        kernels = kernel_choice.unraced(job, open_kernels)
-        if "grouped_matmul" in kernels:
-            kernels["grouped_matmul"] = "loop"
-        kept = Tuning(kept.keys | kernels)
-    else:
-        record = _Kept.model_validate(stored)
-        same = [own for own in (record, *record.later_phases) if own.circumstances == _circumstances(job)]
-        if not same:
-            console.say("note: the devices, the batch or the keys that were auto have changed, so auto chooses anew.")
-            return for_new_job(job, marks)
-        # A kernel that the user now names wins, and one that is no longer named is raced for.
-        named = kernel_choice.reserves(job, same[0].keys).keys() - set(open_kernels)
-        keys = {key: value for key, value in same[0].keys.items() if key not in named}
-        unsettled = [key for key in open_kernels if key not in keys]
-        keys |= kernel_choice.choose(job, unsettled, marks) if record.raced else kernel_choice.unraced(job, unsettled)
-        kept = Tuning(keys, same[0].compiler_options)
+    named = kernel_choice.reserves(job, same[0].keys).keys() - set(open_kernels)
+    keys = {key: value for key, value in same[0].keys.items() if key not in named}
+    keys |= kernel_choice.choose(job, [key for key in open_kernels if key not in keys], marks)
+    kept = Tuning(keys, same[0].compiler_options)
     fresh = candidates(job, {key: kept.keys[key] for key in open_kernels if key in kept.keys})
     later = fresh[fresh.index(kept) + 1 :] if kept in fresh else fresh[-1:]
     return [kept, *later]
@@ -111,7 +102,7 @@ def for_run(job: Job, folder: RunStore) -> list[Tuning]:
 def keep(jobs: Sequence[Job], folder: RunStore) -> None:
     """Writes the tunings of the current phase and of those after it into the run's folder."""
     first, *later = ({"for": _circumstances(job)} | dataclasses.asdict(job.tuning) for job in jobs)
-    _Kept.model_validate(first | {"later_phases": later, "raced": True}).write(folder.path)
+    folder.write(_Kept.model_validate(first | {"later_phases": later}))
 
 
 def announce(job: Job) -> None:
@@ -127,11 +118,9 @@ def announce(job: Job) -> None:
         console.say(f"auto: that recomputes {own / full:.0%} of the FLOPs that remat_policy=full would")
 
 
-def _read(folder: RunStore) -> dict[str, Any] | None:
-    """Returns None for a run that has no checkpoint, and an empty record for one that has kept no tuning."""
-    if not trees.saved_steps(folder.checkpoints):
-        return None
-    record = _Kept.read(folder.path)
+def _read(folder: RunStore) -> dict[str, Any]:
+    """Returns what a run that resumes has kept, as plain values that can be sent to the other hosts."""
+    record = folder.read(_Kept) if folder.has_checkpoints() else None
     return record.model_dump(by_alias=True) if record else {}
 
 

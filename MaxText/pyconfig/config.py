@@ -12,6 +12,7 @@ from MaxText.errors import Refusal
 from MaxText.pyconfig import limits, plugin_keys, usage
 from MaxText.pyconfig.extensions import Extensions
 from MaxText.pyconfig.files import defaults
+from MaxText.pyconfig.request import Once
 from MaxText.pyconfig.section import Section
 from MaxText.pyconfig.sections.checkpoint import CheckpointKeys, GuardKeys
 from MaxText.pyconfig.sections.cluster import LaunchKeys, MeshKeys, PipelineKeys, PlanningKeys, RuntimeKeys
@@ -83,6 +84,8 @@ class Config:
     unbuilt_notes: tuple[str, ...] = ()
     # The code that plug-ins and `api.train` have added.
     extensions: Extensions = dataclasses.field(default_factory=Extensions, compare=False)
+    # What this command has looked up so far. All of its configs share that.
+    once: Once = dataclasses.field(default_factory=Once, compare=False)
 
     @property
     def sections(self) -> list[Section]:
@@ -106,7 +109,9 @@ class Config:
     def replace(self, **keys: Any) -> "Config":
         """Returns a checked copy with other values, which the program chose: `given` stays as it is."""
         config = build(self.flat(secrets=True) | keys, self.given, self.unbuilt_notes)
-        return dataclasses.replace(config, chosen=self.chosen, kept=self.kept, extensions=self.extensions)
+        return dataclasses.replace(
+            config, chosen=self.chosen, kept=self.kept, extensions=self.extensions, once=self.once
+        )
 
     def override(self, **keys: Any) -> "Config":
         """Returns a checked copy with other values, which the user chose: they are added to `given`."""

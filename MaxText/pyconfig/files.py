@@ -14,6 +14,8 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 ROOT = _PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent
 CONFIGS = ROOT / "configs"
 BASE = CONFIGS / "base.yml"
+# Keys that a run stores and that no user sets, with their values in a new run. `store/migrate.py` gives any others.
+STORED_ONLY = {"muon_include_mtp": True}
 _TEXT_FIELDS = ("name", "files", "tokenizer")  # Within the entries of a list.
 
 
@@ -93,7 +95,7 @@ def read_keys(path: Path) -> dict[str, Any]:
 @functools.cache
 def defaults() -> dict[str, Any]:
     """Returns the keys of the packaged base.yml. Callers share the dict, and must not change it."""
-    return read_keys(BASE)
+    return read_keys(BASE) | STORED_ONLY
 
 
 def find_config(name: str, beside: Path = Path()) -> Path:

@@ -1,5 +1,6 @@
 """Merges the sources of keys in their order of precedence."""
 
+import copy
 import dataclasses
 import difflib
 import json
@@ -14,8 +15,8 @@ from pydantic import TypeAdapter, ValidationError
 from MaxText.errors import Refusal
 from MaxText.pyconfig import aliases, luna, phases, plugin_keys, suggestions, unbuilt
 from MaxText.pyconfig.config import OWNERS, Config, build, is_key, same_value
-from MaxText.pyconfig.files import BASE, CONFIGS, defaults, find_asset, find_config, read_keys
-from MaxText.pyconfig.request import Request, list_from_text, value_from_text
+from MaxText.pyconfig.files import BASE, CONFIGS, STORED_ONLY, defaults, find_asset, find_config, read_keys
+from MaxText.pyconfig.request import Once, Request, list_from_text, value_from_text
 
 Keys = dict[str, Any]
 
@@ -42,7 +43,7 @@ def load(request: Request, implied: Mapping[str, Any] | None = None) -> Config:
     """
     implied = implied or {}
     path = find_config(request.config)
-    layers = _with_preset(_layers(request, path), implied, path.parent)
+    layers = _with_preset(_layers(request, path), implied, path.parent, request.once)
 
     keys = defaults() | dict(implied)
     given: set[str] = set()
@@ -73,7 +74,9 @@ def load(request: Request, implied: Mapping[str, Any] | None = None) -> Config:
     notes = unbuilt.notes_on(unbuilt_keys)
     config = build(keys, frozenset(filter(is_key, given)), tuple(notes))
     chosen = frozenset(key for layer in layers if not layer.is_packaged for key in layer.given if is_key(key))
-    config = dataclasses.replace(config, chosen=chosen, kept=frozenset(kept), extensions=request.extensions)
+    config = dataclasses.replace(
+        config, chosen=chosen, kept=frozenset(kept), extensions=request.extensions, once=request.once
+    )
     return phases.with_first_phase(config, from_arguments=layers[-1].keys)
 
 
@@ -89,9 +92,9 @@ def requested_plugins(request: Request) -> list[str]:
 def _layers(request: Request, path: Path) -> list[_Layer]:
     """Returns the sources that the user wrote, lowest first."""
     overrides = dict(request.overrides)
-    file_keys = {} if path == BASE else read_keys(path)
+    file_keys = {} if path == BASE else request.once(read_keys, path)
     if not luna.recognises(file_keys):
-        return [*_chain(path), _variables_and_arguments(overrides)]
+        return [*_chain(path, request.once), _variables_and_arguments(overrides)]
     paths = {key: overrides.pop(key) for key in luna.PATHS if key in overrides}
     # None of a LUNA file's keys counts as given, since its own auto_config may replace them.
     translated = _Layer(luna.translate(file_keys | paths, path), f"in {path}", given=frozenset())
@@ -103,17 +106,17 @@ def _layer(keys: Mapping[str, Any], where: str) -> _Layer:
     return _Layer(ours, where, frozenset(ours))
 
 
-def _chain(path: Path, children: tuple[Path, ...] = ()) -> list[_Layer]:
+def _chain(path: Path, once: Once, children: tuple[Path, ...] = ()) -> list[_Layer]:
     """Returns a YAML file's `base_config` ancestors, and then the file."""
     if path in children:
         raise Refusal(f"base_config goes in a circle: {' -> '.join(map(str, (*children, path)))}.")
     if path == BASE:
         return []
-    keys = read_keys(path)
+    keys = copy.deepcopy(once(read_keys, path))
     if not keys:
         raise Refusal(f"{path} sets no key. Save the keys in it, or leave it out.")
     parent = keys.pop("base_config", None)
-    ancestors = _chain(find_config(str(parent), path.parent), (*children, path)) if parent else []
+    ancestors = _chain(find_config(str(parent), path.parent), once, (*children, path)) if parent else []
     layer = dataclasses.replace(_layer(keys, f"in {path}"), is_packaged=path.is_relative_to(CONFIGS))
     if len(keys) < _KEYS_IN_A_COPY:
         return [*ancestors, layer]
@@ -136,7 +139,7 @@ def _variables_and_arguments(overrides: Mapping[str, Any]) -> _Layer:
     return _layer(variables | dict(overrides), where)
 
 
-def _with_preset(layers: list[_Layer], implied: Mapping[str, Any], beside: Path) -> list[_Layer]:
+def _with_preset(layers: list[_Layer], implied: Mapping[str, Any], beside: Path, once: Once) -> list[_Layer]:
     """Returns the layers, with the model preset put in below the last one that sets `model_name`."""
     naming = [index for index, layer in enumerate(layers) if "model_name" in layer.keys]
     if not naming:
@@ -149,14 +152,14 @@ def _with_preset(layers: list[_Layer], implied: Mapping[str, Any], beside: Path)
     rules = implied.get("logical_axis_rules", defaults()["logical_axis_rules"])
     for layer in below:
         rules = layer.keys.get("logical_axis_rules", rules)
-    preset = _preset(name, beside, rules)
+    preset = _preset(name, beside, rules, once)
     # The user chose the preset's keys by naming it, unless a LUNA file named it for them.
     given = frozenset(preset) if "model_name" in above[0].given else frozenset()
     is_packaged = beside.is_relative_to(CONFIGS) or not (beside / "models" / f"{name}.yml").exists()
     return [*below, _Layer(preset, f"in the preset {name}", given, is_packaged), *above]
 
 
-def _preset(name: str, beside: Path, rules: list[Any]) -> Keys:
+def _preset(name: str, beside: Path, rules: list[Any], once: Once) -> Keys:
     """Returns a preset's keys. Its sharding rules replace their namesakes in `rules`, and go last."""
     presets = {path.stem: path for folder in (CONFIGS, beside) for path in (folder / "models").glob("*.yml")}
     if name not in presets:
@@ -166,7 +169,7 @@ def _preset(name: str, beside: Path, rules: list[Any]) -> Keys:
             advice = f"For a Hugging Face model or a run, set load_parameters_path={name} instead."
         raise Refusal(f"model_name={name} is not a preset. {advice}")
     keys: Keys = {}
-    for layer in _chain(presets[name]):
+    for layer in _chain(presets[name], once):
         keys |= layer.keys
     if own_rules := keys.get("logical_axis_rules"):
         replaced = {rule[0] for rule in own_rules}
@@ -175,6 +178,9 @@ def _preset(name: str, beside: Path, rules: list[Any]) -> Keys:
 
 
 def _check_names(layer: _Layer) -> None:
+    if len(layer.keys) < _KEYS_IN_A_COPY:
+        for key in sorted(layer.keys.keys() & STORED_ONLY.keys()):
+            raise Refusal(f"{key} {layer.where} is no key to set. Leave it out: a stored run keeps its own value.")
     others = [key for key in layer.keys if not is_key(key) and key not in aliases.NAMES]
     unknown = [key for key in others if key not in unbuilt.table()]
     if unknown:

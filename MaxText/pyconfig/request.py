@@ -2,12 +2,27 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from MaxText.errors import Refusal
 from MaxText.pyconfig.extensions import Extensions
 from MaxText.pyconfig.files import defaults, parse_yaml
+
+Found = TypeVar("Found")
+
+
+class Once:
+    """Remembers what one command has looked up, such as a config file, the model at a path, or a tokenizer."""
+
+    def __init__(self) -> None:
+        self._found: dict[Hashable, Any] = {}
+
+    def __call__(self, find: Callable[..., Found], *arguments: Hashable) -> Found:
+        """Returns `find(*arguments)`, which is called only the first time."""
+        if (find, arguments) not in self._found:
+            self._found[find, arguments] = find(*arguments)
+        return self._found[find, arguments]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +34,11 @@ class Request:
     extensions: Extensions = dataclasses.field(default_factory=Extensions)
     # The keys that a resumed run keeps, although a default or a packaged config now says otherwise.
     kept: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    once: Once = dataclasses.field(default_factory=Once, compare=False)
+
+    def overriding(self, keys: Mapping[str, Any]) -> "Request":
+        """Returns the request with further overrides, which win over its own."""
+        return dataclasses.replace(self, overrides={**self.overrides, **keys})
 
     @classmethod
     def parse(cls, arguments: Sequence[str]) -> "Request":

@@ -9,7 +9,7 @@ from typing import Any
 import xxhash
 
 from MaxText import __version__
-from MaxText.data.build.phases import Data
+from MaxText.data.build.loaders import Data
 from MaxText.errors import Refusal
 from MaxText.evaluation.evaluator import Material
 from MaxText.parallel import hosts

@@ -1,18 +1,21 @@
 """What a command implies besides the keys that it was given: the demo, a saved run's shape, the tokenizer's size."""
 
+import dataclasses
 from typing import Any
 
 from MaxText import console, hub, pyconfig, tokenizer
+from MaxText.data.build import lingua
 from MaxText.data.build.length import with_length_for_tuning
-from MaxText.data.build.phases import implied_by_data
-from MaxText.errors import Refusal
+from MaxText.data.lingua import state as lingua_state
+from MaxText.errors import Refusal, with_true_exit_code
 from MaxText.interop import hf_config
 from MaxText.model.architecture import steers_routing_bias
-from MaxText.pyconfig import Config, Request, Trait, keys_with
+from MaxText.pyconfig import Config, Request, Trait, keys_with, phases
 from MaxText.pyconfig.files import CONFIGS, read_keys
 from MaxText.pyconfig.phases import ROPE_KEYS
-from MaxText.store import adapters, architecture, origin
+from MaxText.store import adapters, architecture, migrate, origin
 from MaxText.store.architecture import ARCHITECTURE
+from MaxText.store.checkpoints import check_path
 from MaxText.store.implied_keys import (
     bos_of_named_tokenizer,
     keys_of_weights,
@@ -20,7 +23,7 @@ from MaxText.store.implied_keys import (
     stored_keys,
     with_vocabulary,
 )
-from MaxText.store.run_store import RunStore, as_resumed
+from MaxText.store.run_store import RunStore
 from MaxText.store.source import ModelSource
 from MaxText.store.tokenizers import size_with_template
 from MaxText.tokenizer import Tokenizer
@@ -31,23 +34,25 @@ _NO_DEMO = keys_with(Trait.NAMES_DATA) | {
     "load_parameters_path",
     "load_full_state_path",
 }
+_OF_LENGTH = {"steps", "max_train_tokens", "learning_rate_schedule_steps"}
 _UNIT_KEYS = ("hf_weight_units", "padding_idx")
 _ADAPTER_KEYS = ("lora_rank", "lora_alpha", "lora_module_path")
 
 
-def config_for_training(request: Request, resumes: bool = True) -> Config:
+def config_for_training(request: Request, resumes: bool = True, has_demo: bool = True) -> Config:
     """Returns the keys of a run that trains. Weights and data that it starts from imply some of them.
 
-    Without `resumes`, the run's own folder is not looked at.
+    Without `resumes`, the run's own folder is not looked at. With `has_demo`, naming no data gives the demo.
     """
     hub.forget()
-    if resumes:
-        request = as_resumed(request)
-    stored = stored_keys(pyconfig.load(request)) if resumes else {}
-    request = adapters.with_base_named(request, stored)
     config = pyconfig.load(request)
+    stored = _stored_keys(config) if resumes else {}
+    naming = adapters.keys_naming_base(config, stored)
+    if stored or naming:
+        request = dataclasses.replace(request.overriding(naming), kept=_kept_on_resume(config, stored))
+        config = pyconfig.load(request)
     has_dataset = "dataset" in config.extensions.replacements
-    if not has_dataset and not config.changed().keys() & _NO_DEMO:
+    if has_demo and not has_dataset and not config.changed().keys() & _NO_DEMO:
         console.say("*** No data was named, so this is the demo: a small model on Python's standard library. ***")
         return pyconfig.load(request, read_keys(CONFIGS / "demo.yml") | adapters.implied_layout(config))
     implied = {}
@@ -63,7 +68,7 @@ def config_for_training(request: Request, resumes: bool = True) -> Config:
         implied |= {"add_bos": stored["add_bos"]} if stored else bos_of_named_tokenizer(config)
     implied |= adapters.implied_layout(config) | implied_by_data(config)
     if resumes:
-        implied |= _keys_of_optimizer_state(config)
+        implied |= _keys_of_optimizer_state(config, stored)
     config = with_vocabulary(pyconfig.load(request, implied))
     if source.path and not stored:
         architecture.check_preset_fits(source, implied, config)
@@ -76,10 +81,47 @@ def config_for_training(request: Request, resumes: bool = True) -> Config:
     return config if stored else with_length_for_tuning(config, needs_data=resumes)
 
 
+def config_for_planning(request: Request) -> Config:
+    """As for training, but no data is needed, so there is no demo."""
+    config = pyconfig.load(request)
+    shaped_elsewhere = config.checkpoint.load_parameters_path or config.model.vocab_size == -1
+    if shaped_elsewhere:
+        return config_for_training(request, resumes=False)
+    return with_length_for_tuning(pyconfig.load(request, adapters.implied_layout(config)), needs_data=False)
+
+
+def _stored_keys(config: Config) -> dict[str, Any]:
+    if config.run.run_name and config.checkpoint.enable_checkpointing:
+        check_path(RunStore.named(config.run).checkpoints)
+    with with_true_exit_code():
+        return stored_keys(config)
+
+
+def _kept_on_resume(config: Config, stored: dict[str, Any]) -> dict[str, Any]:
+    """Returns the keys that a run keeps from its first start, unless the user sets them."""
+    return migrate.kept_on_resume(stored) | _left_out(config, stored) if stored else {}
+
+
+def _left_out(config: Config, stored: dict[str, Any]) -> dict[str, Any]:
+    """Returns the stored keys that shape the updates, and that a restart does not name.
+
+    Their defaults would make it another run. A guarded key is refused instead, and `auto_config` chooses anew.
+    """
+    if config.planning.auto_config:
+        return {}
+    names = {"init_weights_seed", "enable_dropout", *config.flat("optimizer"), *_OF_LENGTH}
+    if config.preference.use_dpo:
+        names.update(config.flat("preference"))
+    if config.given & _OF_LENGTH:  # Any one of them replaces the others.
+        names -= _OF_LENGTH
+    names -= config.given | keys_with(Trait.GUARDED) | {"learning_rate_ramp"}  # The checkpoint itself has its ramp.
+    return {key: stored[key] for key in names & stored.keys()}
+
+
 def _keys_for_tuning(source: ModelSource, config: Config, first_start: dict[str, Any]) -> dict[str, Any]:
     """Returns the keys that weights imply for training. On a resume, `first_start` stands in if they are gone."""
     if first_start and (source.lone_checkpoint or config.lora.hf_lora_adapter_path):
-        return first_start  # Earlier releases took less from these than a new run would.
+        return first_start
     try:
         implied = keys_of_weights(source, config)
     except Refusal:
@@ -89,7 +131,7 @@ def _keys_for_tuning(source: ModelSource, config: Config, first_start: dict[str,
     if not implied:
         return first_start
     if first_start:
-        # Version 0.1.0 settled the first two otherwise for some folders. A run may since have entered another phase.
+        # The first two decide what the ids mean. A run that it started from may since have entered another phase.
         kept = {"add_bos", "vocab_size", *(ROPE_KEYS if source.run else ())}
         return implied | {key: first_start[key] for key in kept & implied.keys() & first_start.keys()}
     return implied | _room_for_own_tokenizer(source, implied, config)
@@ -120,17 +162,11 @@ def _with_steady_routing(config: Config) -> Config:
     return config
 
 
-def _keys_of_optimizer_state(config: Config) -> dict[str, Any]:
-    """Under Muon, version 0.1.0 kept AdamW's moments for multi-token prediction. A run with such a state goes on so."""
-    if config.optimizer.opt_type != "muon":
-        return {}
-    own = str(RunStore.named(config.run).path) if config.run.run_name else ""
-    for path in filter(None, (own, config.checkpoint.load_full_state_path)):
-        run = RunStore.holding(path)
-        if run and (saved := run.metadata_at(path).get("keys")):
-            is_unaffected = saved["opt_type"] != "muon" or not saved["mtp_num_layers"]
-            return {"muon_include_mtp": saved.get("muon_include_mtp", is_unaffected)}
-    return {}
+def _keys_of_optimizer_state(config: Config, stored: dict[str, Any]) -> dict[str, Any]:
+    """Returns the keys that suit the optimizer state which the run goes on from: its own, or a branch's."""
+    if not stored and config.checkpoint.load_full_state_path:
+        stored = ModelSource.of(config).metadata.get("keys", {})
+    return migrate.keys_of_optimizer_state(stored) if stored else {}
 
 
 def _keys_of_adapter(source: ModelSource, config: Config, stored: dict[str, Any]) -> dict[str, Any]:
@@ -152,7 +188,7 @@ def _room_for_own_tokenizer(source: ModelSource, implied: dict[str, Any], config
         keys = config.tokenizer.model_copy(update={"tokenizer_path": location})
         own: Tokenizer | None = tokenizer.load(keys, config.data.hf_access_token)
     else:
-        own = source.kept_tokenizer()
+        own = source.kept_tokenizer
     return {"vocab_size": max(own.vocab_size, implied["vocab_size"])} if own else {}
 
 
@@ -168,10 +204,18 @@ def _keys_from_first_start(path: str, config: Config, saved: dict[str, Any]) -> 
     return keys
 
 
-def config_for_planning(request: Request) -> Config:
-    """As for training, but no data is needed, so there is no demo."""
-    config = pyconfig.load(request)
-    shaped_elsewhere = config.checkpoint.load_parameters_path or config.model.vocab_size == -1
-    if shaped_elsewhere:
-        return config_for_training(request, resumes=False)
-    return with_length_for_tuning(pyconfig.load(request, adapters.implied_layout(config)), needs_data=False)
+def implied_by_data(config: Config) -> dict[str, Any]:
+    """Returns the keys that the data settles, unless the user sets them."""
+    if config.data.load_lingua_state_path:
+        rank = lingua_state.load(config.data.load_lingua_state_path)[0]
+        has_rate = rank.peak_learning_rate is not None and config.data.data_rules > 1
+        return lingua.implied_keys(rank) | ({"learning_rate": rank.peak_learning_rate} if has_rate else {})
+    sources = [source for phase in phases.listed(config) for source in phase.config.data.data_mixture]
+    members = list(dict.fromkeys(source.tokenizer for source in sources if source.tokenizer))
+    if members and not config.checkpoint.weights_path:
+        return {"tokenizer_type": "super", "superset_tokenizers": members}
+    if config.checkpoint.load_full_state_path and (source := ModelSource.of(config)).run:
+        saved = source.keys
+        if saved["data_mixture"] or not sources:  # The weights of a branch mean what they did in its run.
+            return {"data_mixture_unit": saved["data_mixture_unit"]}
+    return {}

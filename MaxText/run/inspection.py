@@ -15,8 +15,7 @@ from etils import epath
 from MaxText import console, storage
 from MaxText.data import preview, usage
 from MaxText.data.batch import Batch, BatchPlan, BatchWithState, HostShard
-from MaxText.data.build.corpora import users_dataset
-from MaxText.data.build.phases import Data, open_phases
+from MaxText.data.build.loaders import Data, open_phases
 from MaxText.data.phased import PhaseData, PhasedBatches
 from MaxText.errors import Refusal, RunFailure
 from MaxText.parallel import hosts
@@ -81,8 +80,9 @@ def with_keys_of_run(request: Request) -> Request:
 def inspect(config: Config) -> None:
     """Carries out `inspect_data`."""
     config, devices = start_for_training(config)
+    config.report_keys_idle_in_training()
     reached, plans, steps = phases.plan_phases(config, len(devices))
-    data = open_phases([phase.config for phase in reached], plans, users_dataset(config))
+    data = open_phases([phase.config for phase in reached], plans)
     first = data[0].first_step
     if first >= steps:
         raise Refusal(f"The data continues at step {first}, but the run ends at steps={steps}. Raise steps.")

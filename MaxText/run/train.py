@@ -8,15 +8,14 @@ from typing import Any
 
 import jax
 
-from MaxText import console, pytrees, storage, tokenizer
+from MaxText import console, pytrees, tokenizer
 from MaxText.data.batch import BatchWithState
-from MaxText.data.build import conversations, hub_revision
-from MaxText.data.build.corpora import users_dataset
-from MaxText.data.build.phases import Data, open_phases
+from MaxText.data.build import records
+from MaxText.data.build.loaders import Data, open_phases
 from MaxText.data.corpus.corpus import chat_encoder_in
 from MaxText.data.phased import PhaseData, PhasedBatches
 from MaxText.data.prefetch import Prefetcher
-from MaxText.errors import LostPeer, MaxloomError, Refusal
+from MaxText.errors import LostPeer, Refusal
 from MaxText.evaluation import in_training
 from MaxText.evaluation.evaluator import Material
 from MaxText.kernels.compiler import meanwhile
@@ -25,16 +24,15 @@ from MaxText.planning import fit, tuning
 from MaxText.pyconfig import Config
 from MaxText.run import agreement
 from MaxText.run.startup import start_for_training
-from MaxText.store import checkpoints, lock, origin, trees
+from MaxText.store import checkpoints, lock, migrate, origin
 from MaxText.store.manager import Checkpoints
 from MaxText.store.run_store import RunStore
 from MaxText.telemetry.events import EventLog
-from MaxText.telemetry.files import EVENTS, METRICS, read_records
 from MaxText.telemetry.profiler import Profiler
 from MaxText.telemetry.recorder import Recorder
 from MaxText.telemetry.sinks import Attempt
 from MaxText.telemetry.watchdog import Watchdog
-from MaxText.training import extensions, groups, idle_keys, phases, resume_check
+from MaxText.training import extensions, groups, phases, resume_check
 from MaxText.training.callbacks import (
     Checkpointing,
     Evaluation,
@@ -74,15 +72,12 @@ def train_run(config: Config) -> Progress:
         # Open the data and the run's folder, and find the state to start from.
         with hosts.together():
             profiler = stack.enter_context(contextlib.closing(Profiler(config.telemetry, folder.path, stop.fail)))
-            data = open_phases([job.config for job in jobs], [job.plan for job in jobs], users_dataset(config))
-            if not any(map(_is_packed, data)):
-                jobs = phases.build_jobs(config, devices, packed=False)
+            data = open_phases([job.config for job in jobs], [job.plan for job in jobs])
             material = in_training.read_material(jobs, data)
             intervals = [part.interval for part in in_training.RunEvaluation(jobs, data, material).parts()]
             agreement.check_inputs(data, material)
             phases.describe(jobs)
             phases.describe_data(config, {job.start: job.plan for job in jobs}, data, jobs[0].steps)
-            idle_keys.announce(jobs[0], data[0])
             hosts.from_first(_claim, folder, config, jobs[0], stop, stack)
             if config.checkpoint.enable_checkpointing:
                 agreement.check_folder_is_shared(folder)
@@ -91,14 +86,11 @@ def train_run(config: Config) -> Progress:
             checkpoints = _open_checkpoints(jobs[0], folder, intervals, stop, events, stack)
             start = find_start(jobs, data, checkpoints, events.checkpoint)
             ramp = learning_rate_ramp(jobs, start)
-            if ramp != config.optimizer.learning_rate_ramp:
-                config = config.replace(learning_rate_ramp=ramp)
-                jobs = phases.build_jobs(config, devices, jobs[0].model.execution.packed)
+            config = config.replace(learning_rate_ramp=ramp)
+            jobs = [job.with_ramp(ramp) for job in jobs]
         steps, progress = _work_left(jobs, data, material, start, evaluates=bool(intervals))
         if start.metadata and not steps:
-            progress.loss = (
-                start.metadata["loss"] if "loss" in start.metadata else _logged_loss(folder, steps.start - 1)
-            )
+            progress.loss = migrate.last_loss(start.metadata, folder.path, steps.start - 1)
         if not steps and not progress.eval_pending:
             console.say(f"The run is already finished, after {steps.start} steps.")
             return progress
@@ -157,12 +149,6 @@ def _work_left(
     return range(done, done), progress
 
 
-def _logged_loss(folder: RunStore, step: int) -> float | None:
-    """Checkpoints of older releases do not have the loss of their step."""
-    records = read_records(folder.path / METRICS)
-    return {record["step"]: record["learning/loss"] for record in records if "learning/loss" in record}.get(step)
-
-
 def _callbacks(
     jobs: Sequence[Job],
     later_steps: Sequence[Any],
@@ -206,34 +192,18 @@ def _reading(job: Job, data: Data) -> PhaseData:
     )
 
 
-def _is_packed(data: Data) -> bool:
-    """Whether any sequence may hold several documents. If none does, attention needs no segment ids."""
-    return any(source.packed for source in (data.train, data.evaluation) if source is not None)
-
-
 def _claim(folder: RunStore, config: Config, job: Job, stop: Stop, stack: contextlib.ExitStack) -> None:
     """Locks the run's folder until `stack` closes."""
-    with _refusing_bad_storage(folder):
+    with folder.refusing_bad_storage():
         stack.enter_context(lock.hold(folder.path, stop.evict))
-    if not trees.has_steps(folder.checkpoints):
-        _check_none_was_saved(folder)
+    if not folder.has_checkpoints():
+        folder.check_none_was_saved()
         config.report_keys_idle_in_training(is_new_run=True)
         groups.check_decay_mask(config.optimizer, list(pytrees.flat(job.model.weights)))
     elif not config.checkpoint.enable_checkpointing:
         raise Refusal(
             f"{folder.path} has checkpoints, and enable_checkpointing=false would overwrite their config and metrics.\n"
             "Choose another run_name."
-        )
-
-
-def _check_none_was_saved(folder: RunStore) -> None:
-    """Refuses to start a run anew whose checkpoints are gone, since that would overwrite what is left of it."""
-    events = read_records(folder.path / EVENTS)
-    saves = [event for event in events if event["event"] == "checkpoint_saved"]
-    if steps := [event["step"] for event in saves if event["folder"].endswith(f"checkpoints/{event['step']}")]:
-        raise Refusal(
-            f"This run has saved step {steps[-1]}, but {folder.checkpoints} has no checkpoint now.\n"
-            f"Restore one. To start again, choose a new run_name, or remove {folder.path}."
         )
 
 
@@ -273,23 +243,11 @@ def _started(batches: PhasedBatches, reuse_first: bool) -> Iterator[BatchWithSta
 
 
 def _write_settings(folder: RunStore, config: Config, jobs: Sequence[Job], data: Data) -> None:
-    with _refusing_bad_storage(folder):
+    with folder.refusing_bad_storage():
         chat = chat_encoder_in(data.corpora)
         origin.keep_with_training(folder, config, data.tokenizer, chat)
         folder.write_config(config)
-        hub_revision.keep(folder, config, data.corpora)
-        conversations.keep_date(folder, chat)
+        records.keep(folder, config.data, data.corpora)
         tuning.keep(jobs, folder)
         if data.tokenizer:
             tokenizer.save(data.tokenizer, folder.tokenizer)
-
-
-@contextlib.contextmanager
-def _refusing_bad_storage(folder: RunStore) -> Iterator[None]:
-    try:
-        yield
-    except MaxloomError:
-        raise
-    except Exception as error:  # Storage clients share no base class.
-        reason = storage.reason(error)
-        raise Refusal(f"{folder.path} cannot be written: {reason}. Check base_output_directory.") from None

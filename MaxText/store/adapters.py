@@ -1,6 +1,5 @@
 """Finds the base of a PEFT adapter, and brings the adapter into the base's weights."""
 
-import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +8,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from MaxText import console, pyconfig, pytrees, storage
+from MaxText import console, pytrees, storage
 from MaxText.errors import Refusal
 from MaxText.interop import adapter_base, hf_files, peft_adapters
 from MaxText.interop.adapter_base import AdapterBase
@@ -17,29 +16,29 @@ from MaxText.interop.hf_config import HfConfig
 from MaxText.model.lora import DOWN, UP, Adapters, is_adapter
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
-from MaxText.pyconfig import Config, Request
+from MaxText.pyconfig import Config
+from MaxText.store.source import ModelSource
 
 _NAMING_KEYS = ("load_parameters_path", "hf_lora_adapter_path", "use_ema")
 
 
-def with_base_named(request: Request, first_start: Mapping[str, Any] | None = None) -> Request:
-    """Where a request names an adapter as its weights, returns one that names both the adapter and its base.
+def keys_naming_base(config: Config, first_start: Mapping[str, Any]) -> dict[str, Any]:
+    """Where the keys name an adapter as the weights, returns those that name both the adapter and its base.
 
     `first_start` has the keys of a run that has begun. That stays with the weights that it found then.
     """
-    config = pyconfig.load(request)
     weights = config.checkpoint.load_parameters_path
     adapter = config.lora.hf_lora_adapter_path
     path = weights or adapter
     if not path or (weights and adapter):
-        return request
+        return {}
     if first_start and first_start.get("hf_lora_adapter_path") == path:
-        return _with_keys(request, {key: first_start[key] for key in _NAMING_KEYS})
+        return {key: first_start[key] for key in _NAMING_KEYS}
     if first_start and first_start["load_parameters_path"] == path:
-        return request
-    source = hf_files.find(path, config.data.hf_access_token)
+        return {}
+    source = ModelSource.at(path, config).hf
     if source is None or (weights and source.adapter_config() is None):
-        return request
+        return {}
     if config.checkpoint.use_ema:
         raise Refusal(f"use_ema=true, but {path} is an adapter, which holds no average. Leave it out.")
     # As in `transformers`, an adapter that lies beside full weights applies to those.
@@ -47,13 +46,12 @@ def with_base_named(request: Request, first_start: Mapping[str, Any] | None = No
     if (record := AdapterBase.of(source)) and record.use_ema and source.is_adapter_alone:
         named["use_ema"] = True
     console.say(f"note: {path} has an adapter of {named['load_parameters_path']}.")
-    return _with_keys(request, named | {"hf_lora_adapter_path": path})
+    return named | {"hf_lora_adapter_path": path}
 
 
 def named_in(config: Config) -> hf_files.Source | None:
     """Returns the adapter that `hf_lora_adapter_path` names, if it is there."""
-    path = config.lora.hf_lora_adapter_path
-    return hf_files.find(path, config.data.hf_access_token) if path else None
+    return ModelSource.at(config.lora.hf_lora_adapter_path, config).hf
 
 
 def implied_layout(config: Config) -> dict[str, Any]:
@@ -122,10 +120,6 @@ def _base_of(adapter: hf_files.Source) -> str:
     if not hf_files.is_hub_name(name):
         raise Refusal(f"{adapter.location} is an adapter of {base}, which is gone. Is there a copy? {advice}")
     return f"hf://{name}@{fields['revision']}" if fields.get("revision") else f"hf://{name}"
-
-
-def _with_keys(request: Request, keys: Mapping[str, Any]) -> Request:
-    return dataclasses.replace(request, overrides={**request.overrides, **keys})
 
 
 def _source(config: Config) -> hf_files.Source:

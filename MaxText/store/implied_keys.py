@@ -1,6 +1,5 @@
 """The keys that weights imply: their shape, their tokenizer, and how their text was prepared."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ from MaxText.pyconfig import Config, Request
 from MaxText.pyconfig.config import SECTIONS
 from MaxText.pyconfig.files import defaults
 from MaxText.pyconfig.phases import VARYING_KEYS
-from MaxText.store import adapters, architecture, trees
+from MaxText.store import adapters, architecture
 from MaxText.store.architecture import ARCHITECTURE
 from MaxText.store.run_store import RunStore
 from MaxText.store.source import ModelSource
@@ -20,12 +19,15 @@ from MaxText.tokenizer import locate
 from MaxText.tokenizer.chat.choice import DEFAULT_TOKENS
 
 
-def config_for_trained(request: Request, also_implied: Mapping[str, Any] | None = None) -> Config:
+def config_for_trained(request: Request) -> Config:
     """Returns the keys that open trained weights: those that a path names, else those of `run_name`."""
-    request = with_weights_named(request)
-    config = pyconfig.load(request)
+    return with_keys_of_weights(*with_weights_named(request), also_implied={})
+
+
+def with_keys_of_weights(request: Request, config: Config, also_implied: Mapping[str, Any]) -> Config:
+    """Completes what `with_weights_named` has returned with the keys that the weights imply."""
     source = trained_source(config)
-    implied = keys_of_weights(source, config) | dict(also_implied or {})
+    implied = keys_of_weights(source, config) | dict(also_implied)
     if "add_bos" not in implied:
         implied |= bos_of_named_tokenizer(config)
     if not config.phases.phases:
@@ -45,35 +47,43 @@ def config_for_trained(request: Request, also_implied: Mapping[str, Any] | None 
     return with_vocabulary(config.replace(**of_phase, load_parameters_path=source.path, load_full_state_path=""))
 
 
-def with_weights_named(request: Request) -> Request:
-    """Returns a request whose `load_parameters_path` and adapter are those of the model that the user means.
+def with_weights_named(request: Request) -> tuple[Request, Config]:
+    """Returns a request that names the weights and the adapter that the user means, and its keys as written.
 
     A config file that has trained a run still names the weights that it started from. With it, the run is meant.
     """
     hub.forget()
     config = pyconfig.load(request)
-    naming = {"load_parameters_path": "", "load_full_state_path": "", "hf_lora_adapter_path": ""}
+    naming = _keys_naming_weights(config, request)
+    if not naming:
+        return request, config
+    request = request.overriding(naming)
+    return request, pyconfig.load(request)
+
+
+def _keys_naming_weights(config: Config, request: Request) -> dict[str, Any]:
+    unnamed = {"load_parameters_path": "", "load_full_state_path": "", "hf_lora_adapter_path": ""}
     path = config.checkpoint.weights_path or config.lora.hf_lora_adapter_path
-    if path and not naming.keys() & request.overrides.keys():
+    if path and not unnamed.keys() & request.overrides.keys():
         stored = stored_keys(config)
-        if path in (stored.get(key) for key in naming):
-            of_first_weights = {"use_ema": False} if stored.get("use_ema") else {}
-            return dataclasses.replace(request, overrides={**naming, **of_first_weights, **request.overrides})
+        if path in (stored.get(key) for key in unnamed):
+            is_for_first_weights = stored.get("use_ema") and "use_ema" not in request.overrides
+            return unnamed | {"use_ema": False} if is_for_first_weights else unnamed
     if config.checkpoint.load_parameters_path or not config.run.run_name:
-        return adapters.with_base_named(request)
-    return request
+        return adapters.keys_naming_base(config, first_start={})
+    return {}
 
 
 def trained_source(config: Config) -> ModelSource:
     """Returns the weights that a command is to open."""
     path = config.checkpoint.weights_path or str(RunStore.named(config.run).path)
-    return ModelSource.at(path, config.data.hf_access_token)
+    return ModelSource.at(path, config)
 
 
 def config_for_teacher(config: Config, path: str) -> Config:
     """Returns the run's keys with the architecture of other weights, which then share its mesh and precision."""
     usual = {key: defaults()[key] for key in config.flat(*ARCHITECTURE)}
-    found = keys_of_weights(ModelSource.at(path, config.data.hf_access_token), config, with_text=False)
+    found = keys_of_weights(ModelSource.at(path, config), config, with_text=False)
     if not found:
         raise Refusal(f"The teacher {path} is neither a run, a run's checkpoint nor a Hugging Face model. Check it.")
     shape = {key: value for key, value in found.items() if key in usual or key in config.plugin_keys}
@@ -85,17 +95,20 @@ def with_vocabulary(config: Config) -> Config:
     """Settles `vocab_size=-1`, where a tokenizer is named."""
     if config.model.vocab_size != -1 or not tokenizer.is_named(config.tokenizer):
         return config
-    return config.replace(vocab_size=tokenizer.load(config.tokenizer, config.data.hf_access_token).vocab_size)
+    return config.replace(
+        vocab_size=config.once(tokenizer.load, config.tokenizer, config.data.hf_access_token).vocab_size
+    )
 
 
 def stored_keys(config: Config) -> dict[str, Any]:
     """Returns the keys of the run `run_name` if it has trained and saved, and else nothing."""
-    if not config.run.run_name:
+    run = RunStore.resumed(config.run)
+    if run is None:
         return {}
-    run = RunStore.named(config.run)
-    if not trees.has_steps(run.checkpoints) or not run.config.exists():
+    metadata = run.newest_metadata()
+    if "parameters_of" in metadata or not ("keys" in metadata or run.config.exists()):
         return {}
-    return {} if "parameters_of" in run.metadata_at(str(run.path)) else run.saved_keys()
+    return run.saved_keys()
 
 
 def bos_of_named_tokenizer(config: Config) -> dict[str, Any]:

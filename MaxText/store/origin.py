@@ -8,12 +8,12 @@ from MaxText import console, storage, tokenizer
 from MaxText.errors import Refusal
 from MaxText.interop import hf_config, hf_files
 from MaxText.pyconfig import Config
-from MaxText.store import adapters, integrity, trees
+from MaxText.store import adapters, integrity, migrate
 from MaxText.store.records import Record
 from MaxText.store.run_store import RunStore
 from MaxText.store.source import ModelSource
 from MaxText.tokenizer import Tokenizer
-from MaxText.tokenizer.chat.answers import answer_end_ids, ids_within_answers
+from MaxText.tokenizer.chat.answers import answer_end_ids
 from MaxText.tokenizer.chat.encoder import ChatEncoder
 from MaxText.tokenizer.prepared import PreparedTokenizer
 
@@ -30,7 +30,7 @@ class Origin(Record):
     context_length: int = 0  # The longest sequence that the weights are known to handle. 0: unknown.
     config: dict[str, Any] = {}  # config.json. Empty for our own models.
     generation_config: dict[str, Any] | None = None  # generation_config.json, if there was one.
-    missing: str = ""  # The weights that a run of version 0.1.0 started from, if they are gone.
+    missing: str = ""  # The weights that a run without this file started from, if they are gone.
 
     @property
     def generation(self) -> dict[str, Any]:
@@ -65,17 +65,10 @@ def of_weights(config: Config, encoder: PreparedTokenizer | None) -> Origin:
     is_own_tokenizer = config.tokenizer.tokenizer_path in (source.path, f"hf://{source.path}")
     if not is_own_tokenizer and tokenizer.is_named(config.tokenizer):
         origin = _for_other_tokenizer(origin, _tokenizer_at(source.path, config), encoder)
-    return origin if source.hf else _not_stopping_within_answers(origin, encoder)
-
-
-def _not_stopping_within_answers(origin: Origin, encoder: PreparedTokenizer) -> Origin:
-    """Runs of an earlier release took the token after a model's reasoning for a stop token, and stored it."""
     stop_ids = origin.stop_ids(encoder)
-    if len(stop_ids) < 2:
-        return origin
-    within = ids_within_answers(encoder)
-    kept = [token for token in stop_ids if token not in within]
-    return origin.with_stop_ids(kept) if kept and kept != stop_ids else origin
+    if not source.hf and (kept := migrate.stop_ids(stop_ids, encoder)) != stop_ids:
+        return origin.with_stop_ids(kept)
+    return origin
 
 
 def context_length(config: Config) -> int:
@@ -88,7 +81,7 @@ def keep_with_training(
     folder: RunStore, config: Config, encoder: PreparedTokenizer | None, chat: ChatEncoder | None
 ) -> None:
     """Writes a run's origin, as training changes it. Once there is a checkpoint, its first weights are not needed."""
-    has_checkpoint = trees.has_steps(folder.checkpoints)
+    has_checkpoint = folder.has_checkpoints()
     origin = _of_run(folder, config) if has_checkpoint and folder.config.exists() else of_weights(config, encoder)
     ends: Sequence[int | None] = [encoder.eos_id] if encoder and config.tokenizer.add_eos else []
     if chat:
@@ -99,7 +92,7 @@ def keep_with_training(
             what = "turns" if chat else "documents"
             console.say(f"note: {what} end with token {token}, so the model's generation config now stops there too.")
             trained = stopping
-    trained.write(folder.path)
+    folder.write(trained)
 
 
 def _trained(origin: Origin, length: int, eos_id: int | None) -> Origin:
@@ -128,11 +121,11 @@ def _of_source(source: hf_files.Source) -> Origin:
 
 
 def _of_run(run: RunStore, config: Config) -> Origin:
-    return Origin.read(run.path) or _of_released_run(run, config)
+    return run.read(Origin) or _from_first_weights(run, config)
 
 
-def _of_released_run(run: RunStore, config: Config) -> Origin:
-    """Version 0.1.0 kept no origin, so it is read from the weights that the run names, if those are still there."""
+def _from_first_weights(run: RunStore, config: Config) -> Origin:
+    """Returns the origin of a run that lacks the file, from the weights that it names, if those are still there."""
     keys = run.saved_keys()
     path = keys["load_parameters_path"] or keys["load_full_state_path"]
     origin = _still_at(path, run, config) if path else Origin()
@@ -149,10 +142,10 @@ def _of_released_run(run: RunStore, config: Config) -> Origin:
 
 def _still_at(path: str, run: RunStore, config: Config) -> Origin | None:
     """Returns the origin of the weights that a run started from. None if they are gone, or are other ones now."""
-    earlier = RunStore.holding(path)
-    if earlier:
-        return Origin() if earlier == run else _of_run(earlier, config)
-    source = hf_files.find(path, config.data.hf_access_token)
+    first = ModelSource.at(path, config)
+    if first.run:
+        return Origin() if first.run == run else _of_run(first.run, config)
+    source = first.hf
     if source is None:
         return Origin() if storage.locate(path).exists() else None
     try:
@@ -167,9 +160,9 @@ def _still_at(path: str, run: RunStore, config: Config) -> Origin | None:
 def _tokenizer_at(path: str, config: Config) -> Tokenizer | None:
     """Returns the tokenizer that came with weights, if there is one that we can read."""
     token = config.data.hf_access_token
-    source = ModelSource.at(path, token)
+    source = ModelSource.at(path, config)
     if source.hf is None:
-        return source.kept_tokenizer()
+        return source.kept_tokenizer
     own = {"tokenizer_path": source.hf.location, "tokenizer_type": "auto", "superset_tokenizers": ()}
     try:
         return tokenizer.load(config.tokenizer.model_copy(update=own), token)

@@ -1,24 +1,27 @@
-"""The layout of a run's folder."""
+"""A run's folder: where everything lies in it, its keys, and its records."""
 
 import contextlib
 import dataclasses
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, TypeVar
 
 import yaml
 from etils import epath
 
 from MaxText import console, storage
-from MaxText.errors import Refusal, with_true_exit_code
-from MaxText.pyconfig import Config, Request, Trait, keys_with, load
+from MaxText.errors import MaxloomError, Refusal
+from MaxText.pyconfig import Config
 from MaxText.pyconfig.config import is_key
 from MaxText.pyconfig.files import parse_yaml
 from MaxText.pyconfig.sections.run import RunKeys
 from MaxText.store import integrity, migrate, trees
-from MaxText.store.checkpoints import check_path, metadata_of
+from MaxText.store.checkpoints import metadata_of
+from MaxText.store.records import Record
+from MaxText.telemetry.files import EVENTS, read_records
 
 # Keys from all over the file, so that one which was cut short lacks some.
 _IN_EVERY_CONFIG = {"run_name", "vocab_size", "num_experts", "use_dpo", "tokenizer_path", "serve_port", "batches_file"}
-_OF_LENGTH = {"steps", "max_train_tokens", "learning_rate_schedule_steps"}
+AnyRecord = TypeVar("AnyRecord", bound=Record)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +35,14 @@ class RunStore:
         if not keys.run_name:
             raise Refusal("run_name is empty. Add run_name=NAME; it names the folder that the run is kept in.")
         return cls(storage.locate(keys.base_output_directory) / keys.run_name)
+
+    @classmethod
+    def resumed(cls, keys: RunKeys) -> "RunStore | None":
+        """Returns the run that these keys would resume. None if they name none, or it has no checkpoint yet."""
+        if not keys.run_name:
+            return None
+        run = cls.named(keys)
+        return run if run.has_checkpoints() else None
 
     @classmethod
     def holding(cls, path: str) -> "RunStore | None":
@@ -58,9 +69,15 @@ class RunStore:
     def tokenizer(self) -> epath.Path:
         return self.path / "tokenizer"
 
-    @property
-    def origin(self) -> epath.Path:
-        return self.path / "origin.json"
+    def has_checkpoints(self) -> bool:
+        return trees.has_steps(self.checkpoints)
+
+    def read(self, kind: type[AnyRecord]) -> AnyRecord | None:
+        """Returns the run's record of this kind, or None if it has none."""
+        return kind.read(self.path)
+
+    def write(self, record: Record) -> None:
+        record.write(self.path)
 
     def saved_keys(self) -> dict[str, Any]:
         """Returns the keys of the latest start, as they hold for step 0."""
@@ -69,7 +86,7 @@ class RunStore:
         if is_whole and all(map(is_key, keys)):
             return migrate.completed(keys)
         # A name that is no key is a plug-in's, or else has been changed, and then the true one is missing.
-        own = self.metadata_at(str(self.path)).get("keys", {})
+        own = self.newest_metadata().get("keys", {})
         is_changed = any(not is_key(key) and key not in own for key in keys) and own.keys() - keys.keys()
         if is_whole and not is_changed:
             return migrate.completed(keys)
@@ -85,9 +102,9 @@ class RunStore:
                 return keys
         return {}
 
-    def keys_at(self, path: str) -> dict[str, Any]:
-        """Returns the keys of the checkpoint that a path names. A later phase or resume may have had others."""
-        return self.metadata_at(path).get("keys") or self.saved_keys()
+    def newest_metadata(self) -> dict[str, Any]:
+        """Returns what the newest checkpoint says of the run. It is empty if there is none."""
+        return self.metadata_at(str(self.path))
 
     def metadata_at(self, path: str) -> dict[str, Any]:
         """Returns what a checkpoint says of the run; for the whole run, the newest. Nothing is verified yet."""
@@ -105,33 +122,22 @@ class RunStore:
         text = yaml.safe_dump(config.flat(), sort_keys=False, default_flow_style=None)
         storage.write(self.config, text.encode())
 
+    def check_none_was_saved(self) -> None:
+        """Refuses to start a run anew whose checkpoints are gone, since that would overwrite what is left of it."""
+        saves = [event for event in read_records(self.path / EVENTS) if event["event"] == "checkpoint_saved"]
+        steps = [event["step"] for event in saves if event["folder"].endswith(f"checkpoints/{event['step']}")]
+        if steps:
+            raise Refusal(
+                f"This run has saved step {steps[-1]}, but {self.checkpoints} has no checkpoint now.\n"
+                f"Restore one. To start again, choose a new run_name, or remove {self.path}."
+            )
 
-def as_resumed(request: Request) -> Request:
-    """Returns the request, with the keys that its run keeps from its first start if it has checkpoints."""
-    config = load(request)
-    if not config.run.run_name:
-        return request
-    run = RunStore.named(config.run)
-    if config.checkpoint.enable_checkpointing:
-        check_path(run.checkpoints)
-    with with_true_exit_code():
-        if not trees.has_steps(run.checkpoints) or not run.metadata_at(str(run.path)).get("keys"):
-            return request
-        stored = run.saved_keys()
-    return dataclasses.replace(request, kept=migrate.kept_on_resume(stored) | _left_out(config, stored))
-
-
-def _left_out(config: Config, stored: dict[str, Any]) -> dict[str, Any]:
-    """Returns the stored keys that shape the updates, and that a restart does not name.
-
-    Their defaults would make it another run. A guarded key is refused instead, and `auto_config` chooses anew.
-    """
-    if config.planning.auto_config:
-        return {}
-    names = {"init_weights_seed", "enable_dropout", *config.flat("optimizer"), *_OF_LENGTH}
-    if config.preference.use_dpo:
-        names.update(config.flat("preference"))
-    if config.given & _OF_LENGTH:  # Any one of them replaces the others.
-        names -= _OF_LENGTH
-    names -= config.given | keys_with(Trait.GUARDED) | {"learning_rate_ramp"}  # The checkpoint itself has its ramp.
-    return {key: stored[key] for key in names & stored.keys()}
+    @contextlib.contextmanager
+    def refusing_bad_storage(self) -> Iterator[None]:
+        try:
+            yield
+        except MaxloomError:
+            raise
+        except Exception as error:  # Storage clients share no base class.
+            reason = storage.reason(error)
+            raise Refusal(f"{self.path} cannot be written: {reason}. Check base_output_directory.") from None

@@ -9,10 +9,12 @@ from etils import epath
 
 from MaxText import console, storage, tokenizer
 from MaxText.errors import MaxloomError, Refusal, RunFailure
-from MaxText.interop import hf_files
+from MaxText.interop import hf_config, hf_files, hf_weights
+from MaxText.model.transformer import Transformer
+from MaxText.model.weights import Tree
 from MaxText.parallel import hosts
 from MaxText.pyconfig import Config
-from MaxText.store import integrity, trees
+from MaxText.store import integrity, orbax_weights, trees
 from MaxText.store.checkpoints import metadata_of
 from MaxText.store.run_store import RunStore
 from MaxText.tokenizer import Tokenizer
@@ -34,20 +36,19 @@ class ModelSource:
     lone_checkpoint: epath.Path | None = None
 
     @classmethod
-    def at(cls, path: str, token: str = "") -> "ModelSource":
-        if not path:
-            return cls(path)
-        if hf := hf_files.find(path, token):
-            return cls(path, hf=hf)
-        if run := RunStore.holding(path):
-            return cls(path, run=run)
-        return cls(path, lone_checkpoint=_newest_checkpoint(path))
+    def at(cls, path: str, config: Config) -> "ModelSource":
+        """Returns what lies at a path. A command looks at each path once."""
+        return config.once(_resolve, path, config.data.hf_access_token)
 
     @classmethod
     def of(cls, config: Config) -> "ModelSource":
         """Returns the weights that the keys name."""
-        keys = config.checkpoint
-        return cls.at(keys.load_parameters_path or keys.load_full_state_path, config.data.hf_access_token)
+        return cls.at(config.checkpoint.weights_path, config)
+
+    @property
+    def is_whole_run(self) -> bool:
+        """Whether the path names a run, and so stands for whichever checkpoint is its newest."""
+        return self.run is not None and storage.locate(self.path) in (self.run.path, self.run.checkpoints)
 
     @functools.cached_property
     def metadata(self) -> dict[str, Any]:
@@ -77,14 +78,50 @@ class ModelSource:
     def has_kept_tokenizer(self) -> bool:
         return self.home is not None and self.home.tokenizer.exists()
 
+    @functools.cached_property
     def kept_tokenizer(self) -> Tokenizer | None:
         return tokenizer.load_saved(self.home.tokenizer) if self.home else None
 
+    @property
+    def next_step(self) -> int:
+        """The step that follows the checkpoint, by the name of its folder. 0 if the path names none."""
+        if not self.path:
+            return 0
+        folder = storage.locate(self.path)
+        checkpoints = (
+            storage.children(self.run.checkpoints) if self.run and self.is_whole_run else [folder, folder.parent]
+        )
+        return max((int(each.name) + 1 for each in checkpoints if each.name.isdecimal()), default=0)
 
-def despite_pruning(path: str, read: Callable[[], Result]) -> Result:
+    @property
+    def vocab_size(self) -> int | None:
+        """The size of the weights' vocabulary. None for another program's checkpoint, whose padding is unknown."""
+        if self.hf:
+            return hf_config.read(self.hf.config).keys["vocab_size"]
+        return self.keys.get("vocab_size")
+
+    def read_weights(self, model: Transformer, use_ema: bool = False) -> Tree:
+        """Reads the weights, or their moving average, onto the model's devices."""
+        if self.hf:
+            return hf_weights.load_params(self.hf, model)
+        return despite_pruning(self, lambda: orbax_weights.load_params(self.path, model, use_ema))
+
+
+def _resolve(path: str, token: str) -> ModelSource:
+    if not path:
+        return ModelSource(path)
+    if hf := hf_files.find(path, token):
+        return ModelSource(path, hf=hf)
+    if run := RunStore.holding(path):
+        return ModelSource(path, run=run)
+    return ModelSource(path, lone_checkpoint=_newest_checkpoint(path))
+
+
+def despite_pruning(source: ModelSource, read: Callable[[], Result]) -> Result:
     """Returns `read()`. A run that is still training may remove the checkpoint meanwhile; then the newest is read."""
-    run = RunStore.holding(path)
-    if run is None or storage.locate(path) not in (run.path, run.checkpoints):
+    run = source.run
+    path = source.path
+    if run is None or not source.is_whole_run:
         return read()
     for _ in range(_MOST_READS):
         steps = set(hosts.from_first(trees.saved_steps, run.checkpoints))

@@ -1,12 +1,15 @@
 """Finds the tokenizer that the keys name, or the one that is kept with the weights."""
 
-import contextlib
+import dataclasses
+import functools
 import math
+from collections.abc import Callable
 
-from MaxText import console, storage, tokenizer
+from MaxText import storage, tokenizer
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Config
-from MaxText.store import adapters, trees
+from MaxText.store import adapters, migrate
+from MaxText.store.origin import Origin
 from MaxText.store.run_store import RunStore
 from MaxText.store.source import ModelSource
 from MaxText.tokenizer import Tokenizer, hf_folder, hugging_face
@@ -15,15 +18,47 @@ from MaxText.tokenizer.chat.template import DEFAULT, sources_in
 from MaxText.tokenizer.prepared import PreparedTokenizer
 
 
-def find_tokenizer(config: Config) -> PreparedTokenizer:
-    """Returns the tokenizer that the keys name, or else the one that is kept with the loaded weights."""
-    return prepared(config, _with_template(config, given_tokenizer(config) or tokenizer.load(config.tokenizer)))
+@dataclasses.dataclass(frozen=True)
+class TokenizerChoice:
+    """What the keys, the loaded weights and the run's own folder say of the tokenizer for the data."""
+
+    _config: Config
+
+    @functools.cached_property
+    def is_given(self) -> bool:
+        return _given(self._config) is not None
+
+    @property
+    def are_ids_fixed(self) -> bool:
+        """Whether weights or a preset give the ids a meaning, so that no new tokenizer may be trained."""
+        return bool(self._config.checkpoint.weights_path) or self._config.run.model_name != "default"
+
+    @functools.cached_property
+    def found(self) -> PreparedTokenizer:
+        """The tokenizer that the keys name, or else the one that is kept with the loaded weights."""
+        config = self._config
+        found = _given(config) or tokenizer.load(config.tokenizer)
+        if config.chat.wants_template:
+            found = choice.for_training(config, found, config.model.vocab_size)
+        return _prepared(config, found)
+
+    @functools.cached_property
+    def with_template(self) -> PreparedTokenizer:
+        """As `found`, and with a chat template even if no key has asked for one."""
+        config = self._config
+        if config.chat.wants_template:
+            return self.found
+        return PreparedTokenizer(choice.for_training(config, self.found.inner, self.found.vocab_size), config.tokenizer)
+
+    def kept_or(self, train: Callable[[], Tokenizer]) -> PreparedTokenizer:
+        """Returns the tokenizer that the run has trained before, or else a new one."""
+        return _prepared(self._config, _kept_with_run(self._config) or train())
 
 
 def size_with_template(config: Config) -> int:
     """Returns the `vocab_size` that has room for the tokens of a default chat template, if the run needs one."""
     size = config.model.vocab_size
-    found = given_tokenizer(config) if config.chat.wants_template and size > 0 else None
+    found = _given(config) if config.chat.wants_template and size > 0 else None
     if found is None or found.vocab_size > size:
         return size
     return max(size, choice.for_training(config, found, room=math.inf).vocab_size)
@@ -35,14 +70,27 @@ def tokenizer_of_trained(config: Config) -> PreparedTokenizer:
     Weights may come with a tokenizer that has more tokens than they do, such as one for padding. Only a text that
     holds such a token is then at fault.
     """
-    found = choice.with_named_template(config, given_tokenizer(config) or tokenizer.load(config.tokenizer))
+    found = choice.with_named_template(config, _given(config) or tokenizer.load(config.tokenizer))
     is_own = (
         config.tokenizer.tokenizer_path in ("", config.checkpoint.weights_path) or "tokenizer_path" not in config.given
     )
-    return PreparedTokenizer(found, config.tokenizer) if is_own else prepared(config, found)
+    return PreparedTokenizer(found, config.tokenizer) if is_own else _prepared(config, found)
 
 
-def given_tokenizer(config: Config) -> Tokenizer | None:
+def tokenizer_if_any(config: Config) -> PreparedTokenizer | None:
+    """Returns the tokenizer that the keys name or that the weights come with. Weights may have none."""
+    source = ModelSource.of(config)
+    run = source.run
+    if not source.has_kept_tokenizer and not tokenizer.is_named(config.tokenizer):
+        return None
+    encoder = tokenizer_of_trained(config)
+    if run and run.read(Origin) is None and not tokenizer.is_named(config.tokenizer):
+        location = run.saved_keys()["tokenizer_path"]
+        return migrate.with_chat_template(encoder, config.tokenizer, location, config.data.hf_access_token)
+    return encoder
+
+
+def _given(config: Config) -> Tokenizer | None:
     """Returns the tokenizer that the keys name, directly or through the weights, if they do."""
     found = _named_or_kept(config)
     if found is None:
@@ -71,7 +119,7 @@ def _template_of_adapter(config: Config) -> str:
 
 
 def _check_it_is_the_checkpoints(found: Tokenizer, source: ModelSource, config: Config) -> None:
-    """A checkpoint of an earlier release has no copy of its tokenizer, but it knows that one's digest."""
+    """A checkpoint that has no copy of its tokenizer still knows that one's digest."""
     trained_with = source.metadata.get("identity", {}).get("tokenizer_path")
     is_implied = config.tokenizer.tokenizer_path == source.keys.get("tokenizer_path") and not source.has_kept_tokenizer
     if is_implied and trained_with and trained_with != tokenizer.digest(found):
@@ -83,29 +131,26 @@ def _check_it_is_the_checkpoints(found: Tokenizer, source: ModelSource, config: 
 
 def _named_or_kept(config: Config) -> Tokenizer | None:
     keys = config.tokenizer
+    token = config.data.hf_access_token
     source = ModelSource.of(config)
     is_its_own = not tokenizer.is_named(keys) or (source.run and _was_given_a_template(source.run, config))
-    if is_its_own and (kept := source.kept_tokenizer()):
+    if is_its_own and (kept := source.kept_tokenizer):
         if source.run:
             _check_it_was_not_replaced(source.run, source.path)
         return kept
     if not tokenizer.is_named(keys) and not keys.superset_tokenizers:
         return None
     if config.data.load_lingua_state_path:
-        return tokenizer.load(keys, config.data.hf_access_token, alone=True)
-    kept = None if "tokenizer_path" in config.checkpoint.allow_resume_changes else kept_with_run(config)
+        return tokenizer.load(keys, token, alone=True)
+    kept = None if "tokenizer_path" in config.checkpoint.allow_resume_changes else _kept_with_run(config)
     try:
-        named = tokenizer.load(keys, config.data.hf_access_token)
+        named = config.once(tokenizer.load, keys, token)
     except Refusal:
-        if kept and _began_without_side_files(config, kept):
+        if kept and migrate.began_without_side_files(kept, keys, token):
             return kept
         raise
     differs = kept and tokenizer.digest(kept) != tokenizer.digest(named)
-    return kept if kept and differs and _began_without_side_files(config, kept) else named
-
-
-def _with_template(config: Config, found: Tokenizer) -> Tokenizer:
-    return choice.for_training(config, found, config.model.vocab_size) if config.chat.wants_template else found
+    return kept if kept and differs and migrate.began_without_side_files(kept, keys, token) else named
 
 
 def _was_given_a_template(run: RunStore, config: Config) -> bool:
@@ -123,59 +168,16 @@ def _check_it_was_not_replaced(run: RunStore, path: str) -> None:
         raise Refusal(f"{run.path} has changed its tokenizer since {path}. Set tokenizer_path to the earlier one.")
 
 
-def _began_without_side_files(config: Config, kept: Tokenizer) -> bool:
-    """Returns whether a run's tokenizer is the named one as version 0.1.0 read it. If so, warns that it stays."""
-    try:
-        alone = tokenizer.load(config.tokenizer, config.data.hf_access_token, alone=True)
-    except Refusal:
-        return False
-    if tokenizer.digest(alone) != tokenizer.digest(kept):
-        return False
-    console.warn_once(
-        "This run began with its tokenizer's file alone, without such settings as added tokens, and keeps those ids. "
-        "'allow_resume_changes=[tokenizer_path]' reads them, and starts the data afresh."
-    )
-    return True
-
-
-def kept_with_run(config: Config) -> Tokenizer | None:
+def _kept_with_run(config: Config) -> Tokenizer | None:
     """Returns the run's own tokenizer once saved weights depend on it, whatever has happened to the corpus since."""
-    if not config.run.run_name:
-        return None
-    run = RunStore.named(config.run)
-    return tokenizer.load_saved(run.tokenizer) if trees.has_steps(run.checkpoints) else None
+    run = RunStore.resumed(config.run)
+    return config.once(tokenizer.load_saved, run.tokenizer) if run else None
 
 
-def prepared(config: Config, found: Tokenizer) -> PreparedTokenizer:
+def _prepared(config: Config, found: Tokenizer) -> PreparedTokenizer:
     if found.vocab_size > config.model.vocab_size:
         raise Refusal(
             f"The tokenizer has {found.vocab_size} tokens, but vocab_size={config.model.vocab_size}. "
             f"Set vocab_size={found.vocab_size} or more."
         )
     return PreparedTokenizer(found, config.tokenizer)
-
-
-def tokenizer_if_any(config: Config) -> PreparedTokenizer | None:
-    """Returns the tokenizer that the keys name or that the weights come with. Weights may have none."""
-    source = ModelSource.of(config)
-    run = source.run
-    if not source.has_kept_tokenizer and not tokenizer.is_named(config.tokenizer):
-        return None
-    encoder = tokenizer_of_trained(config)
-    if run and not run.origin.exists() and not tokenizer.is_named(config.tokenizer):
-        return _from_its_first_files(encoder, run, config)
-    return encoder
-
-
-def _from_its_first_files(kept: PreparedTokenizer, run: RunStore, config: Config) -> PreparedTokenizer:
-    """Version 0.1.0 kept no chat template, so the tokenizer is read again where the run found it, if it is the same."""
-    location = run.saved_keys()["tokenizer_path"]
-    if kept.kind != "huggingface" or not location:
-        return kept
-    keys = config.tokenizer.model_copy(update={"tokenizer_path": location})
-    with contextlib.suppress(Refusal):
-        first = tokenizer.load(keys, config.data.hf_access_token)
-        if tokenizer.digest(first) == tokenizer.digest(kept):
-            return PreparedTokenizer(first, keys)
-    console.warn(f"{location} no longer gives the run's tokenizer, so a chat template that was there is not written.")
-    return kept

@@ -9,25 +9,22 @@ from MaxText.model.lora import is_adapter
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
 from MaxText.pyconfig import Config
-from MaxText.store import adapters, orbax_weights, origin
-from MaxText.store.source import ModelSource, despite_pruning
+from MaxText.store import adapters, origin
+from MaxText.store.source import ModelSource
 
 
 def load_params(config: Config, path: str, model: Transformer, use_ema: bool = False) -> Tree:
     """Reads the weights of a run, a checkpoint or a Hugging Face model onto the devices."""
-    source = ModelSource.at(path, config.data.hf_access_token)
+    source = ModelSource.at(path, config)
     if source.hf:
         _check_is_plain_model(source.hf, config, use_ema)
     size = model.spec.vocab_size
-    stored_size = min(_stored_vocab_size(source) or size, size)
+    stored_size = min(source.vocab_size or size, size)
     stored = model
     if stored_size < size:
         spec = dataclasses.replace(model.spec, vocab_size=stored_size)
         stored = Transformer(spec, model.execution, model.adapters, model.dtypes)
-    if source.hf:
-        params = hf_weights.load_params(source.hf, stored)
-    else:
-        params = despite_pruning(path, lambda: orbax_weights.load_params(path, stored, use_ema))
+    params = source.read_weights(stored, use_ema)
     console.say(f"weights: {'their moving average, ' if use_ema else ''}loaded from {path}")
     if stored_size < size:
         console.say(f"note: the vocabulary grows from {stored_size} to {size}. New tokens start at the others' mean.")
@@ -72,8 +69,3 @@ def _check_is_plain_model(source: hf_files.Source, config: Config, use_ema: bool
             f"{source.location} holds an adapter as well as weights, and here only weights can be used. "
             "Export it to merge the two, or move the adapter's files away."
         )
-
-
-def _stored_vocab_size(source: ModelSource) -> int | None:
-    """Returns the size of the weights' vocabulary. None for another program's checkpoint, whose padding is unknown."""
-    return hf_config.read(source.hf.config).keys["vocab_size"] if source.hf else source.keys.get("vocab_size")

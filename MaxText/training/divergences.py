@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import xxhash
 
-from MaxText.data.build.phases import Data
+from MaxText.data.build.loaders import Data
 from MaxText.errors import Divergence, Refusal
 from MaxText.parallel import hosts
 from MaxText.store.records import Record
@@ -29,7 +29,7 @@ class Divergences:
     """The steps at which the run has diverged with today's keys, data and devices. The first host keeps the file."""
 
     def __init__(self, folder: RunStore, job: Job, data: Sequence[Data]) -> None:
-        self._folder = folder.path
+        self._folder = folder
         settings = [job.config.flat(), [dict(own.identity) for own in data], len(job.devices)]
         self._digest = xxhash.xxh3_64_hexdigest(json.dumps(settings, sort_keys=True).encode())
 
@@ -52,7 +52,7 @@ class Divergences:
 
     def _steps(self) -> list[int]:
         with contextlib.suppress(Refusal):  # Without the file, a restart is merely tried.
-            record = _Diverged.read(self._folder)
+            record = self._folder.read(_Diverged)
             if record and record.settings == self._digest:
                 return record.steps
         return []
@@ -60,11 +60,11 @@ class Divergences:
     def _add(self, step: int) -> int:
         steps = [*self._steps(), step]
         with contextlib.suppress(OSError):  # The divergence is what has to be told.
-            _Diverged(settings=self._digest, steps=steps).write(self._folder)
+            self._folder.write(_Diverged(settings=self._digest, steps=steps))
         return steps.count(step)
 
     def _message(self, step: int) -> str:
         return (
             f"This run has diverged twice at step {step} with the same keys, so a restart would too. "
-            f"Change a key, such as learning_rate, or remove {self._folder / _Diverged.FILE} to try again."
+            f"Change a key, such as learning_rate, or remove {self._folder.path / _Diverged.FILE} to try again."
         )

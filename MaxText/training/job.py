@@ -24,6 +24,7 @@ from MaxText.pyconfig.sections.cluster import PIPELINED
 from MaxText.pyconfig.sections.execution import CONTEXT_PARALLEL, EXPERT_PARALLEL, SPLASH
 from MaxText.telemetry.recorder import StepCost
 from MaxText.training.build_step import build_train_step, model_to_train, peak_rate
+from MaxText.training.schedule import Ramp
 from MaxText.training.step import TrainStep
 
 
@@ -68,6 +69,14 @@ class Job:
         """Returns the same job with other choices for the keys that are `auto`. Its state has the same layout."""
         job = build_job(self.config, self.devices, self.model.execution.packed, tuning, self.steps)
         return dataclasses.replace(self, train_step=job.train_step, tuning=tuning)
+
+    def with_ramp(self, ramp: Ramp) -> "Job":
+        """Returns the job with another `learning_rate_ramp`, which only the run's checkpoint can tell."""
+        if ramp == self.config.optimizer.learning_rate_ramp:
+            return self
+        config = self.config.replace(learning_rate_ramp=ramp)
+        train_step = build_train_step(config, self.model, self.plan, self.steps)
+        return dataclasses.replace(self, config=config, train_step=train_step)
 
     def trace(self) -> Any:
         """Traces the training step."""
@@ -160,6 +169,17 @@ def build_job(
     steps = steps or count_steps(config, plan)
     model = model_to_train(config, model)
     return Job(config, devices, plan, steps, build_train_step(config, model, plan, steps), tuning)
+
+
+def rows_are_packed(config: Config) -> bool:
+    """Returns whether a row may hold several documents. If none does, attention needs no segment ids."""
+    keys = config.data
+    return (
+        keys.packing
+        and keys.mask_across_documents
+        and keys.dataset_type != "synthetic"
+        and not config.preference.use_dpo
+    )
 
 
 def batch_sharding(config: Config, model: Transformer, rows: int) -> NamedSharding:

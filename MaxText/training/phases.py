@@ -10,22 +10,23 @@ import numpy as np
 from MaxText import console
 from MaxText.data import forecast
 from MaxText.data.batch import BatchPlan
-from MaxText.data.build import begun
-from MaxText.data.build.phases import Data
+from MaxText.data.build.loaders import Data
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Config, phases
 from MaxText.pyconfig.phases import Phase
-from MaxText.training.job import Job, batch_plan, build_job, count_steps
+from MaxText.store.implied_keys import stored_keys
+from MaxText.store.source import ModelSource
+from MaxText.training.job import Job, batch_plan, build_job, count_steps, rows_are_packed
 
 
-def build_jobs(config: Config, devices: Sequence[Any], packed: bool = True) -> list[Job]:
+def build_jobs(config: Config, devices: Sequence[Any]) -> list[Job]:
     """Returns a job for each phase that the run reaches. Their states all have the same layout."""
     config.report_keys_idle_in_training()
     reached, _, steps = plan_phases(config, len(devices))
     jobs = []
     for phase in reached:
         try:
-            job = build_job(phase.config, devices, packed, steps=steps)
+            job = build_job(phase.config, devices, rows_are_packed(config), steps=steps)
         except Refusal as refusal:
             raise of_phase(refusal, phase.start) from None
         jobs.append(dataclasses.replace(job, start=phase.start, restarts_data=phase.restarts_data))
@@ -75,7 +76,8 @@ def index_at(jobs: Sequence[Job], step: int) -> int:
 
 def describe_data(config: Config, plans: Mapping[int, BatchPlan], data: Sequence[Data], steps: int) -> None:
     """Prints each source's share of the run's tokens, and its epochs. `plans` has each phase's, by its first step."""
-    lengths = np.diff(np.clip([*plans, steps], begun.branching_step(config), None)).tolist()
+    first_step = ModelSource.at(config.checkpoint.load_full_state_path, config).next_step
+    lengths = np.diff(np.clip([*plans, steps], first_step, None)).tolist()
     reading = zip(plans.values(), lengths, data, strict=True)
     sources = [(own.sizes(), plan.rows * length) for plan, length, own in reading if own.sizes and length]
     for line in forecast.lines(sources, config.data.num_epoch):
@@ -93,7 +95,7 @@ def _check_rotation(config: Config, jobs: Sequence[Job]) -> None:
     """YaRN has keys of its own, whose defaults would undo what attention has learned. A run that has begun goes on."""
     for before, job in itertools.pairwise(jobs):
         fix = _lost_rotation(before, job)
-        if fix and begun.newest_checkpoint(config).get("keys", {}).get("phases") != config.flat("phases")["phases"]:
+        if fix and stored_keys(config).get("phases") != config.flat("phases")["phases"]:
             raise Refusal(f"The phase from step {job.start} {fix} in that phase.")
 
 

@@ -11,7 +11,7 @@ from etils import epath
 from MaxText import console, pytrees
 from MaxText.data import places
 from MaxText.data.batch import State
-from MaxText.data.build.phases import Data
+from MaxText.data.build.loaders import Data
 from MaxText.errors import Refusal
 from MaxText.parallel import hosts
 from MaxText.pyconfig import Trait, keys_with

@@ -137,7 +137,7 @@ def _refusal_message(run_name: str, refused: Mapping[str, str]) -> str:
 def changes(job: Job, identity: Mapping[str, str], saved: Mapping[str, Any]) -> dict[str, str]:
     """Returns each key whose meaning has changed since the checkpoint, with words that say how."""
     now = job.config.flat()
-    before = {"muon_include_mtp": now["muon_include_mtp"]} | saved["keys"]  # Without it, the state has implied it.
+    before = saved["keys"]
     not_default = job.config.changed()
     changes = {}
     for key, value in now.items():

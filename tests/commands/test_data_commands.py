@@ -116,7 +116,7 @@ import jax
 from MaxText import pyconfig
 from MaxText.commands import decode
 from MaxText.data.prefetch import Prefetcher
-from MaxText.data.build.phases import open_data
+from MaxText.data.build.loaders import open_data
 
 source = open_data(pyconfig.load(pyconfig.Request.parse(["dataset_type=synthetic", "max_target_length=4"]))).train
 sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], "data"), jax.P("data"))

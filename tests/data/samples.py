@@ -15,8 +15,9 @@ from etils import epath
 
 from MaxText import pyconfig
 from MaxText.data.batch import Batch, HostShard
-from MaxText.data.build.phases import implied_by_data, open_data
+from MaxText.data.build.loaders import open_data
 from MaxText.parallel import hosts as host_group
+from MaxText.run.config import implied_by_data
 from MaxText.store.checkpoints import CheckpointFolder, Contents
 from tests.data import writers
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from MaxText.data.build import preferences
+from MaxText.data.build.spec import DataSpec
 from tests.data import samples, test_phases
 
 GOLDEN = Path(__file__).with_name("golden")
@@ -36,7 +36,7 @@ def batch_digests(batches):
 @pytest.mark.parametrize("case", list(cases()))
 def test_batches_and_positions_are_those_of_the_release(tmp_path, case, monkeypatch):
     # A new run of DPO would read a prompt column that the release left out. One that has begun goes on as it did.
-    monkeypatch.setattr(preferences, "_identity_of_run", lambda config: case["identity"])
+    monkeypatch.setattr(DataSpec, "checkpoint", {"keys": case["keys"], "identity": case["identity"]})
     data = samples.data(tmp_path, **AS_STORED | case["keys"])
     batches, states, metrics = zip(*samples.take(data.train, len(case["batches"]), hosts=2), strict=True)
     assert batch_digests(batches) == case["batches"]

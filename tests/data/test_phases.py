@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from MaxText.data.batch import BatchWithState
-from MaxText.data.build.phases import open_phases
+from MaxText.data.build.loaders import open_phases
 from MaxText.data.phased import PhaseData, PhasedBatches
 from MaxText.training.phases import plan_phases
 from tests.chat import material, test_records

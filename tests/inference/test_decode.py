@@ -41,7 +41,7 @@ def test_a_prompts_cache_is_written_and_read(trained, tmp_path, capsys):
     model = kit.load(trained)
     keys = {"prefill_cache_dir": str(tmp_path)}
     assert model.generate("abc", 4, **keys) == model.generate("abc", 4, load_from_prefill_dir=True, **keys) == ["defg"]
-    with pytest.raises(Refusal, match="no sound cache for this prompt"):
+    with pytest.raises(Refusal, match="no intact cache for this prompt"):
         model.generate("abd", 4, load_from_prefill_dir=True, **keys)
 
     [saved] = tmp_path.iterdir()

@@ -6,7 +6,7 @@ import pytest
 import tokenizers
 
 from MaxText import tokenizer
-from MaxText.store.tokenizers import find_tokenizer
+from MaxText.store.tokenizers import TokenizerChoice
 from MaxText.tokenizer import hf_export, sentence_piece
 from tests import kit
 from tests.interop import folders
@@ -43,7 +43,7 @@ def example(case, folder, **keys):
         path = members.write_tiktoken(folder / "own.tiktoken", WORDS)
     elif kind == "huggingface":
         path = members.write_byte_level(folder / "own", WORDS)
-    return find_tokenizer(kit.config(tokenizer_path=str(path), vocab_size=5000, **CASES.get(case, {}) | keys))
+    return TokenizerChoice(kit.config(tokenizer_path=str(path), vocab_size=5000, **CASES.get(case, {}) | keys)).found
 
 
 def exported(case, folder):
@@ -69,7 +69,7 @@ def test_in_tokenizers_and_in_maxloom(case, tmp_path, capsys):
 
 def test_a_trained_tokenizer_keeps_the_sign_that_sentencepiece_has_for_a_space(tmp_path):
     (tmp_path / "own.model").write_bytes(sentence_piece.train(folders.TEXTS * 5, 400, 10_000))
-    ours = find_tokenizer(kit.config(tokenizer_path=str(tmp_path / "own.model"), vocab_size=400))
+    ours = TokenizerChoice(kit.config(tokenizer_path=str(tmp_path / "own.model"), vocab_size=400)).found
     target = folders.write_files(tmp_path / "out", hf_export.files(ours, add_bos=False))
     again = tokenizer.load(kit.config(tokenizer_path=str(target)).tokenizer)
     texts = ["the ▁▂▃ loom▁", *map("".join, itertools.product(" ▁\ufdd0\ufdd101\u0301", repeat=3))]

@@ -12,7 +12,7 @@ from MaxText.parallel import mesh
 from MaxText.parallel.layout import Layout
 from MaxText.parallel.topology import Topology
 from MaxText.planning import tuning
-from MaxText.planning.target import job_without_data
+from MaxText.training.job import build_job, rows_are_packed
 
 DEVICE_KINDS = {"v4": "TPU v4", "v5e": "TPU v5 lite", "v5p": "TPU v5", "v6e": "TPU v6 lite", "tpu7x": "TPU7x"}
 
@@ -48,7 +48,7 @@ def job_for_tpus(config):
         ),
         jax.sharding.use_abstract_mesh(abstract),
     ):
-        job = job_without_data(config, devices)
+        job = build_job(config, devices, rows_are_packed(config))
         yield job.tuned(tuning.candidates(job, {})[0])
 
 

@@ -13,9 +13,8 @@ from MaxText.model.remat import kept_tensors
 from MaxText.parallel import host_memory
 from MaxText.parallel.topology import Topology
 from MaxText.planning import fit, remat_costs, tuning
-from MaxText.planning.target import job_without_data
 from MaxText.store.run_store import RunStore
-from MaxText.training.job import Tuning
+from MaxText.training.job import Tuning, build_job, rows_are_packed
 from tests import kit
 from tests.planning.compilers import marked, needs_gpu_compiler, needs_tpu_compiler
 
@@ -26,7 +25,7 @@ LLAMA3 = {"model_name": "llama3.1-8b", "per_device_batch_size": 1, "max_target_l
 
 def job_for(**keys):
     config = pyconfig.load(pyconfig.Request(overrides=keys))
-    return job_without_data(config, Topology.from_keys(config.planning).compiler_devices())
+    return build_job(config, Topology.from_keys(config.planning).compiler_devices(), rows_are_packed(config))
 
 
 def first_choice(**keys):

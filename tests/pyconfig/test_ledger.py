@@ -9,6 +9,7 @@ import pytest
 
 from MaxText.errors import Refusal
 from MaxText.pyconfig.config import OWNERS, SECTIONS
+from MaxText.pyconfig.files import STORED_ONLY
 from tests import kit, mishaps
 from tests.pyconfig import observers
 
@@ -70,7 +71,6 @@ CONTEXTS = {
     "max_num_checkpoints_to_keep": {"checkpoint_period": 2},
     "launch_compile": {"auto_config": True, "launch_compile": False},
     "use_sft|sft_.*|chat_template.*": {"use_sft": True, "grain_train_files": "../chat.jsonl", "max_target_length": 64},
-    "muon_include_mtp": {"opt_type": "muon", "mtp_num_layers": 1},
     "muon_.*": {"opt_type": "muon"},
     "lora_.*": {"enable_lora": True},
     "frozen_weight_dtype": {"enable_lora": True},
@@ -200,7 +200,9 @@ def has_effect(tmp_path_factory):
 
 def working_keys():
     for name, section in SECTIONS.items():
-        for number, key in enumerate(key for key in section.model_fields if key not in HINTS | REFUSED | set(FILE_OF)):
+        for number, key in enumerate(
+            key for key in section.model_fields if key not in HINTS | REFUSED | {*FILE_OF, *STORED_ONLY}
+        ):
             observe = OBSERVER_OF_KEY.get(key) or OBSERVER_OF_SECTION.get(name, observers.train)
             yield pytest.param(
                 key, observe, id=key, marks=[pytest.mark.slow if number % 8 == 1 else pytest.mark.exhaustive]

@@ -11,7 +11,7 @@ from etils import epath
 
 from MaxText import tokenizer
 from MaxText.errors import Refusal
-from MaxText.store.tokenizers import find_tokenizer
+from MaxText.store.tokenizers import TokenizerChoice
 from MaxText.tokenizer import long_text
 from MaxText.tokenizer.dropout import MergeDropout
 from tests.data import samples
@@ -24,7 +24,7 @@ SOURCE = Path(sysconfig.get_path("stdlib"), "argparse.py").read_text()[:20000]
 
 
 def load(folder, **keys):
-    return find_tokenizer(samples.config(folder, **{"vocab_size": 60000} | keys))
+    return TokenizerChoice(samples.config(folder, **{"vocab_size": 60000} | keys)).found
 
 
 @pytest.fixture(params=["sentencepiece", "huggingface", "tiktoken", "super"])

@@ -1,6 +1,7 @@
 """Parameter groups and Muon, against Optax's rules for each weight by itself."""
 
 import re
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from MaxText import cli
 from MaxText.errors import Refusal
 from MaxText.model.execution import Context
+from MaxText.pyconfig.files import defaults
 from MaxText.pytrees import flat
 from MaxText.training import resume_check
 from tests import kit
@@ -129,7 +131,8 @@ def test_new_blocks_pass_their_input_on_and_each_groups_update_is_logged(tmp_pat
 @pytest.mark.exhaustive
 def test_a_run_that_kept_adams_moments_for_mtp_goes_on_with_them(tmp_path, monkeypatch):
     keys = {"opt_type": "muon", "mtp_num_layers": 1, "learning_rate_schedule_steps": 6, "base_num_decoder_layers": 1}
-    straight = kit.train(tmp_path, run_name="straight", muon_include_mtp=False, **keys).folder
+    with pytest.raises(Refusal, match="muon_include_mtp .* is no key to set"):
+        kit.train(tmp_path, muon_include_mtp=False, **keys)
     describe = resume_check.describe
 
     def as_released(*arguments):
@@ -139,6 +142,9 @@ def test_a_run_that_kept_adams_moments_for_mtp_goes_on_with_them(tmp_path, monke
 
     with monkeypatch.context() as patch:
         patch.setattr(resume_check, "describe", as_released)
-        kit.train(tmp_path, steps=2, muon_include_mtp=False, **keys)
+        patch.setitem(defaults(), "muon_include_mtp", False)
+        straight = kit.train(tmp_path, run_name="straight", **keys).folder
+        stored = Path(kit.train(tmp_path, steps=2, **keys).folder, "config.yml")
+    stored.write_text(stored.read_text().replace("muon_include_mtp: false\n", ""))
     kit.train(tmp_path, steps=4, **keys)
     assert kit.metric(kit.train(tmp_path, **keys).folder) == kit.metric(straight)

@@ -10,7 +10,7 @@ import pytest
 
 from MaxText import api
 from MaxText.data.batch import HostShard
-from MaxText.data.build.phases import open_data
+from MaxText.data.build.loaders import open_data
 from MaxText.errors import Refusal
 from MaxText.model.execution import Context
 from tests import kit

@@ -1,11 +1,12 @@
 """Gives the corpora of SFT and of DPO their readers."""
 
 import dataclasses
-import datetime
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from MaxText.data.build.records import template_date
+from MaxText.data.build.spec import DataSpec
 from MaxText.data.chat.reader import TuningReader
 from MaxText.data.chat.records import Layout
 from MaxText.data.chat.rules_1 import readers as readers_1
@@ -13,41 +14,34 @@ from MaxText.data.chat.rules_1 import records as records_1
 from MaxText.data.corpus.corpus import Corpus, Reader
 from MaxText.data.formats.records import Columns
 from MaxText.errors import Refusal
-from MaxText.pyconfig import Config
-from MaxText.store import trees
-from MaxText.store.records import Record
-from MaxText.store.run_store import RunStore
-from MaxText.store.tokenizers import find_tokenizer
-from MaxText.tokenizer.chat import choice
 from MaxText.tokenizer.chat.encoder import ChatEncoder
 from MaxText.tokenizer.chat.template import ChatTemplate
-from MaxText.tokenizer.prepared import PreparedTokenizer
 
 Answer = TypeVar("Answer")
 
 _PAIR = ("chosen", "rejected")
 
 
-def columns(config: Config, split: str) -> Columns | None:
+def columns(spec: DataSpec, split: str) -> Columns | None:
     """Returns the columns of conversations or of pairs, if the run is to read those."""
-    are_pairs = config.preference.use_dpo
-    if not are_pairs and not (config.chat.use_sft and getattr(config.data, f"tokenize_{split}_data")):
+    are_pairs = spec.are_pairs
+    if not are_pairs and not (spec.chat.use_sft and getattr(spec.keys, f"tokenize_{split}_data")):
         return None
-    layout = _layout(config, split)
-    if config.data.data_rules == 1:
+    layout = _layout(spec, split)
+    if spec.keys.data_rules == 1:
         return (records_1.pair_columns if are_pairs else records_1.conversation_columns)(layout.named, layout.key)
     return layout.columns
 
 
-def read_as_asked(config: Config, corpora: Sequence[Corpus], split: str = "train") -> list[Corpus]:
+def read_as_asked(spec: DataSpec, corpora: Sequence[Corpus], split: str = "train") -> list[Corpus]:
     """Returns the corpora as they are, unless the run is one of SFT or DPO."""
-    if config.preference.use_dpo:
-        reader = _reader(config, split, has_template=needs_template(config, corpora, split))
-        return [_read_by(reader, corpus, config, split) for corpus in corpora]
-    if not config.chat.use_sft:
+    if spec.are_pairs:
+        reader = _reader(spec, split, has_template=needs_template(spec, corpora, split))
+        return [_read_by(reader, corpus, spec, split) for corpus in corpora]
+    if not spec.chat.use_sft:
         return list(corpora)
-    found = _conversations(config, corpora, split)
-    if split == "train" and not any(corpus.is_whole for corpus in found) and not config.data.data_mixture:
+    found = _conversations(spec, corpora, split)
+    if split == "train" and not any(corpus.is_whole for corpus in found) and not spec.keys.data_mixture:
         raise Refusal(
             f"use_sft=true, but {found[0].files[0].path} holds no conversations. Give its records the column messages, "
             "or prompt and completion; plain text can join them in data_mixture."
@@ -55,24 +49,24 @@ def read_as_asked(config: Config, corpora: Sequence[Corpus], split: str = "train
     return found
 
 
-def needs_template(config: Config, corpora: Sequence[Corpus], split: str = "train") -> bool:
+def needs_template(spec: DataSpec, corpora: Sequence[Corpus], split: str = "train") -> bool:
     """Returns whether a DPO run's pairs are written out by a chat template."""
-    layout = _layout(config, split)
+    layout = _layout(spec, split)
 
     def is_conversation(own: Columns, cells: list[Any]) -> bool:
-        if config.data.data_rules == 1:
+        if spec.keys.data_rules == 1:
             return records_1.has_turns(records_1.row_of(own, cells), own.names)
         return layout.needs_template(layout.fields(cells[0]))
 
-    return config.chat.wants_template or any(_of_first(config, split, corpus, is_conversation) for corpus in corpora)
+    return spec.chat.wants_template or any(_of_first(spec, split, corpus, is_conversation) for corpus in corpora)
 
 
-def _conversations(config: Config, corpora: Sequence[Corpus], split: str) -> list[Corpus]:
-    layout = _layout(config, split)
-    reader = functools.cache(lambda: _reader(config, split, has_template=True))
+def _conversations(spec: DataSpec, corpora: Sequence[Corpus], split: str) -> list[Corpus]:
+    layout = _layout(spec, split)
+    reader = functools.cache(lambda: _reader(spec, split, has_template=True))
 
     def text_column(own: Columns, cells: list[Any]) -> str:
-        if config.data.data_rules > 1:
+        if spec.keys.data_rules > 1:
             return layout.text_column(layout.fields(cells[0]))
         row = records_1.row_of(own, cells)
         if not records_1.is_plain_text(row, layout.named):
@@ -81,45 +75,55 @@ def _conversations(config: Config, corpora: Sequence[Corpus], split: str) -> lis
 
     def as_read(corpus: Corpus) -> Corpus:
         # Ids with a loss mask are conversations that are tokenized already.
-        if columns(config, split) is None or not corpus.is_text:
+        if columns(spec, split) is None or not corpus.is_text:
             return dataclasses.replace(corpus, is_whole=corpus.has_mask_columns)
-        if name := "text" if corpus.files[0].format == "text" else _of_first(config, split, corpus, text_column):
+        if name := "text" if corpus.files[0].format == "text" else _of_first(spec, split, corpus, text_column):
             return dataclasses.replace(corpus, columns=corpus.columns._replace(names=(name,)))
-        return _read_by(reader(), corpus, config, split)
+        return _read_by(reader(), corpus, spec, split)
 
     return [as_read(corpus) for corpus in corpora]
 
 
-def _layout(config: Config, split: str) -> Layout:
+def _layout(spec: DataSpec, split: str) -> Layout:
     """The columns are those that the user has named for train or eval, or else the usual ones."""
     key = f"{split}_data_columns"
-    changed = config.changed()
-    are_pairs = config.preference.use_dpo
+    changed = {name: getattr(spec.keys, name) for name in spec.keys.changed()}
+    are_pairs = spec.are_pairs
     named = changed.get(key) or changed.get("train_data_columns") or (_PAIR if are_pairs else ())
-    return Layout(tuple(named), key, are_pairs, config.chat.ignored_data_columns)
+    return Layout(tuple(named), key, are_pairs, spec.chat.ignored_data_columns)
 
 
-def _reader(config: Config, split: str, has_template: bool) -> Reader:
-    layout = _layout(config, split)
-    tokenizer = find_tokenizer(config)
-    chat = _encoder_for_training(config, tokenizer) if has_template else None
-    if config.data.data_rules > 1:
-        return TuningReader(layout, config.chat, tokenizer, config.tokenizer, chat)
+def _reader(spec: DataSpec, split: str, has_template: bool) -> Reader:
+    layout = _layout(spec, split)
+    tokenizer = spec.tokenizer_choice.found
+    chat = _chat_encoder(spec) if has_template else None
+    if spec.keys.data_rules > 1:
+        return TuningReader(layout, spec.chat, tokenizer, spec.text, chat)
     if layout.are_pairs:
-        return readers_1.PairReader(tokenizer, config.tokenizer, chat, layout.named)
+        return readers_1.PairReader(tokenizer, spec.text, chat, layout.named)
     assert chat is not None
-    return readers_1.ConversationReader(chat, layout.named, config.chat.sft_train_on_completion_only)
+    return readers_1.ConversationReader(chat, layout.named, spec.chat.sft_train_on_completion_only)
 
 
-def _read_by(reader: Reader, corpus: Corpus, config: Config, split: str) -> Corpus:
-    own = columns(config, split)
+def _chat_encoder(spec: DataSpec) -> ChatEncoder:
+    """Returns the encoder of a run's conversations. Its template sees the day on which the run began."""
+    tokenizer = spec.tokenizer_choice.with_template
+    template = ChatTemplate.of(tokenizer)
+    assert template is not None
+    if template.reads_the_date:
+        template = dataclasses.replace(template, today=template_date(spec))
+    return ChatEncoder(tokenizer, template)
+
+
+def _read_by(reader: Reader, corpus: Corpus, spec: DataSpec, split: str) -> Corpus:
+    own = columns(spec, split)
     assert own is not None
-    return dataclasses.replace(corpus, columns=own, vocab_size=config.model.vocab_size, reader=reader, is_whole=True)
+    return dataclasses.replace(corpus, columns=own, vocab_size=spec.vocab_size, reader=reader, is_whole=True)
 
 
-def _of_first(config: Config, split: str, corpus: Corpus, ask: Callable[[Columns, list[Any]], Answer]) -> Answer:
+def _of_first(spec: DataSpec, split: str, corpus: Corpus, ask: Callable[[Columns, list[Any]], Answer]) -> Answer:
     """Returns what `ask` says of the cells of a corpus's first record."""
-    own = columns(config, split)
+    own = columns(spec, split)
     assert own is not None
     for place, cells in dataclasses.replace(corpus, columns=own).records():
         try:
@@ -127,38 +131,3 @@ def _of_first(config: Config, split: str, corpus: Corpus, ask: Callable[[Columns
         except Refusal as refusal:
             raise Refusal(f"{place}{refusal}") from None
     raise corpus.empty()
-
-
-class _FirstDay(Record):
-    """The date that a run's chat template sees."""
-
-    FILE = "template_date.json"
-    IF_REMOVED = "the chat template sees today's date, which changes the run's tokens"
-
-    date: datetime.date
-
-
-def _encoder_for_training(config: Config, tokenizer: PreparedTokenizer) -> ChatEncoder:
-    """Returns the encoder of a run's conversations. Its template sees the day on which the run began."""
-    if not config.chat.wants_template:  # Pairs of messages have shown only now that they need one.
-        tokenizer = PreparedTokenizer(
-            choice.for_training(config, tokenizer.inner, tokenizer.vocab_size), config.tokenizer
-        )
-    template = ChatTemplate.of(tokenizer)
-    assert template is not None
-    if template.reads_the_date:
-        template = dataclasses.replace(template, today=_first_day(config))
-    return ChatEncoder(tokenizer, template)
-
-
-def keep_date(folder: RunStore, chat: ChatEncoder | None) -> None:
-    """With another date, a resumed run would read other tokens."""
-    if chat and chat.template.today:
-        _FirstDay(date=chat.template.today).write(folder.path)
-
-
-def _first_day(config: Config) -> datetime.date:
-    folder = RunStore.named(config.run) if config.run.run_name else None
-    if folder and trees.has_steps(folder.checkpoints) and (first_day := _FirstDay.read(folder.path)):
-        return first_day.date
-    return datetime.date.today()

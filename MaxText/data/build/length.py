@@ -2,8 +2,8 @@
 
 from MaxText import console
 from MaxText.data.batch import BatchPlan
-from MaxText.data.build.corpora import users_dataset
-from MaxText.data.build.phases import check_tuning_keys, has_loss_evaluation, open_splits
+from MaxText.data.build.loaders import open_splits
+from MaxText.data.build.spec import DataSpec, has_loss_evaluation
 from MaxText.data.order.whole import too_long
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Config, phases
@@ -51,8 +51,7 @@ def _longest(config: Config) -> int:
     """Returns the most targets of any record, in the phases that have the length which is to be chosen."""
     if config.data.dataset_type == "synthetic":
         return 0
-    check_tuning_keys(config)
     configs = [phase.config for phase in phases.listed(config) if "max_target_length" not in phase.config.given]
     any_batch = BatchPlan(1, 1, 1, config.batch.max_target_length)
-    splits = open_splits(configs, [any_batch], has_loss_evaluation(config), users_dataset(config))
+    splits = open_splits(DataSpec.of_phases(configs), [any_batch], has_loss_evaluation(config))
     return max(split.longest_whole() for pair in splits for split in pair if split)

@@ -8,6 +8,7 @@ import xxhash
 
 from MaxText import console, tokenizer
 from MaxText.data.batch import Source
+from MaxText.data.build.spec import DataSpec
 from MaxText.data.corpus.tokenize import Encoder
 from MaxText.data.formats.files import File, content_digest
 from MaxText.data.lingua import state as lingua_state
@@ -76,36 +77,30 @@ def _superset_keys(saved: dict[str, Any]) -> dict[str, Any]:
     return keys
 
 
-def check_keys(config: Config, rank: RankState) -> None:
+def check_keys(spec: DataSpec, rank: RankState) -> None:
     """Refuses the keys that would not continue the run exactly, and warns of those that change its training."""
     implied = implied_keys(rank)
-    keys = config.flat()
+    keys = dict(spec.keys) | dict(spec.text) | {"max_target_length": spec.length}
     for key in ("max_target_length", "mask_across_documents", "add_bos", "add_eos", "tokenizer_type"):
         if keys[key] != implied[key]:
             raise Refusal(f"{key}={keys[key]}, but the lingua run had {implied[key]}. Leave it unset.")
-    changed = config.changed().keys() & _FIXED_KEYS
-    if config.data.token_cache is True:
+    changed = _FIXED_KEYS.intersection(spec.keys.changed())
+    if spec.keys.token_cache is True:
         changed.add("token_cache")
     if changed:
         raise Refusal(
             f"{min(changed)} cannot be changed: with load_lingua_state_path, the order is lingua's. Leave it unset."
         )
     members = len(implied.get("superset_tokenizers", ()))
-    if len(config.tokenizer.superset_tokenizers) != members:
+    if len(spec.text.superset_tokenizers) != members:
         raise Refusal(f"superset_tokenizers should name the lingua run's {members} members, in its order.")
-    if config.tokenizer.tokenizer_dropout:
+    if spec.text.tokenizer_dropout:
         console.warn("lingua does not save the draws of its BPE dropout, so the tokens will differ from its own.")
-    peak = rank.peak_learning_rate
-    if peak is not None and not math.isclose(peak, config.optimizer.learning_rate, rel_tol=1e-6):
-        console.warn(
-            f"the lingua run's schedule peaks at {peak:g}, but learning_rate={config.optimizer.learning_rate:g}. "
-            f"The schedule goes on at step {rank.step} with learning_rate as its peak."
-        )
 
 
-def open_loader(config: Config, ranks: Sequence[RankState], files: Sequence[File], encoder: Encoder) -> Source:
+def open_loader(spec: DataSpec, ranks: Sequence[RankState], files: Sequence[File], encoder: Encoder) -> Source:
     """Returns the loader that gives the batches which lingua would have made next."""
-    keys = config.data
+    keys = spec.keys
     first = ranks[0]
     saved_size = first.tokenizer.get("n_words")
     if encoder.superset and saved_size and saved_size != encoder.superset.vocab_size:
@@ -131,8 +126,17 @@ def digest(ranks: Sequence[RankState], files: Sequence[File]) -> str:
 
 
 def fit_batch(config: Config, devices: int) -> Config:
-    """Returns the config with the lingua run's micro batch, unless the user has set one."""
-    if not config.data.load_lingua_state_path or "per_device_batch_size" in config.given:
+    """Returns the config with the lingua run's micro batch, unless the user has set one. Warns of another rate."""
+    if not config.data.load_lingua_state_path:
         return config
     ranks = lingua_state.load(config.data.load_lingua_state_path)
-    return config.replace(per_device_batch_size=len(ranks) * ranks[0].batch / devices)
+    rank = ranks[0]
+    peak = rank.peak_learning_rate
+    if peak is not None and not math.isclose(peak, config.optimizer.learning_rate, rel_tol=1e-6):
+        console.warn(
+            f"the lingua run's schedule peaks at {peak:g}, but learning_rate={config.optimizer.learning_rate:g}. "
+            f"The schedule goes on at step {rank.step} with learning_rate as its peak."
+        )
+    if "per_device_batch_size" in config.given:
+        return config
+    return config.replace(per_device_batch_size=len(ranks) * rank.batch / devices)

@@ -14,8 +14,7 @@ import xxhash
 from MaxText import console, storage
 from MaxText.data import forecast
 from MaxText.data.batch import MixedSource, Source
-from MaxText.data.build import begun
-from MaxText.data.build.cache_folder import cache_root
+from MaxText.data.build.spec import DataSpec
 from MaxText.data.corpus.cache import TokenCache
 from MaxText.data.corpus.corpus import Corpus, Position
 from MaxText.data.corpus.documents import joined_loss_mask
@@ -31,7 +30,7 @@ from MaxText.data.order.whole import PairSequences, WholeSequences, as_pairs, re
 from MaxText.data.order.whole_streams import WholeStreams
 from MaxText.errors import Refusal
 from MaxText.parallel import hosts
-from MaxText.pyconfig import Config
+from MaxText.pyconfig.sections.data import CACHED, STREAMED
 
 _SMALL_BYTES = 2**26  # token_cache=auto tokenizes this much before the first step, at most.
 # So many ids, from the start of so many token files, are checked before training. The rest are as they are read.
@@ -53,7 +52,7 @@ class AllPhases:
 class Split:
     """The corpora of training or those of evaluation, and the loader that the keys make of them."""
 
-    config: Config
+    spec: DataSpec
     corpora: Sequence[Corpus]
     encoder: Encoder | None
     is_training: bool
@@ -66,7 +65,7 @@ class Split:
             fresh=indexed() if self._is_indexed() else streamed(),
             resumed={"rows": indexed, "streams": streamed},
             epochs=self._epochs,
-            hosts_per_reader=self.config.data.expansion_factor_real_data,
+            hosts_per_reader=self.spec.keys.expansion_factor_real_data,
             has_mask_columns=any(corpus.has_mask_columns for corpus in self.corpora),
             order=self._order_digest(),
             digests={corpus.name: self._digest(corpus) for corpus in self.corpora},
@@ -80,7 +79,7 @@ class Split:
                 forecast.Size(name, weight, own.targets, len(own), own.packing.length if own.is_full else 0)
                 for (name, own), weight in corpora
             ]
-        by_token = self.config.data.data_mixture_unit == "token"
+        by_token = self.spec.keys.data_mixture_unit == "token"
         return [
             forecast.estimated_size(corpus, self.encoder, self._packing, by_token, self._are_pairs)
             for corpus in self.corpora
@@ -88,7 +87,7 @@ class Split:
 
     def evaluation_loader(self) -> Source:
         """Under a limit, the sequences come evenly from all the files, and not from the first ones."""
-        limit = target_limit(self.config, max(self.all_phases.rows))
+        limit = self.spec.eval_target_limit(max(self.all_phases.rows))
         source: Source
         if self._is_indexed():
             source = dataclasses.replace(self.indexed(), is_spread=limit > 0)
@@ -97,7 +96,7 @@ class Split:
             source = dataclasses.replace(self._mixture_of(sampled), is_spread=True)
         else:
             source = self._streamed()
-        keys = self.config.data
+        keys = self.spec.keys
         is_streamed = isinstance(source, StreamedSource)
         return EvaluationLoader(source, keys.max_eval_tokens, keys.expansion_factor_real_data, is_streamed)
 
@@ -115,16 +114,16 @@ class Split:
         return max((self._longest(corpus) for corpus in self.corpora if corpus.is_whole), default=0)
 
     def _longest(self, corpus: Corpus) -> int:
-        if self.config.data.token_cache is not False:
+        if self.spec.keys.token_cache is not False:
             return int(np.diff(self._cache(corpus).open(self._workers).bounds).max()) - 1
         entries = tokenize_entries(corpus, corpus.entries(Position(), epochs=1, seed=None), None, workers=0)
         return max((len(document.tokens) - 1 for entry in entries for document in entry.documents), default=0)
 
     def _check_before_streaming(self) -> None:
         """A record that is bad or too long would end the run when a stream reaches it, and every restart too."""
-        keys = self.config.data
+        keys = self.spec.keys
         has_rule = self._may_skip or keys.use_truncation
-        if keys.data_rules == 1 or (has_rule and keys.token_cache is False) or begun.newest_checkpoint(self.config):
+        if keys.data_rules == 1 or (has_rule and keys.token_cache is False) or self.spec.checkpoint:
             return
         length = self._packing.length
         if (longest := self.longest_whole()) > length and not has_rule:
@@ -132,26 +131,25 @@ class Split:
             raise too_long(cause, longest)
 
     def _mixture_of(self, packed: dict[str, Sequences]) -> IndexedSource:
-        keys = self.config.data
+        keys = self.spec.keys
         # It is sequences that alternate, so a weight in documents or tokens becomes one in sequences.
         weights = []
         for corpus in self.corpora:
             sequences = packed[corpus.name]
             amount = sequences.targets if keys.data_mixture_unit == "token" else sequences.documents
             weights.append(corpus.weight * len(sequences) / amount)
-        unused = [key for key in ("shuffle_buffer_size", "data_streams") if key in self.config.changed()]
-        if unused and self.is_training:
-            console.say(f"note: {', '.join(unused)} has no effect: tokens with an index are shuffled as a whole.")
+        if self.is_training:
+            self.spec.report_idle_keys({STREAMED: False})
         return IndexedSource(
             packed, weights, self._seed, self._epochs, keys.grain_worker_count, finishes_epochs=keys.data_rules > 1
         )
 
     def _streamed(self) -> StreamedSource:
-        keys = self.config.data
+        keys = self.spec.keys
         files = sum(len(corpus.files) for corpus in self.corpora)
         console.say(f"{self._name} data: streamed from {files:,} file(s)")
-        if keys.rebuild_token_cache and self.is_training:
-            console.say("note: rebuild_token_cache has no effect on streamed data. Set token_cache=true to build one.")
+        if self.is_training:
+            self.spec.report_idle_keys({CACHED: False})
         make_streams: Callable[..., CorpusStreams] = CorpusStreams
         if any(corpus.is_whole for corpus in self.corpora):
             self._check_before_streaming()
@@ -174,7 +172,7 @@ class Split:
         return StreamedSource(streams, rows.length, rows.has_segments, keys.grain_worker_count)
 
     def _is_indexed(self) -> bool:
-        keys = self.config.data
+        keys = self.spec.keys
         need_cache = [corpus for corpus in self.all_phases.corpora if not corpus.has_token_files]
         if not need_cache:
             return True
@@ -193,7 +191,7 @@ class Split:
         return all(hosts.gather(is_small and is_local))  # Only some hosts may have a cache, and all must read alike.
 
     def _packed(self, corpus: Corpus) -> Sequences:
-        keys = self.config.data
+        keys = self.spec.keys
         if self._varies(corpus):
             raise Refusal(
                 f"{corpus.key} gets other tokens in each epoch, from tokenizer_dropout or a superset's random choice "
@@ -237,7 +235,7 @@ class Split:
 
     def _digest(self, corpus: Corpus) -> str:
         """Returns a digest of all that gives a position in the corpus its meaning, except the length."""
-        keys = self.config.data
+        keys = self.spec.keys
         inputs = [corpus.digest, corpus.columns.names, corpus.is_text, keys.text_encoding, keys.eval_holdout_fraction]
         inputs += [keys.data_shuffle_seed, self._seed, keys.packing, keys.mask_across_documents, keys.use_truncation]
         if self.encoder and corpus.is_text:
@@ -247,7 +245,7 @@ class Split:
         return _digest_of(inputs)
 
     def _order_digest(self) -> str:
-        keys = self.config.data
+        keys = self.spec.keys
         sources = [(corpus.name, corpus.weight, self._digest(corpus)) for corpus in self.corpora]
         return _digest_of([sources, self._packing.length, keys.data_mixture_unit, keys.shuffle_buffer_size])
 
@@ -266,23 +264,23 @@ class Split:
         return self.is_training and self.encoder is not None and self.encoder.varies(corpus)
 
     def _cache(self, corpus: Corpus) -> TokenCache:
-        cache = TokenCache(cache_root(self.config), corpus, self.encoder)
-        if self.config.data.data_rules > 1 and cache.has_doubled_marks():  # It stays, for the runs that began with it.
-            return TokenCache(cache_root(self.config), corpus, self.encoder, suffix="-2")
+        cache = TokenCache(self.spec.cache_root, corpus, self.encoder)
+        if self.spec.keys.data_rules > 1 and cache.has_doubled_marks():  # It stays, for the runs that began with it.
+            return TokenCache(self.spec.cache_root, corpus, self.encoder, suffix="-2")
         return cache
 
     @property
     def _are_pairs(self) -> bool:
-        return self.config.preference.use_dpo
+        return self.spec.are_pairs
 
     @property
     def _may_skip(self) -> bool:
-        return "too_long" in self.config.chat.skip_records or self.config.data.data_rules == 1
+        return "too_long" in self.spec.chat.skip_records or self.spec.keys.data_rules == 1
 
     @property
     def _workers(self) -> int:
         """The threads that build a cache."""
-        return self.config.data.grain_worker_count if "grain_worker_count" in self.config.given else _cores()
+        return self.spec.keys.grain_worker_count if "grain_worker_count" in self.spec.given else _cores()
 
     @property
     def _name(self) -> str:
@@ -290,9 +288,9 @@ class Split:
 
     @property
     def _packing(self) -> Packing:
-        keys = self.config.data
+        keys = self.spec.keys
         return Packing(
-            self.config.batch.max_target_length,
+            self.spec.length,
             packing=keys.packing,
             separate=keys.mask_across_documents,
             truncated=keys.use_truncation,
@@ -300,18 +298,12 @@ class Split:
 
     @property
     def _seed(self) -> int | None:
-        is_shuffled = self.is_training and self.config.data.enable_data_shuffling
-        return self.config.data.data_shuffle_seed if is_shuffled else None
+        is_shuffled = self.is_training and self.spec.keys.enable_data_shuffling
+        return self.spec.keys.data_shuffle_seed if is_shuffled else None
 
     @property
     def _epochs(self) -> int:
-        return self.config.data.num_epoch if self.is_training else 1
-
-
-def target_limit(config: Config, rows: int) -> int:
-    """Returns the most targets that an evaluation takes from one set, in batches of `rows`. 0: all."""
-    limits = [config.data.max_eval_tokens, config.run.eval_steps * rows * config.batch.max_target_length]
-    return min((limit for limit in limits if limit > 0), default=0)
+        return self.spec.keys.num_epoch if self.is_training else 1
 
 
 def _describe_whole(sequences: WholeSequences) -> str:

@@ -8,19 +8,17 @@ from collections.abc import Iterator, Sequence
 import xxhash
 
 from MaxText import console
-from MaxText.data.build.cache_folder import cache_root
+from MaxText.data.build.spec import DataSpec
 from MaxText.data.corpus.cache import describe_corpus
 from MaxText.data.corpus.corpus import Corpus, Position, chat_encoder_in
 from MaxText.errors import Refusal
-from MaxText.pyconfig import Config
-from MaxText.store.tokenizers import find_tokenizer, given_tokenizer, kept_with_run, prepared
 from MaxText.tokenizer import Tokenizer, sentence_piece
 from MaxText.tokenizer.prepared import PreparedTokenizer, TextRules
 
 _EXCERPTS = 16  # Of a text that is longer than the budget.
 
 
-def tokenizer_for(config: Config, corpora: Sequence[Corpus]) -> PreparedTokenizer | None:
+def tokenizer_for(spec: DataSpec, corpora: Sequence[Corpus]) -> PreparedTokenizer | None:
     """Returns the tokenizer for training on `corpora`.
 
     Token ids need none. Text gets one of its own, unless something else has fixed the ids already: a named tokenizer,
@@ -28,23 +26,24 @@ def tokenizer_for(config: Config, corpora: Sequence[Corpus]) -> PreparedTokenize
     """
     if chat := chat_encoder_in(corpora):
         return chat.tokenizer
-    if given_tokenizer(config):
-        return find_tokenizer(config)
+    choice = spec.tokenizer_choice
+    if choice.is_given:
+        return choice.found
     texts = [corpus for corpus in corpora if corpus.is_text]
     if not texts:
         return None
-    if config.checkpoint.weights_path or config.run.model_name != "default" or len(texts) < len(corpora):
-        return find_tokenizer(config)
-    return prepared(config, kept_with_run(config) or _trained(config, texts))
+    if choice.are_ids_fixed or len(texts) < len(corpora):
+        return choice.found
+    return choice.kept_or(lambda: _trained(spec, texts))
 
 
-def train_model(config: Config, corpora: Sequence[Corpus]) -> bytes:
+def train_model(spec: DataSpec, corpora: Sequence[Corpus]) -> bytes:
     """Returns a SentencePiece model of text from all over the corpora, by weight, as training will prepare it."""
-    budget = config.tokenizer.max_corpus_chars
-    rules = TextRules(config.tokenizer)
+    budget = spec.text.max_corpus_chars
+    rules = TextRules(spec.text)
     mixed = heapq.merge(*(_weighted_texts(corpus, budget) for corpus in corpora))
     texts = (plain for _, text in mixed for plain in rules.split(text)[::2])
-    return sentence_piece.train(texts, config.model.vocab_size, budget, list(rules.markers.values()))
+    return sentence_piece.train(texts, spec.vocab_size, budget, list(rules.markers.values()))
 
 
 def _weighted_texts(corpus: Corpus, budget: int) -> Iterator[tuple[float, str]]:
@@ -60,16 +59,16 @@ def _weighted_texts(corpus: Corpus, budget: int) -> Iterator[tuple[float, str]]:
         chars += len(text)
 
 
-def _trained(config: Config, corpora: Sequence[Corpus]) -> Tokenizer:
+def _trained(spec: DataSpec, corpora: Sequence[Corpus]) -> Tokenizer:
     """Trains a tokenizer. It is kept beside the token cache, for `pretokenize`, `inspect_data` and `train` alike."""
-    vocab_size = config.model.vocab_size
-    options = config.tokenizer.model_dump(mode="json", include={"lowercase", "special_markers", "max_corpus_chars"})
+    vocab_size = spec.vocab_size
+    options = spec.text.model_dump(mode="json", include={"lowercase", "special_markers", "max_corpus_chars"})
     inputs = [options, vocab_size, [(describe_corpus(corpus), corpus.weight) for corpus in corpora]]
     digest = xxhash.xxh3_128_hexdigest(json.dumps(inputs, sort_keys=True).encode())
-    path = cache_root(config) / f"tokenizer-{digest}.model"
-    if not path.exists() or config.data.rebuild_token_cache:
+    path = spec.cache_root / f"tokenizer-{digest}.model"
+    if not path.exists() or spec.keys.rebuild_token_cache:
         console.say(f"tokenizer: none is named, so one is trained on the corpus, for vocab_size={vocab_size}")
-        model = train_model(config, corpora)
+        model = train_model(spec, corpora)
         draft = path.with_suffix(f".{os.urandom(8).hex()}")  # Several hosts may write at once.
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -17,8 +17,34 @@ from MaxText.pyconfig.section import (
     Section,
     Share,
 )
+from MaxText.pyconfig.sections.preference import WITHOUT_DPO
 from MaxText.pyconfig.sections.run import EVALUATING
 from MaxText.pyconfig.traits import FREE_ON_RESUME, Trait, Without
+from MaxText.pyconfig.usage import Condition
+
+# `data/build` decides these, once it has found the data.
+REAL_DATA = Condition("on synthetic data")
+FROM_FILES = Condition("under this dataset_type")
+FROM_TFDS = Condition("unless dataset_path names the data")
+FROM_HF = Condition("unless hf_path names the data")
+FROM_MIXTURE = Condition("unless data_mixture names the data")
+FROM_LINGUA = Condition("unless load_lingua_state_path names the data")
+TRAIN_SPLITS = Condition("on data that has no splits")
+EVAL_SPLITS = Condition("without dataset_path or grain_eval_files")
+NAMED_FILES = Condition("on hf_path and dataset_path, which know their own formats")
+COLUMNS = Condition("on files that have no columns")
+CSV_FILES = Condition("without a CSV file")
+FLAT_TOKEN_FILES = Condition("without a flat file of token ids")
+UNTYPED_IDS = Condition("without a flat file of token ids, or an MDS file")
+TEXT = Condition("on training data that is token ids already")
+NEW_TOKENIZER = Condition("when no tokenizer is trained")
+SOURCE_TOKENIZERS = Condition("unless a source in data_mixture names a tokenizer")
+STREAMED = Condition("on tokens with an index, which are shuffled as a whole")
+CACHED = Condition("on streamed data; token_cache=true builds a cache")
+
+_WITHOUT_SFT = Condition(
+    "with use_sft=true, where each conversation stands alone", lambda keys: not keys["use_sft"], "Leave it out."
+)
 
 
 class TokenizerKeys(Section):
@@ -30,12 +56,12 @@ class TokenizerKeys(Section):
     tokenizer_type: Literal["auto", "bytes", "sentencepiece", "huggingface", "tiktoken", "super"]
     add_bos: bool
     add_eos: bool
-    lowercase: bool
-    special_markers: tuple[str, ...]
-    tokenizer_dropout: Rate
+    lowercase: Annotated[bool, TEXT]
+    special_markers: Annotated[tuple[str, ...], TEXT]
+    tokenizer_dropout: Annotated[Rate, TEXT, _WITHOUT_SFT, WITHOUT_DPO]
     superset_tokenizers: tuple[str, ...]
-    suitable_tokenizer_probability: Share
-    max_corpus_chars: Annotated[Positive, FREE_ON_RESUME]
+    suitable_tokenizer_probability: Annotated[Share, SOURCE_TOKENIZERS]
+    max_corpus_chars: Annotated[Positive, FREE_ON_RESUME, NEW_TOKENIZER]
 
     def check(self) -> None:
         for entry in self.special_markers:
@@ -66,56 +92,63 @@ class DataKeys(Section):
     """Which data is read, and how it is shuffled, mixed and packed."""
 
     traits = {Trait.DATA_ORDER}
+    conditions = (REAL_DATA,)
 
-    dataset_type: Annotated[Literal["auto", "synthetic", "grain", "tfds", "hf"], Trait.NAMES_DATA]
-    grain_train_files: Annotated[str, Trait.NAMES_DATA]
+    dataset_type: Annotated[Literal["auto", "synthetic", "grain", "tfds", "hf"], Trait.NAMES_DATA, Without(REAL_DATA)]
+    grain_train_files: Annotated[str, Trait.NAMES_DATA, FROM_FILES]
     grain_eval_files: Annotated[str, FREE_ON_RESUME, EVALUATING]
-    grain_file_type: str  # Plug-ins add formats, so the loader checks it.
-    token_file_dtype: Literal["auto", "uint8", "uint16", "uint32", "int32", "int64"]
-    token_file_separator: CountOrUnset | Literal["auto"]
-    csv_header_line: Count
-    csv_quoting: AutoBool
+    grain_file_type: Annotated[str, NAMED_FILES]  # Plug-ins add formats, so the loader checks it.
+    token_file_dtype: Annotated[Literal["auto", "uint8", "uint16", "uint32", "int32", "int64"], UNTYPED_IDS]
+    token_file_separator: Annotated[CountOrUnset | Literal["auto"], FLAT_TOKEN_FILES]
+    csv_header_line: Annotated[Count, CSV_FILES]
+    csv_quoting: Annotated[AutoBool, CSV_FILES]
     text_encoding: str
     grain_worker_count: Annotated[Count, FREE_ON_RESUME]
-    train_data_columns: tuple[str, ...]
+    train_data_columns: Annotated[tuple[str, ...], COLUMNS]
     eval_data_columns: Annotated[tuple[str, ...], FREE_ON_RESUME, EVALUATING]
-    tokenize_train_data: bool
-    tokenize_eval_data: Annotated[bool, FREE_ON_RESUME, EVALUATING]
-    dataset_path: Annotated[str, Trait.NAMES_DATA]
-    dataset_name: str
-    train_split: str
-    eval_dataset_name: Annotated[str, FREE_ON_RESUME, EVALUATING]
-    eval_split: Annotated[str, FREE_ON_RESUME, EVALUATING]
-    hf_path: Annotated[str, Trait.NAMES_DATA]
-    hf_name: str
-    hf_revision: str
-    hf_data_dir: str
-    hf_train_files: str
-    hf_eval_split: Annotated[str, FREE_ON_RESUME, EVALUATING]
-    hf_eval_files: Annotated[str, FREE_ON_RESUME, EVALUATING]
+    tokenize_train_data: Annotated[bool, WITHOUT_DPO]
+    tokenize_eval_data: Annotated[bool, FREE_ON_RESUME, EVALUATING, WITHOUT_DPO]
+    dataset_path: Annotated[str, Trait.NAMES_DATA, FROM_TFDS]
+    dataset_name: Annotated[str, FROM_TFDS]
+    train_split: Annotated[str, TRAIN_SPLITS]
+    eval_dataset_name: Annotated[str, FREE_ON_RESUME, EVALUATING, FROM_TFDS]
+    eval_split: Annotated[str, FREE_ON_RESUME, EVALUATING, EVAL_SPLITS]
+    hf_path: Annotated[str, Trait.NAMES_DATA, FROM_HF]
+    hf_name: Annotated[str, FROM_HF]
+    hf_revision: Annotated[str, FROM_HF]
+    hf_data_dir: Annotated[str, FROM_HF]
+    hf_train_files: Annotated[str, FROM_HF]
+    hf_eval_split: Annotated[str, FREE_ON_RESUME, EVALUATING, FROM_HF]
+    hf_eval_files: Annotated[str, FREE_ON_RESUME, EVALUATING, FROM_HF]
     hf_access_token: Annotated[str, FREE_ON_RESUME]
     enable_data_shuffling: bool
-    data_shuffle_seed: Count
-    shuffle_buffer_size: Positive
+    data_shuffle_seed: Annotated[Count, Without(REAL_DATA)]
+    shuffle_buffer_size: Annotated[Positive, STREAMED]
     packing: bool
-    mask_across_documents: bool
+    mask_across_documents: Annotated[bool, _WITHOUT_SFT]
     use_truncation: bool
     num_epoch: Annotated[Count, FREE_ON_RESUME]
-    max_eval_tokens: Annotated[Count, FREE_ON_RESUME, EVALUATING]
+    max_eval_tokens: Annotated[Count, FREE_ON_RESUME, EVALUATING, WITHOUT_DPO]
     eval_holdout_fraction: Rate
     token_cache: Annotated[AutoBool, FREE_ON_RESUME]
     token_cache_dir: Annotated[str, FREE_ON_RESUME]
-    rebuild_token_cache: Annotated[bool, FREE_ON_RESUME]
-    data_mixture: Annotated[tuple[MixtureEntry, ...], Trait.NAMES_DATA]
-    data_mixture_unit: Literal["document", "token"]
+    rebuild_token_cache: Annotated[bool, FREE_ON_RESUME, CACHED]
+    data_mixture: Annotated[tuple[MixtureEntry, ...], Trait.NAMES_DATA, FROM_FILES]
+    data_mixture_unit: Annotated[Literal["document", "token"], Without(REAL_DATA), FROM_MIXTURE]
     # A branch may have other rules than the run that it starts from. The sources' digests then decide their places.
-    data_rules: Annotated[int, Field(ge=1, le=2), Without(Trait.DATA_ORDER), Trait.GUARDED]
-    data_streams: Count
+    data_rules: Annotated[int, Field(ge=1, le=2), Without(Trait.DATA_ORDER), Trait.GUARDED, Without(REAL_DATA)]
+    data_streams: Annotated[Count, STREAMED]
     expansion_factor_real_data: Annotated[PositiveOrUnset, FREE_ON_RESUME]
-    load_lingua_state_path: Annotated[str, Trait.NAMES_DATA]
-    lingua_data_root: Annotated[str, FREE_ON_RESUME]
+    load_lingua_state_path: Annotated[str, Trait.NAMES_DATA, FROM_LINGUA, _WITHOUT_SFT, WITHOUT_DPO]
+    lingua_data_root: Annotated[str, FREE_ON_RESUME, FROM_LINGUA]
 
     secrets = ("hf_access_token",)
+
+    @property
+    def names_eval_data(self) -> bool:
+        """Whether the keys name data for `eval/avg_loss`. A TFDS data set has its own by default."""
+        naming = (self.grain_eval_files, self.hf_eval_files, self.hf_eval_split, self.eval_holdout_fraction)
+        return any(naming) or bool(self.dataset_path) or self.dataset_type == "synthetic"
 
     def check(self) -> None:
         try:

@@ -19,6 +19,7 @@ from MaxText.pyconfig.section import (
     Section,
     Share,
 )
+from MaxText.pyconfig.sections.preference import WITHOUT_DPO
 from MaxText.pyconfig.traits import FREE_ON_RESUME, Trait
 from MaxText.pyconfig.usage import Condition, only_with
 
@@ -142,7 +143,7 @@ class ModelKeys(Section):
     gdn_value_head_dim: Annotated[Positive, _DELTA_NET]
     gdn_conv_kernel_dim: Annotated[Positive, _DELTA_NET]
     gdn_chunk_size: Annotated[Positive, FREE_ON_RESUME, _DELTA_NET]
-    mtp_num_layers: Count
+    mtp_num_layers: Annotated[Count, WITHOUT_DPO]
     mtp_loss_scaling_factor: Annotated[NonNegative, only_with("mtp_num_layers")]
 
     def check(self) -> None:

@@ -15,6 +15,7 @@ from MaxText.pyconfig.section import (
     Section,
     Share,
 )
+from MaxText.pyconfig.sections.preference import WITHOUT_DPO
 from MaxText.pyconfig.traits import Trait
 from MaxText.pyconfig.usage import Condition, only_with
 
@@ -80,5 +81,5 @@ class OptimizerKeys(Section):
     frozen_weight_dtype: Annotated[Literal["", "float32", "bfloat16"], Trait.GUARDED]
     hf_weight_units: Annotated[bool, Trait.GUARDED]
     padding_idx: Annotated[CountOrUnset, Trait.GUARDED]
-    z_loss_multiplier: NonNegative
+    z_loss_multiplier: Annotated[NonNegative, WITHOUT_DPO]
     ema_decay: Rate

@@ -11,6 +11,7 @@ import pytest
 import zstandard
 
 from MaxText.data.build.corpora import unread_corpora
+from MaxText.data.build.spec import DataSpec
 from MaxText.errors import Refusal, RunFailure
 from tests.data import samples
 
@@ -123,7 +124,9 @@ def test_the_type_and_the_columns_can_be_named(tmp_path):
     assert read(tmp_path, "a.csv", "text\nyes, text\n") == ["yes, text"]
     assert read(tmp_path, "a.csv", 'id, text\n1, "yes, no"\n2, end\0\n') == ["yes, no", "end\0"]
     keys = {"grain_train_files": str(tmp_path / "a.dat"), "grain_file_type": "csv"}
-    (corpus,) = unread_corpora(samples.config(tmp_path, train_data_columns=["body", "text"], **keys), "train")
+    (corpus,) = unread_corpora(
+        DataSpec.of(samples.config(tmp_path, train_data_columns=["body", "text"], **keys)), "train"
+    )
     records = list(corpus.records())
     assert records[1] == (f"{tmp_path}/a.dat, record 2", [TEXTS[1], "1"])
 

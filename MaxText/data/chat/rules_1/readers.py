@@ -10,8 +10,8 @@ import numpy as np
 
 from MaxText import console
 from MaxText import tokenizer as tokenizers
-from MaxText.data.chat.preference_pairs import Pair
 from MaxText.data.chat.rules_1 import records
+from MaxText.data.chat.rules_1.pairs import Pair
 from MaxText.data.chat.rules_1.turns import TurnFinder
 from MaxText.data.corpus.documents import Document, as_text
 from MaxText.data.formats.records import Columns
