@@ -4,7 +4,7 @@ import dataclasses
 
 from MaxText import console, pytrees
 from MaxText.errors import Refusal
-from MaxText.interop import hf_config, hf_files, hf_weights, vocabulary
+from MaxText.interop import hf_config, hf_files, vocabulary
 from MaxText.model.lora import is_adapter
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree

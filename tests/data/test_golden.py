@@ -72,8 +72,9 @@ def cases_of_format_2():
 
 
 @pytest.mark.parametrize("case", list(cases_of_format_2()))
-def test_a_run_that_began_under_the_first_rules_reads_as_it_did(tmp_path, case):
+def test_a_run_that_began_under_the_first_rules_reads_as_it_did(tmp_path, case, monkeypatch):
     keys = AS_STORED | case["keys"]
+    monkeypatch.setattr(DataSpec, "checkpoint", {"keys": keys, "identity": case["identity"]})
     assert batch_digests(step.batch for step in test_phases.read(tmp_path, keys, 9)) == case["batches"]
     resumed = test_phases.read(tmp_path, keys, 5, step=4, states=case["saved"])
     assert batch_digests(step.batch for step in resumed) == case["batches"][4:]

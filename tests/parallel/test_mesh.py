@@ -1,9 +1,12 @@
+import itertools
+from unittest import mock
+
 import jax
 import pytest
 from flax import linen
 
 from MaxText.errors import Refusal
-from MaxText.parallel.mesh import build_layout
+from MaxText.parallel.mesh import _arrange_slice, build_layout
 from MaxText.pyconfig.sections.cluster import AXES, axis_key
 from tests import kit
 
@@ -62,3 +65,14 @@ def test_the_order_of_the_axes_and_the_split_of_the_loaded_rows():
     assert layout(mesh_axes=AXES[::-1]).mesh.axis_names == AXES[::-1]
     job = kit.job(8, ici_data_parallelism=2, data_sharding=[["data"]])
     assert job.batch_sharding(8).shard_shape((8, 16)) == (4, 16)
+
+
+def test_a_physical_axis_is_split_only_when_allowed():
+    cube = itertools.product(range(4), repeat=3)
+    chips = [
+        mock.Mock(platform="tpu", device_kind="TPU v5p", id=number, coords=coords, core_on_chip=0)
+        for number, coords in enumerate(cube)
+    ]
+    with pytest.raises(Refusal, match="allow_split_physical_axes=true"):
+        _arrange_slice(kit.config().mesh, chips, [32, 2])
+    assert _arrange_slice(kit.config(allow_split_physical_axes=True).mesh, chips, [32, 2]).shape == (32, 2)

@@ -206,14 +206,3 @@ def test_ring_meshes_put_each_tensor_group_on_a_physical_ring(chips, ring, keys)
     places = np.array([[device.coords for device in group] for group in grid])
     assert (np.abs(places - np.roll(places, 1, axis=1)).sum(-1) == 1).all()
     assert len(set(grid.flat)) == chips
-
-
-@marked(needs_tpu_compiler)
-def test_a_physical_axis_is_split_only_when_allowed():
-    devices = Topology("v5p", 64).compiler_devices()
-    with pytest.raises(Refusal, match="allow_split_physical_axes=true"):
-        build_layout(kit.config(ici_tensor_parallelism=2).mesh, devices)
-    assert (
-        build_layout(kit.config(ici_tensor_parallelism=2, allow_split_physical_axes=True).mesh, devices).size(["fsdp"])
-        == 32
-    )

@@ -1,4 +1,4 @@
-"""Every pair of features goes through the real compilers. CI takes a slice; `pytest -m exhaustive` takes the rest."""
+"""Every pair of features goes through the real compilers. CI takes the cases in turn; `-m exhaustive` takes all."""
 
 import importlib.util
 
@@ -16,13 +16,11 @@ from tests import kit
 from tests.planning import matrix
 from tests.planning.compilers import needs_gpu_compiler, needs_tpu_compiler
 
-IN_CI = 3  # Cases for each compiler. The first ones cover the most pairs.
-
 
 def parameters():
     for compiler, needs in (("tpu", needs_tpu_compiler), ("gpu", needs_gpu_compiler)):
         for number, case in enumerate(matrix.cases(compiler)):
-            marks = [*needs, pytest.mark.slow if number < IN_CI else pytest.mark.exhaustive]
+            marks = [*needs, pytest.mark.exhaustive(turns=32)]
             yield pytest.param(compiler, case, marks=marks, id=f"{compiler}{number:02}-{matrix.name_of(case)}")
 
 

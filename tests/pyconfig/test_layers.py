@@ -10,7 +10,7 @@ from MaxText import cli
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Request, Trait, keys_with, load, reference, suggestions, unbuilt
 from MaxText.pyconfig.config import OWNERS, SECTIONS
-from MaxText.pyconfig.files import defaults
+from MaxText.pyconfig.files import STORED_ONLY, defaults
 from tests import kit
 
 pytestmark = pytest.mark.smoke
@@ -35,7 +35,7 @@ def test_reference_keys_and_defaults_are_kept(reference_data):
 
 def test_the_generated_manual_is_current():
     assert (kit.ROOT / "docs" / "configuration.md").read_text() == reference.render() + "\n"
-    assert all(f"| `{key}` |" in reference.render() for key in OWNERS)
+    assert all(f"| `{key}` |" in reference.render() for key in OWNERS.keys() - STORED_ONLY.keys())
 
 
 def test_numbers_and_booleans_are_read_from_every_source(tmp_path, monkeypatch):

@@ -2,7 +2,10 @@
 
 import functools
 import json
+import os
 import re
+import subprocess
+import sys
 import typing
 
 import pytest
@@ -133,28 +136,39 @@ VALUES = {
     "compile_topology": "v5e-8",
     **{f"{tensor}_quantization_calibration_method": "fixed,-224,224" for tensor in ("weight", "act", "bwd")},
 }
-# Keys that show only in timing, over a socket or on other hardware, by the file whose tests watch that.
-ELSEWHERE = {
-    "store/test_divergence.py": "max_checkify",
-    "store/test_hosts.py": "enable_single_replica_ckpt_restoring",
-    "store/test_integrity.py": "async_checkpointing",
-    "store/test_manager.py": "checkpoint_storage_target_data_file_size_bytes checkpoint_storage_use_zarr3",
-    "planning/test_compile.py": "allow_split_physical_axes jax_cache_dir jax_debug_log_modules",
-    "commands/test_data_commands.py": "expansion_factor_real_data",
-    "commands/test_watching.py": "log_period",
-    "data/corpus/test_cache.py": "grain_worker_count",
-    "data/formats/test_hf.py": "hf_access_token",
-    "inference/test_decode.py": "decode_stream quantize_kvcache ar_cache_axis_order use_ragged_attention "
-    "inference_benchmark_test inference_microbenchmark_loop_iters",
-    "parallel/test_agreement.py": "skip_jax_distributed_system",
-    "parallel/test_hosts.py": "jax_distributed_initialization_timeout",
-    "serving/test_app.py": "serve_host serve_port serve_api_key serve_slots serve_max_queue serve_max_body_bytes "
-    "enable_model_warmup enable_jax_profiler",
-    "telemetry/test_goodput.py": "goodput_upload_interval_seconds step_deviation_interval_seconds",
-    "telemetry/test_sinks.py": "prometheus_port",
-    "telemetry/test_watchdog.py": "collect_stack_trace",
+# Keys that show only in timing, over a socket or on other hardware, by the test that watches that.
+WATCHED = {
+    "commands/test_data_commands.py::test_hosts_expansion": "expansion_factor_real_data",
+    "commands/test_watching.py::test_a_terminal_gets_one_live_line": "log_period",
+    "data/corpus/test_cache.py::test_the_workers": "grain_worker_count",
+    "data/formats/test_hf.py::test_the_token_is_handed": "hf_access_token",
+    "inference/test_decode.py::test_prompts_from_a_file_streaming": "decode_stream",
+    "inference/test_decode.py::test_the_cache_keys": "quantize_kvcache ar_cache_axis_order use_ragged_attention",
+    "inference/test_decode.py::test_the_microbenchmark": "inference_benchmark_test inference_microbenchmark_loop_iters",
+    "parallel/test_agreement.py::test_a_pod_must_not_skip": "skip_jax_distributed_system",
+    "parallel/test_hosts.py::test_an_absent_peer": "jax_distributed_initialization_timeout",
+    "parallel/test_mesh.py::test_a_physical_axis": "allow_split_physical_axes",
+    "planning/test_compile.py::test_the_compilation_cache": "jax_cache_dir jax_debug_log_modules",
+    "serving/test_app.py::test_a_bad_request": "serve_api_key serve_max_queue serve_max_body_bytes",
+    "serving/test_app.py::test_a_full_queue": "serve_slots",
+    "serving/test_app.py::test_warm_up": "serve_host serve_port enable_model_warmup enable_jax_profiler",
+    "store/test_divergence.py::test_checkify": "max_checkify",
+    "store/test_hosts.py::test_a_signal_to_either_host": "enable_single_replica_ckpt_restoring",
+    "store/test_manager.py::test_steps_go_on_during_a_save": "async_checkpointing",
+    "store/test_manager.py::test_the_storage_keys": "checkpoint_storage_target_data_file_size_bytes "
+    "checkpoint_storage_use_zarr3",
+    "telemetry/test_goodput.py::test_a_resumed_run": "goodput_upload_interval_seconds step_deviation_interval_seconds",
+    "telemetry/test_sinks.py::test_prometheus_listens": "prometheus_port",
+    "telemetry/test_watchdog.py::test_a_hang_dumps": "collect_stack_trace",
 }
-FILE_OF = {key: file for file, keys in ELSEWHERE.items() for key in keys.split()}
+WATCHER_OF = {key: test for test, keys in WATCHED.items() for key in keys.split()}
+# Python runs this first in every process that has its folder on PYTHONPATH.
+IGNORING = """
+from MaxText.pyconfig import config, files
+
+typed = config._typed_sections
+config._typed_sections = lambda keys: typed(keys | {{"{key}": files.defaults()["{key}"]}})
+"""
 
 
 def other_value(key, context=()):
@@ -200,15 +214,13 @@ def has_effect(tmp_path_factory):
 
 def working_keys():
     for name, section in SECTIONS.items():
-        for number, key in enumerate(
-            key for key in section.model_fields if key not in HINTS | REFUSED | {*FILE_OF, *STORED_ONLY}
-        ):
-            observe = OBSERVER_OF_KEY.get(key) or OBSERVER_OF_SECTION.get(name, observers.train)
-            yield pytest.param(
-                key, observe, id=key, marks=[pytest.mark.slow if number % 8 == 1 else pytest.mark.exhaustive]
-            )
+        for key in section.model_fields:
+            if key not in {*HINTS, *REFUSED, *WATCHER_OF, *STORED_ONLY}:
+                observe = OBSERVER_OF_KEY.get(key) or OBSERVER_OF_SECTION.get(name, observers.train)
+                yield pytest.param(key, observe, id=key)
 
 
+@pytest.mark.exhaustive(turns=8)
 @pytest.mark.parametrize(("key", "observe"), list(working_keys()))
 def test_changing_a_key_shows(has_effect, key, observe):
     context = next((keys for pattern, keys in CONTEXTS.items() if re.fullmatch(pattern, key)), {})
@@ -222,10 +234,24 @@ def test_the_check_finds_a_key_that_nothing_reads(has_effect):
     assert has_effect("adam_b1", observers.step, [0.5], {})
 
 
-def test_the_other_keys_are_few_and_each_is_set_by_its_own_tests():
-    assert len(FILE_OF) <= 32
-    for key, file in FILE_OF.items():
-        assert re.search(rf"\b{key}\b", (kit.ROOT / "tests" / file).read_text()), key
+@pytest.mark.exhaustive
+@pytest.mark.peer  # Some of the watching tests are.
+@pytest.mark.parametrize("key", WATCHER_OF)
+def test_the_watching_test_fails_if_its_key_is_ignored(key, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(IGNORING.format(key=key))
+    file, name = WATCHER_OF[key].split("::")
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    variables["PYTHONPATH"] = f"{tmp_path}:{kit.ROOT}"
+    command = [sys.executable, "-m", "pytest", "-n0", "-x", "-q", "-m", "", "-k", name, f"tests/{file}"]
+    result = subprocess.run(command, cwd=kit.ROOT, env=variables, capture_output=True, text=True)
+    assert f"FAILED tests/{file}::{name}" in result.stdout, result.stdout[-2000:]
+
+
+def test_the_watched_keys_are_few_and_their_tests_exist():
+    assert len(WATCHER_OF) <= 32
+    for test in WATCHED:
+        file, name = test.split("::")
+        assert f"def {name}" in (kit.ROOT / "tests" / file).read_text(), test
 
 
 def test_only_google_hosted_services_are_refused_and_each_names_an_alternative():

@@ -180,12 +180,14 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_slots(server, s
 
 
 def test_warm_up_and_the_profiler_port(trained):
-    with socket.create_server(("127.0.0.1", 0)) as free:
+    with socket.create_server(("127.0.0.1", 0)) as free, socket.create_server(("127.0.0.2", 0)) as other:
         port = free.getsockname()[1]
-    keys = {"enable_model_warmup": True, "enable_jax_profiler": True, "jax_profiler_port": port, "serve_slots": 4}
-    with serving(trained, serve_host="127.0.0.2", jax_debug_log_modules="jax._src.compiler", **keys) as server:
+        address = other.getsockname()
+    keys = {"serve_host": address[0], "serve_port": address[1]}
+    keys |= {"enable_model_warmup": True, "enable_jax_profiler": True, "jax_profiler_port": port, "serve_slots": 4}
+    with serving(trained, jax_debug_log_modules="jax._src.compiler", **keys) as server:
         assert "_run_layer" in server[2]  # It was compiled, or taken from the cache, before any request.
-        assert server[0] == "127.0.0.2" and "warmed up for prompts of up to 16 tokens" in server[2]
+        assert server[:2] == address and "warmed up for prompts of up to 16 tokens" in server[2]
         assert ask(server, path="/health")[0] == 200
         socket.create_connection(("127.0.0.1", port)).close()
 

@@ -131,7 +131,9 @@ def test_a_port_in_use_and_keys_without_effect_are_refused(run, capsys):
         run.train(2, prometheus_port=taken.getsockname()[1])
     run.train(2, report_heartbeat_metric_for_gcp_monitoring=True).train(2, stack_trace_to_cloud=True)
     errors = capsys.readouterr().err
-    assert all(text in errors for text in ("Choose another port", "Add prometheus_port", "Add collect_stack_trace"))
+    assert all(
+        text in errors for text in ("Choose another port", "without prometheus_port", "without collect_stack_trace")
+    )
 
 
 @pytest.mark.peer

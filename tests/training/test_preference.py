@@ -23,6 +23,7 @@ def dpo_keys(tmp_path, **keys):
     records = [{"prompt": f"q{n}:", "chosen": " yes" + "!" * (n % 3), "rejected": " no"} for n in range(21)]
     (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     data = {"grain_train_files": str(tmp_path / "pairs.jsonl"), "tokenizer_type": "bytes"}
+    data["base_output_directory"] = str(tmp_path)
     return {"use_dpo": True, "train_data_columns": COLUMNS, "eval_data_columns": COLUMNS} | data | keys
 
 
@@ -58,7 +59,7 @@ def test_two_columns_take_the_common_start_for_the_prompt_and_long_pairs_are_not
     (tmp_path / "pairs.jsonl").write_text('{"chosen": " yes", "rejected": " no"}')
     batch = next(open_data(kit.config(**keys)).train.batches(HostShard.whole(1))).batch
     assert batch.targets[batch.loss_weights > 0].tolist() == [*b"yes", 257, *b"no", 257]
-    with pytest.raises(Refusal, match="record 1 has 6 tokens.*\n.*use_truncation=true"):
+    with pytest.raises(Refusal, match="1 of 1 pairs do not fit.*\nSet max_target_length=5 .*use_truncation=true"):
         open_data(kit.config(max_target_length=4, **keys))
 
 
@@ -67,7 +68,7 @@ def test_two_columns_take_the_common_start_for_the_prompt_and_long_pairs_are_not
 def test_a_prompt_column_counts_once_whether_or_not_it_is_named(tmp_path, mode, start):
     keys = {name: value for name, value in dpo_keys(tmp_path, **mode).items() if not name.endswith("columns")}
     (tmp_path / "pairs.jsonl").write_text(json.dumps({"prompt": "q:", "chosen": start + "ab", "rejected": start + "c"}))
-    config = kit.config(base_output_directory=str(tmp_path), **keys)
+    config = kit.config(**keys)
     batch = next(open_data(config).train.batches(HostShard.whole(1))).batch
     assert batch.inputs[batch.segment_ids > 0].tolist() == [256, *b"q:ab", 256, *b"q:c"]
     assert batch.targets[batch.loss_weights > 0].tolist() == [*b"ab", 257, *b"c", 257]

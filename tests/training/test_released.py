@@ -11,7 +11,8 @@ import pytest
 import yaml
 
 from MaxText import pyconfig
-from MaxText.store.run_store import as_resumed
+from MaxText.data.build.spec import DataSpec
+from MaxText.run.config import config_for_training
 from tests import kit
 
 RELEASED = kit.ROOT / "tests" / "training" / "released"
@@ -32,18 +33,22 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "released"
 
 
-def assert_follows_curves(name, output_directory):
+def assert_follows_curves(name, output_directory, **keys):
     with kit.on_devices(1):
         result = kit.api.train(
-            f"{name}/config.yml", base_output_directory=output_directory, jax_cache_dir=kit.JAX_CACHE
+            f"{name}/config.yml", base_output_directory=output_directory, jax_cache_dir=kit.JAX_CACHE, **keys
         )
     for metric, curve in CURVES[name].items():
         np.testing.assert_allclose(kit.metric(result.folder, metric), curve, rtol=TOLERANCE, err_msg=metric)
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_new_run_gives_the_released_curves(folder, capsys, name):
-    assert_follows_curves(name, folder / "new")
+def test_a_new_run_gives_the_released_curves(folder, capsys, monkeypatch, name):
+    keys = {}
+    if name == "dpo":  # Its curves are those of the order that only a stored run has now.
+        monkeypatch.setattr(DataSpec, "checkpoint", {"keys": {"use_dpo": True}, "identity": {}})
+        keys = {"data_rules": 1}
+    assert_follows_curves(name, folder / "new", **keys)
     assert "resuming" not in capsys.readouterr().out
 
 
@@ -75,10 +80,10 @@ def test_a_stored_run_keeps_a_default_that_has_changed_unless_the_user_sets_it(f
 
     def resumed(config, **keys):
         keys = {"run_name": "dense", "base_output_directory": "."} | keys
-        return pyconfig.load(as_resumed(pyconfig.Request(config, keys)), implied={"hf_weight_units": True})
+        return config_for_training(pyconfig.Request(config, keys), has_demo=False)
 
-    assert "hf_weight_units" not in stored and not resumed("base.yml").optimizer.hf_weight_units
-    assert resumed("base.yml", run_name="new").optimizer.hf_weight_units
+    assert "data_rules" not in stored and resumed("base.yml").data.data_rules == 1
+    assert resumed("base.yml", run_name="new").data.data_rules == 2
     for packaged in ("base.yml", "demo.yml", "sft.yml"):
         assert resumed(packaged).batch.max_target_length == stored["max_target_length"]
     assert resumed("mine.yml").batch.max_target_length == 48

@@ -1,10 +1,12 @@
 import json
 import os
+import threading
 from unittest import mock
 
 import numpy as np
 import pytest
 
+from MaxText.data.batch import Batch
 from MaxText.data.corpus.tokenize import Encoder
 from MaxText.errors import Refusal
 from tests.data import samples
@@ -80,6 +82,17 @@ def test_an_interrupted_build_goes_on_where_it_stopped(tmp_path, monkeypatch, ki
         source = samples.data(tmp_path, grain_worker_count=3, num_epoch=1, **keys).train
     assert samples.pairs(samples.until_the_end(source)) == samples.pairs_of(documents)
     assert 0 < len(seen) < len(documents) - 4
+
+
+@pytest.mark.parametrize(("workers", "uses_threads"), [(0, False), (3, True)])
+def test_the_workers_load_batches_in_threads_of_their_own(tmp_path, monkeypatch, workers, uses_threads):
+    keys, _ = samples.write(tmp_path / "data", "jsonl", 3)
+    source = samples.data(tmp_path, grain_worker_count=workers, token_cache=True, **keys).train
+    threads = set()
+    padding = Batch.padding
+    monkeypatch.setattr(Batch, "padding", lambda *shape: (threads.add(threading.current_thread()), padding(*shape))[1])
+    samples.take(source, 4)
+    assert threads and (threading.main_thread() not in threads) == uses_threads
 
 
 def test_a_cache_that_was_cut_short_is_built_again(tmp_path, capsys):

@@ -171,5 +171,5 @@ def test_a_tfds_folder_as_files_gives_its_newest_version_in_one_format(tmp_path)
 def test_keys_of_formats_that_the_data_lacks_are_warned_of(tmp_path, capsys):
     assert read(tmp_path, {"a.jsonl": LINES}, token_file_dtype="uint8", csv_quoting=False, train_split="test")
     warned = capsys.readouterr().err
-    assert "token_file_dtype, csv_quoting has no effect" in warned
+    assert "token_file_dtype has no effect" in warned and "csv_quoting has no effect" in warned
     assert "train_split has no effect" in warned

@@ -79,7 +79,7 @@ def test_preference_pairs_may_come_from_a_data_set(tmp_path):
     from_file = samples.data(tmp_path, grain_train_files=str(tmp_path / "a.jsonl"), **keys)
     given = samples.data(tmp_path, pairs, **keys)
     np.testing.assert_array_equal(samples.until_the_end(given.train), samples.until_the_end(from_file.train))
-    assert given.identity["dataset"] == from_file.identity["grain_train_files"]
+    assert samples.data(tmp_path, pairs[::-1], **keys).identity["dataset"] != given.identity["dataset"]
 
 
 @pytest.mark.parametrize(
