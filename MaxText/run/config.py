@@ -3,30 +3,24 @@
 import dataclasses
 from typing import Any
 
-from MaxText import console, hub, pyconfig, tokenizer
+from MaxText import console, hub, pyconfig
 from MaxText.data.build import lingua
 from MaxText.data.build.length import with_length_for_tuning
 from MaxText.data.lingua import state as lingua_state
-from MaxText.errors import Refusal, with_true_exit_code
-from MaxText.interop import hf_config
+from MaxText.errors import with_true_exit_code
 from MaxText.model.architecture import steers_routing_bias
 from MaxText.pyconfig import Config, Request, Trait, keys_with, phases
 from MaxText.pyconfig.files import CONFIGS, read_keys
-from MaxText.pyconfig.phases import ROPE_KEYS
-from MaxText.store import adapters, architecture, migrate, origin
-from MaxText.store.architecture import ARCHITECTURE
+from MaxText.store import adapters, architecture, migrate
 from MaxText.store.checkpoints import check_path
 from MaxText.store.implied_keys import (
-    bos_of_named_tokenizer,
-    keys_of_weights,
-    of_sections,
+    keys_for_training,
     stored_keys,
     with_vocabulary,
 )
 from MaxText.store.run_store import RunStore
 from MaxText.store.source import ModelSource
 from MaxText.store.tokenizers import size_with_template
-from MaxText.tokenizer import Tokenizer
 
 _NO_DEMO = keys_with(Trait.NAMES_DATA) | {
     "hf_train_files",
@@ -35,8 +29,6 @@ _NO_DEMO = keys_with(Trait.NAMES_DATA) | {
     "load_full_state_path",
 }
 _OF_LENGTH = {"steps", "max_train_tokens", "learning_rate_schedule_steps"}
-_UNIT_KEYS = ("hf_weight_units", "padding_idx")
-_ADAPTER_KEYS = ("lora_rank", "lora_alpha", "lora_module_path")
 
 
 def config_for_training(request: Request, resumes: bool = True, has_demo: bool = True) -> Config:
@@ -55,17 +47,8 @@ def config_for_training(request: Request, resumes: bool = True, has_demo: bool =
     if has_demo and not has_dataset and not config.changed().keys() & _NO_DEMO:
         console.say("*** No data was named, so this is the demo: a small model on Python's standard library. ***")
         return pyconfig.load(request, read_keys(CONFIGS / "demo.yml") | adapters.implied_layout(config))
-    implied = {}
     source = ModelSource.of(config)
-    if source.path:
-        first_start = _keys_from_first_start(source.path, config, stored)
-        implied = _keys_for_tuning(source, config, first_start) | _keys_of_adapter(source, config, stored)
-        if not stored:
-            implied |= _keys_of_transformers(source, config) | architecture.keeping_rotation(source, implied, config)
-        elif "rope_type" in config.given:
-            implied |= {key: stored[key] for key in architecture.KEYS_ACROSS_ROPE_TYPES if key in stored}
-    if "add_bos" not in implied:
-        implied |= {"add_bos": stored["add_bos"]} if stored else bos_of_named_tokenizer(config)
+    implied = keys_for_training(source, config, stored)
     implied |= adapters.implied_layout(config) | implied_by_data(config)
     if resumes:
         implied |= _keys_of_optimizer_state(config, stored)
@@ -78,7 +61,9 @@ def config_for_training(request: Request, resumes: bool = True, has_demo: bool =
     size = size_with_template(config)
     if size != config.model.vocab_size:
         config = config.replace(vocab_size=size)
-    return config if stored else with_length_for_tuning(config, needs_data=resumes)
+    if stored:
+        return config
+    return with_length_for_tuning(config, needs_data=resumes)
 
 
 def config_for_planning(request: Request) -> Config:
@@ -99,7 +84,9 @@ def _stored_keys(config: Config) -> dict[str, Any]:
 
 def _kept_on_resume(config: Config, stored: dict[str, Any]) -> dict[str, Any]:
     """Returns the keys that a run keeps from its first start, unless the user sets them."""
-    return migrate.kept_on_resume(stored) | _left_out(config, stored) if stored else {}
+    if not stored:
+        return {}
+    return migrate.kept_on_resume(stored) | _left_out(config, stored)
 
 
 def _left_out(config: Config, stored: dict[str, Any]) -> dict[str, Any]:
@@ -118,41 +105,6 @@ def _left_out(config: Config, stored: dict[str, Any]) -> dict[str, Any]:
     return {key: stored[key] for key in names & stored.keys()}
 
 
-def _keys_for_tuning(source: ModelSource, config: Config, first_start: dict[str, Any]) -> dict[str, Any]:
-    """Returns the keys that weights imply for training. On a resume, `first_start` stands in if they are gone."""
-    if first_start and (source.lone_checkpoint or config.lora.hf_lora_adapter_path):
-        return first_start
-    try:
-        implied = keys_of_weights(source, config)
-    except Refusal:
-        if not first_start:
-            raise
-        return first_start
-    if not implied:
-        return first_start
-    if first_start:
-        # The first two decide what the ids mean. A run that it started from may since have entered another phase.
-        kept = {"add_bos", "vocab_size", *(ROPE_KEYS if source.run else ())}
-        return implied | {key: first_start[key] for key in kept & implied.keys() & first_start.keys()}
-    return implied | _room_for_own_tokenizer(source, implied, config)
-
-
-def _keys_of_transformers(source: ModelSource, config: Config) -> dict[str, Any]:
-    """Returns the keys with which a new run updates weights from Hugging Face as `transformers` would."""
-    inherited = {key: source.keys[key] for key in _UNIT_KEYS if key in source.keys}
-    if config.checkpoint.load_full_state_path:  # The optimizer's state is in that run's units.
-        return inherited
-    fields = origin.of_weights(config, None).config
-    if not fields:
-        return inherited
-    implied = hf_config.training_keys(fields)
-    if "keys" in source.metadata:  # A run has trained them since, and its choices for the experts stand.
-        implied = inherited if inherited["hf_weight_units"] else {key: implied[key] for key in _UNIT_KEYS}
-    if "hf_weight_units" in config.given and not config.optimizer.hf_weight_units:
-        del implied["padding_idx"]
-    return implied
-
-
 def _with_steady_routing(config: Config) -> Config:
     """The routing bias moves at its own rate, whatever the learning rate. That would undo a model that is tuned."""
     is_tuning = config.chat.use_sft or config.preference.use_dpo or config.lora.enable_lora
@@ -169,47 +121,14 @@ def _keys_of_optimizer_state(config: Config, stored: dict[str, Any]) -> dict[str
     return migrate.keys_of_optimizer_state(stored) if stored else {}
 
 
-def _keys_of_adapter(source: ModelSource, config: Config, stored: dict[str, Any]) -> dict[str, Any]:
-    """Returns the keys that a PEFT adapter implies. A run that has begun no longer needs its files."""
-    if not config.lora.enable_lora:
-        return {}
-    if stored:
-        return {key: stored[key] for key in _ADAPTER_KEYS if key in stored}
-    if source.keys.get("enable_lora") and source.keys["hf_lora_adapter_path"]:
-        return {key: source.keys[key] for key in _ADAPTER_KEYS}
-    return adapters.implied_by_adapter(config)
-
-
-def _room_for_own_tokenizer(source: ModelSource, implied: dict[str, Any], config: Config) -> dict[str, Any]:
-    """Returns a larger `vocab_size` if tokens were added to the weights' own tokenizer, but not to the weights."""
-    if tokenizer.is_named(config.tokenizer) or config.data.dataset_type == "synthetic":
-        return {}
-    if location := implied.get("tokenizer_path"):
-        keys = config.tokenizer.model_copy(update={"tokenizer_path": location})
-        own: Tokenizer | None = tokenizer.load(keys, config.data.hf_access_token)
-    else:
-        own = source.kept_tokenizer
-    return {"vocab_size": max(own.vocab_size, implied["vocab_size"])} if own else {}
-
-
-def _keys_from_first_start(path: str, config: Config, saved: dict[str, Any]) -> dict[str, Any]:
-    """Returns the run's own saved shape, so that it still resumes once the weights that it started from are gone."""
-    if path not in saved.values():
-        return {}
-    run = RunStore.named(config.run)
-    keys = of_sections(saved, *ARCHITECTURE, "tokenizer") | {"max_target_length": saved["max_target_length"]}
-    came_with_weights = not tokenizer.is_named(config.tokenizer) and not keys["superset_tokenizers"]
-    if came_with_weights and keys["tokenizer_type"] != "bytes" and run.tokenizer.exists():
-        keys["tokenizer_path"] = str(run.tokenizer)
-    return keys
-
-
 def implied_by_data(config: Config) -> dict[str, Any]:
     """Returns the keys that the data settles, unless the user sets them."""
     if config.data.load_lingua_state_path:
         rank = lingua_state.load(config.data.load_lingua_state_path)[0]
-        has_rate = rank.peak_learning_rate is not None and config.data.data_rules > 1
-        return lingua.implied_keys(rank) | ({"learning_rate": rank.peak_learning_rate} if has_rate else {})
+        implied = lingua.implied_keys(rank)
+        if rank.peak_learning_rate is not None and config.data.data_rules > 1:
+            implied["learning_rate"] = rank.peak_learning_rate
+        return implied
     sources = [source for phase in phases.listed(config) for source in phase.config.data.data_mixture]
     members = list(dict.fromkeys(source.tokenizer for source in sources if source.tokenizer))
     if members and not config.checkpoint.weights_path:

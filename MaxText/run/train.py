@@ -24,7 +24,7 @@ from MaxText.planning import fit, tuning
 from MaxText.pyconfig import Config
 from MaxText.run import agreement
 from MaxText.run.startup import start_for_training
-from MaxText.store import checkpoints, lock, migrate, origin
+from MaxText.store import lock, migrate, origin
 from MaxText.store.manager import Checkpoints
 from MaxText.store.run_store import RunStore
 from MaxText.telemetry.events import EventLog
@@ -121,8 +121,6 @@ def train_run(config: Config) -> Progress:
 
 def _check_keys(config: Config) -> None:
     resume_check.check_allowed_names(config)
-    if config.checkpoint.enable_checkpointing:
-        checkpoints.check_path(RunStore.named(config.run).checkpoints)
     if config.checkpoint.use_ema and not config.checkpoint.load_parameters_path:
         raise Refusal(
             "use_ema chooses the weights of load_parameters_path, which is not set. To keep one, set ema_decay."

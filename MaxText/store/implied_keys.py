@@ -10,13 +10,16 @@ from MaxText.model.mixers import mixers
 from MaxText.pyconfig import Config, Request
 from MaxText.pyconfig.config import SECTIONS
 from MaxText.pyconfig.files import defaults
-from MaxText.pyconfig.phases import VARYING_KEYS
-from MaxText.store import adapters, architecture
+from MaxText.pyconfig.phases import ROPE_KEYS, VARYING_KEYS
+from MaxText.store import adapters, architecture, origin
 from MaxText.store.architecture import ARCHITECTURE
 from MaxText.store.run_store import RunStore
 from MaxText.store.source import ModelSource
-from MaxText.tokenizer import locate
+from MaxText.tokenizer import Tokenizer, locate
 from MaxText.tokenizer.chat.choice import DEFAULT_TOKENS
+
+_UNIT_KEYS = ("hf_weight_units", "padding_idx")
+_ADAPTER_KEYS = ("lora_rank", "lora_alpha", "lora_module_path")
 
 
 def config_for_trained(request: Request) -> Config:
@@ -27,9 +30,9 @@ def config_for_trained(request: Request) -> Config:
 def with_keys_of_weights(request: Request, config: Config, also_implied: Mapping[str, Any]) -> Config:
     """Completes what `with_weights_named` has returned with the keys that the weights imply."""
     source = trained_source(config)
-    implied = keys_of_weights(source, config) | dict(also_implied)
+    implied = _keys_of_weights(source, config) | dict(also_implied)
     if "add_bos" not in implied:
-        implied |= bos_of_named_tokenizer(config)
+        implied |= _bos_of_named_tokenizer(config)
     if not config.phases.phases:
         implied |= architecture.keeping_rotation(source, implied, config)
     of_phase = {}
@@ -83,7 +86,7 @@ def trained_source(config: Config) -> ModelSource:
 def config_for_teacher(config: Config, path: str) -> Config:
     """Returns the run's keys with the architecture of other weights, which then share its mesh and precision."""
     usual = {key: defaults()[key] for key in config.flat(*ARCHITECTURE)}
-    found = keys_of_weights(ModelSource.at(path, config), config, with_text=False)
+    found = _keys_of_weights(ModelSource.at(path, config), config, with_text=False)
     if not found:
         raise Refusal(f"The teacher {path} is neither a run, a run's checkpoint nor a Hugging Face model. Check it.")
     shape = {key: value for key, value in found.items() if key in usual or key in config.plugin_keys}
@@ -111,7 +114,7 @@ def stored_keys(config: Config) -> dict[str, Any]:
     return run.saved_keys()
 
 
-def bos_of_named_tokenizer(config: Config) -> dict[str, Any]:
+def _bos_of_named_tokenizer(config: Config) -> dict[str, Any]:
     """A tokenizer that says that it has no BOS, or adds none, gets none unless the user asks."""
     keys = config.tokenizer
     if not keys.tokenizer_path or keys.superset_tokenizers or keys.tokenizer_type == "bytes":
@@ -121,7 +124,7 @@ def bos_of_named_tokenizer(config: Config) -> dict[str, Any]:
     return {"add_bos": False} if tokenizer.declines_bos(keys.tokenizer_path, config.data.hf_access_token) else {}
 
 
-def keys_of_weights(source: ModelSource, config: Config, with_text: bool = True) -> dict[str, Any]:
+def _keys_of_weights(source: ModelSource, config: Config, with_text: bool = True) -> dict[str, Any]:
     """Returns the shape that the weights were saved with, and how their text was prepared, if that is known."""
     if source.hf:
         keys = hf_config.read(source.hf.config).keys
@@ -178,3 +181,90 @@ def of_sections(keys: Mapping[str, Any], *sections: str) -> dict[str, Any]:
     """Returns those of a run's saved keys that belong to these sections."""
     wanted = {key for name in sections for key in SECTIONS[name].model_fields}
     return {key: value for key, value in keys.items() if key in wanted}
+
+
+def keys_for_training(source: ModelSource, config: Config, stored: dict[str, Any]) -> dict[str, Any]:
+    """Returns the keys that a run's first weights and its tokenizer imply. `stored` has its own, if it has begun."""
+    implied = {}
+    if source.path:
+        first_start = _keys_from_first_start(source.path, config, stored)
+        implied = _keys_for_tuning(source, config, first_start) | _keys_of_adapter(source, config, stored)
+        if not stored:
+            implied |= _keys_of_transformers(source, config) | architecture.keeping_rotation(source, implied, config)
+        elif "rope_type" in config.given:
+            implied |= {key: stored[key] for key in architecture.KEYS_ACROSS_ROPE_TYPES if key in stored}
+    if "add_bos" in implied:
+        return implied
+    if stored:
+        return implied | {"add_bos": stored["add_bos"]}
+    return implied | _bos_of_named_tokenizer(config)
+
+
+def _keys_for_tuning(source: ModelSource, config: Config, first_start: dict[str, Any]) -> dict[str, Any]:
+    """Returns the keys that weights imply for training. On a resume, `first_start` stands in if they are gone."""
+    if first_start and (source.lone_checkpoint or config.lora.hf_lora_adapter_path):
+        return first_start
+    try:
+        implied = _keys_of_weights(source, config)
+    except Refusal:
+        if not first_start:
+            raise
+        return first_start
+    if not implied:
+        return first_start
+    if first_start:
+        # The first two decide what the ids mean. A run that it started from may since have entered another phase.
+        kept = {"add_bos", "vocab_size", *(ROPE_KEYS if source.run else ())}
+        return implied | {key: first_start[key] for key in kept & implied.keys() & first_start.keys()}
+    return implied | _room_for_own_tokenizer(source, implied, config)
+
+
+def _keys_of_transformers(source: ModelSource, config: Config) -> dict[str, Any]:
+    """Returns the keys with which a new run updates weights from Hugging Face as `transformers` would."""
+    inherited = {key: source.keys[key] for key in _UNIT_KEYS if key in source.keys}
+    if config.checkpoint.load_full_state_path:  # The optimizer's state is in that run's units.
+        return inherited
+    fields = origin.of_weights(config, None).config
+    if not fields:
+        return inherited
+    implied = hf_config.training_keys(fields)
+    if "keys" in source.metadata:  # A run has trained them since, and its choices for the experts stand.
+        implied = inherited if inherited["hf_weight_units"] else {key: implied[key] for key in _UNIT_KEYS}
+    if "hf_weight_units" in config.given and not config.optimizer.hf_weight_units:
+        del implied["padding_idx"]
+    return implied
+
+
+def _keys_of_adapter(source: ModelSource, config: Config, stored: dict[str, Any]) -> dict[str, Any]:
+    """Returns the keys that a PEFT adapter implies. A run that has begun no longer needs its files."""
+    if not config.lora.enable_lora:
+        return {}
+    if stored:
+        return {key: stored[key] for key in _ADAPTER_KEYS if key in stored}
+    if source.keys.get("enable_lora") and source.keys["hf_lora_adapter_path"]:
+        return {key: source.keys[key] for key in _ADAPTER_KEYS}
+    return adapters.implied_by_adapter(config)
+
+
+def _room_for_own_tokenizer(source: ModelSource, implied: dict[str, Any], config: Config) -> dict[str, Any]:
+    """Returns a larger `vocab_size` if tokens were added to the weights' own tokenizer, but not to the weights."""
+    if tokenizer.is_named(config.tokenizer) or config.data.dataset_type == "synthetic":
+        return {}
+    if location := implied.get("tokenizer_path"):
+        keys = config.tokenizer.model_copy(update={"tokenizer_path": location})
+        own: Tokenizer | None = config.once(tokenizer.load, keys, config.data.hf_access_token)
+    else:
+        own = source.kept_tokenizer
+    return {"vocab_size": max(own.vocab_size, implied["vocab_size"])} if own else {}
+
+
+def _keys_from_first_start(path: str, config: Config, saved: dict[str, Any]) -> dict[str, Any]:
+    """Returns the run's own saved shape, so that it still resumes once the weights that it started from are gone."""
+    if path not in saved.values():
+        return {}
+    run = RunStore.named(config.run)
+    keys = of_sections(saved, *ARCHITECTURE, "tokenizer") | {"max_target_length": saved["max_target_length"]}
+    came_with_weights = not tokenizer.is_named(config.tokenizer) and not keys["superset_tokenizers"]
+    if came_with_weights and keys["tokenizer_type"] != "bytes" and run.tokenizer.exists():
+        keys["tokenizer_path"] = str(run.tokenizer)
+    return keys
