@@ -54,10 +54,10 @@ __all__ = [
 class TrainResult:
     """Where a run is kept, and how far it has come."""
 
-    folder: str
+    folder: str  # <base_output_directory>/<run_name>
     steps: int  # Completed in the whole run.
     loss: float | None  # Of the run's last step.
-    eval_loss: float | None
+    eval_loss: float | None  # Of its last evaluation, if there was one.
 
 
 def train(
@@ -80,6 +80,9 @@ def train(
         objective: `loss(output, batch)`, which takes an `Output` and a `Batch` and returns each token's loss
             [batch, length], or that and a dict of further such arrays to log. Wrap it in `Objective` to add teachers.
         **keys: Keys, which win over the file's.
+
+    Returns:
+        The run's folder, the number of steps that it has completed, and its last losses.
     """
     if callable(callbacks):
         raise Refusal("callbacks takes a list of functions. Write callbacks=[f].")
@@ -102,14 +105,31 @@ def train(
 
 
 def load(source: str | os.PathLike[str], **keys: Any) -> Model:
-    """Opens a run folder, a checkpoint folder, a Hugging Face folder or a hub name."""
+    """Opens a trained model, to compute logits, generate text or chat.
+
+    Args:
+        source: A run's folder, a checkpoint's folder, a Hugging Face folder, a PEFT adapter or a hub name.
+        **keys: Keys, which win over those that the weights imply.
+
+    Returns:
+        The model, with its weights on the devices.
+    """
     overrides = keys | {"load_parameters_path": os.fspath(source)}
     with runtime.as_guest(), plugins.loaded(Request(overrides=overrides)) as request:
         return Model(config_for_trained(request))
 
 
 def evaluate(source: str | os.PathLike[str], **keys: Any) -> dict[str, float]:
-    """Scores what `load` would open, and returns the metrics of `maxloom eval` by name. Samples are printed."""
+    """Evaluates a trained model, as `maxloom eval` does. Samples from `eval_prompts` are printed.
+
+    Args:
+        source: Anything that `load` opens.
+        **keys: Keys that say what to evaluate, such as `eval_sets` or `eval_tasks`. Without any, a run is evaluated as
+            it was in training.
+
+    Returns:
+        The metrics by name, such as `eval/avg_loss`.
+    """
     overrides = keys | {"load_parameters_path": os.fspath(source)}
     with runtime.as_guest(), plugins.loaded(Request(overrides=overrides)) as request:
         results = evaluation.evaluate(evaluation.config_for_evaluation(request))

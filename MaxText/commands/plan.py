@@ -9,7 +9,7 @@ import json
 import shlex
 
 from MaxText import console
-from MaxText.planning.over_phases import choose_layouts
+from MaxText.planning.search import choose_layouts
 from MaxText.planning.target import find_target
 from MaxText.pyconfig import Request
 from MaxText.run.config import config_for_planning

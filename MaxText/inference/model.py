@@ -231,7 +231,14 @@ class Model:
         self._loaded = LoadedModel(config)
 
     def logits(self, tokens: Any) -> np.ndarray:
-        """Maps integer ids [batch, length] to float32 logits [batch, length, vocabulary]."""
+        """Runs the forward pass.
+
+        Args:
+            tokens: Integer token ids, [batch, length].
+
+        Returns:
+            The float32 logits of each next token, [batch, length, vocabulary].
+        """
         tokens = np.asarray(tokens)
         vocab_size = self._loaded.runner.model.spec.vocab_size
         if tokens.ndim != 2 or not tokens.size or tokens.dtype.kind not in "iu":
@@ -241,7 +248,16 @@ class Model:
         return self._loaded.runner.logits(tokens)
 
     def generate(self, prompts: str | Sequence[str], max_new_tokens: int | None = None, **keys: Any) -> list[str]:
-        """Returns one completion for each prompt. `keys` override the `decode_*` and cache keys for this call."""
+        """Continues some texts.
+
+        Args:
+            prompts: One text, or several, which are decoded in batches.
+            max_new_tokens: The most tokens of one completion. Without it, the keys set the limit.
+            **keys: The `decode_*` and KV cache keys for this call.
+
+        Returns:
+            One completion for each prompt, without the prompt.
+        """
         config = self._for_call("generate", max_new_tokens, keys)
         texts = [prompts] if isinstance(prompts, str) else list(prompts)
         return self._loaded.complete(config, texts, max_new_tokens)
@@ -255,9 +271,17 @@ class Model:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **keys: Any,
     ) -> str:
-        """Returns the text of the assistant's next turn, after messages such as {"role": "user", "content": "Hi"}.
+        """Answers a conversation, which the model's chat template writes out.
 
-        Without `max_new_tokens`, it may fill the context. `keys` are as for `generate`.
+        Args:
+            messages: The turns so far, such as {"role": "user", "content": "Hi"}.
+            max_new_tokens: The most tokens of the answer. Without it, the answer may fill the context.
+            tools: Functions that the model may call, in OpenAI's form.
+            chat_template_kwargs: Further variables of the chat template, such as `enable_thinking`.
+            **keys: As for `generate`.
+
+        Returns:
+            The text of the assistant's next turn.
         """
         config = self._for_call("chat", max_new_tokens, keys)
         conversation = Conversation(cast(Any, messages), tools, chat_template_kwargs or {})

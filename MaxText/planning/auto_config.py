@@ -14,8 +14,7 @@ from MaxText.planning.search import choose_layout
 from MaxText.planning.target import Target
 from MaxText.pyconfig import Config
 from MaxText.pyconfig.phases import keys_set_by_phases
-from MaxText.store.records import Record
-from MaxText.store.run_store import RunStore
+from MaxText.store.run_store import Record, RunStore
 from MaxText.training.job import count_steps
 
 _WARMUP_SHARE = 0.05

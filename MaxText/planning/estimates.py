@@ -1,5 +1,6 @@
 """A rough model of memory and step time. It only orders the choices; the compiler decides what fits."""
 
+import collections
 import dataclasses
 import itertools
 import math
@@ -11,9 +12,8 @@ import jax
 from MaxText.kernels.cross_entropy import CHUNK_LOGITS
 from MaxText.model import cost
 from MaxText.model.remat import kept_on_device, kept_tensors
-from MaxText.model.spec import ModelSpec
+from MaxText.model.spec import BlockSpec, ModelSpec, TensorCost
 from MaxText.model.transformer import Transformer
-from MaxText.planning import remat_costs
 from MaxText.planning.speeds import Speeds
 from MaxText.pyconfig.sections.execution import MemoryKeys
 
@@ -24,6 +24,7 @@ _BEST_UTILISATION = 0.75
 _TOKENS_FOR_HALF_OF_IT = 300
 _ELEMENTWISE_SHARE = 0.03  # Of a step, spent on norms and activations that every policy but `none` computes again.
 _LEAST_PIECE = 1024  # Tokens of a row on each device of the sequence axis. With fewer, attention waits for the links.
+LAYER_INPUT = "decoder_layer_input"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +131,7 @@ def temporary_bytes(work: Workload, keys: MemoryKeys, platform: str, tokens: flo
     size = work.value_bytes
     layers = len(spec.blocks)
     kept = kept_on_device(keys)
-    activations = size * tokens * remat_costs.kept_values(spec, work.length, kept) / mesh.tensor
+    activations = size * tokens * kept_values(spec, work.length, kept) / mesh.tensor
 
     experts = size * work.expert_parameters / (mesh.tensor * mesh.expert)
     weights = size * (work.parameters - work.expert_parameters) / mesh.tensor + experts
@@ -186,7 +187,7 @@ def _micro_batch_seconds(work: Workload, hardware: Hardware, mesh: MeshSizes, ke
     speeds = hardware.speeds
     flops = cost.weight_flops(spec) + cost.attention_flops(spec, work.length)
     if keys.remat_policy != "none":
-        flops += _ELEMENTWISE_SHARE * flops + remat_costs.recomputed_flops(spec, work.length, kept_tensors(keys))
+        flops += _ELEMENTWISE_SHARE * flops + recomputed_flops(spec, work.length, kept_tensors(keys))
     utilisation = _BEST_UTILISATION * tokens / (tokens + _TOKENS_FOR_HALF_OF_IT)
     compute = flops * tokens / mesh.tensor / (speeds.flops * utilisation)
 
@@ -199,3 +200,50 @@ def _micro_batch_seconds(work: Workload, hardware: Hardware, mesh: MeshSizes, ke
     replicas = 2 * gathered / weight_shards * seconds_per_byte
     # The weights' gathers hide behind the compute, as far as that lasts.
     return max(compute, weights) + 0.1 * min(compute, weights) + activations + replicas
+
+
+def tensor_costs(spec: ModelSpec, length: int) -> dict[str, TensorCost]:
+    """Returns the cost of each tensor that the backward pass needs, by its name in `model/remat.py`."""
+    totals: dict[str, TensorCost] = collections.defaultdict(lambda: TensorCost(0, 0))
+    for block, count in collections.Counter(spec.blocks).items():
+        own = _mixer_tensors(block, spec.embed, length) | _feed_forward_tensors(block, spec.embed)
+        own[LAYER_INPUT] = TensorCost(spec.embed, 0)
+        for name, (values, flops) in own.items():
+            totals[name] = TensorCost(totals[name].values + count * values, totals[name].flops + count * flops)
+    return dict(totals)
+
+
+def kept_values(spec: ModelSpec, length: int, kept: Collection[str] | None) -> float:
+    """Returns how many values stay on the device for the backward pass. None stands for `remat_policy=none`."""
+    if kept is None:
+        return cost.activation_values(spec)
+    return sum(tensor.values for name, tensor in tensor_costs(spec, length).items() if name in kept)
+
+
+def recomputed_flops(spec: ModelSpec, length: int, kept: Collection[str] | None) -> float:
+    if kept is None:
+        return 0.0
+    return sum(tensor.flops for name, tensor in tensor_costs(spec, length).items() if name not in kept)
+
+
+def _mixer_tensors(block: BlockSpec, embed: int, length: int) -> dict[str, TensorCost]:
+    tensors = block.mixer.remat_tensors(embed, length)
+    if block.residual != "sequential" and not block.post_attention_norm:  # Nothing reads it again.
+        tensors.pop("out_proj", None)
+    return tensors
+
+
+def _feed_forward_tensors(block: BlockSpec, embed: int) -> dict[str, TensorCost]:
+    first = 0.0
+    others = 0.0
+    if block.mlp:
+        first += block.mlp.hidden
+        others += block.mlp.hidden * (len(block.mlp.activations) - 1)
+    if block.moe:
+        routed = cost.experts_run(block.moe) * block.moe.hidden
+        first += routed
+        others += routed * (len(block.moe.activations) - 1)
+    tensors = {"mlpwi_0": TensorCost(first, 2 * embed * first), "mlpwi_1": TensorCost(others, 2 * embed * others)}
+    if block.post_mlp_norm:  # Otherwise nothing reads it again.
+        tensors["mlpwo"] = TensorCost(embed, 2 * embed * first)
+    return tensors

@@ -11,7 +11,6 @@ from MaxText import __version__, console, storage
 from MaxText.errors import Refusal
 from MaxText.parallel import hardware
 from MaxText.pyconfig import Trait, keys_with
-from MaxText.pyconfig.files import defaults
 from MaxText.training.job import Job, Tuning
 
 _FORMAT = 1
@@ -53,7 +52,7 @@ def load_step(job: Job, path: epath.Path) -> tuple[Job, Any]:
 
     differences = []
     for key, value in json.loads(json.dumps(_signature(job))).items():
-        there = saved.get(key, defaults().get(key))  # An earlier release has fewer keys.
+        there = saved.get(key)
         if there != value:
             differences.append(f"  {key}: {there} there, {value} here")
     if job.model.execution.packed and not header["packed"]:

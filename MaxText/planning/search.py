@@ -21,6 +21,8 @@ from MaxText.planning.hlo import Program
 from MaxText.planning.speeds import Speeds
 from MaxText.planning.target import Target
 from MaxText.pyconfig import Config
+from MaxText.pyconfig.phases import BATCH_SIZE_KEYS
+from MaxText.training import phases
 from MaxText.training.compile import compile_step
 from MaxText.training.job import build_job, rows_are_packed
 
@@ -28,6 +30,7 @@ _MOST_COMPILES = 4
 _DOUBT = 1.1  # A layout this far over the limit, by estimate, is still worth compiling.
 _CLOSE = 1.05  # A layout this much slower than one that fits, by estimate, is still worth compiling.
 _PLANNED_KEYS = [f"ici_{axis}_parallelism" for axis in MeshSizes._fields]
+_OF_A_PHASE = ("remat_policy", "per_device_batch_size", "gradient_accumulation_steps")
 
 
 class _Compiled(NamedTuple):
@@ -203,3 +206,34 @@ def _show(compiled: dict[Candidate, _Compiled], choice: Candidate, work: Workloa
         layout = f"{_mesh_name(each):28}{each.remat_policy:34}{_batch_name(each, work):15}"
         console.say(f"{mark} {layout}{own.seconds:8.3f} s  {own.memory / GIB:.2f} GiB compiled")
     console.say("Step times are estimates from the compiled programs, not measurements.")
+
+
+def choose_layouts(config: Config, target: Target) -> dict[str, Any]:
+    """Returns the overrides of the whole run. With several phases, they include `phases`, written anew."""
+    reached, plans, steps = phases.plan_phases(config, len(target.devices), micro_is_open=True)
+    if len(reached) == 1:
+        return choose_layout(config, target)
+
+    # The longest rows need the most from the mesh, and the fewest rows leave it the least choice.
+    shapes = [
+        (-plan.length, plan.rows, phase.config.memory.remat_policy) for phase, plan in zip(reached, plans, strict=True)
+    ]
+    mesh: dict[str, Any] = {}
+    chosen = {}
+    for shape in sorted(set(shapes)):
+        phase = reached[shapes.index(shape)]
+        console.say(f"the phase from step {phase.start}:")
+        try:
+            layout = choose_layout(phase.config.override(**mesh).replace(max_train_tokens=0, steps=steps), target)
+        except Refusal as refusal:
+            raise phases.of_phase(refusal, phase.start) from None
+        mesh |= {key: value for key, value in layout.items() if key not in _OF_A_PHASE}
+        chosen[shape] = {key: layout[key] for key in _OF_A_PHASE}
+
+    entries = {entry["start_step"]: entry for entry in config.flat("phases")["phases"]}
+    for phase, shape in zip(reached, shapes, strict=True):
+        if phase.start or phase.start in entries:
+            own = entries.get(phase.start, {"start_step": phase.start})
+            entries[phase.start] = {key: own[key] for key in own if key not in BATCH_SIZE_KEYS} | chosen[shape]
+    without_rampup = {"enable_rampup_batch_size": False} if config.phases.enable_rampup_batch_size else {}
+    return mesh | chosen[shapes[0]] | without_rampup | {"phases": [entries[start] for start in sorted(entries)]}

@@ -12,9 +12,8 @@ from MaxText.kernels.attention import AttentionKernel
 from MaxText.model.remat import kept_tensors
 from MaxText.parallel import compiler_flags, hardware, hosts
 from MaxText.parallel.mesh import describe_mesh
-from MaxText.planning import estimates, kernel_choice, remat_costs, tpu_tuning
-from MaxText.store.records import Record
-from MaxText.store.run_store import RunStore
+from MaxText.planning import estimates, kernel_choice, tpu_tuning
+from MaxText.store.run_store import Record, RunStore
 from MaxText.training.job import Job, Tuning
 
 _MARKS = "kernel_trials"  # The folder in which a race notes the candidate that is running.
@@ -113,8 +112,8 @@ def announce(job: Job) -> None:
     if "remat_policy" in job.tuning.keys and keys.remat_policy not in ("none", "full"):
         spec = job.model.spec
         length = job.config.batch.max_target_length
-        own = remat_costs.recomputed_flops(spec, length, kept_tensors(keys))
-        full = remat_costs.recomputed_flops(spec, length, ())
+        own = estimates.recomputed_flops(spec, length, kept_tensors(keys))
+        full = estimates.recomputed_flops(spec, length, ())
         console.say(f"auto: that recomputes {own / full:.0%} of the FLOPs that remat_policy=full would")
 
 

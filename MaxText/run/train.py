@@ -22,7 +22,7 @@ from MaxText.kernels.compiler import meanwhile
 from MaxText.parallel import hosts
 from MaxText.planning import fit, tuning
 from MaxText.pyconfig import Config
-from MaxText.run import agreement
+from MaxText.run import startup
 from MaxText.run.startup import start_for_training
 from MaxText.store import lock, migrate, origin
 from MaxText.store.manager import Checkpoints
@@ -36,6 +36,7 @@ from MaxText.training import extensions, groups, phases, resume_check
 from MaxText.training.callbacks import (
     Checkpointing,
     Evaluation,
+    OneScratchSpace,
     Periodic,
     PhaseChanges,
     PhaseStep,
@@ -46,7 +47,6 @@ from MaxText.training.divergences import Divergences
 from MaxText.training.job import Job
 from MaxText.training.loop import Callback, Loop, Progress
 from MaxText.training.resume import Start, find_start, learning_rate_ramp
-from MaxText.training.scratch_space import OneScratchSpace
 from MaxText.training.stopping import Stop
 from MaxText.training.user_callbacks import UserCallbacks
 
@@ -75,12 +75,12 @@ def train_run(config: Config) -> Progress:
             data = open_phases([job.config for job in jobs], [job.plan for job in jobs])
             material = in_training.read_material(jobs, data)
             intervals = [part.interval for part in in_training.RunEvaluation(jobs, data, material).parts()]
-            agreement.check_inputs(data, material)
+            startup.check_inputs(data, material)
             phases.describe(jobs)
             phases.describe_data(config, {job.start: job.plan for job in jobs}, data, jobs[0].steps)
             hosts.from_first(_claim, folder, config, jobs[0], stop, stack)
             if config.checkpoint.enable_checkpointing:
-                agreement.check_folder_is_shared(folder)
+                startup.check_folder_is_shared(folder)
             divergences = Divergences(folder, jobs[0], data)
             divergences.check()
             checkpoints = _open_checkpoints(jobs[0], folder, intervals, stop, events, stack)

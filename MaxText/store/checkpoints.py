@@ -4,17 +4,19 @@ import contextlib
 import itertools
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
+import xxhash
 from etils import epath
 
-from MaxText import console, storage
+from MaxText import console, pytrees, storage
 from MaxText.errors import Refusal
 from MaxText.parallel import hosts
 from MaxText.pyconfig.sections.checkpoint import CheckpointKeys
 from MaxText.store import integrity, migrate, trees
-from MaxText.store.frozen import Frozen
 from MaxText.store.integrity import ASIDE, HostGroup
 
 _DATA_STATES = "iter/states.json"
@@ -22,6 +24,33 @@ _DRAFT = ".partial"  # Ends the name of a checkpoint that is being written.
 _DISCARDED = ".removed"  # Ends the name of one that is being removed.
 _LOOKED_AT = 5  # Older temporary checkpoints were removed by the saves after them.
 _TEMPORARY = "temporary"  # Marks, in its metadata, a checkpoint that is only there for a restart.
+
+
+class Frozen(NamedTuple):
+    """A part of the state, and the name of the folder that holds it."""
+
+    name: str
+    tree: trees.Tree
+
+
+def split_frozen(tree: trees.Tree, paths: Collection[str]) -> tuple[trees.Tree, Frozen]:
+    """Returns the state without the leaves at these paths, and those leaves.
+
+    The folder is named by their values. So if one changes after all, as when a resume has trained it for a while,
+    a new folder is written, and no checkpoint names other weights than its own.
+    """
+    leaves = pytrees.flat(tree)
+    frozen = {path: leaves.pop(path) for path in sorted(paths)}
+    sums = jax.device_get(_sums_of_bits(frozen))
+    described = [(path, leaf.shape, str(leaf.dtype), int(sums[path])) for path, leaf in frozen.items()]
+    digest = xxhash.xxh3_64_hexdigest(json.dumps(described).encode())
+    return pytrees.nested(leaves), Frozen(f"frozen-{digest}", pytrees.nested(frozen))
+
+
+@jax.jit
+def _sums_of_bits(leaves: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    """Integers add alike in any order, so the sums are the same on every mesh."""
+    return {path: leaf.view(f"uint{8 * leaf.itemsize}").sum(dtype=jnp.uint32) for path, leaf in leaves.items()}
 
 
 class Contents(NamedTuple):

@@ -14,7 +14,7 @@ from MaxText import console, storage
 from MaxText.errors import RunFailure
 from MaxText.parallel import hosts
 from MaxText.pyconfig.sections.checkpoint import CheckpointKeys
-from MaxText.store import frozen
+from MaxText.store import checkpoints
 from MaxText.store.checkpoints import CheckpointFolder, Contents, Saved
 
 _LOCAL_KEPT = 2  # Hosts finish a save at different moments, and must still have a step in common.
@@ -175,7 +175,7 @@ class Checkpoints:
         if tier.store.local:
             contents = contents._replace(metadata=contents.metadata | {"layout": self._layout})
         elif self._frozen_paths:
-            tree, stored_once = frozen.split(contents.tree, self._frozen_paths)
+            tree, stored_once = checkpoints.split_frozen(contents.tree, self._frozen_paths)
             contents = contents._replace(tree=tree, frozen=stored_once)
         tier.pending = tier.thread.submit(self._write, tier, step, target, contents, on_copied)
         tier.pending.add_done_callback(lambda _: copied.set())

@@ -9,8 +9,7 @@ from MaxText.errors import Refusal
 from MaxText.interop import hf_config, hf_files
 from MaxText.pyconfig import Config
 from MaxText.store import adapters, integrity, migrate
-from MaxText.store.records import Record
-from MaxText.store.run_store import RunStore
+from MaxText.store.run_store import Record, RunStore
 from MaxText.store.source import ModelSource
 from MaxText.tokenizer import Tokenizer
 from MaxText.tokenizer.chat.answers import answer_end_ids

@@ -15,14 +15,13 @@ from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
 from MaxText.pyconfig import Config
 from MaxText.store.implied_keys import config_for_teacher
-from MaxText.training import extensions, user_optimizer
+from MaxText.training import extensions
 from MaxText.training.groups import build_optimizer, settings_of
 from MaxText.training.guards import Guard
 from MaxText.training.objective import NextToken, StepObjective
 from MaxText.training.optimizers import Settings
 from MaxText.training.preference import Preference
-from MaxText.training.rate_rules import Size, rate_factor
-from MaxText.training.schedule import Rewarmup, learning_rate_schedule, schedule_length
+from MaxText.training.schedule import Rewarmup, Size, learning_rate_schedule, rate_factor, schedule_length
 from MaxText.training.step import TrainStep
 from MaxText.training.trainable import Freeze
 from MaxText.training.units import Units
@@ -141,5 +140,5 @@ def _optimizer(
 ) -> tuple[optax.GradientTransformation, optax.Schedule | None]:
     """Returns the optimizer of these weights, and the schedule that multiplies its updates, if any does."""
     if users := extensions.optimizer(config, schedule):
-        return user_optimizer.adapt(users), None
+        return extensions.fitted_to_state(users), None
     return build_optimizer(config.optimizer, {"params": weights}, model.execution), schedule

@@ -9,8 +9,7 @@ import xxhash
 from MaxText.data.build.loaders import Data
 from MaxText.errors import Divergence, Refusal
 from MaxText.parallel import hosts
-from MaxText.store.records import Record
-from MaxText.store.run_store import RunStore
+from MaxText.store.run_store import Record, RunStore
 from MaxText.training.job import Job
 from MaxText.training.loop import Progress
 

@@ -1,4 +1,4 @@
-"""Decides whether an update is applied, and when a run has diverged."""
+"""Decides whether an update is applied, and when a run has diverged. Loss scaling keeps float16 gradients in range."""
 
 import dataclasses
 import math
@@ -18,6 +18,8 @@ _WARMUP_STEPS = 16  # Before a spike can be told.
 _RECENT_STEPS = 128  # That the running mean and variance cover.
 _DEVIATIONS = 6.0
 _LEAST_RISE = (0.1, 1.0)  # Of the loss and the gradient norm, as shares of their means; a flat curve has no spread.
+_INITIAL_SCALE = 2.0**15
+_GROWTH_INTERVAL = 2000  # The scale doubles after this many steps without an overflow.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,3 +103,20 @@ def checkified(train_step: Callable[..., Any], state_shardings: Any, replicated:
         raise Divergence(f"max_checkify stopped step {int(state.step)}: {str(fault).strip(' .')}{place}.")
 
     return step
+
+
+def initial_loss_scale() -> Tree:
+    """Returns the buffers of a new run."""
+    return {"scale": jnp.float32(_INITIAL_SCALE), "calm_steps": jnp.int32(0)}
+
+
+def adapt_loss_scale(buffers: Tree, loss: jax.Array, grad_norm: jax.Array) -> tuple[jax.Array, Tree]:
+    """Returns whether the scale alone made this step overflow, and the next buffers.
+
+    At scale 1, a gradient that is not finite is the model's fault.
+    """
+    overflow = jnp.isfinite(loss) & ~jnp.isfinite(grad_norm) & (buffers["scale"] > 1)
+    grow = buffers["calm_steps"] + 1 >= _GROWTH_INTERVAL
+    scale = buffers["scale"] * jnp.where(overflow, 0.5, jnp.where(grow, 2.0, 1.0))
+    calm_steps = jnp.where(overflow | grow, 0, buffers["calm_steps"] + 1)
+    return overflow, {"scale": scale, "calm_steps": calm_steps}

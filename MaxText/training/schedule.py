@@ -1,8 +1,9 @@
-"""The learning rate at each step."""
+"""The learning rate at each step, and the rule that carries it from the size at which it was tuned to another."""
 
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,20 @@ import optax
 
 from MaxText.errors import Refusal
 from MaxText.pyconfig.sections.optimizer import OptimizerKeys
-from MaxText.training.rate_rules import REFERENCE_KEYS
+
+
+class Size(NamedTuple):
+    """What the rate follows. Each field has a key `lr_reference_FIELD`."""
+
+    width: float
+    layers: float
+    batch_tokens: float
+    steps: float  # Of the schedule.
+
+
+REFERENCE_KEYS = tuple(f"lr_reference_{field}" for field in Size._fields)
+# The powers of the run's size over the reference. They suit Muon; docs/training.md gives the evidence.
+_POWERS = Size(width=-1, layers=-0.25, batch_tokens=0.25, steps=-0.25)
 
 Ramp = tuple[()] | tuple[int, int, float]
 
@@ -128,3 +142,10 @@ def _stable_then_decay(keys: OptimizerKeys, length: int, steps: int) -> optax.Sc
         return final + (peak - final) * left
 
     return rate
+
+
+def rate_factor(keys: OptimizerKeys, size: Size) -> float:
+    """Returns what multiplies `learning_rate`. A reference of 0 switches its rule off."""
+    references = [getattr(keys, key) for key in REFERENCE_KEYS]
+    rules = zip(size, references, _POWERS, strict=True)
+    return math.prod((own / reference) ** power for own, reference, power in rules if reference)

@@ -15,7 +15,7 @@ from MaxText.data.batch import Batch
 from MaxText.kernels.dropout import subkey
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree, path_name
-from MaxText.training import loss_scale
+from MaxText.training import guards
 from MaxText.training.guards import Guard
 from MaxText.training.objective import Metrics, StepObjective, Sums
 from MaxText.training.schedule import Rewarmup
@@ -199,7 +199,7 @@ class TrainStep:
         should_apply, guard_buffers = self.guard.should_apply(buffers["guard"], loss, grad_norm)
         if not self._scales_loss:
             return should_apply, jnp.bool(False), {"guard": guard_buffers}
-        overflow, scale_buffers = loss_scale.adapt(buffers["loss_scale"], loss, grad_norm)
+        overflow, scale_buffers = guards.adapt_loss_scale(buffers["loss_scale"], loss, grad_norm)
         guard_buffers = _select(overflow, buffers["guard"], guard_buffers)
         return should_apply, overflow, {"guard": guard_buffers, "loss_scale": scale_buffers}
 
@@ -215,7 +215,7 @@ class TrainStep:
     def _new_state(self, params: Tree, step: Any = 0) -> TrainState:
         buffers = {"objective": self.objective.initial_buffers(params), "guard": self.guard.initial_buffers()}
         if self._scales_loss:
-            buffers["loss_scale"] = loss_scale.initial()
+            buffers["loss_scale"] = guards.initial_loss_scale()
         if self.rewarmup.steps:
             buffers["rewarmup_start"] = jnp.int32(step)
         if self.ema_decay:  # In a narrower type, a small share of the difference would be rounded away.

@@ -12,7 +12,7 @@ from MaxText.model.build import build_model
 from MaxText.model.execution import Context
 from MaxText.plugins import Extensions, loaded
 from MaxText.pyconfig import Request, load, plugin_keys
-from MaxText.training.expert_load import steer_biases
+from MaxText.training.objective import steer_biases
 from tests import kit
 
 EXAMPLES = kit.ROOT / "examples"

@@ -12,7 +12,7 @@ from MaxText.kernels.compiler import CompilerError, OutOfMemory
 from MaxText.model.remat import kept_tensors
 from MaxText.parallel import host_memory
 from MaxText.parallel.topology import Topology
-from MaxText.planning import fit, remat_costs, tuning
+from MaxText.planning import estimates, fit, tuning
 from MaxText.store.run_store import RunStore
 from MaxText.training.job import Tuning, build_job, rows_are_packed
 from tests import kit
@@ -36,8 +36,8 @@ def share_recomputed(job):
     memory = job.tuned(tuning.candidates(job, {})[0]).model.execution.memory
     kept = None if memory.remat_policy == "none" else kept_tensors(memory)
     length = job.plan.length
-    full = remat_costs.recomputed_flops(job.model.spec, length, ())
-    return remat_costs.recomputed_flops(job.model.spec, length, kept) / full
+    full = estimates.recomputed_flops(job.model.spec, length, ())
+    return estimates.recomputed_flops(job.model.spec, length, kept) / full
 
 
 def kept_tuning(folder):
@@ -51,11 +51,11 @@ def test_recomputed_flops_follow_the_formula():
     out = 2 * 32 * 32
     gate_and_up = 2 * 2 * 32 * 48
     # The last product of a layer is not computed again: no gradient needs its result.
-    assert remat_costs.recomputed_flops(spec, 16, ()) == pytest.approx(
+    assert estimates.recomputed_flops(spec, 16, ()) == pytest.approx(
         2 * (qkv + scores_and_values + out + gate_and_up), rel=0.01
     )
     kept = kept_tensors(kit.config(remat_policy="save_dot_with_context_except_mlp").memory)
-    assert remat_costs.recomputed_flops(spec, 16, kept) == 2 * gate_and_up
+    assert estimates.recomputed_flops(spec, 16, kept) == 2 * gate_and_up
 
 
 @marked(needs_tpu_compiler)

@@ -8,7 +8,7 @@ from etils import epath
 
 from MaxText import pytrees
 from MaxText.errors import Refusal
-from MaxText.store import frozen, trees
+from MaxText.store import checkpoints, trees
 from tests import kit, mishaps
 
 EMBEDDING = "params/params/token_embedder/embedding"
@@ -47,7 +47,7 @@ def test_frozen_weights_are_stored_once_and_the_run_resumes_from_them(run, unbro
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_other_values_get_another_folder(dtype):
     def folder_of(*values):
-        return frozen.split({"step": 1, "kernel": kit.jax.numpy.array(values, dtype)}, ["kernel"])[1].name
+        return checkpoints.split_frozen({"step": 1, "kernel": kit.jax.numpy.array(values, dtype)}, ["kernel"])[1].name
 
     assert folder_of(1, 2) == folder_of(1, 2) != folder_of(1, 2.02)
 

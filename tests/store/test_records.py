@@ -8,7 +8,7 @@ from etils import epath
 from pydantic import Field
 
 from MaxText.errors import Refusal
-from MaxText.store.records import Record
+from MaxText.store.run_store import Record
 
 
 class Note(Record):

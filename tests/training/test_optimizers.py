@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from MaxText.pytrees import flat
-from MaxText.training import loss_scale
+from MaxText.training import guards
 from MaxText.training.groups import build_optimizer
 from tests import kit
 from tests.training.test_step import rates
@@ -92,8 +92,8 @@ def test_float16_skips_an_overflow_halves_its_scale_and_then_follows_float32():
 
 
 def test_the_loss_scale_grows_after_calm_steps_and_gives_up_at_one():
-    assert loss_scale.adapt({"scale": jnp.float32(8), "calm_steps": 1999}, 1.0, 1.0)[1]["scale"] == 16
-    assert not loss_scale.adapt({"scale": jnp.float32(1), "calm_steps": 0}, 1.0, jnp.inf)[0]
+    assert guards.adapt_loss_scale({"scale": jnp.float32(8), "calm_steps": 1999}, 1.0, 1.0)[1]["scale"] == 16
+    assert not guards.adapt_loss_scale({"scale": jnp.float32(1), "calm_steps": 0}, 1.0, jnp.inf)[0]
 
 
 @pytest.mark.peer

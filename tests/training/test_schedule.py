@@ -5,7 +5,7 @@ import pytest
 
 from MaxText import pyconfig
 from MaxText.errors import Refusal
-from MaxText.training.continuation import check_rate_lasts, ramp_after
+from MaxText.training.resume import check_rate_lasts, ramp_after
 from MaxText.training.schedule import learning_rate_schedule
 from tests import kit
 

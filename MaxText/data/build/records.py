@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from MaxText.data.build.spec import DataSpec
 from MaxText.data.corpus.corpus import Corpus, chat_encoder_in
 from MaxText.pyconfig.sections.data import DataKeys
-from MaxText.store.records import Record
-from MaxText.store.run_store import RunStore
+from MaxText.store.run_store import Record, RunStore
 
 
 class _KeptCommit(Record):
