@@ -73,6 +73,10 @@ def parse_yaml(content: str | bytes, origin: str, keeps_text: bool = False, key:
         loader.key = key
         return loader.get_single_data()
     except yaml.MarkedYAMLError as error:
+        text = getattr(error.problem_mark, "buffer", None) or ""
+        if ":\xa0" in text:  # As copied from a web page. It looks right, and YAML blames another line.
+            number = text.count("\n", 0, text.index(":\xa0")) + 1
+            raise Refusal(f"{origin}, line {number} has a no-break space after a colon. Type a plain one.") from None
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise Refusal(f"{origin}{line} is not valid YAML: {error.problem}.") from None
     except yaml.reader.ReaderError as error:

@@ -138,6 +138,12 @@ def test_yaml_in_a_legacy_encoding_is_refused_by_line(tmp_path):
         keys_of(tmp_path / "a.yml")
 
 
+def test_a_no_break_space_in_yaml_is_named(tmp_path):
+    (tmp_path / "a.yml").write_bytes("# Copied\nsteps:\xa01\nhead_dim: 8\n".encode())
+    with pytest.raises(Refusal, match="line 2 has a no-break space"):
+        keys_of(tmp_path / "a.yml")
+
+
 def test_a_key_has_its_sections_traits_unless_its_field_differs():
     assert {"head_dim", "packing", "opt_type", "use_dpo"} <= keys_with(Trait.GUARDED)
     assert not {"use_iota_embed", "num_epoch", "learning_rate"} & keys_with(Trait.GUARDED)

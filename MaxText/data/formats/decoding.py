@@ -21,6 +21,7 @@ _BLOCK_BYTES = 2**18
 _RATIO_SAMPLE_BYTES = 2**21
 _MAX_RATIO = 256
 _ZSTD_SKIPPABLE_FRAME = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")  # pzstd begins with one, which xopen does not know.
+_QUOTED_CELL = re.compile(rb'"[^"]*"?')
 _UTF16 = {"utf_16_le": "UTF-16", "utf_16_be": "UTF-16, big-endian"}
 _WINDOWS_1252 = {"cp1252": "Windows-1252"}
 # In Windows-1252, an accented letter before a quote, a dash or the like, as in CAFÉ”. It is valid UTF-8 by chance.
@@ -103,7 +104,7 @@ class TextFile:
             self.stream = _Recoded(stream, self._encoding, "utf-8")
             head = head.decode(self._encoding, "ignore").encode()
             self._encoding = "utf-8"
-        elif b"\r" in head[:-1] and b"\n" not in head:
+        elif _has_cr_line_ends(file, head):
             self.stream = _Recoded(stream, "latin-1", "latin-1")
         self.head = head.removeprefix(codecs.BOM_UTF8)
         self.has_random_access = self.stream is stream and not is_compressed
@@ -153,7 +154,7 @@ class TextFile:
         content = b"".join(blocks)
         if not self._encoding:
             with contextlib.suppress(UnicodeDecodeError):  # All of the file is here, so it need not be opened again.
-                return content.decode("utf-8-sig")
+                return content.decode().removeprefix("\ufeff")
         return self.decode(content)
 
     def decode(self, content: bytes) -> str:
@@ -180,6 +181,12 @@ class TextFile:
         if self.file.encoding:
             return Refusal(f"{where} is not in text_encoding={self.file.encoding}. Mend the line, or that key.")
         return Refusal(f"{where} is neither UTF-8 nor Windows-1252. Set text_encoding, or save the file as UTF-8.")
+
+
+def _has_cr_line_ends(file: File, head: bytes) -> bool:
+    if file.format == "csv" and b"\n" in head:  # Excel for Mac ends rows with CR, but lines within a cell with LF.
+        head = _QUOTED_CELL.sub(b'""', head)
+    return b"\r" in head[:-1] and b"\n" not in head
 
 
 def _wide_encoding(file: File, head: bytes) -> str:

@@ -88,7 +88,7 @@ def _read_lines(text: TextFile, part: Part, columns: Columns, cursor: Cursor, by
         try:
             row = _DECODER.decode(content)
         except json.JSONDecodeError as error:
-            cause = f"{error.msg}, column {error.colno}"
+            cause = f"{error.msg}, column {error.colno}, at {content[error.pos : error.pos + 20]!r}"
             raise Refusal(f"{place()} is not JSON: {cause}. Mend or remove it{columns.other_fix}.") from None
         except (ValueError, RecursionError):
             raise Refusal(f"{place()} has a value too large or too deep. Mend or remove it.") from None

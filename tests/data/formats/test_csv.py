@@ -61,5 +61,15 @@ def test_quotes_in_an_unquoted_tsv_swallow_no_rows(tmp_path, texts, message):
     assert read(tmp_path, content, "a.tsv", csv_quoting=False) == texts
 
 
+@pytest.mark.parametrize("header", ["text,id", '"text","id"'])
+def test_rows_that_end_in_cr_with_lf_in_a_cell(tmp_path, header):
+    assert read(tmp_path, f'{header}\rone,1\r"two\nlines",2\rthree,3\r') == ["one", "two\nlines", "three"]
+
+
+def test_a_cr_in_the_middle_of_each_row_ends_none(tmp_path):
+    with pytest.raises(Refusal, match="line 2 has a lone CR"):
+        read(tmp_path, "id,text\r,label\n1,one\r,good\n")  # As `paste` joins a file from Windows to another.
+
+
 def test_a_quoted_cell_whose_lines_look_like_rows(tmp_path):
     assert read(tmp_path, 'id\ttext\n1\t"a\nb\tc"\n', "a.tsv", csv_quoting=True) == ["a\nb\tc"]
