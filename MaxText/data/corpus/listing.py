@@ -152,7 +152,8 @@ def _by_content(files: list[File], hints: Hints) -> list[File]:
         kinds = list(grain_ops.parallel_map(lambda file: _sniff(file, hints), files, _REMOTE_THREADS))
     else:
         kinds = [_sniff(file, hints) for file in files]
-    if doubtful := [file for file, kind in zip(files, kinds, strict=True) if kind == _TEXT_LIKE_JSON]:
+    doubtful = [file for file, kind in zip(files, kinds, strict=True) if kind == _TEXT_LIKE_JSON]
+    if doubtful:
         console.warn_once(
             f"Read as plain text, though they begin like JSON: {named(doubtful)}. grain_file_type settles that."
         )
@@ -175,7 +176,10 @@ def _sniff(file: File, hints: Hints) -> str:
         if file.size and file.format in _VAGUE_FORMATS:
             with decoding.open_decompressed(file.path) as (stream, _):
                 head = stream.read(512)
-            return _binary_format(head) or (b"{" in head and _json_format(file, hints)) or file.format
+            kind = _binary_format(head)
+            if not kind and b"{" in head:
+                kind = _json_format(file, hints)
+            return kind or file.format
     return file.format
 
 
