@@ -51,13 +51,14 @@ def _lock_file(run: epath.Path, owner: str, stack: contextlib.ExitStack) -> bool
     try:
         # The library's fallback is a file whose presence is the lock. It would outlive a machine that dies.
         stack.enter_context(filelock.FileLock(path, blocking=False, fallback_to_soft=False, on_acquired=sign))
+        return True
     except filelock.Timeout:
-        raise _in_use(run, storage.read(path)[:200].decode(errors="replace")) from None
+        pass  # Refused below: with a timeout as its cause, it would pass for a fault that a restart may mend.
     except OSError as error:
         if error.errno in _NO_LOCKS_HERE:
             return False
         raise
-    return True
+    raise _in_use(run, storage.read(path)[:200].decode(errors="replace"))
 
 
 class _Lease:
