@@ -1,4 +1,4 @@
-"""The public Python interface. docs/extending.md explains the ways to extend a run.
+"""The public Python interface. docs/guides/extending.md explains the ways to extend a run.
 
 Keys are those of configs/base.yml. Bad input raises `Refusal`, and a fault during a run raises `RunFailure`.
 These functions are guests: they leave the process's settings, handlers and environment as they found them.

@@ -1,5 +1,5 @@
 # Pretrains from scratch to a given loss in fewer steps than AdamW. Add run_name, a shape, data and steps.
-# docs/training.md says what each part gains.
+# docs/reference/performance.md says what each part gains.
 opt_type: muon
 adam_b1: 0.8
 adam_b2: 0.99

@@ -15,7 +15,7 @@ from MaxText.planning import traffic
 from MaxText.planning.hlo import Array, Computation, Instruction, Program, total_bytes
 from MaxText.planning.speeds import Speeds
 
-# The shares of the peaks that kernels reach. docs/performance.md compares the result with steps timed on an H100.
+# The shares of the peaks that kernels reach. docs/reference/performance.md compares them with steps on an H100.
 _MATMUL_SHARE = 0.70
 _HAND_WRITTEN_SHARE = {"attention": 0.45, "grouped_matmul": 0.55, "fp8_grouped_matmul": 0.9}
 _MATMUL_RATE_BY_BITS = {8: 1.8, 16: 1.0}  # Wider operands run at half the rate.

@@ -23,7 +23,7 @@ class Size(NamedTuple):
 
 
 REFERENCE_KEYS = tuple(f"lr_reference_{field}" for field in Size._fields)
-# The powers of the run's size over the reference. They suit Muon; docs/training.md gives the evidence.
+# The powers of the run's size over the reference. They suit Muon; see docs/reference/performance.md.
 _POWERS = Size(width=-1, layers=-0.25, batch_tokens=0.25, steps=-0.25)
 
 Ramp = tuple[()] | tuple[int, int, float]

@@ -1,4 +1,4 @@
-# The base model of docs/text-to-chat.md: small enough to train in a minute on a CPU.
+# The base model of docs/tutorials/text-to-chat.md: small enough to train in a minute on a CPU.
 grain_train_files: "{stdlib}/[a-d]*.py"
 grain_eval_files: "{stdlib}/json/*.py"
 vocab_size: 1024

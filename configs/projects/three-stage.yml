@@ -1,5 +1,5 @@
 # A pretraining project in small: a stable phase, an anneal on a new mixture, and a longer context.
-# docs/project.md follows it. It trains on Python's own library, in a few minutes on a CPU.
+# docs/tutorials/project.md follows it. It trains on Python's own library, in a few minutes on a CPU.
 run_name: project
 tokenizer_path: assets/tokenizer.demo
 vocab_size: 4096

@@ -34,7 +34,7 @@ def test_an_example_is_short_uses_only_the_api_and_is_explained(path):
     imports = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Import | ast.ImportFrom)]
     assert [line for line in map(ast.unparse, imports) if "MaxText" in line] == ["from MaxText import api"]
     assert len(source.splitlines()) < 80
-    assert f"examples/{path.name}" in (kit.ROOT / "docs" / "extending.md").read_text()
+    assert f"examples/{path.name}" in (kit.ROOT / "docs" / "guides" / "extending.md").read_text()
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""A corpus tokenized once, into files that are mapped into memory. docs/data.md describes them."""
+"""A corpus tokenized once, into files that are mapped into memory. docs/reference/files.md describes them."""
 
 import contextlib
 import json
