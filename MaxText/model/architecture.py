@@ -107,8 +107,10 @@ def _report_idle_keys(config: Config, spec: ModelSpec, family: Family) -> None:
     for layers in by_name.values():
         verdicts |= layers[0].verdicts(layers)
     sections = keys, config.positions, config.experts
-    values = config.flat("model", "positions", "experts")
-    usage.report_idle_keys(sections, verdicts | usage.verdicts_of_keys(sections, values, in_training=True))
+    of_keys = usage.verdicts_of_keys(sections, config.flat(), in_training=True)
+    # Any command builds a model, so what only training refuses is left to training.
+    verdicts |= {condition: holds for condition, holds in of_keys.items() if not condition.fix}
+    usage.report_idle_keys(sections, verdicts)
 
 
 def _scaled_sizes(keys: ModelKeys, family: Family) -> _Sizes:

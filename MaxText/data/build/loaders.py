@@ -109,7 +109,7 @@ def open_evaluation(
 def _open_each(specs: Sequence[DataSpec], plans: Sequence[BatchPlan], evaluated: bool) -> list[Data]:
     spec = specs[0]
     if spec.keys.data_rules == 1:
-        console.say("note: data_rules=1 reads the data by the rules that this run began with. See CHANGELOG.md.")
+        console.say("note: data_rules=1 reads the data by the earlier rules, with the faults that CHANGELOG.md lists.")
     if spec.keys.dataset_type == "synthetic" and spec.dataset is None:
         return [_open_synthetic(own, evaluated) for own in specs]
     if spec.are_pairs and all(map(preferences.are_held_in_memory, specs)):
