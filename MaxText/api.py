@@ -27,8 +27,8 @@ from MaxText.store.implied_keys import config_for_trained
 from MaxText.store.run_store import RunStore
 from MaxText.telemetry.results import Results, lines
 from MaxText.training import extensions
+from MaxText.training.callbacks import Event, UserCallback
 from MaxText.training.schedule import SCHEDULE_KEYS
-from MaxText.training.user_callbacks import Event, UserCallback
 from MaxText.training.user_objective import LossFunction, Objective, Output
 
 __all__ = [

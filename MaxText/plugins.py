@@ -18,7 +18,7 @@ from MaxText.errors import Refusal
 from MaxText.model.mixers.plugged_in import Mixer
 from MaxText.pyconfig import Request, plugin_keys
 from MaxText.pyconfig.extensions import Extensions, Keys, name_of
-from MaxText.training.user_callbacks import UserCallback
+from MaxText.training.callbacks import UserCallback
 from MaxText.training.user_objective import LossFunction, Objective
 
 

@@ -27,7 +27,7 @@ from contenders import HERE, maxloom, maxtext, program, pytorch, torch_python, w
 from timing import Command, Run, side_by_side
 from workloads import PACKED_TEXT, RECIPE, SHAPES
 
-from MaxText.kernels.cpu_matmul import emulates_bfloat16
+from MaxText.kernels.matmul import emulates_bfloat16
 from MaxText.planning.hlo import Program
 from MaxText.planning.traffic import collective_bytes
 

@@ -146,7 +146,6 @@ def with_batches(change, source="train"):
     class Changed(Source):
         def __init__(self, inner):
             self.inner = inner
-            self.packed = inner.packed
 
         def batches(self, *arguments):
             for index, loaded in enumerate(self.inner.batches(*arguments)):

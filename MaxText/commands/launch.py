@@ -26,7 +26,7 @@ from MaxText.launch.submission import Submission, job_name
 from MaxText.model.families import family_of
 from MaxText.parallel.hardware import GIB
 from MaxText.parallel.topology import Topology
-from MaxText.planning import preview, program
+from MaxText.planning import hlo, preview
 from MaxText.planning.target import find_target
 from MaxText.pyconfig import Config, Request, Trait, keys_with, load
 from MaxText.pyconfig.files import ROOT
@@ -165,7 +165,7 @@ def _try_out(config: Config, topology: Topology) -> None:
     phases.check_all_are_reached(config, jobs[0].steps)
     if wanted and not topology.missing_compiler:
         _, compiled = preview.compile_ahead(jobs)
-        console.say(f"The job compiles for {topology}. Peak memory: {program.peak_bytes(compiled) / GIB:.2f} GiB")
+        console.say(f"The job compiles for {topology}. Peak memory: {hlo.peak_bytes(compiled) / GIB:.2f} GiB")
         return
     phases.describe(jobs)
     if wanted:

@@ -15,9 +15,7 @@ from MaxText import console
 from MaxText.errors import Refusal, RunFailure
 from MaxText.kernels import race
 from MaxText.parallel import hosts, runtime
-from MaxText.planning.selftest.checks import Check
-from MaxText.planning.selftest.kernels import kernel_checks
-from MaxText.planning.selftest.mesh import mesh_checks
+from MaxText.planning.selftest import Check, kernel_checks, mesh_checks
 from MaxText.pyconfig import Request, load
 
 MAIN_KEYS = ("model_name", "max_target_length", "dtype")

@@ -68,7 +68,6 @@ class HostShard(NamedTuple):
 class Source:
     """Anything that gives one host its shard of each global batch."""
 
-    packed: bool  # False promises one segment in each row, with any padding at its end.
     reads_files: bool = True  # False if the batches cost nothing to make, so that no thread has to prefetch them.
     hosts_per_reader: int = 1  # Above 1, only one host in this many reads, and the devices pass the rows on.
     # True if a host's `ended` speaks only for its own shard, as with streamed data, where some streams run out before

@@ -35,7 +35,6 @@ class TrainingLoader(Source):
     digests: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Of each source's tokens, by name.
 
     def __post_init__(self) -> None:
-        self.packed = self.fresh.packed
         # Whether the data is streamed shows only with the saved states, so any data that ends may end unevenly.
         self.ends_unevenly = self.epochs > 0
 
@@ -130,7 +129,6 @@ class EvaluationLoader(Source):
 
     def __post_init__(self) -> None:
         self._passes: dict[HostShard, list[BatchWithState]] = {}
-        self.packed = self.source.packed
         self.ends_unevenly = self.source.ends_unevenly and not self.max_tokens
 
     def batches(self, shard: HostShard, states: Sequence[State] = ()) -> Batches:

@@ -48,7 +48,7 @@ class Handover:
 
 
 def have_places(states: Sequence[State]) -> bool:
-    """Returns whether saved states can be handed over. Those of version 0.1.0, of DPO and of lingua cannot."""
+    """Returns whether saved states can be handed over. Those of format 1, of pairs in memory and of lingua cannot."""
     return any("places" in state for state in states)
 
 

@@ -17,7 +17,6 @@ class SyntheticSource(Source):
     seed: int
     once: bool = False  # For evaluation: other tokens than training's, and the data ends after one batch.
 
-    packed = False
     reads_files = False
 
     def batches(self, shard: HostShard, states: Sequence[State] = ()) -> Batches:

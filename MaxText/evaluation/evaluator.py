@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from MaxText import console
-from MaxText.data.build.eval_sets import read_set, set_corpora
+from MaxText.data.build.corpora import read_set, set_corpora
 from MaxText.data.build.spec import DataSpec
 from MaxText.data.corpus.corpus import Corpus
 from MaxText.errors import Refusal

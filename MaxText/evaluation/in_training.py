@@ -20,8 +20,7 @@ from MaxText.store import migrate
 from MaxText.telemetry.results import EMA, Results
 from MaxText.training import phases
 from MaxText.training.callbacks import Periodic
-from MaxText.training.compile import compile_evaluation
-from MaxText.training.job import Job
+from MaxText.training.job import Job, compile_evaluation
 from MaxText.training.state import TrainState
 from MaxText.training.stopping import Stop
 

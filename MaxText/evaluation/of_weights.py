@@ -35,7 +35,7 @@ from MaxText.store.implied_keys import (
 from MaxText.store.tokenizers import tokenizer_if_any
 from MaxText.telemetry.recorder import as_scalars
 from MaxText.telemetry.results import Results
-from MaxText.training.job import batch_sharding
+from MaxText.training.job import batch_sharding, rows_are_packed
 from MaxText.training.objective import NextToken
 from MaxText.training.step import Evaluated
 
@@ -127,7 +127,7 @@ def _batch_size(config: Config, devices: Sequence[Any], rows: int) -> BatchSize:
 
 def _loss(config: Config, devices: Sequence[Any], params: Tree, source: Source, rows: int) -> dict[str, Any]:
     """Returns `eval/avg_loss` and its kin, from rows that are packed as in training."""
-    model = build_model(config, devices, packed=source.packed)
+    model = build_model(config, devices, packed=rows_are_packed(config))
     objective = NextToken(model)
 
     @jax.jit

@@ -11,7 +11,7 @@ from etils import epath
 
 from MaxText.errors import Refusal
 from MaxText.model.weights import Tree, WeightSpec, path_name
-from MaxText.pyconfig.sections.quantization import QuantizationKeys
+from MaxText.pyconfig.sections.precision import QuantizationKeys
 
 _DEFAULT = "__default__"  # In quant_cfg_path, the entry for the weights that no pattern matches.
 _FP8_MAX = 448  # The largest float8_e4m3fn.

@@ -11,7 +11,7 @@ import numpy as np
 from MaxText.inference.cache import Cache, PromptCache
 from MaxText.inference.quantized import dequantize_tree, is_quantized
 from MaxText.inference.sampling import Sampler
-from MaxText.kernels.cpu_matmul import OutputsFirst
+from MaxText.kernels.matmul import OutputsFirst
 from MaxText.model.execution import RESIDUAL, Context
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree, WeightSpec

@@ -14,7 +14,7 @@ from MaxText.model import cost
 from MaxText.model.remat import kept_on_device, kept_tensors
 from MaxText.model.spec import BlockSpec, ModelSpec, TensorCost
 from MaxText.model.transformer import Transformer
-from MaxText.planning.speeds import Speeds
+from MaxText.planning.step_time import Speeds
 from MaxText.pyconfig.sections.execution import MemoryKeys
 
 # Those that `plan` chooses from.

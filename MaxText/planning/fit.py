@@ -13,11 +13,10 @@ from MaxText.kernels.compiler import CompilerError, OutOfMemory
 from MaxText.model.remat import kept_on_device
 from MaxText.parallel import hardware, heap, host_memory, hosts
 from MaxText.parallel.hardware import GIB
-from MaxText.planning import estimates, program, saved_step, tuning
+from MaxText.planning import estimates, hlo, saved_step, tuning
 from MaxText.store.run_store import RunStore
 from MaxText.training import guards, phases
-from MaxText.training.compile import compile_step
-from MaxText.training.job import Job, Tuning
+from MaxText.training.job import Job, Tuning, compile_step
 from MaxText.training.state import shardings
 
 # Of a device's memory, for a choice that has a leaner one behind it. Batches ahead and cuDNN need the rest.
@@ -125,7 +124,7 @@ def _step_for_run(job: Job, folder: RunStore) -> tuple[Job, Any]:
 
 def _compile_within(job: Job, share: float) -> Any:
     compiled = compile_step(job)
-    peak = program.peak_bytes(compiled)
+    peak = hlo.peak_bytes(compiled)
     limit = min(hosts.gather(memory_limit(job)))  # All hosts must come to the same choice.
     # The TPU compiler has its own limit, and refuses by itself what lies beyond it.
     is_judged = share == 1 and job.model.execution.layout.platform == "tpu"

@@ -1,9 +1,13 @@
-"""Parses the text of a compiled program into its computations and their instructions."""
+"""Parses the text of a compiled program into its instructions, and reads its kernels, loops and peak memory."""
 
 import dataclasses
 import math
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import jax
+
+from MaxText import private
 
 _HEADER = re.compile(r"(?P<entry>ENTRY )?%?(?P<name>[\w.\-]+) .*\{")
 _INSTRUCTION = re.compile(
@@ -11,6 +15,14 @@ _INSTRUCTION = re.compile(
 )
 _TYPE_TOKEN = re.compile(r"\{[^}]*\}|(?P<dtype>pred|[a-z]+\d\w*|token)\[(?P<shape>[\d,]*)\]|(?P<bracket>[()])")
 _CALLEES = re.compile(r"(?:calls|to_apply|body|(?:true|false)_computation)=%?([\w.\-]+)|branch_computations=\{(.*?)\}")
+_KERNEL_MARKS = {
+    "splash": "splash_m",
+    "megablox": r"jit\(t?gmm\)",
+    "cuDNN attention": rf"__cudnn\$fmha|{private.CUDNN_STAND_IN}",
+    "tokamax attention": "mosaic_gpu.*attention",
+    "tokamax grouped matmul": "mosaic_gpu.*ragged_.*dot",
+    "Pallas grouped matmul": r"mosaic_gpu.*grouped_matmul_of_\d+_flops(?!.*ragged)",
+}
 
 
 class Array(NamedTuple):
@@ -119,3 +131,28 @@ def _elements(text: str) -> list[list[Array]]:
             elements[-1].append(Array(token["dtype"], tuple(map(int, filter(None, token["shape"].split(","))))))
         depth += {"(": 1, ")": -1}.get(token["bracket"], 0)
     return elements
+
+
+def peak_bytes(compiled: Any) -> int:
+    """Returns the peak on one device. Off a TPU, the compiler's own figure leaves out some of the scratch space."""
+    memory = compiled.memory_analysis()
+    if _platform(compiled) == "tpu":
+        return memory.peak_memory_in_bytes
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return max(memory.peak_memory_in_bytes, held + memory.temp_size_in_bytes)
+
+
+def kernels(program: Program) -> list[str]:
+    """Returns the names of the hand-written kernels in a program."""
+    custom_calls = [own for own in program.instructions() if own.opcode == "custom-call"]
+    calls = [own.name + own.attributes.partition("backend_config")[0] for own in custom_calls]
+    return [name for name, mark in _KERNEL_MARKS.items() if any(re.search(mark, call) for call in calls)]
+
+
+def data_dependent_loops(program: Program) -> list[str]:
+    """Returns the source of each loop of a GPU program whose condition the host must read on every trip."""
+    return [own.source for own in program.instructions() if own.opcode == "while" and not known_trips(own)]
+
+
+def _platform(compiled: Any) -> str:
+    return jax.tree.leaves(compiled.input_shardings)[0].mesh.devices.flat[0].platform

@@ -13,12 +13,11 @@ from MaxText.model.weights import path_name
 from MaxText.parallel import described_gpu, hardware
 from MaxText.parallel.hardware import GIB
 from MaxText.parallel.mesh import slice_of
-from MaxText.planning import fit, program, step_time, traffic, tuning
+from MaxText.planning import fit, hlo, step_time, traffic, tuning
 from MaxText.planning.hlo import Program
-from MaxText.planning.speeds import Speeds
+from MaxText.planning.step_time import Speeds
 from MaxText.training import phases
-from MaxText.training.compile import compile_evaluation
-from MaxText.training.job import Job
+from MaxText.training.job import Job, compile_evaluation
 
 _WEIGHTS_SHOWN = 3
 _LEAST_SHARE_SHOWN = 0.01  # Of a step.
@@ -31,8 +30,8 @@ def compile_ahead(jobs: Sequence[Job]) -> tuple[Job, Any]:
     compiled = list(zip(*fit.compile_each(jobs, _compile_phase), strict=True))
     if len(jobs) > 1:
         for job, step in compiled:
-            console.say(f"the phase from step {job.start} needs {program.peak_bytes(step) / GIB:.2f} GiB")
-    return max(compiled, key=lambda pair: program.peak_bytes(pair[1]))
+            console.say(f"the phase from step {job.start} needs {hlo.peak_bytes(step) / GIB:.2f} GiB")
+    return max(compiled, key=lambda pair: hlo.peak_bytes(pair[1]))
 
 
 def _compile_phase(job: Job) -> tuple[Job, Any]:
@@ -56,9 +55,9 @@ def show(job: Job, compiled: Any) -> None:
     device = job.model.execution.layout.device
     if device.platform == "gpu" and hardware.is_described(device):
         console.say(f"note: {described_gpu.CAVEAT}")
-    console.say(f"kernels: {', '.join(program.kernels(parsed)) or 'none but the compiler-made'}")
+    console.say(f"kernels: {', '.join(hlo.kernels(parsed)) or 'none but the compiler-made'}")
     if device.platform == "gpu":
-        console.say(f"loops that wait for the host: {len(program.data_dependent_loops(parsed))}")
+        console.say(f"loops that wait for the host: {len(hlo.data_dependent_loops(parsed))}")
     _table("Sent by one device in one step", traffic.collective_bytes(parsed))
     _table("Largest weights that are not sharded", _unsharded(job))
     kinds = {
@@ -69,7 +68,7 @@ def show(job: Job, compiled: Any) -> None:
     }
     _table("Memory of one device", kinds)
     _show_step_time(job, estimate_step(job, parsed))
-    console.say(f"Peak memory: {program.peak_bytes(compiled) / GIB:.2f} GiB")
+    console.say(f"Peak memory: {hlo.peak_bytes(compiled) / GIB:.2f} GiB")
 
 
 def estimate_step(job: Job, parsed: Program) -> step_time.Cost:

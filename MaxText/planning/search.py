@@ -15,16 +15,15 @@ from MaxText.parallel import hardware as accelerators
 from MaxText.parallel.hardware import GIB
 from MaxText.parallel.mesh import build_layout, count_slices
 from MaxText.parallel.topology import Topology
-from MaxText.planning import kernel_choice, preview, program, tuning
+from MaxText.planning import hlo, kernel_choice, preview, tuning
 from MaxText.planning.estimates import Candidate, Hardware, MeshSizes, Workload, candidates
 from MaxText.planning.hlo import Program
-from MaxText.planning.speeds import Speeds
+from MaxText.planning.step_time import Speeds
 from MaxText.planning.target import Target
 from MaxText.pyconfig import Config
 from MaxText.pyconfig.phases import BATCH_SIZE_KEYS
 from MaxText.training import phases
-from MaxText.training.compile import compile_step
-from MaxText.training.job import build_job, rows_are_packed
+from MaxText.training.job import build_job, compile_step, rows_are_packed
 
 _MOST_COMPILES = 4
 _DOUBT = 1.1  # A layout this far over the limit, by estimate, is still worth compiling.
@@ -118,7 +117,7 @@ def _compile(config: Config, overrides: dict[str, Any], target: Target) -> _Comp
         step = compile_step(job)
     except OutOfMemory as error:
         return _Compiled(overrides, error.needed, math.inf)
-    return _Compiled(overrides, program.peak_bytes(step), preview.estimate_step(job, Program(step.as_text())).total)
+    return _Compiled(overrides, hlo.peak_bytes(step), preview.estimate_step(job, Program(step.as_text())).total)
 
 
 def _rivals(hopeful: list[Candidate], fitting: list[Candidate]) -> list[Candidate]:

@@ -4,6 +4,6 @@ from MaxText.pyconfig.config import Config, keys_with
 from MaxText.pyconfig.layers import load, requested_plugins
 from MaxText.pyconfig.plugin_keys import register_key
 from MaxText.pyconfig.request import Request
-from MaxText.pyconfig.traits import Trait
+from MaxText.pyconfig.section import Trait
 
 __all__ = ["Config", "Request", "Trait", "keys_with", "load", "register_key", "requested_plugins"]

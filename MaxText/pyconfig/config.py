@@ -13,7 +13,7 @@ from MaxText.pyconfig import limits, plugin_keys, usage
 from MaxText.pyconfig.extensions import Extensions
 from MaxText.pyconfig.files import defaults
 from MaxText.pyconfig.request import Once
-from MaxText.pyconfig.section import Section
+from MaxText.pyconfig.section import Section, Trait
 from MaxText.pyconfig.sections.checkpoint import CheckpointKeys, GuardKeys
 from MaxText.pyconfig.sections.cluster import LaunchKeys, MeshKeys, PipelineKeys, PlanningKeys, RuntimeKeys
 from MaxText.pyconfig.sections.data import DataKeys, InspectKeys, TokenizerKeys
@@ -23,13 +23,10 @@ from MaxText.pyconfig.sections.fine_tuning import ChatKeys, LoraKeys
 from MaxText.pyconfig.sections.inference import DecodeKeys, ServeKeys
 from MaxText.pyconfig.sections.model import ExpertKeys, ExportKeys, ModelKeys, PositionKeys
 from MaxText.pyconfig.sections.optimizer import OptimizerKeys
-from MaxText.pyconfig.sections.phases import PhaseKeys
-from MaxText.pyconfig.sections.precision import PrecisionKeys
+from MaxText.pyconfig.sections.precision import PrecisionKeys, QuantizationKeys
 from MaxText.pyconfig.sections.preference import PreferenceKeys
-from MaxText.pyconfig.sections.quantization import QuantizationKeys
-from MaxText.pyconfig.sections.run import BatchKeys, RunKeys
+from MaxText.pyconfig.sections.run import BatchKeys, PhaseKeys, RunKeys
 from MaxText.pyconfig.sections.telemetry import TelemetryKeys
-from MaxText.pyconfig.traits import Trait
 
 _LINE_WIDTH = 120
 _SHOWN_AT_EACH_END = 32  # Of a long value.

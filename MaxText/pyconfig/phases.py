@@ -9,8 +9,7 @@ from MaxText.errors import Refusal
 from MaxText.pyconfig import aliases
 from MaxText.pyconfig.config import Config, same_value
 from MaxText.pyconfig.sections.model import PositionKeys
-from MaxText.pyconfig.sections.phases import PhaseEntry
-from MaxText.pyconfig.sections.run import BatchKeys
+from MaxText.pyconfig.sections.run import BatchKeys, PhaseEntry
 
 ROPE_KEYS = frozenset(PositionKeys.model_fields) - {
     "use_untrainable_positional_embedding",

@@ -1,15 +1,43 @@
-"""The base class of all sections, and the types that their keys share."""
+"""The base class of all sections, and the types and traits that their keys share.
 
+A trait is a fact about a key that code outside its section asks for, such as whether a resume may change it. A section
+gives all its keys those in its `traits`. A field adds one with `Annotated[int, Trait.COMPILED]`, and opts out with
+`Annotated[int, Without(Trait.COMPILED)]`. `pyconfig.keys_with(trait)` lists the keys that have one.
+"""
+
+import enum
 import functools
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from MaxText.pyconfig.files import defaults
-from MaxText.pyconfig.traits import Trait, Without
 
 _LARGEST_INT = 2**63 - 1
 _LARGEST_FLOAT = 3.4e38  # What float32 holds.
+
+
+class Trait(enum.Enum):
+    """One fact that holds for some keys."""
+
+    GUARDED = "A resume refuses a change to the key, unless allow_resume_changes lists it."
+    DATA_ORDER = "The key decides which sequences there are, or their order. Such a key is guarded too."
+    NAMES_DATA = "Setting the key says what to train on."
+    COMPILED = "The key is built into the compiled train step, so a saved step is valid for one value only."
+    INFERENCE_ONLY = "Training refuses the key."
+    PER_CALL = "One call of `generate` may override the key."
+    LAUNCH_ONLY = "`launch` uses the key itself, and does not pass it on to the job."
+
+
+class Without:
+    """Marks a field that lacks traits or conditions which the rest of its section has."""
+
+    def __init__(self, *marks: object) -> None:
+        self.marks = frozenset(marks)
+
+
+# Marks a key of a guarded section that changes neither what the model computes nor what it is trained on.
+FREE_ON_RESUME = Without(Trait.GUARDED, Trait.DATA_ORDER)
 
 
 def _not_a_bool(value: Any) -> Any:

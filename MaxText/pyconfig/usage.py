@@ -11,8 +11,7 @@ from typing import Any
 
 from MaxText import console
 from MaxText.errors import Refusal
-from MaxText.pyconfig.section import Section
-from MaxText.pyconfig.traits import Without
+from MaxText.pyconfig.section import Section, Without
 
 
 @dataclasses.dataclass(frozen=True)

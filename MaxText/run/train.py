@@ -10,7 +10,7 @@ import jax
 
 from MaxText import console, pytrees, tokenizer
 from MaxText.data.batch import BatchWithState
-from MaxText.data.build import records
+from MaxText.data.build import spec
 from MaxText.data.build.loaders import Data, open_phases
 from MaxText.data.corpus.corpus import chat_encoder_in
 from MaxText.data.phased import PhaseData, PhasedBatches
@@ -41,6 +41,7 @@ from MaxText.training.callbacks import (
     PhaseChanges,
     PhaseStep,
     Profiling,
+    UserCallbacks,
     has_reached,
 )
 from MaxText.training.divergences import Divergences
@@ -48,7 +49,6 @@ from MaxText.training.job import Job
 from MaxText.training.loop import Callback, Loop, Progress
 from MaxText.training.resume import Start, find_start, learning_rate_ramp
 from MaxText.training.stopping import Stop
-from MaxText.training.user_callbacks import UserCallbacks
 
 
 def train_run(config: Config) -> Progress:
@@ -245,7 +245,7 @@ def _write_settings(folder: RunStore, config: Config, jobs: Sequence[Job], data:
         chat = chat_encoder_in(data.corpora)
         origin.keep_with_training(folder, config, data.tokenizer, chat)
         folder.write_config(config)
-        records.keep(folder, config.data, data.corpora)
+        spec.keep_records(folder, config.data, data.corpora)
         tuning.keep(jobs, folder)
         if data.tokenizer:
             tokenizer.save(data.tokenizer, folder.tokenizer)

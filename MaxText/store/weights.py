@@ -1,10 +1,14 @@
 """Where a model's first weights come from."""
 
 import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
 
 from MaxText import console, pytrees
 from MaxText.errors import Refusal
-from MaxText.interop import hf_config, hf_files, vocabulary
+from MaxText.interop import hf_config, hf_files
 from MaxText.model.lora import is_adapter
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
@@ -28,7 +32,7 @@ def load_params(config: Config, path: str, model: Transformer, use_ema: bool = F
     console.say(f"weights: {'their moving average, ' if use_ema else ''}loaded from {path}")
     if stored_size < size:
         console.say(f"note: the vocabulary grows from {stored_size} to {size}. New tokens start at the others' mean.")
-        params = vocabulary.grown(params, stored_size, model)
+        params = _with_grown_vocabulary(params, stored_size, model)
     return params
 
 
@@ -69,3 +73,26 @@ def _check_is_plain_model(source: hf_files.Source, config: Config, use_ema: bool
             f"{source.location} holds an adapter as well as weights, and here only weights can be used. "
             "Export it to merge the two, or move the adapter's files away."
         )
+
+
+def _with_grown_vocabulary(params: Tree, size_before: int, model: Transformer) -> Tree:
+    """Returns the weights with the model's larger vocabulary.
+
+    A new token starts at the mean of the others, in the embedding and in the head. Its logit is then the mean of
+    theirs, before any soft cap, so the model's predictions hardly change.
+    """
+    weights = pytrees.flat(model.weights)
+    wanted = pytrees.flat(model.abstract_params())
+    leaves = pytrees.flat(params)
+    for path in ("token_embedder/embedding", "decoder/logits_dense/kernel"):
+        if path in leaves:
+            axis = weights[path].axes.index("vocab")
+            extend = functools.partial(_extended, size_before=size_before, size=wanted[path].shape[axis], axis=axis)
+            leaves[path] = jax.jit(extend, out_shardings=wanted[path].sharding)(leaves[path])
+    return pytrees.nested(leaves)
+
+
+def _extended(table: jax.Array, size_before: int, size: int, axis: int) -> jax.Array:
+    known = jax.lax.slice_in_dim(table, 0, size_before, axis=axis)  # Without the padding.
+    mean = known.mean(axis, dtype=jnp.float32, keepdims=True).astype(table.dtype)
+    return jnp.concatenate([known, mean.repeat(size - size_before, axis)], axis)

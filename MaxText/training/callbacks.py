@@ -1,4 +1,4 @@
-"""What a run does beside its steps: changing phase, profiling, evaluation and checkpointing."""
+"""What a run does beside its steps: changing phase, profiling, evaluation, the user's callbacks and checkpointing."""
 
 import contextlib
 import dataclasses
@@ -7,13 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from MaxText import console, pytrees
+from MaxText.model.weights import Tree
 from MaxText.parallel import heap
 from MaxText.store.checkpoints import Contents
 from MaxText.store.manager import Checkpoints
 from MaxText.telemetry.profiler import Profiler
-from MaxText.telemetry.recorder import StepCost
+from MaxText.telemetry.recorder import StepCost, as_scalars
 from MaxText.telemetry.results import Results
 from MaxText.training.loop import Callback, Loop
 from MaxText.training.state import TrainState
@@ -232,3 +234,57 @@ class OneScratchSpace(Callback):
 
 def _scratch_bytes(step: Any) -> int:
     return step.memory_analysis().temp_size_in_bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class Event:
+    """What a callback is given after each step, on every host.
+
+    Attributes:
+        step: The step that has ended, counted from 0 as in `metrics.jsonl`.
+        metrics: Its `learning/` metrics, and the `eval/` ones if it was evaluated. The device is already running the
+            next step, so reading them holds nothing up.
+        params: The weights after this step, as a tree of sharded arrays. They are a copy, which may be kept.
+        stop: Call it to have the run evaluated and saved, and `train` return. Steps already under way end first: at
+            most one, or two on several hosts.
+    """
+
+    step: int
+    metrics: Mapping[str, float]
+    params: Tree = dataclasses.field(repr=False)
+    stop: Callable[[], None] = dataclasses.field(repr=False)
+
+
+UserCallback = Callable[[Event], object]
+
+
+class UserCallbacks(Callback):
+    """Hands each step to the user's functions. If one raises, the run is saved and then ends with that error."""
+
+    def __init__(self, functions: Sequence[UserCallback]) -> None:
+        self._functions = list(functions)
+        self._params: Tree | None = None  # After the step that is yet to be reported, if a later one has been sent.
+
+    def around_dispatch(self, loop: Loop, step: int) -> contextlib.AbstractContextManager[None]:
+        if not loop.is_idle:  # This step uses up the weights of the one before, which the host has not read yet.
+            self._params = _copy(loop.state.params["params"])
+        return contextlib.nullcontext()
+
+    def after_step(self, loop: Loop, step: int) -> None:
+        def request_stop() -> None:
+            loop.stop_requested = True
+
+        params = self._params or _copy(loop.state.params["params"])
+        self._params = None
+        event = Event(step, as_scalars(loop.progress.metrics), params, request_stop)
+        try:
+            for function in self._functions:
+                function(event)
+        except Exception as error:
+            self._functions = []
+            loop.stop.fail(error)
+
+
+@jax.jit
+def _copy(tree: Any) -> Any:
+    return jax.tree.map(jnp.copy, tree)

@@ -13,8 +13,8 @@ from MaxText.errors import Refusal
 from MaxText.model.weights import Tree
 from MaxText.pyconfig import Config
 from MaxText.pyconfig.extensions import KeyView, name_of
+from MaxText.training.callbacks import UserCallback
 from MaxText.training.step import TrainStep
-from MaxText.training.user_callbacks import UserCallback
 from MaxText.training.user_objective import Objective
 
 

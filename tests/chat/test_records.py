@@ -241,7 +241,7 @@ def test_a_resumed_run_keeps_the_date_of_its_first_day(base, tmp_path):
     material.tune(tmp_path, base, steps=2, **keys)
     tomorrow = datetime.date.today() + datetime.timedelta(days=1)
     later = mock.Mock(wraps=datetime.date, today=lambda: tomorrow)
-    with mock.patch("MaxText.data.build.records.datetime", mock.Mock(date=later)):
+    with mock.patch("MaxText.data.build.spec.datetime", mock.Mock(date=later)):
         assert kit.metric(material.tune(tmp_path, base, steps=4, **keys).folder) == kit.metric(straight)
 
 

@@ -14,7 +14,7 @@ from jax import lax
 from MaxText.kernels import problems
 from MaxText.kernels.attention import AttentionKernel
 from MaxText.kernels.grouped_matmul.batched import Batched
-from MaxText.kernels.race import contests
+from MaxText.planning import kernel_choice
 
 needs_tokamax = pytest.mark.skipif(not importlib.util.find_spec("tokamax"), reason="needs the tokamax extra")
 CPU_CANDIDATES = {
@@ -94,7 +94,7 @@ def racing_on_cpus(**faults):
         return output if problems.are_collected() else faulty(name, output)
 
     with (
-        mock.patch.dict(contests.CANDIDATES, cpu=CPU_CANDIDATES),
+        mock.patch.dict(kernel_choice.CANDIDATES, cpu=CPU_CANDIDATES),
         mock.patch.object(AttentionKernel, "on_a_device", attend),
         mock.patch.object(Batched, "weight_grad", lambda *operands: faulty("batched", weight_grad(*operands))),
     ):

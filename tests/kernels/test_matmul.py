@@ -5,9 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from MaxText.kernels import cpu_matmul
-from MaxText.kernels.cpu_matmul import OutputsFirst
-from MaxText.kernels.matmul import Matmul
+from MaxText.kernels import matmul
+from MaxText.kernels.matmul import Matmul, OutputsFirst
 
 BFLOAT16 = Matmul(jnp.dtype(jnp.bfloat16), "default", "cpu")
 FLOAT32 = Matmul(jnp.dtype(jnp.float32), "default", "cpu")
@@ -15,7 +14,7 @@ FLOAT32 = Matmul(jnp.dtype(jnp.float32), "default", "cpu")
 
 @pytest.fixture(params=[False, True], ids=["native", "emulated"])
 def processor(request, monkeypatch):
-    monkeypatch.setattr(cpu_matmul, "emulates_bfloat16", lambda: request.param)
+    monkeypatch.setattr(matmul, "emulates_bfloat16", lambda: request.param)
 
 
 def normal(*shapes):
@@ -57,6 +56,6 @@ def test_a_transposed_weight_stands_for_the_plain_one(rows):
 )
 def test_the_processor_is_known_by_its_flags(tmp_path, monkeypatch, machine, flags, emulates):
     (tmp_path / "cpuinfo").write_text(f"flags\t: {flags}\n")
-    monkeypatch.setattr(cpu_matmul, "_CPU_INFO", tmp_path / "cpuinfo")
-    monkeypatch.setattr(cpu_matmul.platform, "machine", lambda: machine)
-    assert cpu_matmul.emulates_bfloat16.__wrapped__() == emulates
+    monkeypatch.setattr(matmul, "_CPU_INFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr(matmul.platform, "machine", lambda: machine)
+    assert matmul.emulates_bfloat16.__wrapped__() == emulates

@@ -10,8 +10,7 @@ import pytest
 
 from MaxText.errors import Refusal
 from MaxText.kernels.attention import blockwise, dot_product, fused
-from MaxText.kernels.attention.options import AttentionOptions
-from MaxText.kernels.attention.span import Span
+from MaxText.kernels.attention.options import AttentionOptions, Span
 from tests import kit
 from tests.kernels.test_attention import FLOAT32, SINKS, kernel, operands
 

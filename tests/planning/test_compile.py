@@ -13,8 +13,7 @@ from MaxText.parallel.mesh import build_layout
 from MaxText.parallel.topology import Topology
 from MaxText.planning.hlo import Program
 from MaxText.planning.traffic import collective_bytes
-from MaxText.training.compile import compile_step
-from MaxText.training.job import build_job
+from MaxText.training.job import build_job, compile_step
 from tests import kit
 from tests.planning.compilers import SMALL, marked, needs_tpu_compiler
 

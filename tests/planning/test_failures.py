@@ -11,7 +11,7 @@ from MaxText import cli
 from MaxText.errors import Refusal
 from MaxText.kernels import compiler
 from MaxText.planning import search
-from MaxText.training import compile as compiling
+from MaxText.training import job as compiling
 from tests import kit
 from tests.planning.compilers import marked, needs_tpu_compiler
 

@@ -15,11 +15,10 @@ from MaxText.kernels.matmul import Matmul
 from MaxText.parallel import described_gpu
 from MaxText.parallel.mesh import build_layout
 from MaxText.parallel.topology import Topology
-from MaxText.planning import program
+from MaxText.planning import hlo
 from MaxText.planning.hlo import Program
 from MaxText.planning.traffic import collective_bytes
-from MaxText.training.compile import compile_step
-from MaxText.training.job import build_job
+from MaxText.training.job import build_job, compile_step
 from tests import kit
 from tests.planning.compilers import SMALL, needs_gpu_compiler
 
@@ -35,7 +34,7 @@ def job_on_h100(**keys):
 
 
 def waiting_loops(**keys):
-    return program.data_dependent_loops(Program(compile_step(job_on_h100(**keys)).as_text()))
+    return hlo.data_dependent_loops(Program(compile_step(job_on_h100(**keys)).as_text()))
 
 
 @pytest.mark.parametrize("keys", [{}, MIXTRAL | {"gradient_accumulation_steps": 2}], ids=["dense", "experts"])
@@ -81,7 +80,7 @@ def test_a_ring_in_fp8_compiles_with_the_fast_kernels_in_8_bits():
     keys = {"quantization": "fp8_full", "attention": "tokamax", "grouped_matmul": "pallas", "max_target_length": 2048}
     text = compile_step(job_on_h100(**MIXTRAL | keys, ici_sequence_parallelism=4)).as_text()
     parsed = Program(text)
-    assert program.kernels(parsed) == ["tokamax attention", "Pallas grouped matmul"]
+    assert hlo.kernels(parsed) == ["tokamax attention", "Pallas grouped matmul"]
     assert "collective-permute" in collective_bytes(parsed)
     assert len(re.findall(r"custom-call.*mosaic_gpu.*fp8_grouped_matmul", text)) >= 6
     assert "__cublas$lt$matmul$f8" in text

@@ -9,7 +9,7 @@ import pytest
 from MaxText import cli, pyconfig
 from MaxText.kernels.compiler import compile_program
 from MaxText.model.build import build_model
-from MaxText.planning import preview, program
+from MaxText.planning import hlo, preview
 from MaxText.planning.hlo import Program
 from MaxText.planning.target import find_target
 from tests import kit
@@ -54,7 +54,7 @@ def test_the_compiler_accepts(compiler, case, capfd, monkeypatch):
     assert ("evaluation: compiles" in output) == has_loss
     assert ("scoring of sets and tasks: compiles" in output) == (case["evaluation"] == "sets")
     if compiler == "gpu" and case["experts"] != "loop":
-        loops = program.data_dependent_loops(Program(steps[0].as_text()))
+        loops = hlo.data_dependent_loops(Program(steps[0].as_text()))
         assert all("exchange_rounds" in loop or "scored_chunks" in loop for loop in loops)
     if case["decoding"] == "on":
         if case["pipeline"] == "off":  # Every layer runs the same program.

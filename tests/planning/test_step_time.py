@@ -7,7 +7,7 @@ import pytest
 from MaxText.parallel.topology import Topology
 from MaxText.planning import step_time, traffic
 from MaxText.planning.hlo import Program
-from MaxText.planning.speeds import Speeds
+from MaxText.planning.step_time import Speeds
 from tests import kit
 
 # At their shares of these peaks, a FLOP, a byte of memory and a byte on a link each take a second. Between slices, ten.

@@ -10,7 +10,7 @@ import pytest
 from etils import epath
 
 from MaxText import cli, tokenizer
-from MaxText.telemetry import curves
+from MaxText.telemetry import report
 from MaxText.telemetry.charts import Line, chart
 from tests import kit
 
@@ -182,7 +182,7 @@ def test_a_changed_letter_in_a_key_stops_neither_a_report_nor_a_resume(tmp_path,
             changed = line.replace(key, f"{key[:2]}Q{key[3:]}")
             damaged = damaged.replace(line, changed) if name == "config.yml" else damaged + changed
     (run.path / name).write_text(damaged)
-    with mock.patch.object(curves, "chart", return_value=""):
+    with mock.patch.object(report, "chart", return_value=""):
         assert cli.main(["report", f"base_output_directory={tmp_path}", "run_name=run"]) == 0
     assert run.train().saved() == [0, 2, 4, 5]
     assert re.search(rf"{name}(, line \d+)? is damaged", capsys.readouterr().err)

@@ -5,8 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from MaxText.data.build.records import template_date
-from MaxText.data.build.spec import DataSpec
+from MaxText.data.build.spec import DataSpec, template_date
 from MaxText.data.chat.reader import TuningReader
 from MaxText.data.chat.records import Layout
 from MaxText.data.chat.rules_1 import readers as readers_1

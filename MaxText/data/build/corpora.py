@@ -6,14 +6,15 @@ from collections.abc import Callable, Sequence
 
 from MaxText import console
 from MaxText.data.build import conversations
-from MaxText.data.build.records import hub_revision
-from MaxText.data.build.spec import DATASET, DataSpec
+from MaxText.data.build.spec import DATASET, DataSpec, hub_revision
 from MaxText.data.build.tokenizer import tokenizer_for
 from MaxText.data.corpus import splits
 from MaxText.data.corpus.corpus import Corpus, Holdout, Position
 from MaxText.data.corpus.documents import ID_COLUMNS
 from MaxText.data.corpus.listing import Hints, find_files
+from MaxText.data.corpus.sample import Sampled, sample
 from MaxText.data.corpus.splits import WantedSplit
+from MaxText.data.corpus.tokenize import Encoder
 from MaxText.data.formats import dataset as user_dataset
 from MaxText.data.formats import hf, litdata, table, tfds, token_layout
 from MaxText.data.formats.csv import Dialect
@@ -21,6 +22,8 @@ from MaxText.data.formats.dataset import Dataset
 from MaxText.data.formats.files import File, named
 from MaxText.data.formats.records import Columns
 from MaxText.errors import Refusal
+from MaxText.pyconfig.sections.evaluation import RESERVED_NAMES
+from MaxText.tokenizer.prepared import PreparedTokenizer
 
 # The keys of evaluation that follow those of training, where their own defaults do not fit the data.
 _TRAINING_TWINS = {
@@ -59,8 +62,8 @@ def named_eval_corpus(spec: DataSpec, key: str, patterns: str) -> Corpus:
 def check_evaluation_is_held_out(spec: DataSpec, training: Sequence[Corpus]) -> None:
     """Refuses a file for evaluation that training's folder or glob takes too. To name the same files is a choice."""
     patterns = {"grain_eval_files": spec.keys.grain_eval_files}
-    patterns |= {f"eval_sets' {entry.name}": entry.files for entry in spec.evaluated.sets}
-    if not spec.evaluated.in_training or spec.keys.train_split == splits.ALL:
+    patterns |= {f"eval_sets' {entry.name}": entry.files for entry in spec.eval_sets}
+    if spec.eval_interval <= 0 or spec.keys.train_split == splits.ALL:
         return
 
     def place(file: File) -> str:
@@ -260,3 +263,33 @@ def _checked(corpus: Corpus) -> Corpus:
     if not next(whole.entries(Position(), epochs=1, seed=None), None):
         raise whole.empty()
     return corpus
+
+
+def set_corpora(spec: DataSpec, training: Sequence[Corpus]) -> dict[str, Corpus]:
+    """Returns the corpus of each set, by name. `training` has the corpora of all phases."""
+    corpora = {}
+    if spec.keys.eval_holdout_fraction:
+        corpora = {corpus.name: held_out(spec, corpus) for corpus in training if corpus.name}
+    for name in sorted(corpora.keys() & RESERVED_NAMES):
+        console.warn(f"The holdout of {name} gets no loss of its own, since other metrics lie under eval/{name}/.")
+        del corpora[name]
+    for entry in spec.eval_sets:
+        if entry.name in corpora:
+            raise Refusal(f"eval_sets has the name {entry.name}, which a source's holdout has too. Choose another.")
+        corpora[entry.name] = named_eval_corpus(spec, f"eval_sets' {entry.name}", entry.files)
+    return corpora
+
+
+def read_set(spec: DataSpec, corpus: Corpus, tokenizer: PreparedTokenizer | None, limit: int) -> list[Sampled]:
+    """Returns a set's documents. A text starts with BOS wherever there is one, so that its first token is scored."""
+    encoder = None
+    if tokenizer and corpus.is_text:
+        keys = spec.text.model_copy(update={"tokenizer_dropout": 0.0, "add_bos": tokenizer.bos_id is not None})
+        encoder = Encoder(tokenizer, keys, spec.keys.data_shuffle_seed)
+    documents = sample(corpus, encoder, limit, spec.length)
+    if encoder and encoder.tokenizer.bos_id is None and encoder.tokenizer.eos_id is not None:
+        documents = [sampled.after(encoder.tokenizer.eos_id) for sampled in documents]
+    documents = [sampled for sampled in documents if sampled.targets]
+    if not any(mask is None or mask[1:].any() for (_, mask), _ in documents):
+        raise corpus.empty()
+    return documents

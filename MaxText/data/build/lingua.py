@@ -112,7 +112,7 @@ def open_loader(spec: DataSpec, ranks: Sequence[RankState], files: Sequence[File
     routes = (first.tokenizer.get("routing") or {}).get("source_to_tokenizer") or {}
     members = [paths.index(routes[name]) if routes.get(name) in paths else None for name in first.weights]
     streams = LinguaStreams(ranks, keys.lingua_data_root, {file.path: file.size for file in files}, encoder, members)
-    source = StreamedSource(streams, first.length, packed=False, workers=keys.grain_worker_count)
+    source = StreamedSource(streams, first.length, workers=keys.grain_worker_count)
     console.say(
         f"train data: continuing lingua's {len(ranks)} ranks and {len(first.weights)} sources at step {first.step}"
     )

@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, cast
 
-import numpy as np
 import xxhash
 
 from MaxText import console
@@ -20,6 +19,7 @@ from MaxText.data.build.corpora import (
 from MaxText.data.build.spec import DATASET, DataSpec, has_loss_evaluation
 from MaxText.data.build.split import AllPhases, Split
 from MaxText.data.build.tokenizer import tokenizer_for
+from MaxText.data.chat.rules_1 import pairs
 from MaxText.data.corpus.corpus import Corpus, Position, chat_encoder_in
 from MaxText.data.corpus.documents import Document
 from MaxText.data.corpus.tokenize import Encoder
@@ -134,7 +134,7 @@ def _open_each(specs: Sequence[DataSpec], plans: Sequence[BatchPlan], evaluated:
 
 def _verdicts_of_source(spec: DataSpec, source: str) -> dict[Condition, object]:
     """Returns which kinds of keys are in use when this key names the training data."""
-    names_files = spec.keys.grain_eval_files or spec.evaluated.sets
+    names_files = spec.keys.grain_eval_files or spec.eval_sets
     is_unit_asked_for = "data_mixture_unit" in spec.given and not spec.resumed  # A stored run brings its own.
     return {
         uses.FROM_FILES: source in ("grain_train_files", "data_mixture"),
@@ -203,14 +203,10 @@ def _open_synthetic(spec: DataSpec, evaluated: bool) -> Data:
 
 def _open_preferences(spec: DataSpec, evaluated: bool) -> Data:
     encoder = Encoder(spec.tokenizer_choice.found, spec.text, spec.keys.data_shuffle_seed)
-    pairs = preferences.open_pairs(spec, evaluated)
-    *sides, prompt_length = pairs.train.pairs[0]
-    first = [Document(ids, np.arange(len(ids)) >= prompt_length) for ids in sides]
-    _show_example("", first, encoder.tokenizer, spec)
-    identity = {spec.source: pairs.digest} | pairs.marks | _tokenizer_identity(encoder)
-    targets = sum(len(pair.chosen) + len(pair.rejected) - 2 for pair in pairs.train.pairs)
-    size = forecast.Size("", 1, targets, len(pairs.train.pairs))
-    return Data(pairs.train, pairs.evaluation, encoder.tokenizer, identity, sizes=lambda: [size])
+    train, evaluation = preferences.open_pairs(spec, evaluated)
+    marks = {mark: "" for mark in spec.checkpoint["identity"] if mark == migrate.PAIRS_WITH_PROMPTS}
+    identity = {spec.source: pairs.digest(train.pairs)} | marks | _tokenizer_identity(encoder)
+    return Data(train, evaluation, encoder.tokenizer, identity)
 
 
 def _continue_lingua(spec: DataSpec, evaluated: bool, plans: Sequence[BatchPlan]) -> Data:

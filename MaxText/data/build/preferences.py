@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from MaxText import console
 from MaxText.data.build import conversations
@@ -27,15 +26,6 @@ _NOT_IN_MEMORY = {
 }
 
 
-class Preferences(NamedTuple):
-    """The sources of a DPO run."""
-
-    train: PairSource
-    evaluation: PairSource | None
-    digest: str  # Of the training pairs.
-    marks: dict[str, str]  # For the run's identity.
-
-
 def are_held_in_memory(spec: DataSpec) -> bool:
     """Returns whether the run has begun that way, and its keys still allow it."""
     if not migrate.holds_pairs_in_memory(spec.checkpoint) or spec.keys.data_rules > 1:
@@ -45,11 +35,10 @@ def are_held_in_memory(spec: DataSpec) -> bool:
     return not conversations.needs_template(spec, unread_corpora(spec, "train"))
 
 
-def open_pairs(spec: DataSpec, evaluated: bool) -> Preferences:
-    """Reads and tokenizes all the pairs."""
+def open_pairs(spec: DataSpec, evaluated: bool) -> tuple[PairSource, PairSource | None]:
+    """Reads and tokenizes all the pairs, and returns the sources of training and of evaluation."""
     keys = spec.keys
-    corpora = _corpora(spec, "train")
-    train = _read(spec, corpora)
+    train = _read(spec, _corpora(spec, "train"))
     held_out: list[Pair] = []
     if keys.eval_holdout_fraction:
         train, held_out = preference_pairs.hold_out(train, keys.eval_holdout_fraction, keys.data_shuffle_seed)
@@ -60,14 +49,9 @@ def open_pairs(spec: DataSpec, evaluated: bool) -> Preferences:
     for_evaluation = f", and {len(held_out):,} for evaluation" if held_out else ""
     console.say(f"data: {len(train):,} preference pairs{for_evaluation}")
 
-    length = spec.length
     seed = keys.data_shuffle_seed if keys.enable_data_shuffling else None
-    return Preferences(
-        train=PairSource(train, length, seed, keys.num_epoch),
-        evaluation=PairSource(held_out, length, seed=None, epochs=1) if evaluated else None,
-        digest=preference_pairs.digest(train),
-        marks={migrate.PAIRS_WITH_PROMPTS: ""} if any(map(_has_unnamed_prompts, corpora)) else {},
-    )
+    evaluation = PairSource(held_out, spec.length, seed=None, epochs=1) if evaluated else None
+    return PairSource(train, spec.length, seed, keys.num_epoch), evaluation
 
 
 def _corpora(spec: DataSpec, split: str) -> list[Corpus]:
@@ -97,10 +81,3 @@ def _read(spec: DataSpec, corpora: Sequence[Corpus]) -> list[Pair]:
     if cut:
         console.warn(f"In {corpora[0].key}, use_truncation cuts {cut:,} pairs to max_target_length={spec.length}.")
     return pairs
-
-
-def _has_unnamed_prompts(corpus: Corpus) -> bool:
-    reader = corpus.reader
-    if not isinstance(reader, PairReader):
-        return False
-    return any(reader.has_unnamed_prompt(corpus.columns, cells) for _, cells in corpus.records())

@@ -1,12 +1,15 @@
 """All that decides what a command reads, settled once from the keys and from what the run has stored."""
 
 import dataclasses
+import datetime
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from MaxText import storage
+from MaxText.data.corpus.corpus import Corpus, chat_encoder_in
 from MaxText.data.formats.dataset import Dataset
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Config
@@ -15,7 +18,7 @@ from MaxText.pyconfig.sections.data import DataKeys, TokenizerKeys
 from MaxText.pyconfig.sections.evaluation import EvalSet
 from MaxText.pyconfig.sections.fine_tuning import ChatKeys
 from MaxText.pyconfig.usage import Condition, report_idle_keys
-from MaxText.store.run_store import RunStore
+from MaxText.store.run_store import Record, RunStore
 from MaxText.store.tokenizers import TokenizerChoice
 
 DATASET = "dataset"  # Stands where a key would, for the data set of `api.train` or of a plug-in.
@@ -30,14 +33,6 @@ _SOURCE_TYPES = {
 }
 
 
-class Evaluated(NamedTuple):
-    """What the keys ask to have evaluated."""
-
-    in_training: bool  # Whether there is an `eval_interval`.
-    steps: int
-    sets: tuple[EvalSet, ...]
-
-
 @dataclasses.dataclass(frozen=True)
 class DataSpec:
     """The data of a run, or of one of its phases. Pretraining, SFT and DPO differ only in how a record is read."""
@@ -48,7 +43,9 @@ class DataSpec:
     are_pairs: bool  # Whether the records are preference pairs.
     length: int
     vocab_size: int
-    evaluated: Evaluated
+    eval_interval: int
+    eval_steps: int
+    eval_sets: tuple[EvalSet, ...]
     given: frozenset[str]  # As in `Config`.
     tokenizer_choice: TokenizerChoice
     runs: str  # The folder of all runs.
@@ -64,7 +61,9 @@ class DataSpec:
             are_pairs=config.preference.use_dpo,
             length=config.batch.max_target_length,
             vocab_size=config.model.vocab_size,
-            evaluated=Evaluated(config.run.eval_interval > 0, config.run.eval_steps, config.evaluation.eval_sets),
+            eval_interval=config.run.eval_interval,
+            eval_steps=config.run.eval_steps,
+            eval_sets=config.evaluation.eval_sets,
             given=config.given,
             tokenizer_choice=TokenizerChoice(config),
             runs=config.run.base_output_directory,
@@ -122,7 +121,7 @@ class DataSpec:
 
     def eval_target_limit(self, rows: int) -> int:
         """Returns the most targets that an evaluation takes from one set, in batches of `rows`. 0: all."""
-        limits = [self.keys.max_eval_tokens, self.evaluated.steps * rows * self.length]
+        limits = [self.keys.max_eval_tokens, self.eval_steps * rows * self.length]
         return min((limit for limit in limits if limit > 0), default=0)
 
 
@@ -141,3 +140,47 @@ def _users_dataset(config: Config) -> Dataset | None:
     if made is None:
         raise Refusal(f"The dataset of {replacement.origin} is None. Return a Grain MapDataset, or a sequence.")
     return made
+
+
+class _KeptCommit(Record):
+    """The commit that these two keys named when the run began."""
+
+    FILE = "hub_revision.json"
+    IF_REMOVED = "set hf_revision to the commit that the run began with"
+
+    commit: str
+    hf_path: str
+    hf_revision: str
+
+
+class _FirstDay(Record):
+    """The date that a run's chat template sees."""
+
+    FILE = "template_date.json"
+    IF_REMOVED = "the chat template sees today's date, which changes the run's tokens"
+
+    date: datetime.date
+
+
+def hub_revision(spec: DataSpec) -> str:
+    """Returns the commit that the run has kept for these keys, or else `hf_revision`."""
+    kept = spec.resumed.read(_KeptCommit) if spec.resumed else None
+    if kept and (kept.hf_path, kept.hf_revision) == (spec.keys.hf_path, spec.keys.hf_revision):
+        return kept.commit
+    return spec.keys.hf_revision
+
+
+def template_date(spec: DataSpec) -> datetime.date:
+    """Returns the day on which the run began."""
+    kept = spec.resumed.read(_FirstDay) if spec.resumed else None
+    return kept.date if kept else datetime.date.today()
+
+
+def keep_records(run: RunStore, keys: DataKeys, corpora: Sequence[Corpus]) -> None:
+    """Writes both records. With a later commit or another date, a resumed run would read other tokens."""
+    paths = [corpus.files[0].path for corpus in corpora if corpus.files[0].format == "hf"]
+    if paths and (found := re.search(r"hf://datasets/[^@]+@([0-9a-f]{40})/", paths[0])):
+        run.write(_KeptCommit(commit=found[1], hf_path=keys.hf_path, hf_revision=keys.hf_revision))
+    chat = chat_encoder_in(corpora)
+    if chat and chat.template.today:
+        run.write(_FirstDay(date=chat.template.today))

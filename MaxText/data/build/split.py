@@ -169,7 +169,7 @@ class Split:
             orders_epochs=keys.data_rules > 1,
         )
         rows = as_pairs(self._packing) if self._are_pairs else self._packing
-        return StreamedSource(streams, rows.length, rows.has_segments, keys.grain_worker_count)
+        return StreamedSource(streams, rows.length, keys.grain_worker_count)
 
     def _is_indexed(self) -> bool:
         keys = self.spec.keys

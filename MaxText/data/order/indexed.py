@@ -150,7 +150,6 @@ class IndexedSource(MixedSource):
         self._names = list(self.corpora)
         self._sequences = list(self.corpora.values())
         self._packing = self._sequences[0].packing
-        self.packed = self._packing.has_segments
 
     def batches(self, shard: HostShard, states: Sequence[State] = ()) -> Batches:
         saved: State = {"rows": 0, "passes": self.epochs, "before": []} | (states[0] if states else {})

@@ -42,10 +42,6 @@ class Packing:
         """Whether documents run into each other, so that the end of one predicts the start of the next."""
         return self.packing and not self.separate
 
-    @property
-    def has_segments(self) -> bool:
-        """Whether a sequence may have more than one segment."""
-        return self.packing and self.separate
 
     @functools.cached_property
     def units_per_sequence(self) -> int:

@@ -67,7 +67,6 @@ class StreamedSource(MixedSource):
 
     streams: Streams
     length: int
-    packed: bool
     workers: int  # Threads that make buffers ahead of their use. With 0, the caller makes them.
 
     ends_unevenly = True

@@ -14,9 +14,8 @@ from MaxText.errors import Refusal
 from MaxText.kernels import problems
 from MaxText.kernels.attention import blockwise, cudnn, dot_product, fused, mosaic, ring
 from MaxText.kernels.attention.fused import Operands
-from MaxText.kernels.attention.options import AttentionOptions, first_visible_key
+from MaxText.kernels.attention.options import AttentionOptions, Span, first_visible_key
 from MaxText.kernels.attention.sequence import SequenceSplit
-from MaxText.kernels.attention.span import Span
 from MaxText.kernels.dropout import subkey
 from MaxText.parallel.layout import Layout, partition
 from MaxText.pyconfig.sections.execution import AttentionKeys

@@ -10,9 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from MaxText.kernels.attention.fused import Attended, Operands
-from MaxText.kernels.attention.options import MASKED, AttentionOptions, first_visible_key, name_context
+from MaxText.kernels.attention.options import MASKED, AttentionOptions, Span, first_visible_key, name_context
 from MaxText.kernels.attention.sequence import SequenceSplit
-from MaxText.kernels.attention.span import Span
 from MaxText.kernels.dropout import dropout, subkey
 
 _BLOCK = 128

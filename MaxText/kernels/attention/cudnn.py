@@ -11,8 +11,7 @@ from jax.custom_batching import sequential_vmap
 
 from MaxText import private
 from MaxText.kernels.attention.fused import Attended, Operands
-from MaxText.kernels.attention.options import AttentionOptions
-from MaxText.kernels.attention.span import Span
+from MaxText.kernels.attention.options import AttentionOptions, Span
 from MaxText.kernels.devices import compute_capability, stating_flops
 
 _LATENT_HEAD = (192, 128)  # DeepSeek's sizes of a key and of a value, which Blackwell has a kernel for.

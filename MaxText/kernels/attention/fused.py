@@ -11,8 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
-from MaxText.kernels.attention.options import AttentionOptions, name_context
-from MaxText.kernels.attention.span import Span
+from MaxText.kernels.attention.options import AttentionOptions, Span, name_context
 
 _TILE = 128
 _PIECE_IN_WINDOWS = 4  # A row is cut into pieces of at least this many windows, so that the overlap costs little.

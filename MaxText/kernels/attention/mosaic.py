@@ -10,8 +10,7 @@ import jax.numpy as jnp
 
 from MaxText import private
 from MaxText.kernels.attention.fused import Attended, Operands
-from MaxText.kernels.attention.options import AttentionOptions
-from MaxText.kernels.attention.span import Span
+from MaxText.kernels.attention.options import AttentionOptions, Span
 from MaxText.kernels.devices import compute_capability, import_tokamax, stating_flops
 
 _LARGEST_HEAD = 256

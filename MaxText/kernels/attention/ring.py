@@ -21,9 +21,8 @@ from jax import lax
 
 from MaxText.kernels.attention import fused
 from MaxText.kernels.attention.fused import Attended, BackEnd, Operands
-from MaxText.kernels.attention.options import MASKED, AttentionOptions, first_visible_key, name_context
+from MaxText.kernels.attention.options import MASKED, AttentionOptions, Span, first_visible_key, name_context
 from MaxText.kernels.attention.sequence import SequenceSplit
-from MaxText.kernels.attention.span import Span
 
 
 def attend(

@@ -3,8 +3,7 @@
 from typing import Annotated
 
 from MaxText.errors import Refusal
-from MaxText.pyconfig.section import Count, NonNegative, Positive, Section
-from MaxText.pyconfig.traits import Trait
+from MaxText.pyconfig.section import Count, NonNegative, Positive, Section, Trait
 from MaxText.pyconfig.usage import needs, only_with
 
 _SAVING = only_with("enable_checkpointing", True)

@@ -14,8 +14,8 @@ from MaxText.pyconfig.section import (
     PositiveOrUnset,
     Section,
     Share,
+    Trait,
 )
-from MaxText.pyconfig.traits import Trait
 from MaxText.pyconfig.usage import Condition, only_with
 
 MeshAxes = Annotated[tuple[str, ...], BeforeValidator(lambda axes: [axes] if isinstance(axes, str) else axes or [])]

@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from MaxText.errors import Refusal
 from MaxText.pyconfig.section import (
+    FREE_ON_RESUME,
     AutoBool,
     Count,
     CountOrUnset,
@@ -16,10 +17,11 @@ from MaxText.pyconfig.section import (
     Rate,
     Section,
     Share,
+    Trait,
+    Without,
 )
 from MaxText.pyconfig.sections.preference import WITHOUT_DPO
 from MaxText.pyconfig.sections.run import EVALUATING
-from MaxText.pyconfig.traits import FREE_ON_RESUME, Trait, Without
 from MaxText.pyconfig.usage import Condition
 
 # `data/build` decides these, once it has found the data.

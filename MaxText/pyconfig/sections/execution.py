@@ -2,8 +2,7 @@
 
 from typing import Annotated, Literal
 
-from MaxText.pyconfig.section import AutoBool, Positive, Section
-from MaxText.pyconfig.traits import Trait
+from MaxText.pyconfig.section import AutoBool, Positive, Section, Trait
 from MaxText.pyconfig.usage import Condition
 
 SplashLayout = Literal["HEAD_DIM_MINOR", "SEQ_MINOR"]

@@ -3,10 +3,9 @@
 from typing import Annotated, Literal
 
 from MaxText.errors import Refusal
-from MaxText.pyconfig.section import Count, NonNegative, Section
+from MaxText.pyconfig.section import Count, NonNegative, Section, Trait, Without
 from MaxText.pyconfig.sections.data import REAL_DATA
 from MaxText.pyconfig.sections.preference import WITHOUT_DPO
-from MaxText.pyconfig.traits import Trait, Without
 from MaxText.pyconfig.usage import Condition, needs
 
 _OF_FILES = Without(Trait.COMPILED, Trait.GUARDED)

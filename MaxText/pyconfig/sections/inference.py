@@ -12,8 +12,9 @@ from MaxText.pyconfig.section import (
     Positive,
     Section,
     Seed,
+    Trait,
+    Without,
 )
-from MaxText.pyconfig.traits import Trait, Without
 from MaxText.pyconfig.usage import needs
 
 

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from MaxText.errors import Refusal
 from MaxText.pyconfig.section import (
+    FREE_ON_RESUME,
     AutoBool,
     Count,
     CountOrUnset,
@@ -18,9 +19,9 @@ from MaxText.pyconfig.section import (
     Rate,
     Section,
     Share,
+    Trait,
 )
 from MaxText.pyconfig.sections.preference import WITHOUT_DPO
-from MaxText.pyconfig.traits import FREE_ON_RESUME, Trait
 from MaxText.pyconfig.usage import Condition, only_with
 
 Activation = Literal[

@@ -14,9 +14,9 @@ from MaxText.pyconfig.section import (
     Rate,
     Section,
     Share,
+    Trait,
 )
 from MaxText.pyconfig.sections.preference import WITHOUT_DPO
-from MaxText.pyconfig.traits import Trait
 from MaxText.pyconfig.usage import Condition, only_with
 
 _WSD = only_with("lr_schedule_type", "wsd", changes_results=True)

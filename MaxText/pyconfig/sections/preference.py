@@ -2,8 +2,7 @@
 
 from typing import Annotated
 
-from MaxText.pyconfig.section import PositiveFloat, Rate, Section
-from MaxText.pyconfig.traits import Trait
+from MaxText.pyconfig.section import PositiveFloat, Rate, Section, Trait
 from MaxText.pyconfig.usage import Condition, needs
 
 WITHOUT_DPO = Condition("with use_dpo=true", lambda keys: not keys["use_dpo"], "Leave it out.")

@@ -1,6 +1,8 @@
-"""The run as a whole, and its batch."""
+"""The run as a whole, its batch and its phases."""
 
-from typing import Annotated
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict
 
 from MaxText.errors import Refusal
 from MaxText.pyconfig.section import (
@@ -13,11 +15,12 @@ from MaxText.pyconfig.section import (
     PositiveOrUnset,
     Section,
     Seed,
+    Trait,
 )
-from MaxText.pyconfig.traits import Trait
-from MaxText.pyconfig.usage import Condition
+from MaxText.pyconfig.usage import Condition, only_with
 
 EVALUATING = Condition("without eval_interval", lambda keys: keys["eval_interval"] > 0 or keys["eval_tasks"])
+_RAMPING_UP = only_with("enable_rampup_batch_size", True, changes_results=True)
 
 
 class RunKeys(Section):
@@ -52,3 +55,34 @@ class BatchKeys(Section):
     gradient_accumulation_steps: Positive
     global_batch_size: Annotated[Count, Trait.GUARDED]
     max_target_length: Annotated[Positive, Trait.DATA_ORDER, Trait.PER_CALL]
+
+
+class PhaseEntry(BaseModel):
+    """One entry of `phases`. Its further fields are keys, which `pyconfig/phases.py` checks."""
+
+    model_config = ConfigDict(frozen=True, extra="allow", defer_build=True)
+
+    start_step: Count
+    # These two happen once, as the phase starts. Keys stay until a later phase changes them.
+    restart_data: bool = False
+    rewarmup_steps: Count = 0
+
+    @property
+    def keys(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class PhaseKeys(Section):
+    """The phases, and the ramp-up of the batch."""
+
+    phases: tuple[PhaseEntry, ...]
+    restart_data: bool
+    enable_rampup_batch_size: bool
+    per_device_batch_size_start: Annotated[PositiveFloat, _RAMPING_UP]
+    per_device_batch_size_increment: Annotated[PositiveFloat, _RAMPING_UP]
+    global_rampup_samples: Annotated[Positive, _RAMPING_UP]
+
+    def check(self) -> None:
+        starts = [entry.start_step for entry in self.phases]
+        if starts != sorted(set(starts)):
+            raise Refusal(f"phases has the start steps {starts}. Each must be later than the one before it.")

@@ -5,8 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from MaxText.errors import Refusal
-from MaxText.pyconfig.section import Count, CountOrUnset, Positive, Section
-from MaxText.pyconfig.traits import Trait
+from MaxText.pyconfig.section import Count, CountOrUnset, Positive, Section, Trait
 from MaxText.pyconfig.usage import needs, only_with
 
 

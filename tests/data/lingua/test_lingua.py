@@ -9,6 +9,7 @@ from MaxText import tokenizer
 from MaxText.data.build import lingua
 from MaxText.data.lingua import state as lingua_state
 from MaxText.errors import Refusal
+from MaxText.training.job import rows_are_packed
 from tests import kit
 from tests.data import samples
 from tests.data.samples import through_a_checkpoint
@@ -29,7 +30,7 @@ def test_a_run_continues_with_linguas_own_next_batches(tmp_path, run, hosts, cap
     np.testing.assert_array_equal([batch.inputs for batch, _, _ in steps], expected["inputs"])
     np.testing.assert_array_equal([batch.targets for batch, _, _ in steps], expected["targets"])
     assert all((batch.segment_ids == 1).all() and batch.loss_weights.all() for batch, _, _ in steps)
-    assert (data.first_step, data.train.packed) == (21, False)
+    assert (data.first_step, rows_are_packed(samples.config(tmp_path, **run))) == (21, False)
     assert samples.config(tmp_path, **run).optimizer.learning_rate == 0.001 and "peaks" not in capsys.readouterr().err
     for step, (_, states, _) in enumerate(steps[:-1]):
         states = through_a_checkpoint(tmp_path, states) if step == 10 else states

@@ -4,6 +4,7 @@ import pytest
 from MaxText.data.batch import Batch
 from MaxText.data.formats.records import TokenShard
 from MaxText.data.order.packing import PackedSequences, Packing
+from MaxText.training.job import rows_are_packed
 from tests.data import samples
 from tests.data.samples import MODES
 
@@ -36,7 +37,7 @@ def test_unmasked_documents_run_into_each_other(tmp_path, cache):
     assert samples.pairs(batches) == samples.pairs_of([sum(documents, [])])
     assert max(batch.segment_ids.max() for batch in batches) == 1
     assert len(list(samples.segments(batches))) == -(-(sum(map(len, documents)) - 1) // samples.LENGTH)
-    assert not source.packed
+    assert not rows_are_packed(samples.config(tmp_path, mask_across_documents=False, **keys))
 
 
 @MODES
@@ -49,4 +50,8 @@ def test_packing_and_truncation(tmp_path, mode, packing, truncated):
     assert samples.pairs(batches) == samples.pairs_of(
         [ids[: samples.LENGTH + 1] if truncated else ids for ids in documents]
     )
-    assert (max(batch.segment_ids.max() for batch in batches) > 1) == packing == source.packed
+    assert (
+        (max(batch.segment_ids.max() for batch in batches) > 1)
+        == packing
+        == rows_are_packed(samples.config(tmp_path, packing=packing, **keys))
+    )

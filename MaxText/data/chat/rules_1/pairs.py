@@ -70,8 +70,6 @@ class PairSource(Source):
     seed: int | None  # None keeps the order.
     epochs: int  # 0 repeats for ever.
 
-    packed = False
-
     def batches(self, shard: HostShard, states: Sequence[State] = ()) -> Batches:
         start = states[0]["pairs"] if states else 0
         total = max(self.epochs * len(self.pairs), start) if self.epochs else 2**63

@@ -193,10 +193,6 @@ class PairReader:
         pair = _pair_of_texts(texts, self.tokenizer, self.keys)
         return [Document(ids, np.arange(len(ids)) >= pair.prompt_length) for ids in (pair.chosen, pair.rejected)]
 
-    def has_unnamed_prompt(self, columns: Columns, cells: Sequence[Any]) -> bool:
-        texts = records.texts_of_pair(records.row_of(columns, cells), self.named)
-        return self.reads_prompts and len(texts) > len(self.named)
-
 
 def _pair_of_texts(texts: Sequence[Any], tokenizer: PreparedTokenizer, keys: TokenizerKeys) -> Pair:
     """Takes [prompt, chosen, rejected], or [chosen, rejected], where the prompt is whatever both begin with.

@@ -1,9 +1,9 @@
-"""Each kernel on one device, forward and backward: against a float32 reference, and then against the clock."""
+"""The checks of `selftest`: each kernel on one device, and then each mesh axis, against a float32 reference."""
 
 import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,18 +19,69 @@ from MaxText.kernels.matmul import Matmul
 from MaxText.kernels.race import trial
 from MaxText.kernels.race.attention import AttentionTrial
 from MaxText.kernels.race.experts import GroupedMatmulTrial
+from MaxText.kernels.race.trial import random_documents
+from MaxText.model.build import build_model
+from MaxText.model.execution import Context
+from MaxText.model.transformer import Transformer
+from MaxText.model.weights import Tree
 from MaxText.parallel import compiler_flags, hardware
 from MaxText.parallel.layout import Layout
-from MaxText.parallel.mesh import build_layout
+from MaxText.parallel.mesh import build_layout, count_slices
 from MaxText.planning import tpu_tuning
-from MaxText.planning.selftest.checks import Check, Outcome, relative_error
 from MaxText.pyconfig import Config, Request, load
+from MaxText.pyconfig.sections.cluster import AXES, axis_key
 
 _FP8_TOLERANCE = 0.15  # Gradients keep two bits of mantissa.
 # The first of each runs wherever the platform does. The others may be missing.
 _ATTENTION_NAMES = {"cpu": ["blockwise"], "gpu": ["cudnn_flash_te", "tokamax"], "tpu": ["splash"]}
 _GROUPED_NAMES = {"cpu": ["loop", "batched"], "gpu": ["batched", "pallas", "tokamax"], "tpu": ["auto", "batched"]}
 _GROUPS = 8
+# Rounding to bfloat16 gives about 0.01, and a wrong mask, group or shard gives 0.3 or more.
+BFLOAT16_TOLERANCE = 0.06
+_LENGTH = 256
+_DENSE = {
+    "base_emb_dim": 256,
+    "base_num_query_heads": 4,
+    "base_num_kv_heads": 2,
+    "head_dim": 64,
+    "base_mlp_dim": 256,
+    "base_num_decoder_layers": 2,
+    "vocab_size": 512,
+    "max_target_length": _LENGTH,
+    "scan_layers": True,
+    "remat_policy": "full",
+}
+# Every token takes every expert, since rounding could tip a choice.
+_EXPERTS = {"decoder_block": "mixtral", "num_experts": 2, "num_experts_per_tok": 2}
+_REFERENCE = {"dtype": "float32", "matmul_precision": "highest", "attention": "dot_product"}
+
+
+class Outcome(NamedTuple):
+    """What a check has found."""
+
+    error: float  # Relative to the reference.
+    seconds: float | None = None
+    remark: str = ""
+
+
+class Check(NamedTuple):
+    """One thing to try."""
+
+    name: str
+    run: Callable[[], Outcome]
+    contest: str = ""  # Of the checks in one contest, the fastest that is right gives its keys to the user.
+    keys: str = ""
+    tolerance: float = BFLOAT16_TOLERANCE
+    is_optional: bool = False  # No default runs it, so it may be missing or unable to compile.
+
+
+def relative_error(actual: Any, expected: Any) -> float:
+    """Returns the largest, over the arrays of two trees, of the norm of the difference over the expected norm."""
+    errors = []
+    for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        reference = np.asarray(theirs, np.float64)
+        errors.append(np.linalg.norm(np.asarray(ours, np.float64) - reference) / np.linalg.norm(reference))
+    return float(np.max(errors))  # NumPy's max keeps a NaN.
 
 
 def kernel_checks(config: Config, device: Any) -> Iterator[Check]:
@@ -165,3 +216,62 @@ def _grouped_matmul(name: str, matmul: Matmul, device: Any) -> Outcome:
         raise Refusal(f"it {obstacle}")
     error, seconds = GroupedMatmulTrial(device, problem, 0).measure(name)
     return Outcome(error, seconds, f"{6 * rows * inputs * outputs / seconds / 1e12:.3g} TFLOP/s")
+
+
+def mesh_checks(config: Config, devices: Sequence[Any]) -> Iterator[Check]:
+    """Gives each axis two devices, and the others to the `data` axis."""
+    sequences = 2 * len(devices)
+    yield Check("model, dense", functools.partial(_compare, {}, False, devices, sequences))
+    yield Check("model, experts", functools.partial(_compare, {}, True, devices, sequences))
+    per_slice = len(devices) // count_slices(config.mesh, devices)
+    if per_slice % 2:
+        return
+    for axis in AXES:
+        if axis != "data":  # The two checks above are on that axis.
+            keys = {axis_key("ici", axis): 2}
+            yield Check(f"mesh axis {axis}", functools.partial(_compare, keys, axis == "expert", devices, sequences))
+    ring = {axis_key("ici", "sequence"): 2, "context_parallel_strategy": "ring"}
+    if devices[0].platform != "tpu":  # Splash has no ring.
+        yield Check("ring attention", functools.partial(_compare, ring, False, devices, sequences))
+    if devices[0].platform != "cpu":
+        ragged = {axis_key("ici", "expert"): 2, "expert_exchange": "ragged"}
+        yield Check("ragged exchange", functools.partial(_compare, ragged, True, devices, sequences), is_optional=True)
+
+
+def _compare(mesh_keys: dict[str, Any], experts: bool, devices: Sequence[Any], sequences: int) -> Outcome:
+    replicas = {"ici_data_parallelism": -1, "ici_fsdp_parallelism": 1, "allow_split_physical_axes": True}
+    model = _model(replicas | mesh_keys | (_EXPERTS if experts else {}), devices, sequences)
+    params, expected = _reference(experts, sequences)
+    return Outcome(relative_error(_loss_and_gradients(model, params, sequences), expected))
+
+
+@functools.cache
+def _reference(experts: bool, sequences: int) -> tuple[Tree, Any]:
+    """Returns weights, with their loss and gradients. Every host computes them for itself."""
+    keys = _REFERENCE | (_EXPERTS | {"sparse_matmul": False} if experts else {})
+    model = _model(keys, jax.local_devices()[:1], sequences)
+    params = jax.device_get(model.init(0))
+    return params, _loss_and_gradients(model, params, sequences)
+
+
+def _model(keys: dict[str, Any], devices: Sequence[Any], sequences: int) -> Transformer:
+    return build_model(load(Request(overrides=_DENSE | keys)), devices, sequences * _LENGTH)
+
+
+def _loss_and_gradients(model: Transformer, params: Tree, sequences: int) -> Any:
+    tokens = np.random.default_rng(0).integers(model.spec.vocab_size, size=(sequences, _LENGTH + 1), dtype=np.int32)
+    segments = random_documents(sequences, _LENGTH, _LENGTH // 3)
+    positions = np.broadcast_to(np.arange(_LENGTH, dtype=np.int32), segments.shape)
+
+    def loss(params: Tree, tokens: jax.Array, context: Context) -> jax.Array:
+        hidden, _ = model.hidden(params, tokens[:, :-1], context)
+        weights = jnp.ones(segments.shape) / segments.size
+        return model.head.loss(hidden, model.head_kernel(params), tokens[:, 1:], weights).objective
+
+    def place(value: np.ndarray, sharding: Any) -> jax.Array:
+        return jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
+
+    replicated = model.execution.layout.sharding()
+    placed = jax.tree.map(lambda value, like: place(value, like.sharding), params, model.abstract_params())
+    inputs = jax.tree.map(lambda value: place(value, replicated), (tokens, Context(positions, segments)))  # type: ignore[arg-type]
+    return jax.device_get(jax.jit(jax.value_and_grad(loss), out_shardings=replicated)(placed, *inputs))
