@@ -119,7 +119,7 @@ def plan_batches(keys: BatchKeys, devices: int) -> BatchPlan:
         if wanted % micro or accumulation not in (1, wanted // micro):
             raise Refusal(
                 f"global_batch_size={wanted} is not made of {accumulation if accumulation > 1 else 'whole'} micro "
-                f"batches of {micro} rows (per_device_batch_size={keys.per_device_batch_size:g} on {devices} "
+                f"batches of {micro} sequences (per_device_batch_size={keys.per_device_batch_size:g} on {devices} "
                 "device(s)).\nChange per_device_batch_size, and leave gradient_accumulation_steps at 1."
             )
         accumulation = wanted // micro
@@ -133,5 +133,5 @@ def _global_rows(keys: BatchKeys, key: str, devices: int) -> int:
     per_device = getattr(keys, key)
     rows = int(per_device * devices + 1e-9)  # A fraction such as 1/3 is not exact.
     if not rows:
-        raise Refusal(f"{key}={per_device} gives no whole row on {devices} device(s). Raise it.")
+        raise Refusal(f"{key}={per_device} gives no whole sequence on {devices} device(s). Raise it.")
     return rows

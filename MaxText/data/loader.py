@@ -71,7 +71,7 @@ class TrainingLoader(Source):
         positions = handover.positions(source.kind)
         for name, position in zip(self.digests, positions, strict=True):
             if position:
-                what = "goes on from its place"
+                what = "continues from its data position"
             elif any(place["name"] == name for place in handover.idle):
                 what = "has other files, tokens or shuffling than before, so it starts at its beginning"
             else:

@@ -11,7 +11,7 @@ from MaxText.data.build.spec import DataSpec
 from MaxText.data.corpus.corpus import Corpus
 from MaxText.errors import Refusal
 from MaxText.evaluation.generation import Prompt, Writer
-from MaxText.evaluation.pace import Pace
+from MaxText.evaluation.progress import EvalProgress
 from MaxText.evaluation.scoring import BatchSize, Scorer
 from MaxText.evaluation.sets import DocumentSet
 from MaxText.evaluation.tasks import Tasks
@@ -34,7 +34,7 @@ _MOST_SLOTS = 64  # Of the cache. It is not split over the devices that share a 
 
 
 @dataclasses.dataclass(frozen=True)
-class Material:
+class EvalData:
     """What is evaluated. It is read once, before any training, so that a fault in it is found at once."""
 
     sets: Sequence[DocumentSet] = ()
@@ -51,7 +51,7 @@ class Material:
         training: Sequence[Corpus],
         rows: int,
         stop_ids: Sequence[int] = (),
-    ) -> "Material":
+    ) -> "EvalData":
         """`training` has the corpora whose holdouts are sets too. `rows` is the size of a batch of evaluation.
 
         A completion ends at EOS, and at any of `stop_ids`.
@@ -87,38 +87,38 @@ class Evaluator:
 
     config: Config
     devices: Sequence[Any]
-    material: Material
+    eval_data: EvalData
     size: BatchSize
     tuning: Tuning = dataclasses.field(default_factory=Tuning)
     adapters: Adapters | None = None  # That the weights have.
 
     @classmethod
-    def beside(cls, job: Job, material: Material) -> "Evaluator":
+    def beside(cls, job: Job, eval_data: EvalData) -> "Evaluator":
         """Returns the evaluator of a run in training. Its batches have one shape: that of the job's evaluation."""
         length = job.config.batch.max_target_length
         size = BatchSize(length, length, job.plan.evaluation)
-        return cls(job.config, job.devices, material, size, job.tuning, job.model.adapters)
+        return cls(job.config, job.devices, eval_data, size, job.tuning, job.model.adapters)
 
-    def sets(self, params: Tree, pace: Pace) -> Results:
+    def sets(self, params: Tree, progress: EvalProgress) -> Results:
         metrics: dict[str, float] = {}
-        for documents in self.material.sets:
-            metrics |= documents.metrics(self.scorer, params, pace)
+        for documents in self.eval_data.sets:
+            metrics |= documents.metrics(self.scorer, params, progress)
         return Results(metrics)
 
-    def tasks(self, params: Tree, pace: Pace) -> Results:
-        if self.material.tasks is None:
+    def tasks(self, params: Tree, progress: EvalProgress) -> Results:
+        if self.eval_data.tasks is None:
             return Results()
-        metrics = self.material.tasks.metrics(
+        metrics = self.eval_data.tasks.metrics(
             self.size.context,
-            score=lambda queries: self.scorer(params, queries, pace, "tasks"),
-            write=lambda prompts: self._writer(params, prompts, pace, "tasks"),
+            score=lambda queries: self.scorer(params, queries, progress, "tasks"),
+            write=lambda prompts: self._writer(params, prompts, progress, "tasks"),
         )
         return Results(metrics)
 
-    def samples(self, params: Tree, pace: Pace) -> Results:
-        if not self.material.prompts:
+    def samples(self, params: Tree, progress: EvalProgress) -> Results:
+        if not self.eval_data.prompts:
             return Results()
-        completions = self._writer(params, self.material.prompts, pace, "samples")
+        completions = self._writer(params, self.eval_data.prompts, progress, "samples")
         return Results(samples=tuple(map(Sample, self.config.evaluation.eval_prompts, completions)))
 
     @functools.cached_property
@@ -131,13 +131,13 @@ class Evaluator:
 
     @functools.cached_property
     def _writer(self) -> Writer:
-        assert self.material.tokenizer is not None  # Tasks and prompts need one.
+        assert self.eval_data.tokenizer is not None  # Tasks and prompts need one.
         model = build_model(self.config, self.devices, packed=False).with_adapters(self.adapters)
         execution = model.execution
         order_was_given = "ar_cache_axis_order" in self.config.given
         cache_format = CacheFormat.from_keys(self.config.decode, execution.layout, execution.dtype, order_was_given)
         slots = min(self.size.shape(self.size.shortest)[0], _MOST_SLOTS)
-        return Writer(model, self.material.tokenizer, self.material.stop_tokens, cache_format, slots)
+        return Writer(model, self.eval_data.tokenizer, self.eval_data.stop_tokens, cache_format, slots)
 
 
 def _prompt(config: Config, tokenizer: PreparedTokenizer, chat: Chat | None, text: str) -> Prompt:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax
 
-from MaxText.evaluation.pace import Pace
+from MaxText.evaluation.progress import EvalProgress
 from MaxText.inference.cache import CacheFormat
 from MaxText.inference.engine import Engine, Generation
 from MaxText.inference.runner import Runner
@@ -41,7 +41,7 @@ class Writer:
     def __post_init__(self) -> None:
         self._runner = Runner(self.model)
 
-    def __call__(self, params: Tree, prompts: Sequence[Prompt], pace: Pace, title: str) -> list[str]:
+    def __call__(self, params: Tree, prompts: Sequence[Prompt], progress: EvalProgress, title: str) -> list[str]:
         streams = [
             TextStream(self.tokenizer, prompt.tokens, prompt.stops, stop_tokens=self.stop_tokens) for prompt in prompts
         ]
@@ -54,7 +54,7 @@ class Writer:
         try:
             engine = Engine(self._runner, self.cache_format, min(self.slots, len(prompts)))
             starts = range(0, len(generations), _ROUNDS * self.slots)
-            for start in pace(starts, title, len(starts)):
+            for start in progress(starts, title, len(starts)):
                 engine.run(generations[start : start + _ROUNDS * self.slots])
         finally:
             self._runner.unload()  # Training needs the memory back.

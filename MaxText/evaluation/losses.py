@@ -12,7 +12,7 @@ import numpy as np
 from MaxText.data.batch import Batch
 from MaxText.data.prefetch import Prefetcher
 from MaxText.errors import RunFailure
-from MaxText.evaluation.pace import Pace
+from MaxText.evaluation.progress import EvalProgress
 from MaxText.training.objective import Sums
 from MaxText.training.step import Evaluated
 
@@ -25,13 +25,13 @@ class LossEvaluator:
     open_batches: Callable[[], Prefetcher]
     max_batches: int  # Unless it is positive, all.
 
-    def __call__(self, pace: Pace) -> dict[str, Any]:
+    def __call__(self, progress: EvalProgress) -> dict[str, Any]:
         """Returns the `eval/` metrics."""
         limit = self.max_batches if self.max_batches > 0 else None
         totals = None
         count = 0
         with contextlib.closing(self._batches(limit)) as batches:
-            for batch in pace(batches, "evaluation", limit):
+            for batch in progress(batches, "evaluation", limit):
                 result = jax.tree.map(np.float64, jax.device_get(self.step(batch)))
                 totals = result if totals is None else jax.tree.map(np.add, totals, result)
                 count += 1

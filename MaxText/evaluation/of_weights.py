@@ -14,9 +14,9 @@ from MaxText.data.build.loaders import open_evaluation
 from MaxText.data.build.spec import DataSpec
 from MaxText.data.prefetch import Prefetcher
 from MaxText.errors import Refusal
-from MaxText.evaluation.evaluator import Evaluator, Material
+from MaxText.evaluation.evaluator import EvalData, Evaluator
 from MaxText.evaluation.losses import LossEvaluator
-from MaxText.evaluation.pace import Pace
+from MaxText.evaluation.progress import EvalProgress
 from MaxText.evaluation.scoring import BatchSize
 from MaxText.evaluation.sets import mean_of_sets
 from MaxText.inference.quantized import dequantize_tree
@@ -91,17 +91,17 @@ def evaluate(config: Config) -> Results:
         training = train_corpora(spec) if config.data.eval_holdout_fraction else []
         tokenizer = tokenizer_if_any(config)
         stop_ids = origin.of_weights(config, tokenizer).stop_ids(tokenizer) if tokenizer else []
-        material = Material.read(config, tokenizer, training, rows, stop_ids)
-        source = open_evaluation(spec, material.tokenizer, training, rows) if _names_data(config) else None
-        if material.tasks:
-            material.tasks.rehearse(config.batch.max_target_length)
-    evaluator = Evaluator(config, devices, material, _batch_size(config, devices, rows))
+        eval_data = EvalData.read(config, tokenizer, training, rows, stop_ids)
+        source = open_evaluation(spec, eval_data.tokenizer, training, rows) if _names_data(config) else None
+        if eval_data.tasks:
+            eval_data.tasks.rehearse(config.batch.max_target_length)
+    evaluator = Evaluator(config, devices, eval_data, _batch_size(config, devices, rows))
     params = params_for_inference(config, build_model(config, devices))
 
-    pace = Pace()
-    of_sets = evaluator.sets(params, pace)
+    progress = EvalProgress()
+    of_sets = evaluator.sets(params, progress)
     overall = _loss(config, devices, params, source, rows) if source else mean_of_sets(of_sets.metrics)
-    results = Results(overall) | of_sets | evaluator.tasks(params, pace) | evaluator.samples(params, pace)
+    results = Results(overall) | of_sets | evaluator.tasks(params, progress) | evaluator.samples(params, progress)
     results = Results(as_scalars(results.metrics), results.samples)
     if path := config.evaluation.eval_output_file:
         hosts.from_first(_write, path, json.dumps(results.metrics, indent=1) + "\n")
@@ -136,7 +136,7 @@ def _loss(config: Config, devices: Sequence[Any], params: Tree, source: Source, 
         return Evaluated(objective.weight(batch), objective(params, {}, batch, None))
 
     batches = functools.partial(Prefetcher, source, rows, batch_sharding(config, model, rows))
-    return LossEvaluator(functools.partial(step, params), batches, config.run.eval_steps)(Pace())
+    return LossEvaluator(functools.partial(step, params), batches, config.run.eval_steps)(EvalProgress())
 
 
 def _check_output(path: str) -> None:

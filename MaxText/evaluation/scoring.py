@@ -16,7 +16,7 @@ import numpy as np
 import xxhash
 
 from MaxText.errors import RunFailure
-from MaxText.evaluation.pace import Pace
+from MaxText.evaluation.progress import EvalProgress
 from MaxText.inference.engine import bucket
 from MaxText.inference.quantized import dequantize_tree
 from MaxText.kernels.cross_entropy import CHUNK_LOGITS
@@ -81,7 +81,7 @@ class Scorer:
         self._compiled: dict[tuple[int, int], _Programs] = {}
         self._kernel = jax.jit(self._head_kernel)
 
-    def __call__(self, params: Tree, queries: Sequence[Query], pace: Pace, title: str) -> list[Scores]:
+    def __call__(self, params: Tree, queries: Sequence[Query], progress: EvalProgress, title: str) -> list[Scores]:
         bounds = np.cumsum([0, *(len(query.tokens) - query.first_target for query in queries)])
         segments = _segments(queries, bounds, self.context)
         _check_hosts_agree(segments, title)
@@ -93,7 +93,7 @@ class Scorer:
         logprobs = np.zeros(bounds[-1], np.float64)
         is_likeliest = np.zeros(bounds[-1], bool)
         starts = range(0, len(packed), rows)
-        for start in pace(starts, title, len(starts)):
+        for start in progress(starts, title, len(starts)):
             inputs, asked = _batch(packed[start : start + rows], rows, length, programs.chunk)
             hidden = programs.layers(params, *map(self._on_devices, inputs))
             chunks = np.split(asked, asked.shape[-1] // programs.chunk, axis=-1)

@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 
 from MaxText.data.corpus.sample import Sampled
-from MaxText.evaluation.pace import Pace
+from MaxText.evaluation.progress import EvalProgress
 from MaxText.evaluation.scoring import Query, Scorer
 from MaxText.model.weights import Tree
 from MaxText.tokenizer import Tokenizer
@@ -33,8 +33,8 @@ class DocumentSet:
         self._is_text = np.concatenate(is_text)
         self.digest = xxhash.xxh3_64_hexdigest(np.concatenate([query.tokens for query in self._queries]).tobytes())
 
-    def metrics(self, scorer: Scorer, params: Tree, pace: Pace) -> dict[str, float]:
-        nats = -np.concatenate([scores.logprobs for scores in scorer(params, self._queries, pace, self.name)])
+    def metrics(self, scorer: Scorer, params: Tree, progress: EvalProgress) -> dict[str, float]:
+        nats = -np.concatenate([scores.logprobs for scores in scorer(params, self._queries, progress, self.name)])
         metrics = {"loss": nats[self._has_loss].mean(), "total_weights": self._has_loss.sum()}
         if self._bytes:
             metrics["bits_per_byte"] = nats[self._is_text].sum() / math.log(2) / self._bytes

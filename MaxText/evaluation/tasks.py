@@ -15,7 +15,7 @@ import yaml
 from MaxText import console
 from MaxText.errors import MaxloomError, Refusal
 from MaxText.evaluation.generation import Prompt
-from MaxText.evaluation.pace import CutShort
+from MaxText.evaluation.progress import CutShort
 from MaxText.evaluation.scoring import Query, Scores
 from MaxText.inference.chat import Chat
 from MaxText.pyconfig.sections.evaluation import EvaluationKeys

@@ -9,7 +9,7 @@ import numpy as np
 
 from MaxText.inference.cache import CacheFormat, empty_cache
 from MaxText.inference.runner import LogProbs, Prefill, Runner
-from MaxText.inference.sampling import Nudges, Sampler
+from MaxText.inference.sampling import LogitBias, Sampler
 
 _SHORTEST_PROMPT = 16
 _SHORTEST_CACHE = 128
@@ -29,7 +29,7 @@ class Generation:
     on_token: Callable[[int], bool] = lambda token: False  # Gets each new token, and returns whether to stop.
     wants_logprobs: bool = False
     wants_prompt_logprobs: bool = False
-    nudges: Nudges | None = None
+    logit_bias: LogitBias | None = None
 
     tokens: list[int] = dataclasses.field(default_factory=list)
     # One for each token that they are wanted for: the prompt's but the first, and then the new ones.
@@ -164,7 +164,7 @@ class Engine:
         counts = [len(generation.tokens) if generation else 0 for generation in generations]
         with_logprobs = any(generation and generation.wants_logprobs for generation in generations)
         tokens, logprobs = self._runner.sample(
-            hidden, index, samplers, counts, with_logprobs, self._nudges(generations)
+            hidden, index, samplers, counts, with_logprobs, self._logit_bias(generations)
         )
         for slot, generation in enumerate(generations):
             if generation is None or generation.finish_reason:  # Another thread may have cancelled it.
@@ -173,12 +173,12 @@ class Engine:
                 generation.logprobs.append(logprobs.of_token(slot))
             generation.add(int(tokens[slot]))
 
-    def _nudges(self, generations: Sequence[Generation | None]) -> np.ndarray | None:
-        if not any(generation and generation.nudges for generation in generations):
+    def _logit_bias(self, generations: Sequence[Generation | None]) -> np.ndarray | None:
+        if not any(generation and generation.logit_bias for generation in generations):
             return None
         vocab_size = self._runner.model.spec.vocab_size
-        nudges = np.zeros((len(generations), vocab_size), np.float32)
+        logit_bias = np.zeros((len(generations), vocab_size), np.float32)
         for slot, generation in enumerate(generations):
-            if generation and generation.nudges:
-                nudges[slot] = generation.nudges.after(generation.tokens, vocab_size)
-        return nudges
+            if generation and generation.logit_bias:
+                logit_bias[slot] = generation.logit_bias.after(generation.tokens, vocab_size)
+        return logit_bias

@@ -105,15 +105,15 @@ class Runner:
         samplers: Sequence[Sampler],
         counts: Sequence[int],
         with_logprobs: bool,
-        nudges: np.ndarray | None = None,
+        logit_bias: np.ndarray | None = None,
     ) -> tuple[np.ndarray, LogProbs | None]:
         """Returns the tokens [batch] that follow `hidden[:, index]`. `counts` is as for `Sampler.__call__`.
 
-        `nudges` [batch, vocabulary] change the draw, but not the log-probabilities.
+        `logit_bias` [batch, vocabulary] change the draw, but not the log-probabilities.
         """
         sampler = Sampler.stack(samplers)
         result = self._sample(
-            self._outer, hidden, index, sampler, np.array(counts), nudges, with_logprobs=with_logprobs
+            self._outer, hidden, index, sampler, np.array(counts), logit_bias, with_logprobs=with_logprobs
         )
         return jax.device_get(result)
 
@@ -173,11 +173,11 @@ class Runner:
         index: jax.Array,
         sampler: Sampler,
         counts: jax.Array,
-        nudges: jax.Array | None,
+        logit_bias: jax.Array | None,
         with_logprobs: bool,
     ) -> tuple[jax.Array, LogProbs | None]:
         logits = self.model.execution.layout.pin(self._compute_logits(params, hidden[:, index]), jax.P())
-        tokens = sampler(logits if nudges is None else logits + nudges, counts)
+        tokens = sampler(logits if logit_bias is None else logits + logit_bias, counts)
         return tokens, _logprobs_of(tokens, logits) if with_logprobs else None
 
     def _compute_logprobs(self, params: Tree, hidden: jax.Array, targets: jax.Array) -> LogProbs:

@@ -80,7 +80,7 @@ class Sampler(NamedTuple):
         return jnp.where(logits >= lowest_kept, logits, -jnp.inf)
 
 
-class Nudges(NamedTuple):
+class LogitBias(NamedTuple):
     """What is added to one sequence's logits before a token is drawn."""
 
     bias: Mapping[int, float]  # By token.
@@ -90,9 +90,9 @@ class Nudges(NamedTuple):
     def after(self, tokens: Sequence[int], vocab_size: int) -> np.ndarray:
         """Returns float32 [vocabulary], for a sequence that has generated these tokens."""
         counts = np.bincount(np.array(tokens, np.int64), minlength=vocab_size)
-        nudges = -(self.frequency_penalty * counts + self.presence_penalty * (counts > 0)).astype(np.float32)
-        nudges[list(self.bias)] += list(self.bias.values())
-        return nudges
+        logit_bias = -(self.frequency_penalty * counts + self.presence_penalty * (counts > 0)).astype(np.float32)
+        logit_bias[list(self.bias)] += list(self.bias.values())
+        return logit_bias
 
 
 def _check_keys(keys: DecodeKeys) -> None:

@@ -169,7 +169,7 @@ def _header(file: WeightsFile) -> dict[str, Stored]:
                 raise ValueError(f"{name} does not fill its place")
             end = last
     except (ValueError, TypeError, KeyError) as error:
-        raise Refusal(f"{file.name} is damaged: its header is not sound ({error}). Fetch it again.") from None
+        raise Refusal(f"{file.name} is damaged: its header is not intact ({error}). Fetch it again.") from None
     if start + end != file.size:
         raise Refusal(f"{file.name} is damaged: it has {file.size:,} bytes, not {start + end:,}. Fetch it again.")
     return tensors

@@ -38,7 +38,7 @@ class CompilerError(Refusal):
 
 
 @contextlib.contextmanager
-def meanwhile(work: Callable[[], object]) -> Iterator[None]:
+def in_background(work: Callable[[], object]) -> Iterator[None]:
     """Calls `work` once: as soon as the compiler runs, which leaves Python idle, or else at the end."""
     once = functools.cache(work)
     token = _side_job.set(once)

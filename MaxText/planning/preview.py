@@ -8,7 +8,7 @@ import jax
 
 from MaxText import console
 from MaxText.data.build.spec import has_loss_evaluation
-from MaxText.evaluation.evaluator import Evaluator, Material
+from MaxText.evaluation.evaluator import EvalData, Evaluator
 from MaxText.model.weights import path_name
 from MaxText.parallel import described_gpu, hardware
 from MaxText.parallel.hardware import GIB
@@ -42,7 +42,7 @@ def _compile_phase(job: Job) -> tuple[Job, Any]:
         console.say(f"evaluation: compiles, and its temporaries take {_temporaries(evaluation) / GIB:.2f} GiB")
     has_holdouts = config.data.eval_holdout_fraction and config.data.data_mixture and config.run.eval_interval > 0
     if config.evaluation.eval_sets or config.evaluation.eval_tasks or has_holdouts:
-        scorer = Evaluator.beside(job, Material()).scorer
+        scorer = Evaluator.beside(job, EvalData()).scorer
         layers, head, _ = scorer.programs(job.model.abstract_params(), job.plan.evaluation, scorer.context)
         temporaries = max(_temporaries(layers), _temporaries(head))
         console.say(f"scoring of sets and tasks: compiles, and its temporaries take {temporaries / GIB:.2f} GiB")

@@ -82,7 +82,7 @@ def _signature(job: Job) -> dict[str, Any]:
     return {
         "versions": f"maxloom {__version__}, jax {jax.__version__}",
         "devices": f"{layout.mesh.size} x {layout.device.device_kind}",
-        "batch": f"{job.plan.accumulation} x {job.plan.micro} rows of {job.plan.length}",
+        "batch": f"{job.plan.accumulation} x {job.plan.micro} sequences of {job.plan.length}",
         "steps": job.steps,
         **({"rewarmups": job.train_step.rewarmup.of_phases} if job.train_step.rewarmup.of_phases else {}),
         **job.model.execution.memory.model_dump(),

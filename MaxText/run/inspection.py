@@ -200,11 +200,11 @@ def _show_rows(batch: Batch, tokenizer: Tokenizer | None) -> None:
 
 def _summarize(totals: _Totals, plan: BatchPlan) -> None:
     console.say(
-        f"read: {totals.batches:,} batches of {plan.rows} rows of {plan.length}, with {totals.targets:,} targets"
+        f"read: {totals.batches:,} batches of {plan.rows} sequences of {plan.length}, with {totals.targets:,} targets"
     )
     efficiency = totals.targets / (totals.batches * plan.tokens)
     segments_per_row = totals.segments / (totals.batches * plan.rows)
-    console.say(f"packing efficiency: {efficiency:.1%}; {segments_per_row:.1f} segments a row")
+    console.say(f"packing efficiency: {efficiency:.1%}; {segments_per_row:.1f} segments per sequence")
     if totals.targets_with_loss < totals.targets:
         console.say(f"loss mask: {totals.targets_with_loss / totals.targets:.1%} of the targets have a loss")
     if too_long := totals.metrics.get(usage.TOO_LONG):

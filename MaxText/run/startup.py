@@ -12,7 +12,7 @@ from MaxText import __version__
 from MaxText.data.build import lingua
 from MaxText.data.build.loaders import Data
 from MaxText.errors import Refusal
-from MaxText.evaluation.evaluator import Material
+from MaxText.evaluation.evaluator import EvalData
 from MaxText.parallel import hosts, runtime
 from MaxText.planning.auto_config import auto_configure
 from MaxText.pyconfig import Config
@@ -64,9 +64,9 @@ def check_settings(config: Config) -> None:
     _compare(facts, "Give every host the same command, files and environment.")
 
 
-def check_inputs(data: Sequence[Data], material: Material) -> None:
+def check_inputs(data: Sequence[Data], eval_data: EvalData) -> None:
     """Compares the content of the tokenizer and of all data."""
-    facts = {f"the content of the evaluation set {documents.name}": documents.digest for documents in material.sets}
+    facts = {f"the content of the evaluation set {documents.name}": documents.digest for documents in eval_data.sets}
     for phase, own in enumerate(data):
         where = f" in phase {phase}" if phase else ""
         facts |= {f"the content of {key}{where}": digest for key, digest in own.identity.items()}

@@ -17,8 +17,8 @@ from MaxText.data.phased import PhaseData, PhasedBatches
 from MaxText.data.prefetch import Prefetcher
 from MaxText.errors import LostPeer, Refusal
 from MaxText.evaluation import in_training
-from MaxText.evaluation.evaluator import Material
-from MaxText.kernels.compiler import meanwhile
+from MaxText.evaluation.evaluator import EvalData
+from MaxText.kernels.compiler import in_background
 from MaxText.parallel import hosts
 from MaxText.planning import fit, tuning
 from MaxText.pyconfig import Config
@@ -73,9 +73,9 @@ def train_run(config: Config) -> Progress:
         with hosts.together():
             profiler = stack.enter_context(contextlib.closing(Profiler(config.telemetry, folder.path, stop.fail)))
             data = open_phases([job.config for job in jobs], [job.plan for job in jobs])
-            material = in_training.read_material(jobs, data)
-            intervals = [part.interval for part in in_training.RunEvaluation(jobs, data, material).parts()]
-            startup.check_inputs(data, material)
+            eval_data = in_training.read_eval_data(jobs, data)
+            intervals = [part.interval for part in in_training.RunEvaluation(jobs, data, eval_data).parts()]
+            startup.check_inputs(data, eval_data)
             phases.describe(jobs)
             phases.describe_data(config, {job.start: job.plan for job in jobs}, data, jobs[0].steps)
             hosts.from_first(_claim, folder, config, jobs[0], stop, stack)
@@ -88,7 +88,7 @@ def train_run(config: Config) -> Progress:
             ramp = learning_rate_ramp(jobs, start)
             config = config.replace(learning_rate_ramp=ramp)
             jobs = [job.with_ramp(ramp) for job in jobs]
-        steps, progress = _work_left(jobs, data, material, start, evaluates=bool(intervals))
+        steps, progress = _work_left(jobs, data, eval_data, start, evaluates=bool(intervals))
         if start.metadata and not steps:
             progress.loss = migrate.last_loss(start.metadata, folder.path, steps.start - 1)
         if not steps and not progress.eval_pending:
@@ -100,10 +100,10 @@ def train_run(config: Config) -> Progress:
             reader = PhasedBatches(list(map(_reading, jobs, data)), steps.start, start.data_states, hosts.gather)
             stack.callback(reader.close)
             now = phases.index_at(jobs, steps.start)
-            with meanwhile(reader.open):
+            with in_background(reader.open):
                 jobs[now:], compiled = fit.steps_for_run(jobs[now:], folder)
-            evaluations = in_training.RunEvaluation(jobs, data, material).parts()
-            descriptions = [_description(jobs[: i + 1], own, material, start) for i, own in enumerate(data)]
+            evaluations = in_training.RunEvaluation(jobs, data, eval_data).parts()
+            descriptions = [_description(jobs[: i + 1], own, eval_data, start) for i, own in enumerate(data)]
             callbacks = _callbacks(jobs, compiled[1:], descriptions, evaluations, profiler, checkpoints)
             if OneScratchSpace.pays_for(compiled, devices[0].platform):
                 callbacks.insert(0, OneScratchSpace())
@@ -130,12 +130,12 @@ def _check_keys(config: Config) -> None:
 
 
 def _work_left(
-    jobs: Sequence[Job], data: Sequence[Data], material: Material, start: Start, evaluates: bool
+    jobs: Sequence[Job], data: Sequence[Data], eval_data: EvalData, start: Start, evaluates: bool
 ) -> tuple[range, Progress]:
     """Returns the steps to run, and where the run stands. A finished run may still owe an evaluation on new data."""
     config = jobs[0].config
     done = int(start.state.step)
-    evaluated = in_training.describe_evaluation(config, data[phases.index_at(jobs, done - 1)], material)
+    evaluated = in_training.describe_evaluation(config, data[phases.index_at(jobs, done - 1)], eval_data)
     is_stale = evaluates and in_training.evaluates_otherwise(config, evaluated, start.metadata)
     progress = Progress(
         done, eval_loss=start.eval_loss, eval_pending=evaluates and start.eval_pending, eval_is_stale=is_stale
@@ -171,13 +171,13 @@ def _callbacks(
     return [*callbacks, PhaseChanges(later)]
 
 
-def _description(jobs_so_far: Sequence[Job], data: Data, material: Material, start: Start) -> dict[str, Any]:
+def _description(jobs_so_far: Sequence[Job], data: Data, eval_data: EvalData, start: Start) -> dict[str, Any]:
     """Returns what the checkpoints of a phase say of the run. Their keys are those that hold in that phase."""
     job = jobs_so_far[-1]
     return resume_check.describe(job, data.identity) | {
         "run_id": start.run_id,
         "fingerprints": {corpus.name: corpus.fingerprint for corpus in data.corpora},
-        "evaluated": in_training.describe_evaluation(job.config, data, material),
+        "evaluated": in_training.describe_evaluation(job.config, data, eval_data),
         "extensions": extensions.describe(job.config, job.train_step, data.identity),
         "longest_length": max(each.config.batch.max_target_length for each in jobs_so_far),
     }

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from MaxText.inference.chat import Chat
 from MaxText.inference.engine import Generation
 from MaxText.inference.runner import LogProbs
-from MaxText.inference.sampling import Nudges, Sampler
+from MaxText.inference.sampling import LogitBias, Sampler
 from MaxText.inference.text import StopTokens, TextStream
 from MaxText.serving.requests import GenerationRequest, HttpError
 from MaxText.tokenizer import Tokenizer
@@ -92,8 +92,8 @@ def new_generation(
         raise HttpError(400, f"logit_bias: its tokens should be ids from 0 to {model.vocab_size - 1}.", "logit_bias")
     seed = secrets.randbits(32) if request.seed is None else (request.seed + nth) % 2**32
     sampler = Sampler(request.temperature, request.top_k, request.top_p, seed, model.tokenizer.vocab_size)
-    nudges = Nudges(request.logit_bias, request.frequency_penalty, request.presence_penalty)
-    return Generation(ids, new_tokens, sampler, on_token=stream.add, nudges=nudges if any(nudges) else None)
+    logit_bias = LogitBias(request.logit_bias, request.frequency_penalty, request.presence_penalty)
+    return Generation(ids, new_tokens, sampler, on_token=stream.add, logit_bias=logit_bias if any(logit_bias) else None)
 
 
 def check_logprobs(tokens: int, alternatives: int) -> None:

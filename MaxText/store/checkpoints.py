@@ -208,7 +208,7 @@ class CheckpointFolder:
         checkpoint = self.folder / str(step)
         if integrity.is_foreign(checkpoint):
             raise Refusal(
-                f"{checkpoint} was written by another program, so its place in the data is unknown.\n"
+                f"{checkpoint} was written by another program, so its data position is unknown.\n"
                 f"Choose a new run_name, and add load_full_state_path={checkpoint / 'items'}"
             )
         return integrity.find_damage(checkpoint, self._group("main"))

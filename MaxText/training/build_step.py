@@ -83,7 +83,9 @@ def peak_rate(config: Config, model: Transformer, plan: BatchPlan, steps: int) -
     """Returns `learning_rate`, as the `lr_reference_*` keys carry it to this size."""
     keys = config.optimizer
     if keys.lr_reference_batch_tokens and config.planning.auto_config_reference_batch:
-        raise Refusal("lr_reference_batch_tokens and auto_config_reference_batch both scale the rate. Set one to 0.")
+        raise Refusal(
+            "lr_reference_batch_tokens and auto_config_reference_batch both scale the learning rate. Set one to 0."
+        )
     size = Size(model.spec.embed, len(model.spec.blocks), plan.tokens, schedule_length(keys, steps))
     return keys.learning_rate * rate_factor(keys, size)
 
@@ -94,8 +96,9 @@ def _warn_of_fast_tied_head(config: Config, grouped: Mapping[str, Settings]) -> 
     is_bare_head = config.model.logits_via_embedding and not config.model.normalize_embedding_logits
     if is_bare_head and embedding and embedding.rate_scale > _FASTEST_HEAD:
         console.warn_once(
-            f"param_groups gives the embedding {embedding.rate_scale:g} times the rate, but it is also the head, which "
-            "is unlikely to bear that. Set logits_via_embedding=false, or lower that entry's learning_rate_scale."
+            f"param_groups gives the embedding {embedding.rate_scale:g} times the learning rate, but it is also the "
+            "output head, which is unlikely to bear that. "
+            "Set logits_via_embedding=false, or lower that entry's learning_rate_scale."
         )
 
 

@@ -156,11 +156,11 @@ class Job:
             trainable = jax.tree.leaves(self.train_step.freeze.trainable(self.model.weights))
             console.say(f"trainable: {sum(math.prod(weight.stored_shape) for weight in trainable):,} parameters")
         console.say(
-            f"batch: {plan.tokens:,} tokens per step, as {plan.accumulation} x {plan.micro} rows of {plan.length}; "
-            f"{self.steps:,} steps"
+            f"batch: {plan.tokens:,} tokens per step, "
+            f"as {plan.accumulation} x {plan.micro} sequences of {plan.length}; {self.steps:,} steps"
         )
         if self.train_step.schedule and self.peak_rate != (stated := self.config.optimizer.learning_rate):
-            console.say(f"rate: at this size, learning_rate={stated:g} gives a peak of {self.peak_rate:.3g}")
+            console.say(f"learning rate: at this size, learning_rate={stated:g} gives a peak of {self.peak_rate:.3g}")
 
 
 def build_job(
@@ -207,7 +207,7 @@ def _microbatches(config: Config, model: Transformer, plan: BatchPlan) -> int:
         return 1
     if plan.micro % (count := count_microbatches(config.pipeline, stages)):
         raise Refusal(
-            f"A micro batch of {plan.micro} rows cannot be cut into {count} pipeline microbatches. "
+            f"A micro batch of {plan.micro} sequences cannot be cut into {count} pipeline microbatches. "
             "Change per_device_batch_size or num_pipeline_microbatches."
         )
     return count

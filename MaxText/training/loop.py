@@ -148,7 +148,7 @@ class Loop:
                 for callback in self.callbacks:
                     stack.enter_context(callback.around_dispatch(self, step))
                 self.state, metrics = self.train_step(self.state, loaded.batch)
-        except Divergence:  # From max_checkify. The step before this one is sound, and still has to be logged.
+        except Divergence:  # From max_checkify. The step before this one is intact, and still has to be logged.
             self._complete_running()
             raise
         return _Dispatched(step, metrics | loaded.metrics, loaded.state_to_save)

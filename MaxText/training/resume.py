@@ -112,7 +112,7 @@ def _new_run(job: Job, data: Data) -> Start:
     if job.config.optimizer.rewarmup_steps:
         raise Refusal(
             "rewarmup_steps is for a run that branches by load_full_state_path or resumes, and this one is new. "
-            "Use warmup_steps, or put it into the entry of phases at which the rate is to rise again."
+            "Use warmup_steps, or put it into the entry of phases at which the learning rate is to rise again."
         )
     if job.config.phases.restart_data:
         console.say("note: restart_data has no effect on a new run. In an entry of phases, it restarts the data there.")
@@ -155,7 +155,7 @@ def _check_place_is_kept(job: Job, saved: list[State], changed: set[str]) -> Non
     reason = _why_place_is_lost(job, saved, changed, can_hand_over=places.have_places(saved))
     if reason:
         raise Refusal(
-            f"load_full_state_path cannot keep its place in the data, {reason}, so the run would repeat what it has "
+            f"load_full_state_path cannot keep its data position, {reason}, so the run would repeat what it has "
             "been trained on.\nPut that back, or add restart_data=true."
         )
 

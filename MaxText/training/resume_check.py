@@ -162,7 +162,9 @@ def changes(job: Job, identity: Mapping[str, str], saved: Mapping[str, Any]) -> 
     # The batch counts as it works out over all devices, however the keys spell it.
     changes.pop("global_batch_size", None)
     if saved["global_batch"] != job.plan.rows:
-        changes["global_batch_size"] = f"{saved['global_batch']} -> {job.plan.rows} rows per step, over all devices"
+        changes["global_batch_size"] = (
+            f"{saved['global_batch']} -> {job.plan.rows} sequences per step, over all devices"
+        )
     return changes
 
 

@@ -36,7 +36,7 @@ def test_the_rate_follows_the_size(keys, factor):
 
 
 def test_two_rules_for_the_batch_are_refused():
-    with pytest.raises(Refusal, match="both scale the rate"):
+    with pytest.raises(Refusal, match="both scale the learning rate"):
         kit.job(lr_reference_batch_tokens=128, auto_config_reference_batch=8)
 
 
@@ -45,7 +45,7 @@ def test_a_head_that_would_get_the_embeddings_rate_is_pointed_out(capsys):
     kit.job(**keys)
     assert "also the head" not in capsys.readouterr().err
     kit.job(normalize_embedding_logits=False, **keys)
-    assert "25 times the rate, but it is also the head" in capsys.readouterr().err
+    assert "25 times the learning rate, but it is also the head" in capsys.readouterr().err
 
 
 def train(folder, devices=1, **keys):

@@ -181,7 +181,7 @@ class TokenCache:
             return empty | {"sums": {}}
         except (ValueError, TypeError):
             pass
-        console.warn_once(f"The token cache {self.folder} is damaged, and is built again: its ledger is not sound.")
+        console.warn_once(f"The token cache {self.folder} is damaged, and is built again: its ledger is not intact.")
         return empty | {"sums": {}}
 
     def _build(self, workers: int) -> None:

@@ -50,7 +50,7 @@ def read(part: Part, columns: Columns, cursor: Cursor) -> Iterator[Record]:
                 first_row += len(batch)
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         cause = storage.reason(error)
-        raise Refusal(f"{file.path} is not a sound Arrow file: {cause}\nCopy it again, or leave it out.") from None
+        raise Refusal(f"{file.path} is not an intact Arrow file: {cause}\nCopy it again, or leave it out.") from None
 
 
 def _records(part: Part, columns: Columns, batch: Any, span: range, first_row: int, cursor: Cursor) -> Iterator[Record]:

@@ -35,7 +35,9 @@ def read(part: Part, columns: Columns, cursor: Cursor) -> Iterator[Record]:
                 cells = columns.cells(names, [row.get(name) for name in names])
                 yield Record(cells, Cursor(0, number + 1), part.progress(count, number + 1))
     except pyarrow.ArrowException as error:
-        raise Refusal(f"{path} is not a sound Parquet file: {error!s:.200}\nCopy it again, or leave it out.") from None
+        raise Refusal(
+            f"{path} is not an intact Parquet file: {error!s:.200}\nCopy it again, or leave it out."
+        ) from None
 
 
 def _open(stream: Any) -> Any:

@@ -62,7 +62,7 @@ class LinguaStreams:
         return self.ranks[index].served_batches * self.ranks[index].batch
 
     def origin_at(self, positions: Sequence[State | None]) -> State:
-        raise Refusal("A lingua run's data keeps lingua's order, so it cannot go on from another run's places.")
+        raise Refusal("A lingua run's data keeps lingua's order, so it cannot go on from another run's data positions.")
 
     def buffers(self, index: int, count: int, origin: State | None, workers: int) -> Iterator[Buffer]:
         rank = self.ranks[index]

@@ -41,7 +41,7 @@ _LONG_DOCUMENT = 2**18  # Tokens.
 _MAX_ENTRIES_WITHOUT_TARGET = 100_000  # In a row. A corpus of single tokens would give such entries for ever.
 
 
-class Drawn(NamedTuple):
+class SampledEntry(NamedTuple):
     """An entry that the mixture has taken from one of its corpora."""
 
     source: int
@@ -131,7 +131,7 @@ class CorpusStreams:
         capacity = max(self.buffer_sequences // count, 1)
         per_sequence = self.packing.units_per_sequence
         draws = self._draws(index, count, origin, workers)
-        waiting = collections.deque[Drawn]()  # Drawn, and not yet served in full.
+        waiting = collections.deque[SampledEntry]()  # Drawn, and not yet served in full.
         while True:
             units, data_ended = self._fill(waiting, draws, origin["skip"], capacity * per_sequence)
             sequences, sources = self._pack(waiting, origin["skip"])
@@ -147,7 +147,7 @@ class CorpusStreams:
             yield Buffer(origin, sequences, order, sources, epochs_at(origin), epochs_at(following), positions_after)
             origin = following
 
-    def _with_epochs_in_order(self, order: list[int], entries: Sequence[Drawn], skip: int) -> list[int]:
+    def _with_epochs_in_order(self, order: list[int], entries: Sequence[SampledEntry], skip: int) -> list[int]:
         """Returns a buffer's shuffle, changed so that no corpus begins an epoch before it has ended the one before.
 
         Each sequence may move only as far as the ends of the epochs that it has tokens of. One without any tokens of a
@@ -176,7 +176,7 @@ class CorpusStreams:
         return np.argsort(times, kind="stable").tolist()
 
     def _fill(
-        self, waiting: collections.deque[Drawn], draws: Iterator[Drawn], skip: int, wanted: int
+        self, waiting: collections.deque[SampledEntry], draws: Iterator[SampledEntry], skip: int, wanted: int
     ) -> tuple[int, bool]:
         """Draws entries into `waiting` until it has `wanted` units after the first `skip`.
 
@@ -205,13 +205,13 @@ class CorpusStreams:
                 raise self.corpora[drawn.source].empty()
         return units, False
 
-    def _pack(self, waiting: Sequence[Drawn], skip: int) -> tuple[PackedSequences, list[int]]:
+    def _pack(self, waiting: Sequence[SampledEntry], skip: int) -> tuple[PackedSequences, list[int]]:
         """Returns the sequences of the waiting entries, and the source of each of their documents."""
         documents = [document for drawn in waiting for document in drawn.entry.documents]
         sources = [drawn.source for drawn in waiting for _ in drawn.entry.documents]
         return PackedSequences([as_shard(documents)], self.packing, skip), sources
 
-    def _advance(self, origin: State, waiting: collections.deque[Drawn], units: int, is_last: bool) -> State:
+    def _advance(self, origin: State, waiting: collections.deque[SampledEntry], units: int, is_last: bool) -> State:
         """Takes the entries out of `waiting` that a buffer of `units` serves in full. Returns the next origin."""
         sources = list(origin["sources"])
         skip = origin["skip"] + units
@@ -234,7 +234,7 @@ class CorpusStreams:
         begun = waiting[0].source if skip else None
         return origin | self._rules | {"buffer": origin["buffer"] + 1, "begun": begun, "skip": skip, "sources": sources}
 
-    def _draws(self, index: int, count: int, origin: State, workers: int) -> Iterator[Drawn]:
+    def _draws(self, index: int, count: int, origin: State, workers: int) -> Iterator[SampledEntry]:
         """Yields the mixture's entries, each from the corpus furthest behind its weight, so no generator is saved."""
         readers = []
         for corpus, saved in zip(self.corpora, origin["sources"], strict=True):
@@ -264,7 +264,7 @@ class CorpusStreams:
             amount = max(sum(map(self._targets, sizes)), 1) if self.by_token else len(sizes)
             amounts[source] += amount
             due[source] = (amounts[source] + 0.5) / self.corpora[source].weight
-            yield Drawn(source, entry, sum(map(self._units, sizes)), amount, size, starts)
+            yield SampledEntry(source, entry, sum(map(self._units, sizes)), amount, size, starts)
 
     def _unserved(
         self, documents: Sequence[Document], spans: Sequence[served.Span], first: int
@@ -281,7 +281,7 @@ class CorpusStreams:
             offset += len(document.tokens)
         return starts, parts
 
-    def _positions_after(self, origin: State, entries: Sequence[Drawn], sequences: Sequence[int]) -> list[State]:
+    def _positions_after(self, origin: State, entries: Sequence[SampledEntry], sequences: Sequence[int]) -> list[State]:
         """Returns each corpus's position at the origin, with all that is served once these sequences are."""
         per_sequence = self.packing.units_per_sequence
         first = origin["skip"] + self.packing.overlap

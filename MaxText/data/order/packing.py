@@ -42,7 +42,6 @@ class Packing:
         """Whether documents run into each other, so that the end of one predicts the start of the next."""
         return self.packing and not self.separate
 
-
     @functools.cached_property
     def units_per_sequence(self) -> int:
         return self.length if self.packing else 1

@@ -14,7 +14,7 @@ import numpy as np
 from MaxText import console
 from MaxText.data.batch import State
 from MaxText.data.order import served
-from MaxText.data.order.corpus_streams import CorpusStreams, Drawn, as_shard, epochs_at
+from MaxText.data.order.corpus_streams import CorpusStreams, SampledEntry, as_shard, epochs_at
 from MaxText.data.order.streaming import Buffer
 from MaxText.data.order.whole import PairSequences, WholeSequences, report_too_long
 from MaxText.data.permutation import hash_seed, shuffled
@@ -47,10 +47,10 @@ class WholeStreams(CorpusStreams):
             origin = after
 
     def _take(
-        self, drawn: Drawn | None, draws: Iterator[Drawn], capacity: int, is_ordered: bool
-    ) -> tuple[list[Drawn], Drawn | None]:
+        self, drawn: SampledEntry | None, draws: Iterator[SampledEntry], capacity: int, is_ordered: bool
+    ) -> tuple[list[SampledEntry], SampledEntry | None]:
         """Returns the entries of about `capacity` sequences, from `drawn` on, and the one that follows them."""
-        entries: list[Drawn] = []
+        entries: list[SampledEntry] = []
         filled = 0.0
         unfit = 0
         epochs: dict[int, int] = {}  # Of each corpus's last entry.
@@ -69,7 +69,7 @@ class WholeStreams(CorpusStreams):
             drawn = next(draws, None)
         return entries, drawn
 
-    def _share(self, drawn: Drawn) -> float:
+    def _share(self, drawn: SampledEntry) -> float:
         """Returns how many sequences an entry fills."""
         length = self.packing.length
         targets = [max(len(document.tokens) - 1, 0) for document in drawn.entry.documents]
@@ -81,7 +81,7 @@ class WholeStreams(CorpusStreams):
             return min(sum(targets), 1)
         return sum(size / length if self.packing.packing else -(-size // length) for size in targets)
 
-    def _sequences(self, entries: Sequence[Drawn]) -> tuple[WholeSequences, list[int]]:
+    def _sequences(self, entries: Sequence[SampledEntry]) -> tuple[WholeSequences, list[int]]:
         """Returns the entries' sequences, and the source of each of their documents."""
         shard = as_shard([document for drawn in entries for document in drawn.entry.documents])
         sources = [drawn.source for drawn in entries for _ in drawn.entry.documents]
@@ -100,7 +100,7 @@ class WholeStreams(CorpusStreams):
         return total
 
     def _served_positions(
-        self, origin: State, entries: Sequence[Drawn], sequences: WholeSequences, numbers: Sequence[int]
+        self, origin: State, entries: Sequence[SampledEntry], sequences: WholeSequences, numbers: Sequence[int]
     ) -> list[State]:
         """Returns each corpus's position at the origin, with all that is served once these sequences are."""
         documents = []  # Each one's source, its first token's place among that source's, and its size.
@@ -123,5 +123,5 @@ class WholeStreams(CorpusStreams):
         return [source | {"served": served.merged(own)} for source, own in zip(origin["sources"], spans, strict=True)]
 
 
-def _units(entries: Sequence[Drawn]) -> int:
+def _units(entries: Sequence[SampledEntry]) -> int:
     return sum(drawn.units for drawn in entries)

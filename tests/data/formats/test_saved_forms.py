@@ -178,7 +178,7 @@ def test_a_folders_metadata_is_named_and_left_out(tmp_path, capsys):
         ("a.csv", "id,text\n1,x\n2,yes, no\n", "line 3 has 3 cells, but the header has 2"),
         ("a.csv", "id,text\n1,two\nlines\n", "line 3 has 1 cells"),
         ("a.csv", 'id,text\n1,x\n2,"open\n3,y\n', "line 3 is not CSV"),
-        ("a.parquet", JSONL, "a.parquet is not a sound Parquet file"),
+        ("a.parquet", JSONL, "a.parquet is not an intact Parquet file"),
         ("a.tfrecord", JSONL, "a.tfrecord, record 1 is damaged"),
         ("a.array_record", JSONL, "a.array_record is damaged"),
         ("a_text_document.bin", b"\1\0\2\0", "a_text_document.idx is missing"),

@@ -17,7 +17,7 @@ class CutShort(Exception):
 
 
 @dataclasses.dataclass(frozen=True)
-class Pace:
+class EvalProgress:
     """Hands out the batches of an evaluation. All hosts must take them together."""
 
     stop: Stop | None = None  # None outside training, where a signal simply ends the command.
