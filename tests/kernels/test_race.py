@@ -169,15 +169,17 @@ def test_the_winner_is_the_kernel_that_trains(tmp_path, straight):
 
 
 @pytest.mark.slow
-def test_a_run_from_before_the_race_keeps_its_kernels(tmp_path, capsys):
+def test_a_run_from_before_the_race_races_once(tmp_path, capsys):
     kit.train(tmp_path, **RUN, steps=2)
     file = tmp_path / "run" / "tuning.json"
     record = json.loads(file.read_text())
     file.write_text(json.dumps({"format": 1} | {key: record[key] for key in ("for", "keys", "compiler_options")}))
     with stand_ins.racing_on_cpus():
         kit.train(tmp_path, **RUN, steps=3)
-    assert "keeps the kernels that it began with" in capsys.readouterr().out
-    assert kept_kernels(tmp_path) == ("blockwise", "loop")
+        assert "checking and timing" in capsys.readouterr().out
+        kept = kept_kernels(tmp_path)
+        kit.train(tmp_path, **RUN, steps=4)
+    assert "checking and timing" not in capsys.readouterr().out and kept_kernels(tmp_path) == kept
 
 
 @pytest.mark.exhaustive
