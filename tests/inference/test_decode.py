@@ -7,6 +7,7 @@ import pytest
 
 from MaxText import cli
 from MaxText.errors import Refusal
+from MaxText.inference.text import TextStream
 from tests import kit
 
 
@@ -35,6 +36,20 @@ def test_prompts_from_a_file_streaming_and_the_assertion(trained, tmp_path, caps
     for stream in (False, True):
         output = command(capsys, "decode", trained, 1, decode_stream=stream, **keys)
         assert "Input `abc` -> `defghijkl`\nInput `a` -> `bcdefghij`\nerror: A completion does not start" in output
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_streaming_prints_text_before_the_last_token_is_made(trained, capsys, monkeypatch, stream):
+    printed_meanwhile = []
+    add = TextStream.add
+
+    def watched(self, *arguments):
+        printed_meanwhile.append(capsys.readouterr().out)
+        return add(self, *arguments)
+
+    monkeypatch.setattr(TextStream, "add", watched)
+    command(capsys, "decode", trained, prompt="abc", decode_stream=stream)
+    assert ("`def" in "".join(printed_meanwhile)) == stream
 
 
 def test_a_prompts_cache_is_written_and_read(trained, tmp_path, capsys):

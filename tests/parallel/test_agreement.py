@@ -7,7 +7,7 @@ import pytest
 
 from MaxText import private, storage
 from MaxText.errors import Refusal
-from MaxText.parallel import gpu_shares, hosts, runtime
+from MaxText.parallel import gpu_shares, hosts, launchers, runtime
 from MaxText.parallel.gpu_shares import View
 from MaxText.parallel.launchers import detect
 from tests import kit
@@ -76,6 +76,16 @@ def test_schedulers_do_not_let_jax_choose_one_gpu_and_open_mpi_5_is_found():
     assert arguments["cluster_detection_method"] == "deactivate"
     with pytest.raises(Refusal, match="Pass JAX_COORDINATOR_ADDRESS"):
         detect("gpu", {"PMI_SIZE": "2", "PMI_RANK": "0"}, 0)
+
+
+@pytest.mark.parametrize("skips", [False, True])
+def test_joining_is_skipped_if_asked(skips, monkeypatch):
+    launcher = {"JAX_COORDINATOR_ADDRESS": "127.0.0.1:9", "JAX_PROCESS_COUNT": "2", "JOB_COMPLETION_INDEX": "0"}
+    for name, value in launcher.items():
+        monkeypatch.setenv(name, value)
+    with mock.patch("jax.distributed.initialize") as initialize:
+        launchers.join(kit.config(skip_jax_distributed_system=skips).runtime, tpu_chips=0, may_exit=False)
+    assert initialize.called != skips
 
 
 def test_a_pod_must_not_skip_joining():

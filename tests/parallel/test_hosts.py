@@ -44,7 +44,7 @@ def test_an_absent_peer_gives_a_clear_time_out(tmp_path):
     )
     second.kill()
     second.communicate()
-    assert "after 2 s" in kit.finish(first, 1)
+    assert "after 2 s" in kit.finish(first, 1, seconds=60)
 
 
 @pytest.mark.slow
