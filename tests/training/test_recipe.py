@@ -43,9 +43,9 @@ def test_two_rules_for_the_batch_are_refused():
 def test_a_head_that_would_get_the_embeddings_rate_is_pointed_out(capsys):
     keys = {"param_groups": [{"match": "embedding", "learning_rate_scale": 25}], "logits_via_embedding": True}
     kit.job(**keys)
-    assert "also the head" not in capsys.readouterr().err
+    assert "also the output head" not in capsys.readouterr().err
     kit.job(normalize_embedding_logits=False, **keys)
-    assert "25 times the learning rate, but it is also the head" in capsys.readouterr().err
+    assert "25 times the learning rate, but it is also the output head" in capsys.readouterr().err
 
 
 def train(folder, devices=1, **keys):
