@@ -178,8 +178,8 @@ def _check_for_an_idle_gpu(asked: str) -> None:
 
 def _avoid_the_cache_on_several_cpus(keys: RuntimeKeys) -> None:
     # A CPU program from the cache may run its collectives in another order than the same one freshly compiled, and
-    # only the first process caches. JAX 0.10 does not show this.
-    if keys.jax_cache_dir and jax.process_count() > 1 and jax.__version_info__ >= (0, 11):
+    # only the first process caches.
+    if keys.jax_cache_dir and jax.process_count() > 1:
         console.say("note: jax_cache_dir is not used by several CPU processes, which it can deadlock.")
         jax.config.update("jax_enable_compilation_cache", False)
 

@@ -1,7 +1,6 @@
 """configs/efficient.yml, and the rules that carry its rate to other sizes."""
 
 import json
-import re
 
 import pytest
 
@@ -86,11 +85,8 @@ def test_the_recipe_on_a_mesh_and_as_llama(tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_a_branch_of_another_length_is_told_how_to_keep_the_rate(tmp_path, capsys):
+def test_a_branch_of_another_length_goes_on_from_the_last_learning_rate(tmp_path, capsys):
     trunk = train(tmp_path, steps=2, learning_rate_schedule_steps=100, warmup_steps=0)
     keys = {"load_full_state_path": trunk / "checkpoints" / "1", "warmup_steps": 0, "wsd_decay_steps": 2}
-    train(tmp_path, run_name="jumps", **keys)
-    advised = re.findall(r"To go on at its rate, set learning_rate=(\S+)\.", capsys.readouterr().err)[0]
-    branch = train(tmp_path, run_name="goes_on", learning_rate=advised, **keys)
-    assert rates(branch)[2] == pytest.approx(rates(trunk)[1], rel=1e-5)
-    assert "To go on" not in capsys.readouterr().err
+    train(tmp_path, run_name="branch", **keys)
+    assert f"The learning rate goes on from {rates(trunk)[1]:.3g}," in capsys.readouterr().out
