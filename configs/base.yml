@@ -362,6 +362,7 @@ replicator_backup_interval_minutes: 0  # Its backup period.
 
 ## Export
 force_unroll: false  # generate_param_only_checkpoint: write one entry per layer instead of stacked weights.
+export_towers: true  # A multimodal model, or its adapter, is exported for the class that it came from. false: for its text model's class.
 export_path: ""  # Folder, local or in gs://, that export writes a Hugging Face model to.
 average_checkpoints: []  # The checkpoints whose mean average writes as the run run_name.
 

@@ -15,7 +15,7 @@ from MaxText.model.build import build_model
 from MaxText.model.lora import Adapters, is_adapter
 from MaxText.model.transformer import Transformer
 from MaxText.pyconfig import Config
-from MaxText.store import trees
+from MaxText.store import origin, trees
 from MaxText.store.adapters import on_host
 from MaxText.store.implied_keys import config_for_teacher
 from MaxText.store.orbax_weights import StoredWeights
@@ -49,14 +49,21 @@ def peft_files(config: Config, model: Transformer, fields: dict[str, Any]) -> di
 
     factors, samples = despite_pruning(source, read)
     base = _with_samples(named, samples, config, model, theirs)
-    prefix = base.hf.text_model_prefix if base.hf else "model."
-    settings, tensors = peft_adapters.write(factors, adapted, theirs, prefix)
+    settings, tensors = peft_adapters.write(factors, adapted, theirs, _text_model_prefix(base, config))
     record = AdapterBase(format=1, use_ema=named.use_ema, samples=samples)
     return {
         hf_files.ADAPTER_WEIGHTS: safetensors.numpy.save(tensors, {"format": "pt"}),
         hf_files.ADAPTER_CONFIG: json.dumps(settings | _naming(base), indent=2).encode(),
         adapter_base.FILE: record.model_dump_json().encode(),
     }
+
+
+def _text_model_prefix(base: ModelSource, config: Config) -> str:
+    """Returns what stands for `model.` in the names of the modules, in the class that the run began from."""
+    towers = origin.of_weights(config, None).towers
+    whole = base.hf.whole_config if base.hf else towers and towers.config
+    wrapper = hf_config.multimodal(whole) if whole and config.export.export_towers else None
+    return wrapper.prefix if wrapper else "model."
 
 
 def _first_weights(keys: dict[str, Any], config: Config) -> _Base:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,8 +18,9 @@ from MaxText.model.spec import ModelSpec
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
 from MaxText.parallel import hosts, runtime
-from MaxText.pyconfig import Config
-from MaxText.store import orbax_weights, origin
+from MaxText.pyconfig import Config, usage
+from MaxText.pyconfig.sections.model import MULTIMODAL
+from MaxText.store import orbax_weights, origin, towers
 from MaxText.store.checkpoints import CheckpointFolder, Contents
 from MaxText.store.origin import Origin
 from MaxText.store.run_store import RunStore
@@ -42,11 +44,14 @@ def export(config: Config) -> epath.Path:
     files = hf_export.files(encoder, config.tokenizer.add_bos, is_export=True) if encoder else {}
     if source.generation_config is not None:
         files[hf_files.GENERATION_CONFIG] = json.dumps(source.generation_config, indent=2).encode()
+    usage.report_idle_keys([config.export], {MULTIMODAL: source.towers})
+    whole = source.towers if config.export.export_towers else None
     if config.lora.export_adapter:
         files |= peft_files(config, model, fields)
         hosts.from_first(publish.publish, target, None, files)
         console.say(f"exported: the adapters to {target}")
         return target
+    tower_files = _tower_files(whole, fields, config) if whole else None
     params = initial_params(config, model)
     _tell_what_is_left_out(model.spec, encoder, source)
     if not source.config:
@@ -60,10 +65,25 @@ def export(config: Config) -> epath.Path:
             pass
         return target
 
+    if tower_files:
+        tensors = towers.with_towers(tensors, tower_files)
+        files |= towers.processor_files(tower_files)
+    fields = hf_config.for_file(fields, whole.config if whole else None)
     files[hf_files.CONFIG] = json.dumps(fields, indent=2).encode()
     publish.publish(target, tensors, files)
-    console.say(f"exported: {fields['architectures'][0]} to {target}")
+    console.say(f"exported: {(fields.get('architectures') or [fields['model_type']])[0]} to {target}")
     return target
+
+
+def _tower_files(whole: towers.Towers, fields: dict[str, Any], config: Config) -> hf_files.Source:
+    whole.check_fit(fields)
+    found = whole.source(config.data.hf_access_token)
+    if found is None:
+        raise Refusal(
+            f"The towers of this multimodal model were at {whole.location}, which is gone or has changed.\n"
+            "Restore it, or set export_towers=false to export the text model alone."
+        )
+    return found
 
 
 def _stop_ids(encoder: PreparedTokenizer) -> int | list[int] | None:
@@ -129,6 +149,8 @@ def write_as_new_run(folder: RunStore, config: Config, tree: Tree) -> None:
     try:
         hosts.from_first(folder.write_config, config)
         hosts.from_first(folder.write, source)
+        if source.towers:
+            hosts.from_first(source.towers.copy_to, folder, config.data.hf_access_token)
         if encoder:
             hosts.from_first(tokenizer.save, encoder, folder.tokenizer)
         store.clear_leftovers()

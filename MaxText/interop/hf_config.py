@@ -6,7 +6,7 @@ from typing import Any
 
 from MaxText import console
 from MaxText.errors import Refusal
-from MaxText.interop import comparison, hf_rope
+from MaxText.interop import comparison, hf_rope, nearest_family
 from MaxText.model.architecture import build_spec
 from MaxText.model.families import architectures
 from MaxText.model.families.hf import Architecture, Fields, Keys, Multimodal, require
@@ -29,7 +29,7 @@ _ACTIVATIONS = {
     "quick_gelu": "quick_gelu",
     "relu2": "relu2",
 }
-_NEVER_SUPPORTED = ("add_cross_attention", "use_bidirectional_attention", "per_layer_config")
+_NEVER_SUPPORTED = ("add_cross_attention", "per_layer_config")
 # Keys that are switched off by 0, where a config has null.
 _ZERO_IS_NULL = (
     "sliding_window_size",
@@ -72,13 +72,14 @@ class HfConfig:
 
 def multimodal(fields: Fields) -> Multimodal | None:
     """Returns how a multimodal model holds its text model. None for any other model."""
-    wrappers = {each.multimodal.model_type: each.multimodal for each in architectures().values() if each.multimodal}
-    return wrappers.get(str(fields.get("model_type")))
+    kind = _kind(fields)
+    wrapper = architectures()[kind].multimodal if kind else None
+    return wrapper if wrapper and wrapper.model_type == fields["model_type"] else None
 
 
 def text_model(fields: Fields) -> dict[str, Any]:
     """Returns the config of the text model alone, under the model_type and the field names of its `Architecture`."""
-    kind = _model_types().get(str(fields.get("model_type")))
+    kind = _kind(fields)
     if kind is None:
         return dict(fields)
     wrapper = multimodal(fields)
@@ -88,8 +89,22 @@ def text_model(fields: Fields) -> dict[str, Any]:
             field: fields[field] for field in _OF_THE_WHOLE + wrapper.outer_fields if fields.get(field) is not None
         }
         fields = (fields.get("text_config") or {}) | outer
-    spellings = architectures()[kind].spellings
-    return {spellings.get(field, field): value for field, value in fields.items()} | {"model_type": kind}
+    architecture = architectures()[kind]
+    renamed = {architecture.spellings.get(field, field): value for field, value in fields.items()}
+    return architecture.prepare(renamed | {"model_type": kind})
+
+
+def for_file(fields: Fields, whole: Fields | None = None) -> dict[str, Any]:
+    """The reverse of `text_model`. `whole` is the config of a multimodal model that is to hold the text model."""
+    text = architectures()[fields["model_type"]].restore(dict(fields))
+    if not whole:
+        return text
+    del text["architectures"]
+    wrapper = multimodal(whole)
+    assert wrapper
+    repeated = [*(field for field in TOKEN_FIELDS if field in whole), *wrapper.outer_fields, "dtype", "torch_dtype"]
+    kept = {field: value for field, value in whole.items() if field not in _DROPPED}
+    return kept | {field: text[field] for field in repeated if field in text} | {"text_config": text}
 
 
 def read(fields: Fields) -> HfConfig:
@@ -123,6 +138,7 @@ def training_keys(fields: Fields) -> Keys:
     """Returns the keys with which a step changes the model's weights as it would in `transformers`."""
     theirs = read(fields)
     keys = theirs.keys
+    fields = theirs.architecture.with_usual(fields)
     padding: Any = fields.get("pad_token_id")
     has_padding = isinstance(padding, int) and theirs.architecture.has_padding_idx
     implied = {"hf_weight_units": True, "padding_idx": padding % keys["vocab_size"] if has_padding else -1}
@@ -151,7 +167,7 @@ def write(keys: Mapping[str, Any], spec: ModelSpec, preferred: str = "") -> dict
             continue
         fields = architecture.write(_fields(kind, architecture, settled), spec)
         try:
-            lost = comparison.differences(spec, read(fields).spec)
+            lost = comparison.differences(spec, read(for_file(fields)).spec)
         except Refusal:
             continue
         if architecture.whole_heads and spec.embed % heads:
@@ -224,21 +240,29 @@ def _with_context(fields: dict[str, Any], context: int, is_rope_new: bool) -> di
     return hf_rope.without_implied(fields | {_CONTEXT: max(context, fields[_CONTEXT]) if is_stretched else context})
 
 
-def _model_types() -> dict[str, str]:
-    """Returns, for each model_type that can be read, that of its architecture."""
-    found = architectures()
-    wrappers = {each.multimodal.model_type: kind for kind, each in found.items() if each.multimodal}
-    aliases = {alias: kind for kind, each in found.items() for alias in each.aliases}
-    return {kind: kind for kind in found} | wrappers | aliases
+def _kind(fields: Fields) -> str | None:
+    """Returns the model_type of the architecture that reads a config. A multimodal model may have one of several."""
+    stated = fields.get("model_type")
+    text = fields.get("text_config")
+    of_text = text.get("model_type") if isinstance(text, dict) else None
+    for kind, architecture in architectures().items():
+        if stated in (kind, *architecture.aliases):
+            return kind
+        if architecture.multimodal and stated == architecture.multimodal.model_type and of_text in (None, kind):
+            return kind
+    return None
 
 
 def _supported_architecture(fields: Fields) -> Architecture:
     kind = str(fields.get("model_type"))
     if kind not in architectures():
-        raise Refusal(f"config.json has model_type={kind}; supported are: {', '.join(_model_types())}.")
+        raise nearest_family.refusal(fields)
     architecture = architectures()[kind]
     for field in _NEVER_SUPPORTED:
         require(not fields.get(field), fields, field)
+    require(fields.get("is_causal") is not False, fields, "is_causal")
+    # With "vision", only the tokens of an image see later ones.
+    require(fields.get("use_bidirectional_attention") in (None, False, "vision"), fields, "use_bidirectional_attention")
     quantization = fields.get("quantization_config") or {"quant_method": "fp8"}
     require(quantization.get("quant_method") in ("fp8", "mxfp4"), fields, "quantization_config")
     for field, value in architecture.only.items():

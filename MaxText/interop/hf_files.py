@@ -28,6 +28,8 @@ _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SHARD_BYTES = 4 * 2**30
 _FP8_BLOCK = (128, 128)  # If the config does not say.
+# The tensors of a multimodal model that read images and sound, or project those to the text model's width.
+_TOWER = re.compile(r"(model\.)?\w*(vision|visual|audio|projector)\w*\.")
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*")
 
 
@@ -51,13 +53,7 @@ class Source:
     @property
     def is_multimodal(self) -> bool:
         """Whether `config` describes only the text part of the model."""
-        return hf_config.multimodal(self._whole_config) is not None
-
-    @property
-    def text_model_prefix(self) -> str:
-        """What stands for `model.` in the text model's modules, in the class that `AutoModelForCausalLM` chooses."""
-        wrapper = hf_config.multimodal(self._whole_config)
-        return wrapper.prefix if wrapper else "model."
+        return hf_config.multimodal(self.whole_config) is not None
 
     @property
     def commit(self) -> str | None:
@@ -77,6 +73,15 @@ class Source:
         tensors.are_read_together = not is_alone and any(hosts.gather(tensors.is_remote))
         return tensors
 
+    def towers(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Yields each tensor of a multimodal model that is not its text model's. One host may call this alone."""
+        file_names = [file for name, file in self._weight_map().items() if not name or is_tower(name)]
+        tensors = self._open(file_names, may_download=False)
+        for name in filter(is_tower, tensors.names):
+            if fault := tensors.fault(name):
+                raise Refusal(f"{name} of {self.location} cannot be read: it is {fault}. Use unquantized weights.")
+            yield name, tensors.read(name)
+
     @property
     def is_adapter_alone(self) -> bool:
         return not self.file(CONFIG) and self.adapter_config() is not None
@@ -92,7 +97,8 @@ class Source:
         return Tensors([file])
 
     @functools.cached_property
-    def _whole_config(self) -> dict[str, Any]:
+    def whole_config(self) -> dict[str, Any]:
+        """The fields of config.json as they stand there."""
         fields = self.json(CONFIG)
         if fields is None:
             raise Refusal(
@@ -103,7 +109,7 @@ class Source:
 
     @functools.cached_property
     def _stated_config(self) -> dict[str, Any]:
-        return hf_config.text_model(self._whole_config)
+        return hf_config.text_model(self.whole_config)
 
     def _weight_map(self) -> dict[str, str]:
         """Returns the file of each tensor, by the index. A single file is under the name "".
@@ -207,6 +213,10 @@ def find(path: str, token: str = "") -> Source | None:
     if _HUB_NAME.fullmatch(path) and not folder.parent.exists():
         return Source(f"hf://{path}", token)
     return None
+
+
+def is_tower(tensor_name: str) -> bool:
+    return bool(_TOWER.match(tensor_name))
 
 
 def is_hub_name(name: str) -> bool:

@@ -48,6 +48,7 @@ class Link:
     entry: int | None = None  # Their tensor stacks `entries` experts, and the piece is in this one.
     entries: int = 0
     is_convolution: bool = False  # Their tensor is [outputs, 1, inputs].
+    is_scalar: bool = False  # Their tensor has no axes.
     order: Any = dataclasses.field(default_factory=lambda: _ALL)  # A permutation of the last axis.
     gain: Any = 1.0
     offset: float = 0.0
@@ -57,11 +58,13 @@ class Link:
         inputs = math.prod(self.inputs)
         outputs = self.share.groups * self.share.group_size if self.share else math.prod(self.outputs)
         stack = (self.entries,) if self.entries else ()
+        if self.is_scalar:
+            return ()
         if not self.inputs:
             return (*stack, outputs)
         if self.is_convolution:
             return outputs, 1, inputs
-        return (*stack, inputs, outputs) if self.inputs_first else (outputs, inputs)
+        return (*stack, inputs, outputs) if self.inputs_first else (*stack, outputs, inputs)
 
     def read(self, tensor: np.ndarray) -> np.ndarray:
         """Returns our piece, in float32, from their tensor, or from its `entry`."""
@@ -119,7 +122,7 @@ def absent_tensors(spec: ModelSpec, theirs: HfConfig) -> dict[str, tuple[int, ..
     for index, block in enumerate(spec.blocks):
         layer = theirs.architecture.parts["layer"].format(index)
         if block.moe and theirs.keys.get("routed_bias") and not block.moe.biased:
-            absent[f"{layer}.mlp.gate.e_score_correction_bias"] = (block.moe.experts,)
+            absent[f"{layer}.{_their_tensor('MoeBlock_0/gate', 'bias', theirs)}"] = (block.moe.experts,)
         if block.moe and "shared_experts" in theirs.keys and not block.mlp:
             shapes = {"gate": (0, spec.embed), "up": (0, spec.embed), "down": (spec.embed, 0)}
             absent |= {f"{layer}.mlp.shared_experts.{name}_proj.weight": shape for name, shape in shapes.items()}
@@ -224,7 +227,8 @@ def _expert_links(path: str, weight: WeightSpec, theirs: HfConfig) -> Iterator[L
         index: Index = (expert, _ALL, _ALL) if inputs else (expert, _ALL)
         if theirs.architecture.stacks_experts:
             name = module if inputs else f"{module}_bias"
-            yield Link(path, index, name, tuple(inputs), (outputs,), inputs_first=True, entry=expert, entries=experts)
+            inputs_first = not theirs.architecture.stacks_outputs_first
+            yield Link(path, index, name, tuple(inputs), (outputs,), inputs_first, entry=expert, entries=experts)
         else:
             name = module.format(expert) + (".weight" if inputs else ".bias")
             yield Link(path, index, name, tuple(inputs), (outputs,))
@@ -236,7 +240,7 @@ def _bare_link(path: str, weight: WeightSpec, theirs: HfConfig) -> Link:
     name = _their_module(path, theirs)
     if path.endswith("_conv"):
         return Link(path, whole, name, weight.shape[:1], weight.shape[1:], is_convolution=True)
-    return Link(path, whole, name, (), weight.shape)
+    return Link(path, whole, name, (), weight.shape, is_scalar=path in theirs.architecture.scalars)
 
 
 def _pieces(path: str, weight: WeightSpec) -> list[_Piece]:
@@ -264,17 +268,23 @@ def _piece_link(
 ) -> Link:
     leaf = path.rpartition("/")[2]
     kind = piece.module.rpartition("/")[2]
-    their_leaf = "e_score_correction_bias" if (kind, leaf) == ("gate", "bias") else _LEAVES[leaf]
     return Link(
         path=path,
         index=piece.where,
-        name=f"{_their_module(piece.module, theirs)}.{their_leaf}",
+        name=_their_tensor(piece.module, leaf, theirs),
         inputs=weight.shape[: len(weight.input_axes)],
         outputs=piece.outputs,
         inputs_first=theirs.architecture.inputs_first,
         offset=_norm_offset(spec, theirs) if leaf == "scale" and kind not in mixer.plain_norms else 0.0,
         **mixer.hf_conversion(kind, piece.outputs[-1], theirs.scores),
     )
+
+
+def _their_tensor(module: str, leaf: str, theirs: HfConfig) -> str:
+    if whole_name := theirs.architecture.parts.get(f"{module}/{leaf}"):
+        return whole_name
+    is_routing_bias = (module, leaf) == ("MoeBlock_0/gate", "bias")
+    return f"{_their_module(module, theirs)}.{'e_score_correction_bias' if is_routing_bias else _LEAVES[leaf]}"
 
 
 def _their_module(module: str, theirs: HfConfig) -> str:

@@ -13,14 +13,13 @@ from MaxText import console, pytrees
 from MaxText.errors import Refusal
 from MaxText.interop import comparison, hf_config
 from MaxText.interop.hf_config import HfConfig
-from MaxText.interop.hf_files import Source
+from MaxText.interop.hf_files import Source, is_tower
 from MaxText.interop.hf_links import Link, absent_tensors, links
 from MaxText.interop.hf_tensors import Tensors
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
 
 _NOT_WEIGHTS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$")  # Older files hold masks and frequencies.
-_NOT_TEXT = ("model.vision_tower.", "model.vision_model.", "model.multi_modal_projector.")
 _MOST_FAULTS_SHOWN = 4
 _ADVICE = "Leave the shape to its config.json, and check that the files belong to that."
 
@@ -128,7 +127,7 @@ def _check_unused(
 
     if source.is_multimodal:
         console.say(f"note: {source.location} is multimodal. Only its text model is loaded.")
-        unused -= {name for name in unused if name.startswith(_NOT_TEXT)}
+        unused -= {name for name in unused if is_tower(name)}
 
     # DeepSeek and GLM store their multi-token prediction modules as further layers, and Qwen under a name of its own.
     mtp_depths = range(theirs.architecture.with_usual(source.config).get("num_nextn_predict_layers") or 0)

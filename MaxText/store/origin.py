@@ -11,6 +11,7 @@ from MaxText.pyconfig import Config
 from MaxText.store import adapters, integrity, migrate
 from MaxText.store.run_store import Record, RunStore
 from MaxText.store.source import ModelSource
+from MaxText.store.towers import Towers
 from MaxText.tokenizer import Tokenizer
 from MaxText.tokenizer.chat.answers import answer_end_ids
 from MaxText.tokenizer.chat.encoder import ChatEncoder
@@ -29,6 +30,7 @@ class Origin(Record):
     context_length: int = 0  # The longest sequence that the weights are known to handle. 0: unknown.
     config: dict[str, Any] = {}  # config.json. Empty for our own models.
     generation_config: dict[str, Any] | None = None  # generation_config.json, if there was one.
+    towers: Towers | None = None  # Those of a multimodal model, whose text model `config` describes.
     missing: str = ""  # The weights that a run without this file started from, if they are gone.
 
     @property
@@ -91,6 +93,8 @@ def keep_with_training(
             what = "turns" if chat else "documents"
             console.say(f"note: {what} end with token {token}, so the model's generation config now stops there too.")
             trained = stopping
+    if origin.towers and not has_checkpoint and config.checkpoint.enable_checkpointing:
+        origin.towers.copy_to(folder, config.data.hf_access_token)
     folder.write(trained)
 
 
@@ -103,6 +107,8 @@ def _at(source: ModelSource, config: Config) -> Origin:
         return _of_source(source.hf)
     if source.run:
         origin = _of_run(source.run, config)
+        if origin.towers:
+            origin = origin.model_copy(update={"towers": origin.towers.kept_in(source.run)})
     elif source.lone_checkpoint and source.keys:
         origin = Origin.read(source.lone_checkpoint) or Origin(context_length=source.keys["max_target_length"])
     else:
@@ -116,6 +122,7 @@ def _of_source(source: hf_files.Source) -> Origin:
         context_length=hf_config.context_length(source.config),
         config=source.config,
         generation_config=source.generation_config(),
+        towers=Towers.of(source),
     )
 
 

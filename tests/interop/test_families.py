@@ -224,29 +224,6 @@ def test_generation_goes_on_past_longropes_short_length(round_trip):
             )
 
 
-@pytest.mark.parametrize("kind", ["gemma3", pytest.param("llama4", marks=pytest.mark.exhaustive)])
-def test_a_multimodal_folder_gives_its_text_model(kind, tmp_path, capsys):
-    import transformers
-
-    vision = {"hidden_size": 16, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
-    vision |= {
-        "image_size": 28,
-        "patch_size": 7,
-        "vision_output_dim": 8,
-        "projector_input_dim": 8,
-        "projector_output_dim": 8,
-    }
-    text = json.loads(json.dumps(MODELS[f"{kind}_text"] | depth(2)))
-    config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision)
-    config.text_config.final_logit_softcapping = None
-    whole = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager")
-    expected = their_logits(perturbed(whole, tmp_path / "whole"))
-    exported = their_model(export(tmp_path / "whole", tmp_path / "text"))
-    assert "is multimodal. Only its text model is loaded" in capsys.readouterr().out
-    assert exported.config.model_type == f"{kind}_text"
-    kit.assert_close(their_logits(exported), expected, 1e-4)
-
-
 def test_mxfp4_experts_are_read_as_transformers_reads_them(tmp_path):
     import safetensors.torch
     import torch

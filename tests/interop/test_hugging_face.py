@@ -43,6 +43,12 @@ def test_bfloat16_in_several_files_loads_onto_a_mesh(tmp_path, monkeypatch):
     ("fields", "name"),
     [
         ({"model_type": "falcon"}, "model_type=falcon"),
+        (
+            {"model_type": "mixtral_next", "num_local_experts": 4, "lookahead": 2, "use_cache": True},
+            "nearest family is mixtral, which does not understand these fields: lookahead\\.",
+        ),
+        ({"model_type": "llava", "text_config": {"model_type": "llama"}}, "nearest family is llama"),
+        ({"is_causal": False}, "is_causal"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type=dynamic"),
         ({"rope_scaling": {"type": "linear"}}, "without factor"),

@@ -96,25 +96,6 @@ def test_an_uneven_adapter_goes_on_training_in_fused_projections_and_leaves_with
     assert_same(their_logits(in_peft(adapter)), kit.load(second).logits(TOKENS))
 
 
-def test_an_adapter_of_a_multimodal_gemma_3_gives_our_logits_in_peft(tmp_path):
-    import torch
-    import transformers
-
-    torch.manual_seed(0)
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-    text = test_families.BASE | {"num_hidden_layers": 2, "sliding_window": 9, "vocab_size": int(TOKENS.max()) + 9}
-    text |= {"hidden_size": 36, "intermediate_size": 52, "num_attention_heads": 6}
-    vision |= {"image_size": 8, "patch_size": 4}
-    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
-    base = test_families.perturbed(transformers.Gemma3ForConditionalGeneration(config), tmp_path / "base")
-    run = tune(tmp_path, tmp_path / "base")
-    ours = kit.load(run).logits(TOKENS)
-    assert np.abs(ours - their_logits(base)).max() > 0.05 * np.abs(ours).max()
-    adapter = export(run, tmp_path / "adapter", "export_adapter=true")
-    assert_same(their_logits(in_peft(adapter)), ours)
-    assert_same(kit.load(adapter, **EXACT).logits(TOKENS), ours)
-
-
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

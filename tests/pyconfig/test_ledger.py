@@ -34,6 +34,7 @@ OBSERVER_OF_KEY = {
     "compile_topology_num_slices": observers.launch,
     "batches_file": observers.command("inspect_data"),
     "export_path": observers.on_weights("export"),
+    "export_towers": observers.on_weights("export", export_path="exported"),
     "export_adapter": observers.on_weights("export", export_path="exported"),
     "hf_lora_adapter_path": observers.decode,
     "average_checkpoints": observers.command("average"),

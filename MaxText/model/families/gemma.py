@@ -95,7 +95,7 @@ ARCHITECTURES = {
         zero_centered=True,
         scales_embeddings=True,
         local_rope_field="rope_local_base_freq",
-        multimodal=hf.Multimodal("gemma3", "model.language_model.", outer_fields=("tie_word_embeddings",)),
+        multimodal=hf.Multimodal("gemma3", outer_fields=("tie_word_embeddings",)),
         read=_read_gemma3,
         write=hf.write_windows,
         yarn_by_halves=True,

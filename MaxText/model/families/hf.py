@@ -76,6 +76,7 @@ def stacked_experts(module: str) -> dict[str, str]:
 
 
 # Their module's name for each of ours. Those with a layer's index or an expert's have `{}` in its place.
+# An entry for one weight of a module, such as `MoeBlock_0/gate/bias`, has its tensor's whole name.
 LLAMA_PARTS = HF_PARTS | {
     "embedding": "model.embed_tokens",
     "decoder_norm": "model.norm",
@@ -198,7 +199,7 @@ class Multimodal(NamedTuple):
     """A multimodal model that has an architecture as its text model."""
 
     model_type: str
-    prefix: str = "model."  # What stands for `model.` in the text model's modules, under `AutoModelForCausalLM`.
+    prefix: str = "model.language_model."  # What stands for `model.` in the names of the text model's modules.
     outer_fields: tuple[str, ...] = ()  # Fields beside `text_config` that apply to the text model.
 
 
@@ -229,6 +230,8 @@ class Architecture:
     inputs_first: bool = False  # A block's matrices are [inputs, outputs].
     joined: tuple[Joined, ...] = ()
     stacks_experts: bool = False  # One tensor [experts, inputs, outputs] holds a matrix of all experts.
+    stacks_outputs_first: bool = False  # That tensor is [experts, outputs, inputs] instead.
+    scalars: tuple[str, ...] = ()  # The `parts` whose tensors have no axes.
     peft_swaps_experts: bool = False  # PEFT takes the inputs of those for their outputs.
     usual: dict[str, Any] = dataclasses.field(default_factory=dict)  # If absent, the values of fields outside `fields`.
     spellings: dict[str, str] = dataclasses.field(default_factory=dict)  # Other names of fields, with the usual one.
@@ -238,6 +241,10 @@ class Architecture:
     read: Callable[[Fields, Keys], Keys] = uniform_layers
     # `write` takes the fields from the tables and the model, and returns all fields.
     write: Callable[[dict[str, Any], ModelSpec], dict[str, Any]] = lambda fields, spec: fields
+    # For a class that keeps settings in unusual places. `prepare` moves them to where the tables and `hf_rope` look,
+    # and changes nothing the second time. `restore` moves them back, for the file.
+    prepare: Callable[[dict[str, Any]], dict[str, Any]] = lambda fields: fields
+    restore: Callable[[dict[str, Any]], dict[str, Any]] = lambda fields: fields
 
     @property
     def is_latent(self) -> bool:

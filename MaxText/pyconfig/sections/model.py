@@ -74,6 +74,8 @@ ROTARY_SLIDING_LAYER = Condition("without a local_sliding layer that has rotary 
 CHUNK_LAYER = Condition("without a chunk layer")
 QK_NORM = Condition("without a QK norm; see use_qk_norm")
 UNROTATED_LAYER = Condition("while every layer has rotary positions; see nope_layer_interval")
+# `export/model.py` decides this.
+MULTIMODAL = Condition("on a model that is not multimodal")
 
 
 class ModelKeys(Section):
@@ -252,4 +254,5 @@ class ExportKeys(Section):
 
     force_unroll: bool
     export_path: str
+    export_towers: Annotated[bool, MULTIMODAL]
     average_checkpoints: tuple[str, ...]
