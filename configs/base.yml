@@ -66,17 +66,21 @@ eval_prompts: []  # Prompts to sample from at each evaluation, with the decode_*
 eval_output_file: ""  # eval writes its metrics here, as one JSON object.
 
 ## Model
-decoder_block: llama2  # Family, which settles this section's auto keys: default, llama2, mistral, mixtral, gemma, gemma2, gpt2, gpt3, gpt_neox, qwen3, deepseek, qwen2, qwen3_moe, qwen3_next, olmo2, olmo3, phi3, smollm3, glm4_moe, gemma3, gpt_oss or llama4.
+decoder_block: llama2  # Family, which settles this section's auto keys: default, llama2, mistral, mixtral, gemma, gemma2, gpt2, gpt3, gpt_neox, qwen3, deepseek, qwen2, qwen3_moe, qwen3_next, olmo2, olmo3, phi3, smollm3, glm4_moe, gemma3, gpt_oss, llama4, qwen3_5, olmo_hybrid, nemotron_h, granite, kimi_linear or lfm2.
 global_parameter_scale: 1  # Power of two that multiplies the parameter count, by doubling the base_* sizes in turn.
 make_vocab_size_divisible_by: 1  # Pads the embedding and the output head to a multiple of this. Padding gets no probability.
 mlp_activations: [silu, linear]  # One MLP input projection per entry; their activations are multiplied. The default is SwiGLU, and [relu2] is ungated ReLU squared.
 mlp_activations_limit: -1.0  # When positive, the first input projection is clamped from above at this, and the others on both sides.
 normalization_layer_epsilon: 1.0e-5  # Added to the variance in every norm.
 norm_type: auto  # rms for RMSNorm, or layer for LayerNorm with a bias.
-norm_position: auto  # pre normalises each branch's input (pre-norm), and post only its output.
+norm_position: auto  # pre normalises each branch's input (pre-norm), and post only its output. post_in_attention: post in attention layers, and pre in the others.
 scale_embeddings: auto  # Multiply the embeddings by the square root of the width.
+embedding_multiplier: 1.0  # A further factor on the embeddings.
+residual_multiplier: 1.0  # Multiplies what each mixer and each MLP adds to the residual stream.
+logits_scaling: 1.0  # Divides the output logits.
 zero_centered_gamma: auto  # Norms scale by 1 + gamma, and gamma starts at 0.
 parallel_residual: auto  # Attention and the MLP both read the block's input.
+single_branch_layers: auto  # A layer with a token mixer has no MLP. The MLPs and the experts are the layers with none in token_mixers.
 fold_query_scale: auto  # Keep 1/sqrt(head_dim) in the query weights, as MaxText does, instead of applying it at run time.
 query_pre_attn_scalar: 0  # When positive, scores are divided by the square root of this, and not of the head's size.
 zero_init_output_projections: false  # The last matrix of each mixer and each MLP starts at zero, so a new block passes its input on.
@@ -91,8 +95,8 @@ param_scan_axis: 1  # Position of the layer axis in stacked weights: 0 or 1.
 use_iota_embed: false  # Look tokens up by a one-hot matmul, which shards well over the vocabulary.
 attention_type: global  # global, local_sliding (sliding window), chunk or mla (multi-head latent attention).
 attention_pattern: []  # A pattern that repeats through the layers, of global, local_sliding and chunk. Empty: the family's, or attention_type.
-token_mixers: []  # A pattern that repeats through the layers, of attention, gated_delta_net and the mixers that plug-ins add. Empty: the family's.
-inhomogeneous_layer_cycle_interval: 1  # qwen3_next: n over 1 makes every n-th layer attention, instead of every fourth.
+token_mixers: []  # A pattern that repeats through the layers, of attention, gated_delta_net, kda, mamba2, gated_conv, none and the mixers that plug-ins add. Empty: the family's.
+inhomogeneous_layer_cycle_interval: 1  # Hybrid families: n over 1 gives every n-th layer the last mixer of the family's pattern, such as attention, and the others its first.
 nope_layer_interval: -1  # NoPE: a positive n leaves RoPE out of every n-th layer.
 nope_layers: []  # Further layers without RoPE, counted from 0.
 sliding_window_size: 0  # Keys that a query sees in a local layer, itself included.
@@ -122,6 +126,21 @@ gdn_key_head_dim: 128  # Gated DeltaNet: size of a query or key head.
 gdn_value_head_dim: 128  # Gated DeltaNet: size of a value head.
 gdn_conv_kernel_dim: 4  # Gated DeltaNet: tokens that its convolution spans.
 gdn_chunk_size: 64  # Gated DeltaNet: tokens that the kernel takes at a time. It changes results only by rounding.
+gdn_negative_eigenvalues: auto  # Gated DeltaNet: the writing strength (beta) goes up to 2 instead of 1.
+gdn_norm_epsilon: auto  # Gated DeltaNet: epsilon of its output norm. auto: normalization_layer_epsilon, but 1e-5 in olmo_hybrid.
+kda_num_heads: 32  # Kimi Delta Attention (KDA): heads, each with a state.
+kda_head_dim: 128  # KDA: size of a query, key or value head, and the rank of the two gates.
+kda_conv_kernel_dim: 4  # KDA: tokens that its convolution spans.
+mamba_num_heads: 128  # Mamba-2: heads, each with a state.
+mamba_head_dim: 64  # Mamba-2: size of a head.
+mamba_num_groups: 8  # Mamba-2: groups of heads that share B, C and an output norm; must divide the heads.
+mamba_state_dim: 128  # Mamba-2: state size, which is that of B and C.
+mamba_conv_kernel_dim: 4  # Mamba-2: tokens that its convolution spans.
+mamba_conv_bias: true  # Mamba-2: a bias on the convolution.
+mamba_proj_bias: false  # Mamba-2: biases on the projections.
+mamba_time_step_limit: []  # Mamba-2: clamps the time step to [least] or [least, most].
+gated_conv_kernel_dim: 3  # Gated short convolution: tokens that it spans.
+gated_conv_bias: false  # Gated short convolution: biases on it and on its projections.
 mtp_num_layers: 0  # Multi-token prediction (MTP): how many further tokens are predicted.
 mtp_loss_scaling_factor: 0.1  # Weight of their mean loss.
 
@@ -158,18 +177,19 @@ sparse_matmul: true  # Sort tokens by expert, for a grouped matmul. false: use b
 capacity_factor: -1.0  # When positive, an expert takes this multiple of its even share of a sequence and drops the rest. Otherwise routing is dropless.
 use_random_routing: false  # For benchmarks: send each token to random experts, which loads them evenly.
 load_balance_loss_weight: 0.01  # Weight of the auxiliary load balancing loss. Weights from Hugging Face imply what their config asks for.
-base_moe_mlp_dim: 7168  # Hidden width of one expert in deepseek, glm4_moe, qwen3_moe, qwen3_next, gpt_oss and llama4. Other blocks use base_mlp_dim.
+base_moe_mlp_dim: 7168  # Hidden width of one expert in deepseek, glm4_moe, qwen3_moe, qwen3_next, qwen3_5, nemotron_h, kimi_linear, gpt_oss and llama4. Other blocks use base_mlp_dim.
+moe_latent_dim: 0  # When positive, routed experts work in this width (LatentMoE), between two projections that they share.
 first_num_dense_layers: 0  # Leading layers that stay dense.
 interleave_moe_layer_step: 1  # n gives every n-th layer experts; the others stay dense.
 mlp_only_layers: []  # Further layers that stay dense, counted from 0.
-shared_experts: 1  # Experts that every token visits, in deepseek, glm4_moe, qwen3_next and llama4.
+shared_experts: 1  # Experts that every token visits, in deepseek, glm4_moe, qwen3_next, qwen3_5, nemotron_h, kimi_linear and llama4.
 base_shared_mlp_dim: 0  # When positive, the hidden width of the shared experts together, in any block.
 shared_expert_gate: auto  # Multiply the shared experts' output by a learned sigmoid of the token.
 routed_mlp_bias: auto  # Biases on the routed experts' projections.
 routed_weight_on_input: auto  # A routing weight multiplies its expert's input, instead of its output.
 router_logit_bias: auto  # A bias on the router's logits, learned by gradient.
 routed_scaling_factor: 1.0  # Multiplies the routed experts' weights.
-routed_score_func: ""  # softmax or sigmoid over all experts. Empty: softmax over the chosen ones; in llama4 and glm4_moe, sigmoid.
+routed_score_func: ""  # softmax or sigmoid over all experts. Empty: softmax over the chosen ones; in llama4, glm4_moe, nemotron_h and kimi_linear, sigmoid.
 routed_bias: false  # Auxiliary-loss-free balancing: steer routing with a bias that is adjusted without gradient. In gpt_oss it means router_logit_bias, as in MaxText.
 routed_bias_update_rate: 0.001  # Step by which that bias rises for an underused expert and falls for an overused one. SFT, DPO, LoRA and weights from Hugging Face imply 0.
 norm_topk_prob: auto  # Make the chosen experts' weights sum to 1. auto: unless routed_score_func is softmax or the block is llama4.
@@ -277,7 +297,7 @@ skip_records: []  # Records of SFT or DPO to leave out instead of refusing them:
 enable_lora: false  # Freeze the model, and train low-rank adapters beside its matrices.
 lora_rank: 0  # The adapters' rank. 0: 8.
 lora_alpha: 0.0  # An adapter's output is multiplied by this over the rank. 0: the rank.
-lora_module_path: ""  # Regular expression; only matrices whose path matches it get an adapter. Empty: all in the layers.
+lora_module_path: ""  # Regular expression; only matrices whose path matches it get an adapter. Empty: all in the layers but Mamba-2's output projection.
 hf_lora_adapter_path: ""  # A PEFT adapter, as a folder or hub name, to apply to load_parameters_path.
 export_adapter: false  # export writes the adapters alone, for PEFT, instead of the merged model.
 

@@ -70,7 +70,7 @@ class PromptCache(NamedTuple):
     """Stands in for a cache during prefill: attends through the usual kernel, and keeps the keys and values."""
 
     kernel: AttentionKernel
-    entries: Any = None  # The keys and the values, each [1, length, kv_heads, channels]; or what is `carried`.
+    entries: Any = ()  # The keys and the values, each [1, length, kv_heads, channels]; or what is `carried`.
 
     def attend(
         self,
@@ -267,6 +267,6 @@ Cache = KVCache | RecurrentCache
 
 def empty_cache(spec: MixerSpec, format: CacheFormat, slots: int) -> Cache:
     """Returns the kind of cache that a mixer needs."""
-    if spec.state:
-        return RecurrentCache.empty(spec, format, slots)
-    return KVCache.empty(spec, format, slots)
+    if spec.cached_shapes:
+        return KVCache.empty(spec, format, slots)
+    return RecurrentCache.empty(spec, format, slots)  # Without a mixer, it holds no arrays.

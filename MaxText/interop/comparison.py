@@ -21,20 +21,21 @@ def settings(spec: ModelSpec) -> dict[str, Any]:
     An entry is named after its key. One that no key holds is named by words that fit into "cannot have ...". Layers
     differ only as `pattern.LayerKind` says, so each of the other settings is read from one layer that has it.
     """
-    first = spec.blocks[0]
+    pre_norms = {block.pre_norms for block in spec.blocks}
     model = {
         "vocab_size": spec.vocab_size,
         "base_emb_dim": spec.embed,
         "final_logits_soft_cap": spec.logits_soft_cap,
-        "norm_position": "pre" if first.pre_norms else "post",
-        "use_post_attn_norm": first.post_attention_norm,
-        "use_post_ffw_norm": first.post_mlp_norm,
+        "norm_position": "post_in_attention" if len(pre_norms) > 1 else "pre" if all(pre_norms) else "post",
+        "use_post_attn_norm": all(block.post_attention_norm for block in spec.blocks if block.has_mixer),
+        "use_post_ffw_norm": all(block.post_mlp_norm for block in spec.blocks if block.has_feed_forward),
         "norm_type": "layer" if spec.norm.layer_norm else "rms",
         "normalization_layer_epsilon": spec.norm.epsilon,
         "trainable_position_size": spec.learned_positions,
         "use_untrainable_positional_embedding": spec.sinusoidal_positions,
         "logits_via_embedding": spec.tied_head,
-        "residual": first.residual,
+        "residual": min(block.residual for block in spec.blocks),  # A layer of one branch counts as sequential.
+        "residual_multiplier": spec.branch_scale,
         "these layers and windows": [_layer(block) for block in spec.blocks],
     }
     mixers: dict[str, Any] = {}
@@ -44,16 +45,17 @@ def settings(spec: ModelSpec) -> dict[str, Any]:
 
 
 def _layer(block: BlockSpec) -> tuple[Any, ...]:
-    return bool(block.moe), block.mixer.name, block.mixer.hf_layer_type, block.mixer.window
+    return block.has_feed_forward, bool(block.moe), block.mixer.name, block.mixer.hf_layer_type, block.mixer.window
 
 
 def _mlp_settings(spec: ModelSpec) -> dict[str, Any]:
     """Returns the settings of the dense feed-forward layers; in a model that has none, those of its experts."""
-    dense = next((block.mlp for block in spec.blocks if not block.moe), None)
-    mlp = dense or spec.blocks[0].mlp
+    dense = next((block.mlp for block in spec.blocks if block.mlp and not block.moe), None)
+    mlp = dense or next((block.mlp for block in spec.blocks if block.mlp), None)
     sized = dense or spec.moe
     activated = mlp or spec.moe
-    assert sized and activated
+    if not sized or not activated:
+        return {}
     return {
         "base_mlp_dim": sized.hidden,
         "mlp_activations": [name.replace("swish", "silu") for name in activated.activations],
@@ -72,6 +74,8 @@ def _expert_settings(spec: ModelSpec) -> dict[str, Any]:
         "num_experts": moe.experts,
         "num_experts_per_tok": moe.top_k,
         "base_moe_mlp_dim": moe.hidden,
+        "moe_latent_dim": moe.latent,
+        "this gating of the experts": len(moe.activations),
         "shared_experts": shared_width // moe.hidden,
         "base_shared_mlp_dim": shared_width,
         "shared_expert_gate": block.gates_shared_experts,

@@ -53,6 +53,7 @@ _LAYER_FIELDS = {
     "moe_layers",
 }
 _CONTEXT = "max_position_embeddings"
+_TABLE = "n_positions"  # A table of learned positions is the context.
 # These describe files that an export does not have.
 _DROPPED = ("_name_or_path", "auto_map", "quantization_config", "transformers_weights")
 
@@ -90,7 +91,9 @@ def text_model(fields: Fields) -> dict[str, Any]:
         }
         fields = (fields.get("text_config") or {}) | outer
     architecture = architectures()[kind]
-    renamed = {architecture.spellings.get(field, field): value for field, value in fields.items()}
+    spellings = architecture.spellings
+    renamed = {field: value for field, value in fields.items() if field not in spellings}
+    renamed |= {usual: fields[other] for other, usual in spellings.items() if other in fields}  # As there, these win.
     return architecture.prepare(renamed | {"model_type": kind})
 
 
@@ -124,14 +127,15 @@ def read(fields: Fields) -> HfConfig:
         )
     keys = architecture.read(fields, keys)
     rotary_gain = 1.0
-    if architecture.rope_theta:
+    if architecture.rope_theta and keys.get("use_rope", True):
         rope_keys, rotary_gain = hf_rope.read(fields, architecture, has_windows=bool(keys.get("sliding_window_size")))
         keys |= rope_keys
     query_scalar = keys.get("query_pre_attn_scalar") or keys.get("head_dim", 1)
     if architecture.query_scalar_field:
         query_scalar = fields[architecture.query_scalar_field]
     interleaved = fields.get("rope_interleave", True) if architecture.is_latent else architecture.interleaved
-    return HfConfig(architecture, keys, HfScores(query_scalar**-0.5, rotary_gain, interleaved))
+    query_scale = fields[architecture.score_scale_field] if architecture.score_scale_field else query_scalar**-0.5
+    return HfConfig(architecture, keys, HfScores(query_scale, rotary_gain, interleaved))
 
 
 def training_keys(fields: Fields) -> Keys:
@@ -163,7 +167,7 @@ def write(keys: Mapping[str, Any], spec: ModelSpec, preferred: str = "") -> dict
     own_first.sort(key=lambda item: item[0] != preferred)
     lost_by_name = {}
     for kind, architecture in own_first:
-        if architecture.is_latent != (keys["attention_type"] == "mla"):
+        if "attention" in spec.mixers_by_name and architecture.is_latent != (keys["attention_type"] == "mla"):
             continue
         fields = architecture.write(_fields(kind, architecture, settled), spec)
         try:
@@ -200,10 +204,12 @@ def write_over(keys: Mapping[str, Any], spec: ModelSpec, source: Fields, context
     changed = {field: value for field, value in new.items() if value != old.get(field) and field != _CONTEXT}
     fields = {field: value for field, value in source.items() if field not in _DROPPED}
     is_rope_new = bool(changed.keys() & hf_rope.FIELDS)
-    if theirs.architecture.rope_theta:
+    if theirs.architecture.rope_theta and (is_rope_new or any(mixer.rope for mixer in spec.mixers)):
         rope = {field: value for field, value in new.items() if field in hf_rope.FIELDS}
         if not is_rope_new:
             rope["rope_scaling"] = hf_rope.stated_scaling(source, theirs.architecture) or rope["rope_scaling"]
+        rope["rope_scaling"] = hf_rope.with_idle_fields(rope["rope_scaling"], source, theirs.architecture)
+        changed.pop("rope_scaling", None)
         if hf_rope.ORIGINAL in theirs.architecture.usual and hf_rope.ORIGINAL in source:
             rope.setdefault(hf_rope.ORIGINAL, source[hf_rope.ORIGINAL])
         fields = {field: value for field, value in fields.items() if field not in hf_rope.FIELDS} | rope
@@ -219,7 +225,7 @@ def write_over(keys: Mapping[str, Any], spec: ModelSpec, source: Fields, context
 def context_length(fields: Fields) -> int:
     """Returns the longest sequence that a config.json allows."""
     architecture = architectures()[fields["model_type"]]
-    return fields.get(_CONTEXT if architecture.rope_theta else "n_positions") or architecture.context
+    return fields.get(_TABLE if _TABLE in architecture.fields else _CONTEXT) or architecture.context
 
 
 def check_mixers(spec: ModelSpec) -> None:
@@ -233,9 +239,9 @@ def check_mixers(spec: ModelSpec) -> None:
 
 
 def _with_context(fields: dict[str, Any], context: int, is_rope_new: bool) -> dict[str, Any]:
-    if not architectures()[fields["model_type"]].rope_theta:  # Its table of positions is its context.
+    if _TABLE in architectures()[fields["model_type"]].fields:
         return fields
-    scaling = fields["rope_scaling"] or {}
+    scaling = fields.get("rope_scaling") or {}
     is_stretched = is_rope_new and hf_rope.ORIGINAL in scaling
     return hf_rope.without_implied(fields | {_CONTEXT: max(context, fields[_CONTEXT]) if is_stretched else context})
 
@@ -334,4 +340,6 @@ def _fields(kind: str, architecture: Architecture, keys: Keys) -> dict[str, Any]
         fields["num_key_value_heads"] = keys["base_num_query_heads"]
     if architecture.query_scalar_field:
         fields[architecture.query_scalar_field] = keys["head_dim"]
+    if architecture.score_scale_field:
+        fields[architecture.score_scale_field] = keys["query_pre_attn_scalar"] ** -0.5
     return fields

@@ -49,6 +49,7 @@ class Link:
     entries: int = 0
     is_convolution: bool = False  # Their tensor is [outputs, 1, inputs].
     is_scalar: bool = False  # Their tensor has no axes.
+    padded_shape: tuple[int, ...] = ()  # Their vector has further axes of size 1, and -1 marks its own.
     order: Any = dataclasses.field(default_factory=lambda: _ALL)  # A permutation of the last axis.
     gain: Any = 1.0
     offset: float = 0.0
@@ -60,6 +61,8 @@ class Link:
         stack = (self.entries,) if self.entries else ()
         if self.is_scalar:
             return ()
+        if self.padded_shape:
+            return tuple(outputs if size == -1 else size for size in self.padded_shape)
         if not self.inputs:
             return (*stack, outputs)
         if self.is_convolution:
@@ -180,7 +183,9 @@ def _embedding_links(spec: ModelSpec, theirs: HfConfig) -> Iterator[Link]:
 
 def _final_norm_links(spec: ModelSpec, theirs: HfConfig) -> Iterator[Link]:
     # A tied head cannot be rescaled without the embedding, so the last norm makes up the difference.
-    gain = 1 / (spec.logits_scale * _embedding_gain(spec, theirs)) if spec.tied_head else 1.0
+    gain = 1 / (spec.logits_scale * theirs.keys.get("logits_scaling", 1.0))
+    if spec.tied_head:
+        gain /= _embedding_gain(spec, theirs)
     module = _their_module("decoder_norm", theirs)
     offset = _norm_offset(spec, theirs, gain)
     yield Link("decoder/decoder_norm/scale", (_ALL,), f"{module}.weight", (), (spec.embed,), gain=gain, offset=offset)
@@ -240,7 +245,9 @@ def _bare_link(path: str, weight: WeightSpec, theirs: HfConfig) -> Link:
     name = _their_module(path, theirs)
     if path.endswith("_conv"):
         return Link(path, whole, name, weight.shape[:1], weight.shape[1:], is_convolution=True)
-    return Link(path, whole, name, (), weight.shape, is_scalar=path in theirs.architecture.scalars)
+    is_scalar = path in theirs.architecture.scalars
+    padded_shape = theirs.architecture.shapes.get(path, ())
+    return Link(path, whole, name, (), weight.shape, is_scalar=is_scalar, padded_shape=padded_shape)
 
 
 def _pieces(path: str, weight: WeightSpec) -> list[_Piece]:
@@ -295,7 +302,8 @@ def _their_module(module: str, theirs: HfConfig) -> str:
 
 def _embedding_gain(spec: ModelSpec, theirs: HfConfig) -> float:
     """Returns the factor that they apply to their embeddings at run time, as far as we keep it in the table."""
-    return (spec.embed**0.5 if theirs.architecture.scales_embeddings else 1.0) / spec.embedding_scale
+    their_scale = spec.embed**0.5 if theirs.architecture.scales_embeddings else 1.0
+    return their_scale * theirs.keys.get("embedding_multiplier", 1.0) / spec.embedding_scale
 
 
 def _norm_offset(spec: ModelSpec, theirs: HfConfig, gain: float = 1.0) -> float:

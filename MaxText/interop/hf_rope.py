@@ -99,6 +99,15 @@ def stated_scaling(fields: Mapping[str, Any], architecture: Architecture) -> dic
     return scaling | {ORIGINAL: rope[ORIGINAL]} if ORIGINAL in _SCALINGS[kind] else scaling
 
 
+def with_idle_fields(
+    scaling: dict[str, Any] | None, source: Mapping[str, Any], architecture: Architecture
+) -> dict[str, Any] | None:
+    """Returns a `rope_scaling` with the source's settings that text has no use for, but a vision tower has."""
+    stated = _stated(source, architecture)
+    idle = {name: stated[name] for name in architecture.idle_rope_fields if name in stated}
+    return (scaling or {"rope_type": "default"}) | idle if idle else scaling
+
+
 def without_implied(fields: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a finished config without what its context implies for LongRoPE, which `transformers` 4 would refuse."""
     scaling = fields.get("rope_scaling") or {}
@@ -124,7 +133,8 @@ def _stated(fields: Mapping[str, Any], architecture: Architecture) -> dict[str, 
 
 def _rope_fields(fields: Mapping[str, Any], architecture: Architecture) -> tuple[str, dict[str, Any]]:
     """Returns the config's rope_type, and its settings with the defaults of `transformers` filled in."""
-    rope = {name: value for name, value in _stated(fields, architecture).items() if value is not None}
+    stated = _stated(fields, architecture).items()
+    rope = {name: value for name, value in stated if value is not None and name not in architecture.idle_rope_fields}
     kind = rope.get("rope_type", rope.get("type", "default"))
     supported = [name for name in _SCALINGS if name != "longrope" or not architecture.is_latent]
     if architecture.rope_types:

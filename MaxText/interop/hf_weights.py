@@ -14,8 +14,8 @@ from MaxText.errors import Refusal
 from MaxText.interop import comparison, hf_config
 from MaxText.interop.hf_config import HfConfig
 from MaxText.interop.hf_files import Source, is_tower
+from MaxText.interop.hf_layout import ClassTensors, for_files
 from MaxText.interop.hf_links import Link, absent_tensors, links
-from MaxText.interop.hf_tensors import Tensors
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
 
@@ -33,13 +33,9 @@ def load_params(source: Source, model: Transformer) -> Tree:
     theirs = hf_config.read(source.config)
     files = source.tensors()
     all_links = links(model, theirs)
-    stored_names = _stored_names(files.names, theirs)
-
-    def read_tensor(name: str, entry: int | None = None) -> np.ndarray:
-        return files.read(stored_names[name], entry)
-
-    _check_fit(source, all_links, files, stored_names)
-    _check_unused(source, stored_names.keys() - {link.name for link in all_links}, read_tensor, model, theirs)
+    stored = ClassTensors(files, _stored_names(files.names, theirs), theirs.architecture.files)
+    _check_fit(source, all_links, stored)
+    _check_unused(source, stored.names - {link.name for link in all_links}, stored.read, model, theirs)
     if changed := comparison.differences(model.spec, theirs.spec):
         console.warn(f"unlike {source.location}, this model has {', '.join(changed)}, and so gives other results.")
 
@@ -49,7 +45,7 @@ def load_params(source: Source, model: Transformer) -> Tree:
     shapes = pytrees.flat(model.abstract_params())
     return pytrees.nested(
         {
-            path: _assemble(shapes[path], own, read_tensor, files.are_read_together)
+            path: _assemble(shapes[path], own, stored.read, files.are_read_together)
             for path, own in links_by_path.items()
         }
     )
@@ -58,9 +54,10 @@ def load_params(source: Source, model: Transformer) -> Tree:
 def tensors(params: Tree, model: Transformer, theirs: HfConfig) -> Iterator[tuple[str, np.ndarray]]:
     """Yields each of their tensors with its name. Every host must run through all of them, to give its shards."""
     dtype = np.dtype(model.execution.precision.weight_dtype)
-    yield from _joined(params, links(model, theirs), dtype)
+    layout = theirs.architecture.files
+    yield from _joined(params, for_files(links(model, theirs), layout), dtype)
     for name, shape in absent_tensors(model.spec, theirs).items():
-        yield name, np.zeros(shape, dtype)
+        yield layout.in_file(name), np.zeros(shape, dtype)
 
 
 def some_tensors(
@@ -95,17 +92,14 @@ def _stored_names(names: Sequence[str], theirs: HfConfig) -> dict[str, str]:
     return stored_names
 
 
-def _check_fit(source: Source, all_links: Sequence[Link], files: Tensors, stored_names: dict[str, str]) -> None:
+def _check_fit(source: Source, all_links: Sequence[Link], stored: ClassTensors) -> None:
     """Refuses files that lack a tensor, or hold it in another shape or in a quantization that we do not read."""
     faults = {}
-    for link in all_links:
-        name = stored_names.get(link.name)
-        if name is None:
-            faults[link.name] = "not stored"
-        elif fault := files.fault(name):
+    for link in {link.name: link for link in all_links}.values():
+        if fault := stored.fault(link.name):
             faults[link.name] = fault
-        elif files.shape(name) != link.their_shape:
-            faults[link.name] = f"{files.shape(name)} stored, {link.their_shape} expected"
+        elif stored.shape(link.name) != link.their_shape:
+            faults[link.name] = f"{stored.shape(link.name)} stored, {link.their_shape} expected"
     if not faults:
         return
     lines = [f"  {name}: {fault}" for name, fault in faults.items()][:_MOST_FAULTS_SHOWN]

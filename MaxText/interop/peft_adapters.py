@@ -170,6 +170,7 @@ def write(ours: Arrays, model: Transformer, theirs: HfConfig, text_model_prefix:
         # Where one of their modules joins several of our matrices, its rank is the sum of theirs.
         for link in own_links:
             if link.path + DOWN in ours:
+                _check_peft_takes(module, theirs)
                 down, up = _pieces(ours, link, weights[link.path])
                 from_rank = _from_rank(link, rank)
                 downs.append(down.reshape(-1, rank).T)
@@ -193,6 +194,16 @@ def write(ours: Arrays, model: Transformer, theirs: HfConfig, text_model_prefix:
     return fields, tensors
 
 
+def _check_peft_takes(module: str, theirs: HfConfig) -> None:
+    architecture = theirs.architecture
+    for part in architecture.peft_refuses:
+        if module.endswith(architecture.parts[part]):
+            raise Refusal(
+                f"PEFT takes no adapter for {architecture.parts[part]} of {architecture.name}.\n"
+                f"Export the merged model, or train with a lora_module_path that leaves out {part}."
+            )
+
+
 def _with_experts_stacked(factors: Mapping[str, _Pair], stacked: set[str]) -> dict[str, _Pair]:
     """Joins the factors of a stacked parameter's experts, and names them as PEFT does."""
     by_parameter = collections.defaultdict(list)
@@ -201,7 +212,7 @@ def _with_experts_stacked(factors: Mapping[str, _Pair], stacked: set[str]) -> di
     named = {module: pair for module, pair in factors.items() if module not in stacked}
     for parameter, pairs in by_parameter.items():
         module, _, kind = parameter.rpartition(".")
-        is_inner = kind == "gate_up_proj" and f"{module}.down_proj" in by_parameter
+        is_inner = kind != "down_proj" and f"{module}.down_proj" in by_parameter
         downs, ups = zip(*pairs, strict=True)
         named[module + _INNER * is_inner] = (np.concatenate(downs), np.stack(ups, axis=-1).reshape(len(ups[0]), -1))
     return named
@@ -271,10 +282,14 @@ def _by_expert(
     ups = stacked.up.reshape(len(stacked.up), -1, experts)  # [outputs, rank, experts]
     if theirs.architecture.peft_swaps_experts:
         downs, ups = ups.T, downs.T
-    is_inward = (downs.shape[2], len(ups)) == (spec.embed, 2 * spec.moe.hidden)
-    alpha = _alpha(fields, module, "gate_up_proj" if is_inward else "down_proj")
+    inputs = tuple(f"wi_{index}" for index in range(len(spec.moe.activations)))
+    inward_name = "gate_up_proj" if len(inputs) == 2 else "up_proj"
+    is_inward = (downs.shape[2], len(ups)) == (spec.moe.latent or spec.embed, len(inputs) * spec.moe.hidden)
+    if is_inward and len(ups) == downs.shape[2] and len(inputs) == 1:  # Both parameters have this shape.
+        is_inward = module.endswith(_INNER) or "down_proj" not in str(fields.get("target_parameters"))
+    alpha = _alpha(fields, module, inward_name if is_inward else "down_proj")
     layer = module.removesuffix(_INNER).rsplit(".", 2)[0]
-    ours = ("wi_0", "wi_1") if is_inward else ("wo",)
+    ours = inputs if is_inward else ("wo",)
     if theirs.architecture.stacks_experts:
         for expert in range(experts):
             name = f"{layer}.{theirs.architecture.parts[f'MoeBlock_0/{ours[0]}']}.{expert}"

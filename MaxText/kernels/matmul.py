@@ -156,6 +156,12 @@ class Matmul:
             preferred_element_type=jnp.float32,
         )
 
+    def narrow(self, equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
+        """Returns an einsum that an accelerator rounds to `dtype`, which halves its traffic and its gradient's."""
+        if self.platform == "cpu":
+            return self.wide(equation, a, b)
+        return jnp.einsum(equation, a.astype(self.dtype), b.astype(self.dtype), precision=self.precision)
+
     def by_head_kernel(self, x: jax.Array, kernel: jax.Array | OutputsFirst) -> jax.Array:
         """Maps [..., embed] to float32 [..., vocabulary]. This product is never quantized."""
         shape = (*x.shape[:-1], kernel.shape[1])

@@ -10,7 +10,7 @@ from MaxText.model.families import Family, family_of
 from MaxText.model.mixers import MixerTable, mixers
 from MaxText.model.mixers.attention import must_scale_queries
 from MaxText.model.pattern import Layer, LayerKind, group_layers, is_rotary, layer_kinds, shortest_period
-from MaxText.model.spec import BlockSpec, GroupSpec, MlpSpec, ModelSpec, MoeSpec, NormSpec
+from MaxText.model.spec import NO_MIXER, BlockSpec, GroupSpec, MlpSpec, ModelSpec, MoeSpec, NormSpec
 from MaxText.pyconfig import Config, usage
 from MaxText.pyconfig.sections import model as section
 from MaxText.pyconfig.sections.model import ExpertKeys, ModelKeys, Reach
@@ -19,6 +19,8 @@ from MaxText.pyconfig.sections.model import ExpertKeys, ModelKeys, Reach
 _LLAMA_AUTO = {
     "norm_type": "rms",
     "norm_position": "pre",
+    "single_branch_layers": False,
+    "gdn_negative_eigenvalues": False,
     "zero_centered_gamma": False,
     "scale_embeddings": False,
     "attention_bias": False,
@@ -58,8 +60,9 @@ def build_spec(config: Config, warns: bool = True) -> ModelSpec:
         groups=tuple(_groups(settled, family, sizes, mixers(config))),
         norm=NormSpec(keys.normalization_layer_epsilon, keys.norm_type == "layer", bool(keys.zero_centered_gamma)),
         tied_head=keys.logits_via_embedding,
-        embedding_scale=sizes.embed**0.5 if keys.scale_embeddings else 1.0,
-        logits_scale=sizes.embed**-0.5 if scales_logits else 1.0,
+        embedding_scale=keys.embedding_multiplier * (sizes.embed**0.5 if keys.scale_embeddings else 1.0),
+        branch_scale=keys.residual_multiplier,
+        logits_scale=(sizes.embed**-0.5 if scales_logits else 1.0) / keys.logits_scaling,
         logits_soft_cap=keys.final_logits_soft_cap,
         dropout_rate=keys.dropout_rate,
         vocab_multiple=keys.make_vocab_size_divisible_by,
@@ -90,6 +93,7 @@ def _report_idle_keys(config: Config, spec: ModelSpec, family: Family) -> None:
     keys = config.model
     by_name = spec.mixers_by_name
     has_rope = any(mixer.rope for mixer in spec.mixers)
+    has_dense_layer = any(block.mlp and not block.moe for block in spec.blocks)
     sets_the_cycle = family.token_mixers and not keys.token_mixers
     verdicts: dict[usage.Condition, object] = {
         section.OWN_CYCLE: sets_the_cycle or keys.inhomogeneous_layer_cycle_interval == shortest_period(spec.blocks),
@@ -97,7 +101,9 @@ def _report_idle_keys(config: Config, spec: ModelSpec, family: Family) -> None:
         section.ROTARY: has_rope,
         section.ROPE_IS_ON: has_rope or not config.positions.partial_rotary_factor,
         section.FINE_EXPERTS: family.fine_experts,
-        section.DENSE_WIDTH: not (family.fine_experts and all(block.moe for block in spec.blocks)),
+        section.DENSE_WIDTH: has_dense_layer or (spec.moe and not family.fine_experts),
+        section.FEED_FORWARD: any(block.has_feed_forward for block in spec.blocks),
+        section.TWO_BRANCHES: any(block.has_mixer and block.has_feed_forward for block in spec.blocks),
         section.SHARING_FAMILY: family.shares_experts,
         section.SHARED_EXPERTS: any(block.moe and block.mlp for block in spec.blocks),
         section.DENSE_MLP: any(block.mlp for block in spec.blocks),
@@ -223,20 +229,24 @@ def _block(config: Config, family: Family, sizes: _Sizes, table: MixerTable, kin
     experts = config.experts
     if kind.mixer not in table:
         raise Refusal(
-            f"token_mixers names {kind.mixer}, but the mixers are: {', '.join(table)}. "
+            f"token_mixers names {kind.mixer}, but the mixers are: {', '.join(sorted(table))}. "
             "Add the plug-in that brings it to plugins."
         )
     residual = family.residual
-    if model.parallel_residual is False:
+    if model.parallel_residual is False or kind.mixer == NO_MIXER or not kind.has_feed_forward:
         residual = "sequential"
     elif model.parallel_residual is True and residual == "sequential":
         residual = "parallel"
+    norms_after = model.norm_position == "post" or (model.norm_position, kind.mixer) == (
+        "post_in_attention",
+        "attention",
+    )
     block = BlockSpec(
         mixer=table[kind.mixer](Layer(kind, model, config.positions, sizes.embed, sizes.hidden_scale)),
-        mlp=_mlp_spec(model, model.base_mlp_dim * sizes.hidden_scale),
-        pre_norms=model.norm_position == "pre",
-        post_attention_norm=model.use_post_attn_norm or model.norm_position == "post",
-        post_mlp_norm=model.use_post_ffw_norm or model.norm_position == "post",
+        mlp=_mlp_spec(model, model.base_mlp_dim * sizes.hidden_scale) if kind.has_feed_forward else None,
+        pre_norms=not norms_after,
+        post_attention_norm=model.use_post_attn_norm or norms_after,
+        post_mlp_norm=model.use_post_ffw_norm or norms_after,
         residual=residual,
     )
     if not kind.has_experts:
@@ -246,7 +256,7 @@ def _block(config: Config, family: Family, sizes: _Sizes, table: MixerTable, kin
     shared_width = experts.base_shared_mlp_dim or (width * experts.shared_experts if family.shares_experts else 0)
     return dataclasses.replace(
         block,
-        moe=_moe_spec(model, experts, width * sizes.hidden_scale),
+        moe=_moe_spec(model, experts, family, width * sizes.hidden_scale),
         mlp=_mlp_spec(model, shared_width * sizes.hidden_scale) if shared_width else None,
         gates_shared_experts=bool(shared_width and experts.shared_expert_gate),
     )
@@ -258,15 +268,17 @@ def _mlp_spec(keys: ModelKeys, hidden: int) -> MlpSpec:
     return MlpSpec(hidden, keys.mlp_activations, fused=keys.fused_mlp, bias=bool(keys.mlp_bias), limit=limit)
 
 
-def _moe_spec(keys: ModelKeys, experts: ExpertKeys, hidden: int) -> MoeSpec:
+def _moe_spec(keys: ModelKeys, experts: ExpertKeys, family: Family, hidden: int) -> MoeSpec:
     """Returns the routed experts, each of this width."""
     grouped = experts.n_routing_groups > 1
     return MoeSpec(
         experts=experts.num_experts,
         top_k=experts.num_experts_per_tok,
         hidden=hidden,
-        activations=_expert_activations(keys.mlp_activations),
+        activations=_expert_activations(keys.mlp_activations, family),
         limit=max(keys.mlp_activations_limit, 0.0),
+        latent=experts.moe_latent_dim,
+        latent_bias=bool(experts.moe_latent_dim and keys.mlp_bias),
         expert_bias=bool(experts.routed_mlp_bias),
         weighs_input=bool(experts.routed_weight_on_input),
         logit_bias=bool(experts.router_logit_bias),
@@ -284,8 +296,9 @@ def _moe_spec(keys: ModelKeys, experts: ExpertKeys, hidden: int) -> MoeSpec:
     )
 
 
-def _expert_activations(activations: tuple[str, ...]) -> tuple[str, ...]:
-    """As in MaxText, an expert is gated by the first activation. It follows only these two forms whole."""
-    if activations == ("relu2",) or activations[1:] == ("linear_plus_one",):
+def _expert_activations(activations: tuple[str, ...], family: Family) -> tuple[str, ...]:
+    """As in MaxText, an expert is gated by the first activation. It follows only these forms whole."""
+    is_ungated = activations == ("relu2",) or (family.ungated_experts and len(activations) == 1)
+    if is_ungated or activations[1:] == ("linear_plus_one",):
         return activations
     return activations[0], "linear"

@@ -16,7 +16,7 @@ from MaxText.model.weights import Init
 class Block(nnx.Module):
     """h = x + mixer(norm(x)), then y = h + feed_forward(norm(h)), with the norms before each branch, after it, or both.
 
-    The attributes' names are those of the weights in MaxText's checkpoints.
+    A block may lack either branch. The attributes' names are those of the weights in MaxText's checkpoints.
     """
 
     mlp: Mlp
@@ -26,13 +26,23 @@ class Block(nnx.Module):
         self.spec = spec
         self.execution = execution
         self.dropout_rate = model.dropout_rate
+        self.branch_scale = model.branch_scale
+        if spec.has_mixer:
+            self._declare_mixer(model)
+        if spec.has_feed_forward:
+            self._declare_feed_forward(model)
 
+    def _declare_mixer(self, model: ModelSpec) -> None:
+        spec = self.spec
         if spec.pre_norms:
             self.pre_self_attention_layer_norm = Norm(model.embed, model.norm)
-        setattr(self, spec.mixer.stored_name, spec.mixer.module(model, execution))
+        setattr(self, spec.mixer.stored_name, spec.mixer.module(model, self.execution))
         if spec.post_attention_norm:
             self.post_self_attention_norm = Norm(model.embed, model.norm)
 
+    def _declare_feed_forward(self, model: ModelSpec) -> None:
+        spec = self.spec
+        execution = self.execution
         if spec.pre_norms and spec.residual != "parallel_shared_norm":
             self.post_self_attention_layer_norm = Norm(model.embed, model.norm)  # The norm before the feed-forward.
         if spec.moe:
@@ -50,24 +60,27 @@ class Block(nnx.Module):
         """Maps [batch, length, embed] to the same shape. Also returns the updated cache, and the block's aux."""
         spec = self.spec
         beside_weights = self.execution.beside_weights
-        mixer = getattr(self, spec.mixer.stored_name)
-
         x = checkpoint_name(self._constrain(x), "decoder_layer_input")
-        normed = self._constrain(self.pre_self_attention_layer_norm(x)) if spec.pre_norms else x
-        branch, cache = mixer(beside_weights(normed), context.folded(0), cache)
-        branch = beside_weights(branch)
-        if spec.post_attention_norm:
-            branch = self.post_self_attention_norm(branch)
-        h = x + self._constrain(dropout(branch, self.dropout_rate, subkey(context.dropout_key, 1)))
+        y = normed = x
+        aux: Aux = {}
 
-        if spec.residual != "parallel_shared_norm":
-            source = h if spec.residual == "sequential" else x
-            normed = self._constrain(self.post_self_attention_layer_norm(source)) if spec.pre_norms else source
-        branch, aux = self._feed_forward(beside_weights(normed), context, decoding=cache is not None)
-        branch = beside_weights(branch)
-        if spec.post_mlp_norm:
-            branch = self.post_ffw_norm(branch)
-        y = h + self._constrain(dropout(branch, self.dropout_rate, subkey(context.dropout_key, 2)))
+        if spec.has_mixer:
+            normed = self._constrain(self.pre_self_attention_layer_norm(x)) if spec.pre_norms else x
+            branch, cache = getattr(self, spec.mixer.stored_name)(beside_weights(normed), context.folded(0), cache)
+            branch = beside_weights(branch)
+            if spec.post_attention_norm:
+                branch = self.post_self_attention_norm(branch)
+            y = self._added(y, branch, subkey(context.dropout_key, 1))
+
+        if spec.has_feed_forward:
+            if spec.residual != "parallel_shared_norm":
+                source = y if spec.residual == "sequential" else x
+                normed = self._constrain(self.post_self_attention_layer_norm(source)) if spec.pre_norms else source
+            branch, aux = self._feed_forward(beside_weights(normed), context, decoding=cache is not None)
+            branch = beside_weights(branch)
+            if spec.post_mlp_norm:
+                branch = self.post_ffw_norm(branch)
+            y = self._added(y, branch, subkey(context.dropout_key, 2))
 
         if self.execution.record_activations:
             aux = aux | _activation_statistics(y)
@@ -82,6 +95,11 @@ class Block(nnx.Module):
         elif self.spec.mlp:
             y += self.shared_experts(x)
         return y, aux
+
+    def _added(self, x: jax.Array, branch: jax.Array, dropout_key: jax.Array | None) -> jax.Array:
+        if self.branch_scale != 1:  # In float32, where the scale itself is not rounded.
+            branch = (branch.astype(jnp.float32) * self.branch_scale).astype(branch.dtype)
+        return x + self._constrain(dropout(branch, self.dropout_rate, dropout_key))
 
     def _constrain(self, x: jax.Array) -> jax.Array:
         return self.execution.layout.constrain(x, RESIDUAL)

@@ -39,7 +39,7 @@ def experts_run(moe: MoeSpec) -> float:
 
 def expert_weights(moe: MoeSpec, embed: int) -> int:
     """Counts the entries of one routed expert's matrices."""
-    return (len(moe.activations) + 1) * embed * moe.hidden
+    return (len(moe.activations) + 1) * (moe.latent or embed) * moe.hidden
 
 
 def _trained_blocks(spec: ModelSpec) -> list[BlockSpec]:
@@ -54,7 +54,7 @@ def _active_weights(block: BlockSpec, embed: int) -> int:
         total += projections * embed * block.mlp.hidden
     if block.moe:
         router = embed * block.moe.experts
-        total += router + block.moe.top_k * expert_weights(block.moe, embed)
+        total += router + 2 * embed * block.moe.latent + block.moe.top_k * expert_weights(block.moe, embed)
     if block.gates_shared_experts:
         total += embed
     return total

@@ -17,6 +17,8 @@ from MaxText.model.weights import ZEROS, Init, Tree, WeightSpec
 DOWN = "_lora_a"  # [*side by side, *inputs, rank]. Each expert, and each part of a fused projection, has its own.
 UP = "_lora_b"  # [*side by side, rank, *outputs]
 _DEFAULT_RANK = 8
+# All but Mamba's output projection. Its kernels in PyTorch would skip that adapter, so PEFT may refuse it.
+_DEFAULT_PATTERN = r"^(?!.*/mamba\w*/out/)"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +67,7 @@ class Adapters:
 
     def _covers(self, name: str) -> bool:
         try:
-            return bool(re.search(self.pattern, name))
+            return bool(re.search(self.pattern or _DEFAULT_PATTERN, name))
         except re.error as error:
             raise Refusal(f"lora_module_path: {self.pattern!r} is not a regular expression: {error}.") from None
 

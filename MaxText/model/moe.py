@@ -13,7 +13,7 @@ from MaxText.kernels.fp8 import Fp8
 from MaxText.kernels.running_sum import running_sum
 from MaxText.model.execution import Aux, Execution
 from MaxText.model.experts import Experts, Kernels, Routes, weight_axes
-from MaxText.model.layers import activate, mlp_inits
+from MaxText.model.layers import Dense, activate, mlp_inits
 from MaxText.model.spec import ModelSpec, MoeSpec
 from MaxText.model.weights import ZEROS, Init, declare
 
@@ -33,8 +33,15 @@ class Moe(nnx.Module):
         self.gate = Router(spec, model, execution)
         expert_axis, embed_axis, hidden_axis = weight_axes(execution)
         first, last = mlp_inits(spec.hidden, model)
-        inward = (spec.experts, model.embed, spec.hidden), (expert_axis, embed_axis, hidden_axis)
-        outward = (spec.experts, spec.hidden, model.embed), (expert_axis, hidden_axis, embed_axis)
+        width = spec.latent or model.embed
+        if spec.latent:
+            embed = {"embed": model.embed}
+            self.to_latent = Dense(embed, {"kv": width}, first, execution.matmul, spec.latent_bias)
+            _, back = mlp_inits(width, model)
+            self.from_latent = Dense({"kv": width}, embed, back, execution.matmul, spec.latent_bias)
+            first, last = (model.init(Init("truncated", inputs**-0.5)) for inputs in (width, spec.hidden))
+        inward = (spec.experts, width, spec.hidden), (expert_axis, embed_axis, hidden_axis)
+        outward = (spec.experts, spec.hidden, width), (expert_axis, hidden_axis, embed_axis)
         self.input_names = tuple(f"wi_{index}" for index in range(len(spec.activations)))
         for name in self.input_names:
             setattr(self, name, declare(*inward, first, "matrix", input_axes=(1,), batch_axes=(0,)))
@@ -43,12 +50,14 @@ class Moe(nnx.Module):
         for name in self.bias_names:
             setattr(self, name, declare((spec.experts, spec.hidden), (expert_axis, hidden_axis), ZEROS, "vector"))
         if spec.expert_bias:
-            self.wo_bias = declare((spec.experts, model.embed), (expert_axis, embed_axis), ZEROS, "vector")
+            self.wo_bias = declare((spec.experts, width), (expert_axis, embed_axis), ZEROS, "vector")
 
     def __call__(self, x: jax.Array, segment_ids: jax.Array | None, decoding: bool) -> tuple[jax.Array, Aux]:
         """Takes and returns [batch, length, embed]."""
         spec = self.spec
         routes, aux = self.gate(x, segment_ids, decoding)
+        if spec.latent:
+            x = self.to_latent(x)
         inward = tuple(getattr(self, name)[...] for name in self.input_names)
         biases = tuple(getattr(self, name)[...] for name in self.bias_names)
         kernels = Kernels(inward, biases, self.wo[...])
@@ -63,7 +72,8 @@ class Moe(nnx.Module):
         if spec.expert_bias:
             _, output_weights = _weights_by_expert(spec, routes)
             y += self.execution.matmul.wide("ble,ed->bld", output_weights, self.wo_bias[...]).astype(y.dtype)
-        return checkpoint_name(y, "mlpwo"), aux
+        y = checkpoint_name(y, "mlpwo")
+        return self.from_latent(y) if spec.latent else y, aux
 
 
 def _weights_by_expert(spec: MoeSpec, routes: Routes) -> tuple[jax.Array, jax.Array]:

@@ -5,8 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from MaxText.errors import Refusal
-from MaxText.model.spec import BlockSpec, GroupSpec
+from MaxText.model.spec import NO_MIXER, BlockSpec, GroupSpec
 from MaxText.pyconfig.sections.model import ExpertKeys, ModelKeys, PositionKeys, Reach
+
+# Checkpoints of earlier releases hold an irregular pattern of these mixers as runs of equal layers.
+_STORED_IN_RUNS = {"attention", "gated_delta_net"}
+_LONGEST_STRETCH_PATTERN = 32
 
 
 class LayerKind(NamedTuple):
@@ -16,6 +20,7 @@ class LayerKind(NamedTuple):
     reach: Reach
     rotary: bool
     has_experts: bool
+    has_feed_forward: bool = True
 
 
 class Layer(NamedTuple):
@@ -36,12 +41,15 @@ def layer_kinds(keys: ModelKeys, experts: ExpertKeys, depth: int, dense_prefix: 
     for layer in range(depth):
         mixer = keys.token_mixers[layer % len(keys.token_mixers)]
         is_dense = experts.num_experts == 1 or layer < dense_prefix or layer in experts.mlp_only_layers
-        has_experts = not is_dense and _ends_interval(layer, experts.interleave_moe_layer_step)
+        has_feed_forward = mixer == NO_MIXER or not keys.single_branch_layers
+        has_experts = has_feed_forward and not is_dense and _ends_interval(layer, experts.interleave_moe_layer_step)
         if mixer == "attention":
             reach = keys.attention_pattern[layer % len(keys.attention_pattern)]
-            kinds.append(LayerKind(mixer, reach, is_rotary(keys, layer), has_experts))
+            kinds.append(LayerKind(mixer, reach, is_rotary(keys, layer), has_experts, has_feed_forward))
         else:
-            kinds.append(LayerKind(mixer, "global", False, has_experts))
+            kinds.append(LayerKind(mixer, "global", False, has_experts, has_feed_forward))
+    if experts.num_experts > 1 and not any(kind.has_feed_forward for kind in kinds):
+        raise Refusal("With single_branch_layers, experts need a layer of their own. Add none to token_mixers.")
     if experts.num_experts > 1 and not any(kind.has_experts for kind in kinds):
         raise Refusal(
             f"interleave_moe_layer_step={experts.interleave_moe_layer_step} and mlp_only_layers leave none of the "
@@ -70,13 +78,13 @@ def group_layers(
     """Returns these layers as groups, each of which is compiled once.
 
     The first holds the whole repeats of their pattern, and `<name>_remainder` any rest. Where no pattern comes twice,
-    each run of equal layers is a group. `fixed_suffixes` name the blocks of a pattern that must be kept whole.
+    each stretch that repeats is a group. `fixed_suffixes` name the blocks of a pattern that must be kept whole.
     """
     own = kinds[layers.start : layers.stop]
     period = shortest_period(own, len(fixed_suffixes) or 1)
     repeats, remainder = divmod(len(own), period)
     if not fixed_suffixes and (period == 1 or repeats < 2):
-        return _runs(name, own, layers.start, block_of)
+        return _stretches(name, own, layers.start, block_of)
 
     suffixes = fixed_suffixes if len(fixed_suffixes) == period else [f"_{place}" for place in range(period)]
     pattern = tuple((suffixes[layer % period], block_of(kinds[layer])) for layer in layers[:period])
@@ -88,15 +96,25 @@ def group_layers(
     return groups
 
 
-def _runs(
+def _stretches(
     name: str, kinds: Sequence[LayerKind], first_layer: int, block_of: Callable[[LayerKind], BlockSpec]
 ) -> list[GroupSpec]:
+    """Takes, again and again, the repeating pattern that spares the most blocks from being compiled."""
+    longest = 1 if {kind.mixer for kind in kinds} <= _STORED_IN_RUNS else _LONGEST_STRETCH_PATTERN
     groups: list[GroupSpec] = []
-    for kind, run in itertools.groupby(kinds):
-        repeats = len(list(run))
-        groups.append(GroupSpec(f"{name}_from_{first_layer}" if groups else name, (("", block_of(kind)),), repeats))
-        first_layer += repeats
+    while kinds:
+        options = [(period, _repeats(kinds, period)) for period in range(1, longest + 1)]
+        period, repeats = max(options, key=lambda option: option[0] * (option[1] - 1))
+        pattern = tuple((f"_{place}" if period > 1 else "", block_of(kinds[place])) for place in range(period))
+        groups.append(GroupSpec(f"{name}_from_{first_layer}" if groups else name, pattern, repeats))
+        first_layer += period * repeats
+        kinds = kinds[period * repeats :]
     return groups
+
+
+def _repeats(kinds: Sequence[LayerKind], period: int) -> int:
+    """Counts how often the first `period` layers stand in a row."""
+    return next(count for count in itertools.count(1) if kinds[count * period : (count + 1) * period] != kinds[:period])
 
 
 def _ends_interval(layer: int, interval: int) -> bool:

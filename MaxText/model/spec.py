@@ -11,6 +11,8 @@ from MaxText.model.execution import Execution
 from MaxText.model.weights import ZEROS, Init
 from MaxText.pyconfig.usage import Condition
 
+NO_MIXER = "none"  # The entry of `token_mixers` for a layer without one.
+
 
 @dataclasses.dataclass(frozen=True)
 class NormSpec:
@@ -146,6 +148,8 @@ class MoeSpec:
     hidden: int
     activations: tuple[str, ...]  # Of an expert's one or two input projections.
     limit: float = 0.0  # As in `MlpSpec`.
+    latent: int = 0  # When positive, the experts work in this width, between two projections that all share.
+    latent_bias: bool = False
     expert_bias: bool = False
     weighs_input: bool = False  # A routing weight multiplies the expert's input, and not its output.
     logit_bias: bool = False  # The router has a bias that is learned by gradient.
@@ -165,7 +169,10 @@ class MoeSpec:
 
 @dataclasses.dataclass(frozen=True)
 class BlockSpec:
-    """One decoder block: a token mixer, then a feed-forward layer that is dense, of experts, or both."""
+    """One decoder block: a token mixer, then a feed-forward layer that is dense, of experts, or both.
+
+    Either of the two branches may be absent.
+    """
 
     mixer: MixerSpec
     mlp: MlpSpec | None  # Beside `moe`, it is the shared experts.
@@ -176,6 +183,14 @@ class BlockSpec:
     post_mlp_norm: bool = False
     # parallel: both branches read the block's input. parallel_shared_norm: and through one norm.
     residual: Literal["sequential", "parallel", "parallel_shared_norm"] = "sequential"
+
+    @property
+    def has_mixer(self) -> bool:
+        return self.mixer.name != NO_MIXER
+
+    @property
+    def has_feed_forward(self) -> bool:
+        return bool(self.mlp or self.moe)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -197,6 +212,7 @@ class ModelSpec:
     norm: NormSpec
     tied_head: bool = False
     embedding_scale: float = 1.0
+    branch_scale: float = 1.0  # Multiplies what each branch adds to the residual stream.
     logits_scale: float = 1.0
     logits_soft_cap: float = 0.0
     dropout_rate: float = 0.0
@@ -250,5 +266,6 @@ class ModelSpec:
         if not self.init_std:
             return usual
         if ends_branch:
-            return Init("normal", self.init_std * (2 * len(self.blocks)) ** -0.5)
+            branches = sum(block.has_mixer + block.has_feed_forward for block in self.blocks)
+            return Init("normal", self.init_std * branches**-0.5)
         return Init("normal", self.init_std)

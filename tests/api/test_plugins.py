@@ -129,7 +129,7 @@ def test_the_data_commands_see_a_plug_ins_dataset(tmp_path, monkeypatch):
         (
             ["pass"],
             {"token_mixers": ["mamba"]},
-            "token_mixers names mamba, but the mixers are: attention, gated_delta_net.",
+            "token_mixers names mamba, but the mixers are: attention, gated_conv, gated_delta_net, kda, mamba2, none.",
         ),
         (["plugin.add_mixer('m', lambda *_: 1)"], {"token_mixers": ["m"]}, "subclass of api.Mixer"),
     ],

@@ -7,7 +7,7 @@ import pytest
 from MaxText.errors import Refusal
 from MaxText.model.families import architectures, family_of
 from MaxText.model.mixers import mixers
-from MaxText.model.pattern import group_layers
+from MaxText.model.pattern import LayerKind, group_layers
 from MaxText.pytrees import flat
 from tests import kit
 
@@ -19,6 +19,22 @@ def test_a_pattern_gives_each_layer_its_block_in_at_most_two_groups(layers):
     assert blocks == ["abc"[layer % 3] for layer in layers]
     assert all(suffix == f"_{'abc'.index(block)}" for group in groups for suffix, block in group.pattern)
     assert len({group.name for group in groups}) == len(groups) <= 2
+
+
+@pytest.mark.parametrize(
+    ("pattern", "compiled"),
+    [
+        ("M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M-", 13),
+        ("MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME", 14),
+        ("GG*GG*GG*G*", 8),  # Released checkpoints hold such a pattern as runs.
+    ],
+)
+def test_an_irregular_pattern_is_grouped_by_the_stretches_that_repeat(pattern, compiled):
+    names = {"M": "mamba2", "G": "gated_delta_net", "*": "attention", "-": "none", "E": "none"}
+    kinds = [LayerKind(names[letter], "global", False, has_experts=letter == "E") for letter in pattern]
+    groups = group_layers("layers", kinds, range(len(kinds)), lambda kind: kind)
+    assert [block for group in groups for _, block in group.pattern * group.repeats] == kinds
+    assert sum(len(group.pattern) for group in groups) == compiled
 
 
 @pytest.mark.parametrize("layer_axis", [0, 1])
@@ -44,7 +60,7 @@ def test_each_weight_knows_its_role_and_its_fan_in_and_fan_out(layer_axis):
     assert vectors == {name for name in weights if name.endswith(("scale", "bias"))}
 
 
-@pytest.mark.parametrize("name", mixers(kit.config()))
+@pytest.mark.parametrize("name", [name for name in mixers(kit.config()) if name != "none"])
 def test_a_mixer_counts_the_weights_that_it_declares_and_has_one_kind_of_cache(name):
     model = kit.job(token_mixers=[name]).model
     mixer = model.spec.mixers[0]

@@ -32,6 +32,7 @@ class Family:
     chunks_rotary_layers: bool = False
     fine_experts: bool = False  # Experts have a width of their own.
     shares_experts: bool = False
+    ungated_experts: bool = False  # A lone activation leaves the experts without a gate.
     routed_score_func: str = ""
     learns_routed_bias: bool = False  # `routed_bias` stands for `router_logit_bias`.
     activations: dict[tuple[str, ...], tuple[str, ...]] = dataclasses.field(default_factory=dict)  # Replacements.

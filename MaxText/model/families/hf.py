@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from MaxText.errors import Refusal
+from MaxText.model.families.files import FileNames
 from MaxText.model.mixers.attention import CHUNKED, FULL, HF_PARTS, SLIDING
 from MaxText.model.pattern import shortest_period
 from MaxText.model.spec import ModelSpec
@@ -182,6 +183,13 @@ def with_experts(fields: Fields, keys: Keys, sparse: Sequence[int], count_field:
     return keys | {"mlp_only_layers": [layer for layer in layers(keys) if layer not in sparse]}
 
 
+def with_routing_groups(keys: Keys) -> Keys:
+    """One group of experts is none."""
+    if keys["n_routing_groups"] > 1:
+        return keys
+    return keys | {"n_routing_groups": -1, "topk_routing_group": -1}
+
+
 def layer_types(spec: ModelSpec, other_type: str) -> list[str]:
     """Returns the `layer_types` that come closest to the model, of full attention and one other type."""
     return [other_type if mixer.hf_layer_type == other_type else FULL for mixer in spec.mixers]
@@ -225,6 +233,8 @@ class Architecture:
     rope_types: dict[str, str] | None = None  # If it has only some: the usual name for each of its spellings.
     yarn_by_halves: bool = False  # Under YaRN, imported weights keep their order. Otherwise neighbours are paired.
     query_scalar_field: str = ""  # Scales the scores in place of head_dim. The query weights make up for it.
+    score_scale_field: str = ""  # The same for a field that multiplies the scores.
+    idle_rope_fields: tuple[str, ...] = ()  # Rotary settings that change nothing for text.
     has_padding_idx: bool = True  # The embedding of `pad_token_id` gets no gradient.
     has_balance_loss: bool = False
     inputs_first: bool = False  # A block's matrices are [inputs, outputs].
@@ -232,6 +242,9 @@ class Architecture:
     stacks_experts: bool = False  # One tensor [experts, inputs, outputs] holds a matrix of all experts.
     stacks_outputs_first: bool = False  # That tensor is [experts, outputs, inputs] instead.
     scalars: tuple[str, ...] = ()  # The `parts` whose tensors have no axes.
+    shapes: dict[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)  # See `Link.padded_shape`.
+    files: FileNames = dataclasses.field(default_factory=FileNames)
+    peft_refuses: tuple[str, ...] = ()  # The `parts` for which PEFT takes no adapter.
     peft_swaps_experts: bool = False  # PEFT takes the inputs of those for their outputs.
     usual: dict[str, Any] = dataclasses.field(default_factory=dict)  # If absent, the values of fields outside `fields`.
     spellings: dict[str, str] = dataclasses.field(default_factory=dict)  # Other names of fields, with the usual one.
@@ -264,6 +277,6 @@ class Architecture:
         head = self.parts["logits_dense"] + ".weight"
         names = {}
         for stored in stored_names:
-            name = stored.removeprefix(prefix).removeprefix("language_model.").removeprefix(prefix)
+            name = self.files.in_class(stored).removeprefix(prefix).removeprefix("language_model.").removeprefix(prefix)
             names[head if name in (head, "lm_head.weight") else prefix + name] = stored
         return names

@@ -1,24 +1,29 @@
-"""Qwen2, Qwen3, Qwen3-MoE and Qwen3-Next, and SmolLM3, whose windows are switched as Qwen's are."""
+"""Qwen2, Qwen3, Qwen3-MoE, Qwen3-Next and Qwen3.5, and SmolLM3, whose windows are switched as Qwen's are."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from MaxText.model.families import Family, hf
+from MaxText.model.families import Family, hf, hybrids
+from MaxText.model.families.files import FileNames, Pieces
 from MaxText.model.mixers import delta_net
 from MaxText.model.mixers.attention import FULL, SLIDING
+from MaxText.model.mixers.recurrent import LINEAR
 from MaxText.model.spec import ModelSpec
 from MaxText.model.weights import Joined
 
+_GATED_HYBRID = Family(
+    {"use_qk_norm": True, "zero_centered_gamma": True, "attention_output_gate": True, "shared_expert_gate": True},
+    token_mixers=("gated_delta_net",) * 3 + ("attention",),
+    fine_experts=True,
+    shares_experts=True,
+)
 FAMILIES = {
     "qwen2": Family({"fold_query_scale": False, "attention_bias": True, "attention_output_bias": False}),
     "qwen3": Family({"use_qk_norm": True}),
     "qwen3_moe": Family({"use_qk_norm": True}, fine_experts=True),
-    "qwen3_next": Family(
-        {"use_qk_norm": True, "zero_centered_gamma": True, "attention_output_gate": True, "shared_expert_gate": True},
-        token_mixers=("gated_delta_net",) * 3 + ("attention",),
-        fine_experts=True,
-        shares_experts=True,
-    ),
+    "qwen3_next": _GATED_HYBRID,
+    "qwen3_5": _GATED_HYBRID,
     "smollm3": Family({"fold_query_scale": False}),
 }
 
@@ -57,11 +62,20 @@ def _read_next(fields: hf.Fields, keys: hf.Keys) -> hf.Keys:
     for field, (_, usual) in delta_net.HF_FIELDS.items():
         hf.require(fields.get(field, usual), fields, field)
     usually_full = hf.every(hf.interval(fields, "full_attention_interval", 4), keys)
-    pattern = hf.layer_pattern(fields, keys, delta_net.LINEAR, usually_full)
+    pattern = hf.layer_pattern(fields, keys, LINEAR, usually_full)
     keys = keys | {"token_mixers": ["attention" if each == FULL else "gated_delta_net" for each in pattern]}
-    if delta_net.LINEAR not in pattern:
+    if LINEAR not in pattern:
         keys = hf.without(keys, "gdn_")
     return _with_experts(fields, keys)
+
+
+def _read_3_5(fields: hf.Fields, keys: hf.Keys) -> hf.Keys:
+    usually_full = hf.every(hf.interval(fields, "full_attention_interval", 4), keys)
+    return hybrids.with_layer_types(fields, keys, "gated_delta_net", usually_full)
+
+
+def _read_3_5_moe(fields: hf.Fields, keys: hf.Keys) -> hf.Keys:
+    return hf.with_experts(fields, _read_3_5(fields, keys), hf.layers(keys), "num_experts")
 
 
 def _read_smollm(fields: hf.Fields, keys: hf.Keys) -> hf.Keys:
@@ -87,7 +101,7 @@ def _write_moe(fields: dict[str, Any], spec: ModelSpec) -> dict[str, Any]:
 
 
 def _write_next(fields: dict[str, Any], spec: ModelSpec) -> dict[str, Any]:
-    return fields | {"layer_types": hf.layer_types(spec, delta_net.LINEAR)} | _dense_layers(spec)
+    return hybrids.write_layer_types(fields, spec) | _dense_layers(spec)
 
 
 def _write_smollm(fields: dict[str, Any], spec: ModelSpec) -> dict[str, Any]:
@@ -96,6 +110,37 @@ def _write_smollm(fields: dict[str, Any], spec: ModelSpec) -> dict[str, Any]:
 
 _QWEN_WINDOWS = {"use_sliding_window": False, "max_window_layers": 28}
 _GATED_QUERY = ("self_attention/query", "self_attention/output_gate")
+_GATED_PARTS = dict.fromkeys(_GATED_QUERY, "self_attn.q_proj")
+_SHARED_PARTS = hf.feed_forward("shared_experts", "mlp.shared_expert") | {
+    "shared_expert_gate": "mlp.shared_expert_gate"
+}
+_SHARED_WIDTH = {"shared_expert_intermediate_size": ("base_shared_mlp_dim", 512)}
+_NEXT_INPUTS = (*delta_net.QKV, "linear_attention/output_gate")
+_NEXT_RATES = ("linear_attention/strength", "linear_attention/decay")
+_QWEN3_5 = hf.Architecture(
+    name="Qwen3_5ForCausalLM",
+    fields=hf.sizes(vocab=248320, width=4096, mlp=12288, layers=32, heads=16)
+    | hf.gqa(kv_heads=4, head_dim=256)
+    | hf.BIAS
+    | delta_net.HF_FIELDS,
+    keys={"decoder_block": "qwen3_5", "partial_rotary_factor": 0.25},
+    parts=hf.LLAMA_PARTS
+    | _GATED_PARTS
+    | dict.fromkeys(delta_net.QKV, "linear_attn.in_proj_qkv")
+    | delta_net.hf_parts(
+        output_gate="in_proj_z", strength="in_proj_b", decay="in_proj_a", output_norm="norm", out="out_proj"
+    ),
+    joined=(Joined(_GATED_QUERY, by="head"), Joined(delta_net.QKV), delta_net.HF_CONVOLUTION),
+    only={"hidden_act": "silu"},  # Its convolution uses the same one.
+    context=32768,
+    zero_centered=True,
+    # The sections give channels to an image's time, height and width. For text, all three are the token's position.
+    idle_rope_fields=("mrope_section", "mrope_interleaved"),
+    multimodal=hf.Multimodal("qwen3_5", outer_fields=("tie_word_embeddings",)),
+    read=_read_3_5,
+    write=hybrids.write_layer_types,
+    yarn_by_halves=True,
+)
 ARCHITECTURES = {
     "qwen2": hf.Architecture(
         name="Qwen2ForCausalLM",
@@ -144,21 +189,45 @@ ARCHITECTURES = {
         | hf.gqa(kv_heads=2, head_dim=256)
         | hf.BIAS
         | hf.named(num_experts=512, num_experts_per_tok=10, moe_intermediate_size=512, norm_topk_prob=True)
-        | {"shared_expert_intermediate_size": ("base_shared_mlp_dim", 512)}
+        | _SHARED_WIDTH
         | delta_net.HF_FIELDS,
         keys={"decoder_block": "qwen3_next", "partial_rotary_factor": 0.25},
         parts=hf.ROUTED_PARTS
-        | hf.feed_forward("shared_experts", "mlp.shared_expert")
-        | dict.fromkeys(_GATED_QUERY, "self_attn.q_proj")
-        | {"shared_expert_gate": "mlp.shared_expert_gate"}
-        | delta_net.HF_PARTS,
-        joined=(Joined(_GATED_QUERY, by="head"), *delta_net.HF_JOINED),
+        | _SHARED_PARTS
+        | _GATED_PARTS
+        | dict.fromkeys(_NEXT_INPUTS, "linear_attn.in_proj_qkvz")
+        | delta_net.hf_parts(strength="in_proj_ba", decay="in_proj_ba", output_norm="norm", out="out_proj"),
+        joined=(
+            Joined(_GATED_QUERY, by="head"),
+            Joined(_NEXT_INPUTS, by="head"),
+            Joined(_NEXT_RATES, by="head", heads_of=_NEXT_INPUTS[0]),
+            delta_net.HF_CONVOLUTION,
+        ),
         only={"hidden_act": "silu"},  # Its convolution uses the same one.
         context=32768,
         zero_centered=True,
         read=_read_next,
         write=_write_next,
         yarn_by_halves=True,
+        has_balance_loss=True,
+    ),
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": dataclasses.replace(
+        _QWEN3_5,
+        name="Qwen3_5MoeForCausalLM",
+        fields=hf.without(hf.sizes(vocab=248320, width=2048, mlp=0, layers=40, heads=16), "intermediate_size")
+        | hf.gqa(kv_heads=2, head_dim=256)
+        | hf.BIAS
+        | hf.named(num_experts=256, num_experts_per_tok=8, moe_intermediate_size=512)
+        | _SHARED_WIDTH
+        | delta_net.HF_FIELDS,
+        parts=_QWEN3_5.parts | _SHARED_PARTS | hf.stacked_experts("mlp") | {"MoeBlock_0/gate": "mlp.gate"},
+        joined=(*_QWEN3_5.joined, Joined(hf.EXPERT_INPUTS)),
+        stacks_experts=True,
+        stacks_outputs_first=True,
+        files=FileNames(pieces=Pieces.of_experts("gate_proj", "up_proj", "down_proj"), exports_pieces=False),
+        multimodal=hf.Multimodal("qwen3_5_moe", outer_fields=("tie_word_embeddings",)),
+        read=_read_3_5_moe,
         has_balance_loss=True,
     ),
     "smollm3": hf.Architecture(

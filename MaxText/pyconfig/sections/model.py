@@ -37,6 +37,9 @@ def with_mixer(name: str) -> Condition:
 
 _ATTENTION = with_mixer("attention")
 _DELTA_NET = with_mixer("gated_delta_net")
+_KDA = with_mixer("kda")
+_MAMBA = with_mixer("mamba2")
+_GATED_CONV = with_mixer("gated_conv")
 _MLA = only_with("attention_type", "mla")
 _NOT_MLA = Condition(
     "with attention_type=mla, which has its own head sizes", lambda keys: keys["attention_type"] != "mla"
@@ -64,6 +67,8 @@ ROTARY = Condition("without rotary positions")
 ROPE_IS_ON = Condition("while use_rope is off")
 FINE_EXPERTS = Condition("without decoder_block=deepseek, or another whose experts have their own width")
 DENSE_WIDTH = Condition("without a dense layer; experts have base_moe_mlp_dim")
+FEED_FORWARD = Condition("without an MLP; add none to token_mixers")
+TWO_BRANCHES = Condition("while no layer has both a token mixer and an MLP")
 SHARING_FAMILY = Condition("without decoder_block=deepseek; base_shared_mlp_dim works in any block")
 SHARED_EXPERTS = Condition("without shared experts")
 DENSE_MLP = Condition("on routed experts")
@@ -88,19 +93,23 @@ class ModelKeys(Section):
     base_emb_dim: Positive
     base_num_query_heads: Positive
     base_num_kv_heads: Annotated[Positive, _GROUPED_HEADS]
-    base_mlp_dim: Annotated[Positive, DENSE_WIDTH]
+    base_mlp_dim: Annotated[Positive, FEED_FORWARD, DENSE_WIDTH]
     base_num_decoder_layers: Positive
     head_dim: Annotated[Positive, _NOT_MLA]
     vocab_size: PositiveOrUnset
     make_vocab_size_divisible_by: Positive
-    mlp_activations: Annotated[tuple[Activation, ...], Field(min_length=1)]
-    mlp_activations_limit: Float
+    mlp_activations: Annotated[tuple[Activation, ...], Field(min_length=1), FEED_FORWARD]
+    mlp_activations_limit: Annotated[Float, FEED_FORWARD]
     normalization_layer_epsilon: PositiveFloat
     norm_type: Literal["auto", "rms", "layer"]
-    norm_position: Literal["auto", "pre", "post"]
+    norm_position: Literal["auto", "pre", "post", "post_in_attention"]
     scale_embeddings: AutoBool
+    embedding_multiplier: PositiveFloat
+    residual_multiplier: PositiveFloat
+    logits_scaling: PositiveFloat
     zero_centered_gamma: AutoBool
-    parallel_residual: AutoBool
+    parallel_residual: Annotated[AutoBool, TWO_BRANCHES]
+    single_branch_layers: AutoBool
     fold_query_scale: AutoBool
     query_pre_attn_scalar: Annotated[Count, _ATTENTION]
     init_method_std: NonNegative
@@ -129,7 +138,7 @@ class ModelKeys(Section):
     attn_logits_soft_cap: Annotated[NonNegative, _ATTENTION]
     final_logits_soft_cap: NonNegative
     use_post_attn_norm: bool
-    use_post_ffw_norm: bool
+    use_post_ffw_norm: Annotated[bool, FEED_FORWARD]
     use_qk_norm: Annotated[AutoBool, _ATTENTION]
     qk_norm_type: Annotated[Literal["auto", "head", "all_heads", "weightless"], _ATTENTION, QK_NORM]
     attention_bias: Annotated[AutoBool, _ATTENTION]
@@ -146,6 +155,21 @@ class ModelKeys(Section):
     gdn_value_head_dim: Annotated[Positive, _DELTA_NET]
     gdn_conv_kernel_dim: Annotated[Positive, _DELTA_NET]
     gdn_chunk_size: Annotated[Positive, FREE_ON_RESUME, _DELTA_NET]
+    gdn_negative_eigenvalues: Annotated[AutoBool, _DELTA_NET]
+    gdn_norm_epsilon: Annotated[PositiveFloat | Literal["auto"], _DELTA_NET]
+    kda_num_heads: Annotated[Positive, _KDA]
+    kda_head_dim: Annotated[Positive, _KDA]
+    kda_conv_kernel_dim: Annotated[Positive, _KDA]
+    mamba_num_heads: Annotated[Positive, _MAMBA]
+    mamba_head_dim: Annotated[Positive, _MAMBA]
+    mamba_num_groups: Annotated[Positive, _MAMBA]
+    mamba_state_dim: Annotated[Positive, _MAMBA]
+    mamba_conv_kernel_dim: Annotated[Positive, _MAMBA]
+    mamba_conv_bias: Annotated[bool, _MAMBA]
+    mamba_proj_bias: Annotated[bool, _MAMBA]
+    mamba_time_step_limit: Annotated[tuple[NonNegative, ...], Field(max_length=2), _MAMBA]
+    gated_conv_kernel_dim: Annotated[Positive, _GATED_CONV]
+    gated_conv_bias: Annotated[bool, _GATED_CONV]
     mtp_num_layers: Annotated[Count, WITHOUT_DPO]
     mtp_loss_scaling_factor: Annotated[NonNegative, only_with("mtp_num_layers")]
 
@@ -212,6 +236,7 @@ class ExpertKeys(Section):
     use_random_routing: bool
     load_balance_loss_weight: NonNegative
     base_moe_mlp_dim: Annotated[Positive, FINE_EXPERTS]
+    moe_latent_dim: Count
     first_num_dense_layers: Count
     interleave_moe_layer_step: Positive
     mlp_only_layers: tuple[Count, ...]

@@ -1,0 +1,156 @@
+"""Linear attention with a state that decays: the one chunked scan of Mamba-2, Gated DeltaNet and Kimi Delta Attention.
+
+With a decay a = exp(`log_decay`) and a writing `strength` b, each token does this to its head's state S:
+
+    S = a S,   S = S + k u',   output = S' q.
+
+Mamba-2 writes u = b v. The delta rule `corrects` what the state already holds for the key: u = b (v - S' k).
+
+`query` and `key` are [batch, length, key_heads, key_dim], and `value` is [batch, length, heads, value_dim], where
+each key head serves as many consecutive heads. `log_decay` and `strength` are float32 [batch, length, heads]. Under the
+delta rule with a key for every head, `log_decay` may have a last axis for the key's channels. A state is float32
+[batch, heads, key_dim, value_dim].
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from MaxText.kernels.matmul import Matmul
+from MaxText.kernels.recurrence import decays, triangular
+from MaxText.kernels.recurrence.passing import pass_state
+
+# The chunks of a span are computed together, but for passing the state on. That spares an accelerator most of its
+# kernel launches. A CPU takes one chunk at a time, which stays in its cache.
+_SPAN_TOKENS = 8192
+
+
+class Tokens(NamedTuple):
+    """The rule's operands."""
+
+    query: jax.Array
+    key: jax.Array
+    value: jax.Array
+    log_decay: jax.Array
+    strength: jax.Array
+
+
+def one_token(tokens: Tokens, state: jax.Array, corrects: bool) -> tuple[jax.Array, jax.Array]:
+    """Returns the output [batch, 1, heads, value_dim] of a sequence of length 1, and the new state."""
+    query, key, value, log_decay, strength = (x[:, 0].astype(jnp.float32) for x in tokens)
+    query, key = (jnp.repeat(x, value.shape[1] // x.shape[1], axis=1)[..., None] for x in (query, key))
+    state *= jnp.exp(log_decay).reshape(*state.shape[:2], -1, 1)
+    if corrects:
+        value -= (state * key).sum(-2)
+    state += key * (strength[..., None] * value)[..., None, :]
+    return (state * query).sum(-2)[:, None].astype(tokens.value.dtype), state
+
+
+def in_chunks(
+    tokens: Tokens, starts: jax.Array, chunk: int, matmul: Matmul, corrects: bool
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the outputs [batch, length, heads, value_dim] and the last state.
+
+    The state is 0 at first, and again at each token that `starts` [batch, length] marks. The backward pass keeps the
+    state before each span and the inverses of the delta rule's systems, and computes the rest again. With a decay for
+    each channel, `chunk` must be a power of two.
+    """
+    batch, length, heads, value_dim = tokens.value.shape
+    key_heads, key_dim = tokens.key.shape[2:]
+    chunk = min(chunk, 1 << (length - 1).bit_length())
+    longest_span = chunk if matmul.platform == "cpu" else _SPAN_TOKENS
+    spans = math.ceil(length / longest_span)
+    chunks = math.ceil(length / (spans * chunk))
+
+    def cut(x: jax.Array) -> jax.Array:
+        """Takes [batch, length, ...] to [spans, chunks, batch, chunk, ...]. The padding neither decays nor writes."""
+        x = jnp.pad(x, [(0, 0), (0, spans * chunks * chunk - length)] + [(0, 0)] * (x.ndim - 2))
+        return jnp.moveaxis(x.reshape(batch, spans, chunks, chunk, *x.shape[2:]), 0, 2)
+
+    def span(state: jax.Array, inputs: tuple[Tokens, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        rule = _correcting if corrects else _adding
+        state, outputs = rule(matmul, state, *inputs)
+        return state, outputs.reshape(chunks, batch, chunk, heads, value_dim).astype(tokens.value.dtype)
+
+    policy = jax.checkpoint_policies.save_only_these_names(triangular.INVERSE)
+    step = jax.checkpoint(span, policy=policy, prevent_cse=False)
+    # Within the scan a state has the key's channels last, where both rules multiply it without a transposition.
+    empty = jnp.zeros((batch, key_heads, heads // key_heads, value_dim, key_dim), jnp.float32)
+    state, outputs = lax.scan(step, empty, jax.tree.map(cut, (tokens, starts)))
+    outputs = jnp.moveaxis(outputs, 2, 0).reshape(batch, -1, heads, value_dim)
+    return outputs[:, :length], state.reshape(batch, heads, value_dim, key_dim).mT
+
+
+# In the equations below, n counts the chunks, b the sequences, h the key heads and g the heads of each. i and j are
+# tokens of a chunk, and k and v are channels. D[i, j] is what is left at token i of what token j wrote, d[i] is what is
+# left of the state S that the chunk began with, and e[j] = D[last, j].
+
+
+def _adding(matmul: Matmul, state: jax.Array, tokens: Tokens, starts: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the state after a span, and its outputs. With U = b * V, a chunk gives:
+
+    O = d * Q S + (D * Q K') U,   and the new state is d[last] S + K' (e * U).
+    """
+    key_heads = state.shape[1]
+    query = tokens.query.swapaxes(2, 3)  # [n, b, h, i, k]
+    key = tokens.key.swapaxes(2, 3)
+    left = decays.of_heads(_by_head(tokens.log_decay, key_heads), starts)
+    values = _by_head(tokens.strength[..., None] * tokens.value, key_heads)
+
+    def step(state: jax.Array, kept: jax.Array, written: jax.Array) -> tuple[jax.Array, tuple[()]]:
+        return kept * state + written, ()
+
+    # With the tokens before the group, all heads of a group share one matmul with their keys.
+    written = matmul.narrow("nbhjgv,nbhjk->nbhgvk", (left.at_end * values).swapaxes(3, 4), key)
+    state, states, _ = pass_state(step, matmul.dtype, state, (left.of_state[..., -1:, :], written))
+
+    scores = left.of_token * matmul.narrow("nbhik,nbhjk->nbhij", query, key)[:, :, :, None]
+    outputs = matmul.narrow("nbhgij,nbhgjv->nbhgiv", scores, values)
+    outputs += left.of_state * matmul.narrow("nbhik,nbhgvk->nbhigv", query, states).swapaxes(3, 4)
+    return state, jnp.moveaxis(outputs, 4, 2)
+
+
+def _correcting(matmul: Matmul, state: jax.Array, tokens: Tokens, starts: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the state after a span, and its outputs.
+
+    Each correction depends on the earlier ones, so those of a chunk solve a triangular system:
+
+        (I + b * strictly_lower(D * K K')) U = b * (V - d * K S)
+        O = d * Q S + (D * Q K') U,   and the new state is d[last] S + (e * K)' U.
+    """
+    key_heads = state.shape[1]
+    query, key, value, log_decay, strength = (_by_head(x, key_heads) for x in tokens)  # Keys have a group of 1.
+    strength = strength[..., None]
+    if log_decay.ndim == key.ndim:
+        left, scores, overlaps = decays.of_channels(matmul, query, key, log_decay, starts)
+    else:
+        left = decays.of_heads(log_decay, starts)
+        scores = left.of_token * matmul.narrow("...ik,...jk->...ij", query, key)
+        overlaps = left.of_token * matmul.wide("...ik,...jk->...ij", key, key)
+
+    # U = corrections - recall S, of which only S has to wait for the chunk before.
+    solve = functools.partial(
+        matmul.narrow, "...ij,...jc->...ic", triangular.inverse_of_unit_lower(strength * overlaps) * strength.mT
+    )
+    writing_keys = (left.at_end * key).astype(matmul.dtype)
+    inputs = left.of_state[..., -1:, :], solve(value), solve(left.of_state * key), writing_keys
+
+    def step(
+        state: jax.Array, kept: jax.Array, corrections: jax.Array, recall: jax.Array, keys: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        corrections -= matmul.narrow("...ik,...vk->...iv", recall, state)
+        return kept * state + matmul.narrow("...iv,...ik->...vk", corrections, keys), corrections
+
+    state, states, corrections = pass_state(step, matmul.dtype, state, inputs)
+    outputs = matmul.narrow("...ik,...vk->...iv", left.of_state * query, states)
+    outputs += matmul.narrow("...ij,...jv->...iv", scores, corrections)
+    return state, jnp.moveaxis(outputs, 4, 2)
+
+
+def _by_head(x: jax.Array, key_heads: int) -> jax.Array:
+    """Takes [chunks, batch, chunk, heads, ...] to [chunks, batch, key_heads, group, chunk, ...]."""
+    return jnp.moveaxis(x.reshape(*x.shape[:3], key_heads, -1, *x.shape[4:]), 2, 4)

@@ -1,0 +1,56 @@
+"""The inverse of a unit lower triangular matrix, by matmuls alone. A power series would cancel badly."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+
+INVERSE = "delta_rule_inverse"  # Its name for a remat policy.
+_SMALLEST_HALVED = 32
+
+exact_matmul = functools.partial(jnp.matmul, precision="highest")
+
+
+def between_blocks(length: int, size: int) -> np.ndarray:
+    """Cuts a square's diagonal into blocks of `size`, and marks what lies below the first of each two.
+
+    The marks for the sizes 1, 2, 4... cover all that lies below the diagonal, once.
+    """
+    block = np.arange(length) // size
+    return (block[:, None] == block + 1) & (block % 2 == 0)
+
+
+@jax.custom_vjp
+def inverse_of_unit_lower(matrix: jax.Array) -> jax.Array:
+    """Returns the inverse of I + strictly_lower(matrix).
+
+    If T inverts the diagonal blocks of some size, and B is what lies `between_blocks`, then T - T B T inverts the
+    blocks of twice that size.
+    """
+    length = matrix.shape[-1]
+    if length >= _SMALLEST_HALVED and length % 2 == 0:  # The same step, without multiplying the zeros.
+        half = length // 2
+        first, second = inverse_of_unit_lower(jnp.stack([matrix[..., :half, :half], matrix[..., half:, half:]]))
+        below = -exact_matmul(exact_matmul(second, matrix[..., half:, :half]), first)
+        return jnp.block([[first, jnp.zeros_like(first)], [below, second]])
+
+    inverse = jnp.eye(length) - jnp.where(between_blocks(length, 1), matrix, 0)
+    for level in range(1, (length - 1).bit_length()):
+        between = jnp.where(between_blocks(length, 2**level), matrix, 0)
+        inverse -= exact_matmul(exact_matmul(inverse, between), inverse)
+    return inverse
+
+
+def _forward(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+    inverse = checkpoint_name(inverse_of_unit_lower(matrix), INVERSE)
+    return inverse, inverse
+
+
+def _backward(inverse: jax.Array, grad: jax.Array) -> tuple[jax.Array]:
+    """For T = (I + A)^-1, dA = -T' dT T'."""
+    return (-jnp.tril(exact_matmul(exact_matmul(inverse.mT, grad), inverse.mT), -1),)
+
+
+inverse_of_unit_lower.defvjp(_forward, _backward)
