@@ -8,7 +8,7 @@ COPY pyproject.toml README.md LICENSE ./
 COPY MaxText MaxText
 COPY configs configs
 COPY assets assets
-RUN pip install --no-cache-dir -c requirements.txt -e ".[${DEVICE},eval,gcs,hf,quantize,serve,wandb]"
+RUN pip install --no-cache-dir -c requirements.txt -e ".[${DEVICE},eval,gcs,hf,quantize,s3,serve,wandb]"
 # GKE mounts the GPU driver here.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PYTHONUNBUFFERED=1
 CMD ["maxloom", "--help"]

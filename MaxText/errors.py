@@ -93,7 +93,10 @@ def _is_full_disk(error: BaseException) -> bool:
 def _is_passing(error: BaseException) -> bool:
     if isinstance(error, ConnectionError | TimeoutError):
         return not isinstance(error, BrokenPipeError) and "Offline" not in type(error).__name__
-    status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "code", None)
+    response = getattr(error, "response", None)
+    status = getattr(response, "status_code", None) or getattr(error, "code", None)
+    if isinstance(response, dict):  # botocore's.
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
     if (isinstance(status, int) and status in _PASSING_STATUSES) or getattr(error, "errno", None) in _PASSING_ERRNOS:
         return True
     return bool(_PASSING_CLASS.search(type(error).__name__) or _PASSING_TEXT.search(str(error)[:1000]))

@@ -5,15 +5,17 @@ pyproject.toml gives these libraries upper bounds.
 """
 
 import contextlib
+import functools
 import importlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from MaxText.errors import Refusal
 
 CUDNN_STAND_IN = "cudnn_stand_in"
 _CUDNN = "jax._src.cudnn.fused_attention_stablehlo"
+_ORBAX_SPECS = "orbax.checkpoint._src.serialization.tensorstore_utils"
 _TOKAMAX = "tokamax._src.ops.attention"
 
 
@@ -62,6 +64,32 @@ def without_compilation_cache() -> Iterator[None]:
             yield
     finally:
         reset()
+
+
+@functools.cache
+def teach_orbax_scheme(scheme: str, kvstore: Callable[[str], dict[str, Any]]) -> None:
+    """Lets Orbax keep arrays under another scheme than gs://. `kvstore` gives TensorStore's name for such a path."""
+
+    def extend(module: str, name: str, ours: Callable[[str], Any]) -> None:
+        theirs = find(module, name)
+
+        def either(path: Any) -> Any:
+            return ours(str(path)) if str(path).startswith(scheme) else theirs(path)
+
+        setattr(importlib.import_module(module), name, either)
+
+    extend(_ORBAX_SPECS, "_normalize_path", lambda path: path.rstrip("/"))
+    extend(_ORBAX_SPECS, "_use_gcs_driver", lambda _: True)
+    extend("orbax.checkpoint._src.path.gcs_utils", "get_kvstore_for_gcs", kvstore)
+
+
+def add_to_orbax_contexts(resources: dict[str, Any]) -> None:
+    """Adds to every context of TensorStore that Orbax makes.
+
+    Within a path's spec, a resource would give each array a writer of its own, and those would race for the manifest.
+    """
+    for name in ("_BASE_TS_CONTEXT", "_DEFAULT_OCDBT_TS_CONTEXT"):
+        find(_ORBAX_SPECS, name).update(resources)
 
 
 def cudnn_attention(query: Any, key: Any, value: Any, mask: Any, causal: bool, window: int | None) -> Any:

@@ -3,7 +3,7 @@
 
 ## The keys that matter most
 run_name: ""  # Name of the run's folder. If that has checkpoints, the run resumes. Empty: $JOBSET_NAME.
-base_output_directory: runs  # Folder or gs:// path that holds the run folders. Empty also means runs.
+base_output_directory: runs  # Folder, or gs:// or s3:// path, that holds the run folders. Empty also means runs.
 load_parameters_path: ""  # Weights to start from: a run, a checkpoint, a Hugging Face folder or hf://owner/name. A restart resumes the run's latest checkpoint instead.
 grain_train_files: ""  # Training files: globs or folders, separated by commas. {stdlib} is Python's own library.
 data_mixture: []  # Several weighted sources, in place of grain_train_files: a list of {name, files, weight, tokenizer}.
@@ -383,7 +383,7 @@ replicator_backup_interval_minutes: 0  # Its backup period.
 ## Export
 force_unroll: false  # generate_param_only_checkpoint: write one entry per layer instead of stacked weights.
 export_towers: true  # A multimodal model, or its adapter, is exported for the class that it came from. false: for its text model's class.
-export_path: ""  # Folder, local or in gs://, that export writes a Hugging Face model to.
+export_path: ""  # Folder, local or in a bucket, that export writes a Hugging Face model to.
 average_checkpoints: []  # The checkpoints whose mean average writes as the run run_name.
 
 ## Loss spikes and NaN

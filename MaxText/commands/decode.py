@@ -7,9 +7,8 @@ maxloom decode load_parameters_path=hf://HuggingFaceTB/SmolLM2-135M prompts_file
 import json
 
 import numpy as np
-from etils import epath
 
-from MaxText import console
+from MaxText import console, storage
 from MaxText.data.formats.decoding import open_text
 from MaxText.data.formats.files import File
 from MaxText.errors import Refusal, RunFailure
@@ -72,7 +71,7 @@ def _streamed(model: LoadedModel, prompt: str) -> str:
 
 def _read_prompts(path: str) -> list[str]:
     """Returns the file's prompts, one to a line. In a .jsonl file, a line is a string or has the field `prompt`."""
-    if not epath.Path(path).exists() or epath.Path(path).is_dir():
+    if not storage.as_named(path).exists() or storage.as_named(path).is_dir():
         raise Refusal(f"There is no prompts_file {path}. Check the path.")
     with open_text(File.at(path)) as text:
         every_line = [text.decode(line).rstrip("\r\n") for line in text.lines()]

@@ -9,8 +9,6 @@ import timeit
 from collections.abc import Callable
 from typing import Any
 
-from etils import epath
-
 from MaxText import console, storage
 from MaxText.errors import Refusal
 from MaxText.inference.engine import Engine, Generation
@@ -34,7 +32,7 @@ def run(request: Request) -> None:
     results = _metadata(keys.inference_metadata_file)
     if path := keys.inference_microbenchmark_log_file_path:
         storage.check_replaceable(
-            epath.Path(path), "inference_microbenchmark_log_file_path", rb'{\n.*"(prefill|generate)"'
+            storage.as_named(path), "inference_microbenchmark_log_file_path", rb'{\n.*"(prefill|generate)"'
         )
     if keys.inference_benchmark_test:
         config = config.replace(skip_jax_distributed_system=True)
@@ -50,8 +48,8 @@ def run(request: Request) -> None:
     if "generate" in stages:
         results["generate"] = _time_generation(engine, slots, config.decode.max_prefill_predict_length, repeats)
     if keys.inference_microbenchmark_log_file_path and hosts.is_first():
-        file = epath.Path(keys.inference_microbenchmark_log_file_path)
-        file.parent.mkdir(parents=True, exist_ok=True)
+        file = storage.as_named(keys.inference_microbenchmark_log_file_path)
+        storage.make_folder(file.parent)
         file.write_text(json.dumps(results, indent=2))
 
 
@@ -76,6 +74,6 @@ def _time(stage: str, tokens: int, repeats: int, work: Callable[[], None]) -> di
 
 def _metadata(path: str) -> dict[str, Any]:
     try:
-        return {"metadata": json.loads(epath.Path(path).read_bytes())} if path else {}
+        return {"metadata": json.loads(storage.as_named(path).read_bytes())} if path else {}
     except (OSError, ValueError) as error:
         raise Refusal(f"inference_metadata_file={path} cannot be read as JSON: {error}.") from None

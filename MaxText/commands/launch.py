@@ -31,6 +31,7 @@ from MaxText.planning.target import find_target
 from MaxText.pyconfig import Config, Request, Trait, keys_with, load
 from MaxText.pyconfig.files import ROOT
 from MaxText.run.config import config_for_planning
+from MaxText.storage import s3
 from MaxText.store.run_store import RunStore
 from MaxText.training import phases
 from MaxText.training.optimizers import optimizer_of
@@ -47,6 +48,12 @@ MAIN_KEYS = (
     "launch_secrets",
     "launch_compile",
 )
+_AWS_SECRETS = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_HOW_CREDENTIALS_TRAVEL = {
+    "xpk": "name a file on one of launch_volumes, with launch_env=[AWS_SHARED_CREDENTIALS_FILE=FILE]",
+    "jobset": "name AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY in launch_secrets",
+    "slurm": "rely on this shell's AWS variables and on ~/.aws on the nodes, or name them in launch_secrets",
+}
 # The keys that only some back ends have a use for.
 _BACKENDS_OF = {
     "launch_cluster": ("xpk",),
@@ -90,7 +97,7 @@ def _for_gke(config: Config, topology: Topology | None) -> Callable[[], None]:
     if not submission.outlives_pod(output):
         raise Refusal(
             f"base_output_directory={output} would be lost with the container, and every checkpoint in it.\n"
-            "Use a gs:// folder, or an absolute path on one of launch_volumes."
+            "Use a gs:// or s3:// folder, or an absolute path on one of launch_volumes."
         )
     if config.launch.backend == "jobset":
         manifest = yaml.safe_dump(submission.jobset(), sort_keys=False, width=sys.maxsize)
@@ -103,7 +110,7 @@ def _for_gke(config: Config, topology: Topology | None) -> Callable[[], None]:
 
 def _for_slurm(config: Config, topology: Topology | None) -> Callable[[], None]:
     """As `_for_gke`. The job runs this Python in this folder, which the nodes must share."""
-    folder = RunStore.named(config.run).path
+    folder = RunStore.path_of(config.run)
     command = [sys.executable, "-m", "MaxText", "train", *_arguments(config)]
     log_folder = "" if storage.is_remote(folder) else str(folder)
     script = slurm.script(job_name(config.run.run_name), command, topology, config.launch, log_folder)
@@ -137,7 +144,8 @@ def _call(command: list[str], standard_input: str | None = None) -> None:
 
 
 def _check(config: Config) -> None:
-    RunStore.named(config.run)
+    RunStore.path_of(config.run)
+    _check_s3(config)
     config.report_keys_idle_in_training()
     changed = config.changed()
     if not changed.keys() & keys_with(Trait.NAMES_DATA):
@@ -151,6 +159,21 @@ def _check(config: Config) -> None:
         if key in changed and backend not in backends:
             fix = "set launch_cluster" if backends[0] == "xpk" else f"set launch_backend={backends[0]}"
             raise Refusal(f"{key} is for {' and '.join(backends)}, but this is for {backend}. Leave it out, or {fix}.")
+
+
+def _check_s3(config: Config) -> None:
+    """Keeps secrets out of the manifest, and says how they reach a job that has none yet."""
+    keys = config.launch
+    advice = _HOW_CREDENTIALS_TRAVEL[keys.backend]
+    for name in (entry.partition("=")[0] for entry in keys.launch_env):
+        if name in _AWS_SECRETS:
+            raise Refusal(f"{name} in launch_env would be readable in the manifest. Instead, {advice}.")
+    uses = [str(value) for value in config.flat().values() if s3.SCHEME in str(value)]
+    for value in uses:
+        s3.check_name(value)
+    sources = ("AWS_ACCESS_KEY_ID=", "AWS_SHARED_CREDENTIALS_FILE=", "AWS_PROFILE=", "AWS_ROLE_ARN=")
+    if uses and not any(entry.startswith(sources) for entry in (*keys.launch_env, *keys.launch_secrets)):
+        console.say(f"note: the job needs credentials for S3, and launch copies none. Give it a role, or {advice}.")
 
 
 def _try_out(config: Config, topology: Topology) -> None:

@@ -6,9 +6,7 @@
 Without compile_topology, it compiles for this machine. compiled_trainstep_file keeps the result for train.
 """
 
-from etils import epath
-
-from MaxText import console
+from MaxText import console, storage
 from MaxText.errors import Refusal
 from MaxText.planning import preview, saved_step
 from MaxText.planning.target import find_target
@@ -34,9 +32,9 @@ def run(request: Request) -> None:
     jobs = build_jobs(config, find_target(config).devices)
     path = config.planning.compiled_trainstep_file
     if path:
-        saved_step.check_savable(jobs[0], epath.Path(path))
+        saved_step.check_savable(jobs[0], storage.as_named(path))
     job, compiled = preview.compile_ahead(jobs)
     if path:
-        saved_step.save_step(job, compiled, epath.Path(path))
+        saved_step.save_step(job, compiled, storage.as_named(path))
         console.say(f"step: saved to {path}")
     preview.show(job, compiled)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from etils import epath
 
+from MaxText import storage
 from MaxText.errors import Refusal
 from MaxText.model.weights import Tree, WeightSpec, path_name
 from MaxText.pyconfig.sections.precision import QuantizationKeys
@@ -81,7 +81,7 @@ def _read_kinds(path: str) -> dict[str, str]:
     """Returns the type, such as int4, for each pattern of a quant_cfg_path file."""
     form = '{"PATTERN": {"w_bits": 2 to 8}, "__default__": {"w_bits": 8}}'
     try:
-        rules = json.loads(epath.Path(path).read_bytes())
+        rules = json.loads(storage.as_named(path).read_bytes())
         widths = {re.compile(pattern).pattern: rule.pop("w_bits") for pattern, rule in rules.items()}
     except (OSError, ValueError, KeyError, AttributeError, TypeError, re.error) as error:
         raise Refusal(f"quant_cfg_path={path} cannot be read ({error}). It should be JSON such as {form}.") from None

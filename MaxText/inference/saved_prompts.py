@@ -28,7 +28,7 @@ class SavedPrompts:
     def __init__(self, runner: Runner, model_keys: Mapping[str, Any], folder: str, read: bool) -> None:
         """`model_keys` are the architecture's keys that differ from their defaults."""
         self._runner = runner
-        self._folder = epath.Path(folder)
+        self._folder = storage.as_named(folder)
         self._read = read
         self._states = [mixer.state for mixer in runner.model.spec.mixers]
         description = json.dumps([model_keys, runner.model.execution.dtype.name], sort_keys=True)

@@ -205,7 +205,7 @@ def find(path: str, token: str = "") -> Source | None:
         return Source(path, token)
     configs = (CONFIG, ADAPTER_CONFIG)
     if storage.is_remote(path):
-        has_config = path.startswith("gs://") and any(storage.is_file(str(storage.locate(path) / x)) for x in configs)
+        has_config = storage.is_bucket(path) and any(storage.is_file(str(storage.locate(path) / x)) for x in configs)
         return Source(path.rstrip("/")) if has_config else None
     folder = Path(path).expanduser()
     if any((folder / name).is_file() for name in configs):

@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from etils import epath
 
-from MaxText import console
+from MaxText import console, storage
 from MaxText.errors import Refusal
 from MaxText.kernels.compiler import CompilerError, OutOfMemory
 from MaxText.model.remat import kept_on_device
@@ -113,7 +112,7 @@ def _step_for_run(job: Job, folder: RunStore) -> tuple[Job, Any]:
         replicated = job.model.execution.layout.sharding()
         return job, guards.checkified(job.train_step, shardings(job.train_step.abstract_state), replicated)
     if path := job.config.planning.compiled_trainstep_file:
-        job, step = saved_step.load_step(job, epath.Path(path))
+        job, step = saved_step.load_step(job, storage.as_named(path))
     else:
         job, step = compile_first_that_fits(job, tuning.for_run(job, folder))
     layout = job.model.execution.layout

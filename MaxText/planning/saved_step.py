@@ -31,7 +31,7 @@ def check_savable(job: Job, path: epath.Path) -> None:
 def save_step(job: Job, compiled: Any, path: epath.Path) -> None:
     header = {"format": _FORMAT, "packed": job.model.execution.packed, "for": _signature(job)}
     header["tuning"] = {"keys": job.tuning.keys, "compiler_options": job.tuning.compiler_options}
-    path.parent.mkdir(parents=True, exist_ok=True)
+    storage.make_folder(path.parent)
     path.write_bytes(json.dumps(header).encode() + b"\n" + serialize_executable.serialize(compiled)[0])
 
 

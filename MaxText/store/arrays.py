@@ -16,8 +16,9 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from MaxText import console, storage
+from MaxText import console, private, storage
 from MaxText.pyconfig.sections.checkpoint import CheckpointKeys
+from MaxText.storage import s3
 
 SKIP = ocp.PLACEHOLDER  # Stands for a stored leaf that is not to be read.
 _CPU_BROADCAST_BYTES = 1 << 30
@@ -31,6 +32,7 @@ class PendingWrite:
 
         With `local`, every host writes all the shards that it holds into a folder of its own.
         """
+        _prepare_for(items)
         primary_host = None if local else 0
         array_handler = ocp.type_handlers.ArrayHandler(
             primary_host=primary_host,
@@ -64,6 +66,7 @@ class PendingWrite:
 
 def describe(items: epath.Path) -> Any:
     """Returns the stored tree, with Orbax's metadata in place of each leaf."""
+    _prepare_for(items)
     return ocp.PyTreeCheckpointHandler().metadata(items).tree
 
 
@@ -73,6 +76,7 @@ def read(items: epath.Path, wanted: Any, single_replica: bool = False) -> Any:
     `wanted` has the stored tree's structure, with a `ShapeDtypeStruct` or `SKIP` for each leaf. A leaf without a
     sharding comes back as a NumPy array. With `single_replica`, one replica reads and sends to the others.
     """
+    _prepare_for(items)
     if single_replica:
         mesh = next(leaf.sharding.mesh for leaf in jax.tree.leaves(wanted) if leaf is not SKIP)
         if _some_host_lacks_first_replica(mesh):
@@ -80,6 +84,14 @@ def read(items: epath.Path, wanted: Any, single_replica: bool = False) -> Any:
         console.say("note: enable_single_replica_ckpt_restoring saves nothing here: every host has part of replica 0.")
     arguments = ocp.args.PyTreeRestore(wanted, jax.tree.map(_restore_args, wanted))
     return ocp.PyTreeCheckpointHandler().restore(items, args=arguments)
+
+
+def _prepare_for(items: epath.Path) -> None:
+    """TensorStore has a driver for S3, but Orbax would take such a path for a local one."""
+    if storage.is_s3(items):
+        s3.check_credentials_are_shared()
+        private.teach_orbax_scheme(s3.SCHEME, s3.kvstore)
+        private.add_to_orbax_contexts({"aws_credentials": s3.tensorstore_credentials()})
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from MaxText import console, pytrees, storage
 from MaxText.errors import Refusal
 from MaxText.parallel import hosts
 from MaxText.pyconfig.sections.checkpoint import CheckpointKeys
+from MaxText.storage import s3
 from MaxText.store import integrity, migrate, trees
 from MaxText.store.integrity import ASIDE, HostGroup
 
@@ -23,6 +24,7 @@ _DATA_STATES = "iter/states.json"
 _DRAFT = ".partial"  # Ends the name of a checkpoint that is being written.
 _DISCARDED = ".removed"  # Ends the name of one that is being removed.
 _LOOKED_AT = 5  # Older temporary checkpoints were removed by the saves after them.
+_MOST_S3_FILE_BYTES = 2**31  # A file may grow to twice its target, and S3 takes at most 5 GiB in one request.
 _TEMPORARY = "temporary"  # Marks, in its metadata, a checkpoint that is only there for a restart.
 
 
@@ -101,6 +103,8 @@ class CheckpointFolder:
 
     def __init__(self, folder: epath.Path, keys: CheckpointKeys, local: bool = False) -> None:
         check_path(folder)
+        if storage.is_s3(folder):
+            _check_for_s3(keys)
         self.folder = folder
         self.local = local
         self._keys = keys
@@ -294,6 +298,16 @@ class CheckpointFolder:
         aside = self.free_path_aside(checkpoint.name.removesuffix(_DRAFT))
         storage.move(checkpoint, aside)
         console.warn(f"{checkpoint} {why}. It was set aside as {aside}; falling back to the state before it.")
+
+
+def _check_for_s3(keys: CheckpointKeys) -> None:
+    """Refuses at the start what would fail at the first save."""
+    s3.check_credentials_are_shared()
+    if not 0 < keys.checkpoint_storage_target_data_file_size_bytes <= _MOST_S3_FILE_BYTES:
+        raise Refusal(
+            "S3 takes files of at most 5 GiB in one request. "
+            f"Set checkpoint_storage_target_data_file_size_bytes between 1 and {_MOST_S3_FILE_BYTES}."
+        )
 
 
 def _copy_what_weights_need(run: epath.Path, checkpoint: epath.Path) -> None:

@@ -83,7 +83,7 @@ class _Lease:
         self._thread.join()
         with contextlib.suppress(Exception):  # A lease that stays behind only delays the next start.
             if not self._rival():
-                self._path.unlink()
+                storage.remove_file(self._path)
 
     def _wait_for_earlier_holder(self) -> None:
         """Returns once the lease is gone or has missed enough heartbeats. Raises `Refusal` if it is renewed."""

@@ -97,9 +97,15 @@ class RunStore:
 
     @classmethod
     def named(cls, keys: RunKeys) -> "RunStore":
+        return cls(storage.as_named(cls.path_of(keys)))
+
+    @staticmethod
+    def path_of(keys: RunKeys) -> epath.Path:
+        """Returns the run's folder without asking S3, which only the job may be able to reach."""
         if not keys.run_name:
             raise Refusal("run_name is empty. Add run_name=NAME; it names the folder that the run is kept in.")
-        return cls(storage.locate(keys.base_output_directory) / keys.run_name)
+        base = keys.base_output_directory
+        return (epath.Path(base) if storage.is_s3(base) else storage.locate(base)) / keys.run_name
 
     @classmethod
     def resumed(cls, keys: RunKeys) -> "RunStore | None":
@@ -112,7 +118,7 @@ class RunStore:
     @classmethod
     def holding(cls, path: str) -> "RunStore | None":
         """Returns the run that a path is, or is a checkpoint of. None if there is no such run."""
-        if storage.is_remote(path) and not path.startswith("gs://"):  # Such as a model on a hub.
+        if storage.is_remote(path) and not storage.is_bucket(path):  # Such as a model on a hub.
             return None
         folder = storage.locate(path)
         for candidate in (folder, folder.parent, folder.parent.parent, folder.parent.parent.parent):

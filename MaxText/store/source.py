@@ -135,7 +135,7 @@ def despite_pruning(source: ModelSource, read: Callable[[], Result]) -> Result:
 
 
 def _newest_checkpoint(path: str) -> epath.Path | None:
-    if storage.is_remote(path) and not path.startswith("gs://"):
+    if storage.is_remote(path) and not storage.is_bucket(path):
         return None
     folder = storage.locate(path)
     candidates = [folder.parent if folder.name == "items" else folder]

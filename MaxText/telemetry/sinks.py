@@ -111,7 +111,7 @@ class FilePerFlushSink:
                 continue
             first_step, last_step = map(int, match.groups())
             if first_step >= attempt.steps.start:
-                path.unlink()
+                storage.remove_file(path)
             elif last_step >= attempt.steps.start - 1:
                 _drop_repeats(path, attempt)
 

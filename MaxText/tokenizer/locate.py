@@ -26,7 +26,7 @@ class Found(NamedTuple):
 
 def find(location: str, kind: str, token: str = "") -> Found:
     """Returns the tokenizer at `location`. `kind` may be auto."""
-    path = None if location.startswith("hf://") else epath.Path(location).expanduser()
+    path = None if location.startswith("hf://") else storage.as_named(location).expanduser()
     if path is not None and path.exists() and not path.is_dir():
         folder = str(path.parent)
         name = path.name
@@ -81,7 +81,7 @@ def read_one(location: str, name: str, token: str = "") -> bytes | None:
     if repository := _hub_name(location):
         copy = hub.download(repository, name, token)
         return copy.read_bytes() if copy else None
-    path = epath.Path(location).expanduser() / name
+    path = storage.as_named(location).expanduser() / name
     return storage.read(path) if path.exists() else None
 
 

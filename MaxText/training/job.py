@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from etils import epath
 from jax.sharding import NamedSharding
 
-from MaxText import console
+from MaxText import console, storage
 from MaxText.data.batch import Batch, BatchPlan, plan_batches
 from MaxText.errors import Refusal
 from MaxText.kernels.compiler import compile_program
@@ -260,7 +259,7 @@ def _dumping(job: Job) -> Iterator[dict[str, Any]]:
     if not (keys.dump_hlo and (hosts.is_first() or keys.dump_hlo_upload_all)):
         yield {}
         return
-    target = epath.Path(keys.dump_hlo_gcs_dir or RunStore.named(job.config.run).path / "xla_dump")
+    target = storage.as_named(keys.dump_hlo_gcs_dir or RunStore.named(job.config.run).path / "xla_dump")
     if keys.dump_hlo_upload_all:
         target /= str(jax.process_index())
     os.makedirs(keys.dump_hlo_local_dir, exist_ok=True)
@@ -273,7 +272,7 @@ def _dumping(job: Job) -> Iterator[dict[str, Any]]:
     try:
         yield options
     finally:
-        target.mkdir(parents=True, exist_ok=True)
+        storage.make_folder(target)
         for file in filter(Path.is_file, Path(local).rglob("*")):
             (target / file.name).write_bytes(file.read_bytes())
         if keys.dump_hlo_delete_local_after:

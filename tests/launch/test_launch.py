@@ -64,6 +64,18 @@ def pod_of(jobset):
     return yaml.safe_load(jobset)["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]["spec"]
 
 
+def test_s3_paths_travel_as_they_are_and_secrets_do_not(capsys, monkeypatch):
+    monkeypatch.setattr("MaxText.storage.s3._probe", lambda *_: pytest.fail("Only the job may be able to reach it."))
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "hush")
+    launch("llama2-7b-v5e-256", base_output_directory="s3://looms/runs")
+    out, err = capsys.readouterr()
+    assert "base_output_directory=s3://looms/runs" in pod_of(out)["containers"][0]["command"]
+    assert "AWS_SECRET_ACCESS_KEY in launch_secrets" in err and "hush" not in out + err
+    for keys in ({"launch_env": ["AWS_SECRET_ACCESS_KEY=hush"]}, {"base_output_directory": "s3://me:hush@looms"}):
+        launch("llama2-7b-v5e-256", 2, **keys)
+        assert "hush" not in "".join(capsys.readouterr())
+
+
 def test_the_pod_gets_secrets_variables_volumes_and_a_grace_period(capsys):
     launch("llama2-7b-v5e-256", **EXTRAS)
     pod = pod_of(capsys.readouterr().out)

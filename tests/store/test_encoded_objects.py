@@ -59,7 +59,7 @@ def served(tmp_path, monkeypatch, request):
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}"
         client = gcsfs.GCSFileSystem(token="anon", endpoint_url=url, use_listings_cache=False)
-        monkeypatch.setattr(storage, "_bucket", lambda: client)
+        monkeypatch.setattr(storage, "_bucket", lambda _: client)
         monkeypatch.setattr(storage, "_decoded", {}, raising=False)
         yield
         server.shutdown()

@@ -55,7 +55,7 @@ def test_other_values_get_another_folder(dtype):
 @pytest.mark.peer
 @pytest.mark.exhaustive
 def test_two_hosts_store_them_once_in_a_bucket(tmp_path, bucket):
-    keys = kit.run_keys("gs://looms", enable_lora=True, checkpoint_period=2, per_device_batch_size=4)
+    keys = kit.run_keys(bucket.url, enable_lora=True, checkpoint_period=2, per_device_batch_size=4)
 
     def train(copy):
         for process in kit.start_hosts(2, "train", *kit.arguments(keys), env=bucket.variables):

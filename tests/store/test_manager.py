@@ -120,7 +120,7 @@ def test_checkpoint_events_become_json_log_lines(tmp_path, unbroken, capsys):
         ({"enable_emergency_checkpoint": True}, "needs local_checkpoint_directory"),
         ({"local_checkpoint_period": 5}, "no effect without enable_emergency_checkpoint"),
         ({"allow_resume_changes": ["add_eso"]}, "Did you mean add_eos"),
-        ({"base_output_directory": "s3://bucket"}, "neither a local path nor a gs:// one"),
+        ({"base_output_directory": "az://bucket"}, "neither a local path nor a gs:// or s3:// one"),
         ({"base_output_directory": __file__, "token_cache": False}, "cannot be written"),
     ],
 )

@@ -32,7 +32,7 @@ class Pod:
         self.barrier = threading.Barrier(size, timeout=60)
         monkeypatch.setattr(hosts, "place", lambda: (self.own.index, size))
         monkeypatch.setattr(hosts, "_exchange", self.exchange)
-        monkeypatch.setattr(storage, "_bucket", lambda: self)
+        monkeypatch.setattr(storage, "_bucket", lambda _: self)
         monkeypatch.setattr(storage, "locate", epath.Path)
         monkeypatch.setattr(storage, "each", lambda work, items: list(map(work, items)))
         integrity._remembered_checksum.cache_clear()

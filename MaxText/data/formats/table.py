@@ -115,7 +115,7 @@ def register_format(name: str, read: ReadFile, *, suffixes: Sequence[str] = (), 
 
     Args:
         name: It must not be that of a built-in format. Registering it again replaces the reader.
-        read: Takes a file's path, which may begin with gs://, and yields its documents: each a text, a sequence of
+        read: Takes a file's path, which may be in a bucket, and yields its documents: each a text, a sequence of
             token ids, or a mapping of columns. It must yield the same ones in the same order every time, because a
             saved position is a count of them. Several threads may call it at once.
         suffixes: Endings of file names, such as ".xml", that select the format when `grain_file_type` is auto.

@@ -1,4 +1,4 @@
-"""Files on a local disk or in a bucket. This is the only module that knows the difference.
+"""Files on a local disk or in a bucket. This is the only package that knows the difference.
 
 fsspec reads both. A disk is listed with `os`, because fsspec rounds the times of change, by which stored token caches
 are named. It is written with `os` too, because fsspec cannot sync a file.
@@ -22,10 +22,12 @@ import psutil
 from etils import epath
 
 from MaxText.errors import Refusal, passing_cause
+from MaxText.storage import s3
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_CLIENTS = {"gs://": ("gcs", "gcsfs"), s3.SCHEME: ("s3", "s3fs")}  # The extra, as fsspec names it too, and its package.
 _START_BYTES = 2**16
 _REQUESTS_AT_ONCE = 32
 _CANNOT_RENAME_FOLDERS = (errno.EMFILE, errno.ENOSYS, errno.EOPNOTSUPP, errno.EXDEV)  # The first is gcsfuse's answer.
@@ -58,28 +60,46 @@ def is_remote(path: epath.PathLike) -> bool:
     return "://" in os.fspath(path)
 
 
+def is_bucket(path: epath.PathLike) -> bool:
+    """Returns whether a path is in a bucket. Another remote one may name a model on a hub."""
+    return _scheme(path) in _CLIENTS
+
+
+def is_s3(path: epath.PathLike) -> bool:
+    return _scheme(path) == s3.SCHEME
+
+
 def locate(path: epath.PathLike) -> epath.Path:
-    """Returns an absolute path that is ready for use. Other schemes than gs:// are refused."""
+    """Returns an absolute path that is ready for use. Other schemes than gs:// and s3:// are refused."""
     if not is_remote(path):
         return epath.Path(path).expanduser().resolve()
-    if not os.fspath(path).startswith("gs://"):
-        raise Refusal(f"{path} is neither a local path nor a gs:// one. Use one of those, or mount the storage.")
-    if not importlib.util.find_spec("gcsfs"):
-        raise Refusal(f"{path} needs the gcs extra. Install it with: pip install gcsfs")
-    import fsspec.config
+    if not is_bucket(path):
+        raise Refusal(f"{path} is neither a local path nor a gs:// or s3:// one. Use one of those, or mount it.")
+    extra, package = _CLIENTS[_scheme(path)]
+    if not importlib.util.find_spec(package):
+        raise Refusal(f"{_scheme(path)} paths need the {extra} extra. Install it with: pip install {package}")
+    if is_s3(path):
+        s3.reach(os.fspath(path))
+    else:
+        import fsspec.config
 
-    # Orbax and the other hosts write behind gcsfs's back, so a listing that it remembers goes stale.
-    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+        # Orbax and the other hosts write behind gcsfs's back, so a listing that it remembers goes stale.
+        fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
     return epath.Path(path)
+
+
+def as_named(path: epath.PathLike) -> epath.Path:
+    """As `locate`, but a local path stays as the user wrote it."""
+    return locate(path) if is_remote(path) else epath.Path(path)
 
 
 def files(folder: epath.Path) -> dict[str, FileInfo]:
     """Returns every file below the folder, by its relative path."""
     if is_remote(folder):
-        prefix = str(folder).removeprefix("gs://") + "/"
+        prefix = str(folder).removeprefix(_scheme(folder)) + "/"
         return {
-            name.removeprefix(prefix): FileInfo(info["size"], info.get("generation"))
-            for name, info in _bucket().find(str(folder), detail=True).items()
+            name.removeprefix(prefix): FileInfo(info["size"], info.get("generation") or info.get("ETag"))
+            for name, info in _bucket(folder).find(str(folder), detail=True).items()
             if name.startswith(prefix) and not name.endswith("/")
         }
     paths = [os.path.join(parent, name) for parent, _, names in os.walk(folder, onerror=_raise) for name in names]
@@ -93,7 +113,7 @@ def find(pattern: str) -> dict[str, FileInfo]:
         bucket = _filesystem(pattern)
         list_files = bucket.glob if glob.has_magic(pattern) else bucket.find
         entries = {
-            f"gs://{name}": entry
+            _scheme(pattern) + name: entry
             for name, entry in sorted(list_files(pattern, detail=True).items())
             if entry["type"] == "file" and not name.endswith("/") and not os.path.basename(name).startswith(".")
         }
@@ -137,17 +157,24 @@ def read_range(path: str, start: int = 0, stop: int | None = None) -> bytes:
 
 def read_stored_range(path: str, start: int, stop: int | None) -> bytes:
     """As `read_range` with one request less, for a file that maxloom wrote, and that so has no Content-Encoding."""
-    return _filesystem(path).cat_file(path, start or None, stop)
+    if stop is not None and stop <= start:  # S3 answers an empty range with the whole object.
+        return b""
+    try:
+        return _filesystem(path).cat_file(path, start=start or None, end=stop)
+    except OSError as error:
+        if is_s3(path) and error.errno == errno.EINVAL and start >= stat(path).size:  # A disk gives nothing there.
+            return b""
+        raise
 
 
 def children(folder: epath.Path) -> list[epath.Path]:
     if not is_remote(folder):
         return list(folder.iterdir()) if folder.is_dir() else []
     try:  # One request. epath would take a fault for an empty folder.
-        names = [name.rstrip("/") for name in _bucket().ls(str(folder), detail=False)]
+        paths = [_scheme(folder) + name.rstrip("/") for name in _bucket(folder).ls(str(folder), detail=False)]
     except FileNotFoundError:
         return []
-    return [epath.Path(f"gs://{name}") for name in dict.fromkeys(names) if f"gs://{name}" != str(folder)]
+    return [epath.Path(path) for path in dict.fromkeys(paths) if path != str(folder)]
 
 
 def has_files(folder: epath.Path) -> bool:
@@ -155,7 +182,7 @@ def has_files(folder: epath.Path) -> bool:
     if not is_remote(folder):
         return any(names for _, _, names in os.walk(folder))
     try:
-        entries = _bucket().ls(str(folder), detail=True)
+        entries = _bucket(folder).ls(str(folder), detail=True)
     except FileNotFoundError:
         return False
     is_any_here = any(entry["type"] == "file" and not entry["name"].endswith("/") for entry in entries)
@@ -197,14 +224,23 @@ def move(source: epath.Path, target: epath.Path, last: str = "") -> None:
 def remove(folder: epath.Path, first: str = "") -> None:
     """Removes a folder. The file `first` goes before all others."""
     if first and is_file(str(folder / first)):
-        (folder / first).unlink()
+        remove_file(folder / first)
     if not is_remote(folder):
         if folder.exists():
             folder.rmtree()
         return
-    each(lambda name: _bucket().rm_file(str(folder / name)), files(folder))
-    with contextlib.suppress(FileNotFoundError):  # A hierarchical bucket still has the folders.
-        _bucket().rm(str(folder), recursive=True)
+    each(lambda name: remove_file(folder / name), files(folder))
+    if not is_s3(folder):
+        with contextlib.suppress(FileNotFoundError):  # A hierarchical bucket still has the folders.
+            _bucket(folder).rm(str(folder), recursive=True)
+
+
+def remove_file(path: epath.Path) -> None:
+    """epath would take the name for a pattern, and on S3 would not notice that the removal was denied."""
+    if is_remote(path):
+        _bucket(path).rm_file(str(path))
+    else:
+        path.unlink()
 
 
 def has_shared_locks(folder: epath.Path) -> bool:
@@ -222,7 +258,7 @@ def has_shared_locks(folder: epath.Path) -> bool:
 def write(path: epath.Path, content: bytes) -> None:
     """Replaces a file's content. A reader sees the old content or the new, even after a crash."""
     if is_remote(path):
-        _bucket().pipe_file(str(path), content)
+        _bucket(path).pipe_file(str(path), content)
         return
     make_folder(path.parent)
     draft = path.with_name(path.name + ".tmp")
@@ -246,7 +282,7 @@ def append(path: epath.Path, content: bytes, size: int) -> None:
             file.write(content)
     elif not size:
         write(path, content)
-    elif not _joined_by_server(path, content) or _bucket().size(str(path)) != size + len(content):
+    elif not _joined_by_server(path, content, size) or _bucket(path).size(str(path)) != size + len(content):
         write(path, read(path)[:size] + content)
 
 
@@ -268,7 +304,7 @@ def check_replaceable(path: epath.Path, key: str, start: bytes) -> None:
 
 def upload(source: Path, target: epath.Path) -> None:
     """Copies a local file into a bucket."""
-    _bucket().put_file(str(source), str(target))
+    _bucket(target).put_file(str(source), str(target))
 
 
 def sync(path: epath.Path) -> None:
@@ -297,17 +333,20 @@ def _transfer(source: epath.Path, target: epath.Path) -> None:
     if not is_remote(source):
         make_folder(target.parent)
         source.rename(target)
-    elif not _is_offered(_bucket().cp_file, str(source), str(target)):
-        with open_bytes(str(source)) as reader, _bucket().open(str(target), "wb") as writer:
+    elif not _is_offered(_bucket(source).cp_file, str(source), str(target)):
+        with open_bytes(str(source)) as reader, _bucket(target).open(str(target), "wb") as writer:
             shutil.copyfileobj(reader, writer, 2**24)
 
 
-def _joined_by_server(path: epath.Path, content: bytes) -> bool:
+def _joined_by_server(path: epath.Path, content: bytes, size: int) -> bool:
     """An object cannot grow, but most buckets can join two. Returns whether this one has."""
+    if is_s3(path) and size < s3.LEAST_JOINED_BYTES:
+        return False
     piece = path.with_name(path.name + ".tmp")
     write(piece, content)
-    is_joined = _is_offered(_bucket().merge, str(path), [str(path), str(piece)])
-    _bucket().rm_file(str(piece))
+    parts = [str(part).removeprefix(s3.SCHEME) for part in (path, piece)]  # s3fs passes these names on as they are.
+    is_joined = _is_offered(_bucket(path).merge, str(path), parts)
+    remove_file(piece)
     return is_joined
 
 
@@ -315,26 +354,28 @@ def _is_offered(operation: Callable[..., Any], *arguments: Any) -> bool:
     """Calls an operation of the server. Returns False if the bucket lacks it: a zonal one cannot copy or join."""
     try:
         operation(*arguments)
-    except Exception as error:  # gcsfs raises another kind for each status.
+    except Exception as error:  # The clients raise another kind for each status.
         if passing_cause(error) or isinstance(error, FileNotFoundError):
             raise
         return False
     return True
 
 
-def _bucket() -> Any:
+def _scheme(path: epath.PathLike) -> str:
+    return "".join(os.fspath(path).partition("://")[:2])
+
+
+def _bucket(path: epath.PathLike) -> Any:
+    locate(path)  # It refuses a bucket that cannot be reached.
     import fsspec
 
-    return fsspec.filesystem("gcs", use_listings_cache=False)
+    return fsspec.filesystem(_CLIENTS[_scheme(path)][0])
 
 
 def _filesystem(path: epath.PathLike) -> Any:
     import fsspec
 
-    if is_remote(path):
-        locate(path)  # It refuses a bucket that cannot be reached.
-        return _bucket()
-    return fsspec.filesystem("file")
+    return _bucket(path) if is_remote(path) else fsspec.filesystem("file")
 
 
 def _content_info(entries: dict[str, dict[str, Any]]) -> dict[str, FileInfo]:
@@ -352,7 +393,7 @@ def _content_info(entries: dict[str, dict[str, Any]]) -> dict[str, FileInfo]:
 
     def fetch(path: str) -> None:
         file = tempfile.NamedTemporaryFile(prefix="maxloom-")  # noqa: SIM115 - It lasts as long as its entry.
-        file.write(_bucket().cat_file(path))
+        file.write(_bucket(path).cat_file(path))
         file.flush()
         _decoded[path] = _Decoded(found[path], file)
 
@@ -370,7 +411,7 @@ def _readable(path: str) -> str:
 
 
 def _object_info(entry: dict[str, Any]) -> FileInfo:
-    return FileInfo(int(entry["size"]), entry.get("crc32c") or entry.get("updated"))
+    return FileInfo(int(entry["size"]), entry.get("crc32c") or entry.get("ETag") or entry.get("updated"))
 
 
 def _raise(error: OSError) -> None:
