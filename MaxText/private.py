@@ -209,5 +209,5 @@ def tokamax_attention_grads(
     return grads["q"], grads["k"], grads["v"]
 
 
-def _tokamax_mask(key_start: Any, key_end: Any, causal: bool) -> Any:
-    return find(f"{_TOKAMAX}.base", "Mask")(k_start=key_start, k_end=key_end, is_causal=causal)
+def _tokamax_mask(key_start: Any, key_end: Any, causal: bool, chosen: Any) -> Any:
+    return find(f"{_TOKAMAX}.base", "Mask")(bool_mask=chosen, k_start=key_start, k_end=key_end, is_causal=causal)

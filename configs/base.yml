@@ -66,7 +66,7 @@ eval_prompts: []  # Prompts to sample from at each evaluation, with the decode_*
 eval_output_file: ""  # eval writes its metrics here, as one JSON object.
 
 ## Model
-decoder_block: llama2  # Family, which settles this section's auto keys: default, llama2, mistral, mixtral, gemma, gemma2, gpt2, gpt3, gpt_neox, qwen3, deepseek, qwen2, qwen3_moe, qwen3_next, olmo2, olmo3, phi3, smollm3, glm4_moe, gemma3, gpt_oss, llama4, qwen3_5, olmo_hybrid, nemotron_h, granite, kimi_linear or lfm2.
+decoder_block: llama2  # Family, which settles this section's auto keys: default, llama2, mistral, mixtral, gemma, gemma2, gpt2, gpt3, gpt_neox, qwen3, deepseek, qwen2, qwen3_moe, qwen3_next, olmo2, olmo3, phi3, smollm3, glm4_moe, gemma3, gemma4, olmoe, minimax_m2, qwen2_moe, seed_oss, ministral3, apertus, gpt_oss, llama4, qwen3_5, olmo_hybrid, nemotron_h, granite, kimi_linear or lfm2.
 global_parameter_scale: 1  # Power of two that multiplies the parameter count, by doubling the base_* sizes in turn.
 make_vocab_size_divisible_by: 1  # Pads the embedding and the output head to a multiple of this. Padding gets no probability.
 mlp_activations: [silu, linear]  # One MLP input projection per entry; their activations are multiplied. The default is SwiGLU, and [relu2] is ungated ReLU squared.
@@ -106,12 +106,22 @@ attention_output_gate: auto  # Multiply attention's result by the sigmoid of one
 temperature_tuning: false  # In layers without RoPE, multiply queries by 1 + scale * ln(1 + floor((position + 1) / interval)).
 temperature_tuning_scale: 0.1  # The scale in that formula.
 temperature_tuning_interval: 8192  # The interval in that formula.
+temperature_tuning_layers: auto  # unrotated, or all, which also leaves the + 1 out of that formula, as Ministral 3 does.
 attn_logits_soft_cap: 0.0  # Bounds attention scores by cap * tanh(score / cap). 0: off.
 final_logits_soft_cap: 0.0  # The same bound on the output logits. 0: off.
 use_post_attn_norm: false  # Normalise the attention branch before adding it.
 use_post_ffw_norm: false  # Normalise the MLP's output before adding it.
 use_qk_norm: auto  # QK norm: normalise the queries and the keys.
 qk_norm_type: auto  # head: each head alone. all_heads: all together. weightless: each head after its rotation, without a scale, in rotary layers only.
+use_value_norm: auto  # Normalise each head's values, without a scale.
+clip_qkv: 0.0  # When positive, queries, keys and values are clamped to this on both sides, after any norm.
+global_head_dim: 0  # When positive, replaces head_dim in the global layers.
+global_num_kv_heads: 0  # When positive, replaces base_num_kv_heads in the global layers.
+share_kv_projections: false  # In the global layers, one projection gives both the keys and the values.
+num_kv_shared_layers: 0  # KV sharing: this many last layers use the keys and values of the last earlier layer of their kind.
+use_double_wide_mlp: false  # Those layers have an MLP of twice the width.
+hidden_size_per_layer_input: 0  # When positive, per-layer embeddings: each layer gets a vector of this size for every token.
+vocab_size_per_layer_input: 0  # Rows of their table. 0: vocab_size.
 attention_bias: auto  # Biases on the attention projections.
 attention_output_bias: auto  # A bias on attention's output projection. auto: as attention_bias, except in qwen2 and glm4_moe.
 mlp_bias: auto  # Biases on the MLP's projections. For routed experts, see routed_mlp_bias.
@@ -120,6 +130,15 @@ kv_lora_rank: 512  # MLA: rank of the shared key and value latent.
 qk_nope_head_dim: 128  # MLA: query and key channels without rotation.
 qk_rope_head_dim: 64  # MLA: rotated query and key channels.
 v_head_dim: 128  # MLA: size of a value head.
+use_indexer: false  # Sparse attention (DSA): an indexer picks the keys that each query reads.
+indexer_n_heads: 64  # The indexer's query heads.
+indexer_head_dim: 128  # Size of each, and of the indexer's one key.
+indexer_topk: 2048  # Keys that a query reads.
+indexer_rope_interleave: false  # The indexer rotates neighbouring channels together, as GLM-5's does.
+indexer_loss_scaling_factor: 1.0  # Weight of the indexer's KL loss. 0 freezes the indexer, and weights from Hugging Face imply that.
+indexer_sparse_training: true  # false: the dense warm-up, in which attention reads every key and only the indexer trains.
+use_index_share: false  # Some layers have no indexer, and read the keys that the last one chose.
+index_share_pattern: FSSS  # A pattern that repeats through the layers: F has an indexer, and S shares.
 gdn_num_key_heads: 16  # Gated DeltaNet: query and key heads; must divide the value heads.
 gdn_num_value_heads: 32  # Gated DeltaNet: value heads, each with a state.
 gdn_key_head_dim: 128  # Gated DeltaNet: size of a query or key head.
@@ -153,6 +172,8 @@ rope_min_timescale: 1  # Timescale of the fastest rotary channel.
 rope_max_timescale: 10_000  # RoPE base (theta). YaRN reads rope_theta instead.
 local_rope_max_timescale: -1  # When positive, local_sliding layers rotate with this base, and without any scaling.
 partial_rotary_factor: 1.0  # Share of each head that is rotated.
+global_rope_proportion: 0.25  # gemma4: share of the rotary pairs, the fastest, that turn in a global layer.
+local_rope_proportion: 1.0  # gemma4: the same in a local_sliding layer.
 rope_linear_scaling_factor: 1.0  # Divides positions before rotation.
 llama3_rope_factor: 8.0  # llama3.1: how much the slow channels are slowed.
 llama3_rope_low_freq_factor: 1.0  # llama3.1: channels that turn less often than this in the original context are fully slowed.
@@ -177,7 +198,7 @@ sparse_matmul: true  # Sort tokens by expert, for a grouped matmul. false: use b
 capacity_factor: -1.0  # When positive, an expert takes this multiple of its even share of a sequence and drops the rest. Otherwise routing is dropless.
 use_random_routing: false  # For benchmarks: send each token to random experts, which loads them evenly.
 load_balance_loss_weight: 0.01  # Weight of the auxiliary load balancing loss. Weights from Hugging Face imply what their config asks for.
-base_moe_mlp_dim: 7168  # Hidden width of one expert in deepseek, glm4_moe, qwen3_moe, qwen3_next, qwen3_5, nemotron_h, kimi_linear, gpt_oss and llama4. Other blocks use base_mlp_dim.
+base_moe_mlp_dim: 7168  # Hidden width of one expert in deepseek, glm4_moe, gemma4, olmoe, minimax_m2, qwen2_moe, qwen3_moe, qwen3_next, qwen3_5, nemotron_h, kimi_linear, gpt_oss and llama4. Other blocks use base_mlp_dim.
 moe_latent_dim: 0  # When positive, routed experts work in this width (LatentMoE), between two projections that they share.
 first_num_dense_layers: 0  # Leading layers that stay dense.
 interleave_moe_layer_step: 1  # n gives every n-th layer experts; the others stay dense.
@@ -275,6 +296,8 @@ param_groups: []  # Entries of {match, learning_rate_scale, weight_decay, b1, b2
 muon_beta: 0.95  # muon: decay of the matrices' momentum.
 muon_weight_decay: null  # muon: the matrices' weight decay. null: adam_weight_decay.
 muon_consistent_rms: 0.2  # muon: RMS of an update at learning rate 1. null: scale it by sqrt(max(1, outputs / inputs)) instead.
+use_qk_clip: false  # QK-clip (MuonClip): after each update, shrink the query and key weights of heads whose largest logit passed the threshold.
+qk_clip_threshold: 100.0  # That threshold.
 mu_dtype: ""  # Type of the first moment. Empty: weight_dtype.
 grad_dtype: float32  # Or bfloat16: float32 gradients are cast to it before clipping, which saves memory. Micro batches add in float32.
 trainable_parameters_mask: []  # Regular expressions; if any is given, only weights whose path matches one train. The rest have no optimizer state.

@@ -24,7 +24,13 @@ from MaxText.tokenizer import Tokenizer
 
 _PROBE = "The loom's 12 shuttles cost 3.50 €.\n  def weave(warp): return 織"
 # These change neither what the weights compute nor, once they are read, how they lie.
-_OF_TRAINING = {"load_balance_loss_weight", "routed_bias_update_rate", "param_scan_axis"}
+_OF_TRAINING = {
+    "load_balance_loss_weight",
+    "routed_bias_update_rate",
+    "indexer_loss_scaling_factor",
+    "indexer_sparse_training",
+    "param_scan_axis",
+}
 
 
 class _Term:

@@ -14,7 +14,8 @@ from jax import lax
 
 from MaxText.inference.quantized import Quantized, quantize
 from MaxText.kernels.attention import AttentionKernel
-from MaxText.kernels.attention.options import MASKED, AttentionOptions, chunk_segments
+from MaxText.kernels.attention.options import MASKED, AttentionOptions, Span, chunk_segments
+from MaxText.kernels.attention.scores import unpack
 from MaxText.model.spec import MixerSpec
 from MaxText.parallel.layout import Layout
 from MaxText.pyconfig.sections.inference import DecodeKeys
@@ -70,7 +71,8 @@ class PromptCache(NamedTuple):
     """Stands in for a cache during prefill: attends through the usual kernel, and keeps the keys and values."""
 
     kernel: AttentionKernel
-    entries: Any = ()  # The keys and the values, each [1, length, kv_heads, channels]; or what is `carried`.
+    # The keys, the values and any indexer's keys, each [1, length, kv_heads, channels]; or what is `carried`.
+    entries: Any = ()
 
     def attend(
         self,
@@ -80,9 +82,18 @@ class PromptCache(NamedTuple):
         positions: jax.Array,
         options: AttentionOptions,
         sinks: jax.Array | None = None,
+        chosen: jax.Array | None = None,
     ) -> tuple[jax.Array, "PromptCache"]:
         segments = chunk_segments(None, positions, options)
-        return self.kernel(query, key, value, segments, options, sinks=sinks), self._replace(entries=(key, value))
+        mask = None if chosen is None else unpack(chosen, key.shape[1])
+        output = self.kernel(query, key, value, segments, options, sinks=sinks, chosen=mask)
+        return output, self._replace(entries=(key, value, *self.entries))
+
+    def index_keys(
+        self, keys: jax.Array, positions: jax.Array, options: AttentionOptions
+    ) -> tuple[jax.Array, Span, "PromptCache"]:
+        span = Span.of_rows(chunk_segments(None, positions, options), options.window)
+        return keys, span, self._replace(entries=(keys,))
 
     def recent_inputs(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, "PromptCache"]:
         """The inputs take the place of the keys. The values, which no cache reads, are a single channel."""
@@ -108,19 +119,27 @@ class _OnlineSoftmax(NamedTuple):
 class KVCache:
     """One layer's cache, for all slots. Latent attention stores no values: they are its keys' leading channels."""
 
-    stored: list[list[jax.Array]]  # The keys, then any values; each as `CacheFormat.encode` gives it.
+    stored: list[
+        list[jax.Array]
+    ]  # The keys, any values, and any indexer's keys; each as `CacheFormat.encode` gives it.
     spec: MixerSpec = dataclasses.field(metadata={"static": True})
     format: CacheFormat = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def empty(cls, spec: MixerSpec, format: CacheFormat, slots: int) -> "KVCache":
         """Returns a cache of length 1."""
-        return cls([format.encode(jnp.zeros((slots, 1, *shape))) for shape in spec.cached_shapes], spec, format)
+        shapes = [*spec.cached_shapes, (1, spec.index_dim)] if spec.index_dim else spec.cached_shapes
+        return cls([format.encode(jnp.zeros((slots, 1, *shape))) for shape in shapes], spec, format)
 
     @property
     def length(self) -> int:
         """The tokens that each slot has room for."""
         return self.stored[0][0].shape[self.format.length_axis]
+
+    @property
+    def _parts(self) -> int:
+        """How many of the stored arrays attention itself reads."""
+        return len(self.spec.cached_shapes)
 
     def resized(self, length: int) -> "KVCache":
         """Returns the cache grown or cut for sequences of this length. The tokens in use must fit."""
@@ -130,14 +149,14 @@ class KVCache:
         stored = jax.tree.map(lambda x: self.format.constrain(lax.pad(x, jnp.zeros((), x.dtype), padding)), self.stored)
         return dataclasses.replace(self, stored=stored)
 
-    def with_prompt(self, slot: jax.Array, entries: tuple[jax.Array, jax.Array], length: jax.Array) -> "KVCache":
+    def with_prompt(self, slot: jax.Array, entries: Sequence[jax.Array], length: jax.Array) -> "KVCache":
         """Returns the cache with a prompt of `length` tokens in one slot. `entries` are a `PromptCache`'s."""
         indices = jnp.arange(min(self.length, entries[0].shape[1]))
         # A prompt that is longer than the window wraps around, and each index keeps the last position that falls on it.
         wraps = jnp.maximum(length - 1 - indices, 0) // self.length
         positions = indices + wraps * self.length
         start = [slot if axis == _SLOT else 0 for axis in self.format.order]
-        kept = [x[:, positions] for x in entries]
+        kept = [x[:, positions] for x in (*entries[: self._parts], *entries[2:])]
         return self._updated(kept, lambda old, new: lax.dynamic_update_slice(old, new, start))
 
     def attend(
@@ -148,6 +167,7 @@ class KVCache:
         positions: jax.Array,
         options: AttentionOptions,
         sinks: jax.Array | None = None,
+        chosen: jax.Array | None = None,
     ) -> tuple[jax.Array, "KVCache"]:
         """Adds one token to each slot, and attends from it to all that the slot holds.
 
@@ -156,11 +176,14 @@ class KVCache:
         """
         slots, _, heads, channels = query.shape
         indices = positions[:, 0] % self.length
-        cache = self._updated([key, value], lambda old, new: self._set_tokens(old, new, indices))
+        cache = self._updated([key, value][: self._parts], lambda old, new: self._set_tokens(old, new, indices))
         grouped_query = query.reshape(slots, key.shape[2], -1, channels)
+        if chosen is not None:  # From the order of the positions to that of the indices.
+            first_held = self._held_positions(positions)[:, 0]
+            chosen = jax.vmap(jnp.roll)(unpack(chosen[:, 0], self.length), first_held)
         if options.chunked:  # The later indices still hold the chunk before.
             positions %= options.window
-        output = cache._attend_to_stored(grouped_query, positions, options, sinks, value.shape[-1])
+        output = cache._attend_to_stored(grouped_query, positions, options, sinks, chosen, value.shape[-1])
         return output.astype(query.dtype).reshape(slots, 1, heads, -1), cache
 
     def recent_inputs(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, "KVCache"]:
@@ -168,18 +191,38 @@ class KVCache:
 
         Returns all that the slots hold in order, [slots, length, embed], its positions, and the new cache.
         """
-        indices = positions[:, 0] % self.length
-        cache = self._updated([x[:, :, None]], lambda old, new: self._set_tokens(old, new, indices))
-        stored = self.format.decode(cache.stored[0])
-        inputs = jnp.moveaxis(stored, range(4), self.format.order).squeeze(_HEAD)
-        held_positions = jnp.maximum(positions - self.length + 1, 0) + jnp.arange(self.length)
-        return jnp.take_along_axis(inputs, held_positions[..., None] % self.length, axis=1), held_positions, cache
+        inputs, cache = self._added_and_in_order(0, x[:, :, None], positions)
+        return inputs.squeeze(_HEAD), self._held_positions(positions), cache
 
-    def _updated(self, entries: Sequence[jax.Array], write: Callable[[jax.Array, jax.Array], jax.Array]) -> "KVCache":
-        """Returns the cache with `write(old, new)` in place of each stored array. `entries` are keys and values."""
-        new = [self.format.encode(x) for x in entries[: len(self.stored)]]
-        written = jax.tree.map(write, self.stored, new)
-        return dataclasses.replace(self, stored=jax.tree.map(self.format.constrain, written))
+    def index_keys(
+        self, keys: jax.Array, positions: jax.Array, options: AttentionOptions
+    ) -> tuple[jax.Array, Span, "KVCache"]:
+        """Adds an indexer's `keys` [slots, 1, 1, channels]. Returns all that the slots hold, in order."""
+        held, cache = self._added_and_in_order(self._parts, keys, positions)
+        last = jnp.minimum(positions, self.length - 1)
+        first = last - positions % options.window if options.chunked else jnp.zeros_like(last)
+        return held, Span(first, last, causal=False), cache
+
+    def _added_and_in_order(self, part: int, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, "KVCache"]:
+        indices = positions[:, 0] % self.length
+        cache = self._updated([x], lambda old, new: self._set_tokens(old, new, indices), first=part)
+        held = jnp.moveaxis(self.format.decode(cache.stored[part]), range(4), self.format.order)
+        if self.spec.window:
+            held = jnp.take_along_axis(held, self._held_positions(positions)[..., None, None] % self.length, axis=1)
+        return held, cache
+
+    def _held_positions(self, positions: jax.Array) -> jax.Array:
+        return jnp.maximum(positions - self.length + 1, 0) + jnp.arange(self.length)
+
+    def _updated(
+        self, entries: Sequence[jax.Array], write: Callable[[jax.Array, jax.Array], jax.Array], first: int = 0
+    ) -> "KVCache":
+        """Returns the cache with `write(old, new)` in place of one stored array for each entry, from the `first`."""
+        stored = list(self.stored)
+        for part, x in enumerate(entries, first):
+            pairs = zip(stored[part], self.format.encode(x), strict=True)
+            stored[part] = [self.format.constrain(write(old, new)) for old, new in pairs]
+        return dataclasses.replace(self, stored=stored)
 
     def _set_tokens(self, old: jax.Array, new: jax.Array, indices: jax.Array) -> jax.Array:
         """Writes each slot's one new token at that slot's entry of `indices` [slots]. Both arrays are stored ones."""
@@ -199,6 +242,7 @@ class KVCache:
         positions: jax.Array,
         options: AttentionOptions,
         sinks: jax.Array | None,
+        chosen: jax.Array | None,  # [slots, length]
         value_channels: int,
     ) -> jax.Array:
         """Maps `query` [slots, kv_heads, group, channels] to [slots, kv_heads, group, value channels]."""
@@ -210,9 +254,11 @@ class KVCache:
             first = jnp.minimum(number * block, self.length - block)  # The last block may overlap the one before.
             parts = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, block, format.length_axis), self.stored)
             keys = format.decode(parts[0])
-            values = format.decode(parts[-1])
+            values = format.decode(parts[self._parts - 1])
             indices = first + jnp.arange(block)
             visible = (indices >= number * block) & (indices <= positions[:, :, None, None])
+            if chosen is not None:
+                visible &= lax.dynamic_slice_in_dim(chosen, first, block, 1)[:, None, None]
             scores = jnp.where(visible, options.scores(f"bkgd,{stored_axes}->bkgs", query, keys), MASKED)
             running_max = jnp.maximum(so_far.running_max, scores.max(-1, keepdims=True))
             weights = jnp.exp(scores - running_max)

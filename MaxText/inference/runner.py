@@ -44,8 +44,8 @@ class Runner:
 
     def __init__(self, model: Transformer, params: Tree | None = None) -> None:
         self.model = model
-        # For each repeat of a stack's pattern of blocks: the stack's name, and that repeat's weights.
-        self._layers: list[tuple[str, Tree]] = []
+        # For each repeat of a stack's pattern of blocks: the stack's name, the repeat's index, and its weights.
+        self._layers: list[tuple[str, int, Tree]] = []
         self._outer: Tree = {}  # The embeddings, the final norm and the head.
 
         execution = model.execution
@@ -56,7 +56,7 @@ class Runner:
         replicated = execution.layout.sharding()
         self._take_layer = jax.jit(self._weights_of_layer, static_argnums=0)
         self._take_outer = jax.jit(self._prepare_outer_weights)
-        self._embed = jax.jit(lambda params, ids, positions: model.embed(params, ids, Context(positions)))
+        self._embed = jax.jit(self._compute_embeddings)
         self._layer = jax.jit(self._run_layer, static_argnames=("name", "prefill"), donate_argnames="caches")
         self._logits = jax.jit(self._compute_logits, out_shardings=replicated)
         self._sample = jax.jit(self._compute_sample, static_argnames="with_logprobs", out_shardings=replicated)
@@ -69,7 +69,9 @@ class Runner:
         self.unload()
         for name, stack in self.model.stacks.items():
             stacked = params["decoder"].pop(name)
-            self._layers += [(name, self._take_layer(name, stacked, index)) for index in range(stack.spec.repeats)]
+            self._layers += [
+                (name, index, self._take_layer(name, stacked, index)) for index in range(stack.spec.repeats)
+            ]
         params.pop("mtp", None)
         self._outer = self._take_outer(params)
         params.clear()
@@ -124,7 +126,7 @@ class Runner:
     def fingerprint(self) -> bytes:
         """Returns each weight's sum of magnitudes, which tells one set of weights from another."""
         sums = jax.jit(lambda tree: jnp.stack([jnp.abs(x.astype(float)).sum() for x in jax.tree.leaves(tree)]))
-        trees = [self._outer, *(weights for _, weights in self._layers)]
+        trees = [self._outer, *(weights for *_, weights in self._layers)]
         # A sum depends on its order, and saved prompts are filed under these.
         return b"".join(np.asarray(sums(_untransposed(tree))).tobytes() for tree in trees)
 
@@ -139,28 +141,37 @@ class Runner:
         """Returns the last layer's output; and for each block its new cache, or in a prefill its keys and values."""
         replicated = self.model.execution.layout.sharding()
         context = Context(*jax.device_put((positions.astype(np.int32), segment_ids), replicated))
-        x = self._embed(self._outer, ids.astype(np.int32), context.positions)
+        x, layer_inputs = self._embed(self._outer, ids.astype(np.int32), context.positions)
+        context = context._replace(layer_inputs=layer_inputs)
         results: list[Any] = []
         first_block = 0
-        for name, weights in self._layers:
+        for name, index, weights in self._layers:
             end = first_block + len(self.model.stacks[name].blocks)
-            x, made = self._layer(weights, x, context, caches=caches[first_block:end], name=name, prefill=prefill)
+            own_index = None if layer_inputs is None else index  # Sending a number costs each token time.
+            x, made, lent = self._layer(
+                weights, x, context, own_index, caches=caches[first_block:end], name=name, prefill=prefill
+            )
+            context = context.with_lent(lent)
             results += made
             first_block = end
         return x, results
 
+    def _compute_embeddings(self, params: Tree, ids: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any]:
+        x = self.model.embed(params, ids, Context(positions))
+        return x, self.model.layer_inputs(params, ids, x)
+
     def _run_layer(
-        self, weights: Tree, x: jax.Array, context: Context, caches: Any, name: str, prefill: bool
-    ) -> tuple[jax.Array, Any]:
+        self, weights: Tree, x: jax.Array, context: Context, index: Any, caches: Any, name: str, prefill: bool
+    ) -> tuple[jax.Array, Any, Any]:
         stack = self.model.stacks[name]
         execution = self.model.execution
         if prefill:
             caches = [PromptCache(execution.attention)] * len(stack.blocks)
-        x, caches, _ = stack.once(dequantize_tree(weights, execution.dtype), x, context, caches)
+        x, caches, _, lent = stack.once(dequantize_tree(weights, execution.dtype), x, context, caches, index)
         x = execution.layout.constrain(x, RESIDUAL)
         if prefill:
-            return x, [cache.entries for cache in caches]
-        return x, caches
+            return x, [cache.entries for cache in caches], lent
+        return x, caches, lent
 
     def _compute_logits(self, params: Tree, hidden: jax.Array) -> jax.Array:
         kernel = params["head"] if "head" in params else self.model.head_kernel(params)

@@ -30,13 +30,13 @@ class SavedPrompts:
         self._runner = runner
         self._folder = storage.as_named(folder)
         self._read = read
-        self._states = [mixer.state for mixer in runner.model.spec.mixers]
+        self._mixers = runner.model.spec.mixers
         description = json.dumps([model_keys, runner.model.execution.dtype.name], sort_keys=True)
         self._model_identity = description.encode() + runner.fingerprint()
 
     def __call__(self, ids: np.ndarray, length: int) -> Prefill:
         # A prompt may end in the id that pads it, which only these models tell apart.
-        knows_length = any(self._states) or self._runner.model.spec.rope_switch
+        knows_length = any(mixer.state for mixer in self._mixers) or self._runner.model.spec.rope_switch
         prompt = ids[:, :length] if knows_length else ids
         digest = xxhash.xxh3_128_hexdigest(self._model_identity + prompt.tobytes())
         path = self._folder / f"v{_FORMAT}-{digest}.safetensors"
@@ -65,7 +65,9 @@ class SavedPrompts:
         arrays = (stored[str(index)] for index in range(len(stored)))
         hidden = next(arrays).astype(dtype)
         entries = []
-        for state in self._states:
-            dtypes = [np.float32 if each.float32 else dtype for each in state] or [dtype, dtype]  # Keys and values.
+        for mixer in self._mixers:
+            dtypes = [np.float32 if each.float32 else dtype for each in mixer.state]
+            if mixer.cached_shapes:  # Keys, values and any indexer's keys.
+                dtypes = [dtype] * (3 if mixer.index_dim else 2)
             entries.append(tuple(next(arrays).astype(each) for each in dtypes))
         return Prefill(hidden, entries)

@@ -22,6 +22,7 @@ def settings(spec: ModelSpec) -> dict[str, Any]:
     differ only as `pattern.LayerKind` says, so each of the other settings is read from one layer that has it.
     """
     pre_norms = {block.pre_norms for block in spec.blocks}
+    mlp_widths = {(bool(block.moe), block.mlp.hidden) for block in spec.blocks if block.mlp}
     model = {
         "vocab_size": spec.vocab_size,
         "base_emb_dim": spec.embed,
@@ -36,6 +37,10 @@ def settings(spec: ModelSpec) -> dict[str, Any]:
         "logits_via_embedding": spec.tied_head,
         "residual": min(block.residual for block in spec.blocks),  # A layer of one branch counts as sequential.
         "residual_multiplier": spec.branch_scale,
+        "hidden_size_per_layer_input": spec.layer_input.width if spec.layer_input else 0,
+        "vocab_size_per_layer_input": spec.layer_input and (spec.layer_input.rows or spec.vocab_size),
+        "use_double_wide_mlp": len(mlp_widths) > len({has_experts for has_experts, _ in mlp_widths}),
+        "this scaling of the layers": spec.blocks[0].scales_output,
         "these layers and windows": [_layer(block) for block in spec.blocks],
     }
     mixers: dict[str, Any] = {}
@@ -79,6 +84,7 @@ def _expert_settings(spec: ModelSpec) -> dict[str, Any]:
         "shared_experts": shared_width // moe.hidden,
         "base_shared_mlp_dim": shared_width,
         "shared_expert_gate": block.gates_shared_experts,
+        "these norms and scales of the experts": (block.separate_moe_norms, moe.expert_scale),
         "routed_score_func": moe.score,
         "norm_topk_prob": moe.normalized,
         "routed_scaling_factor": moe.scale,

@@ -28,6 +28,7 @@ _ACTIVATIONS = {
     "gelu": "gelu_exact",
     "quick_gelu": "quick_gelu",
     "relu2": "relu2",
+    "xielu": "xielu",
 }
 _NEVER_SUPPORTED = ("add_cross_attention", "per_layer_config")
 # Keys that are switched off by 0, where a config has null.
@@ -37,6 +38,7 @@ _ZERO_IS_NULL = (
     "attn_logits_soft_cap",
     "final_logits_soft_cap",
     "q_lora_rank",
+    "clip_qkv",
 )
 # The fields around a multimodal model's `text_config` that apply to its text model too.
 TOKEN_FIELDS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -51,6 +53,8 @@ _LAYER_FIELDS = {
     "decoder_sparse_step",
     "mlp_only_layers",
     "moe_layers",
+    "mlp_layer_types",
+    "indexer_types",
 }
 _CONTEXT = "max_position_embeddings"
 _TABLE = "n_positions"  # A table of learned positions is the context.
@@ -151,6 +155,8 @@ def training_keys(fields: Fields) -> Keys:
         implied["load_balance_loss_weight"] = fields.get("router_aux_loss_coef", 0.001) if is_balanced else 0.0
     if keys.get("routed_bias"):
         implied["routed_bias_update_rate"] = 0.0
+    if keys.get("use_indexer"):
+        implied["indexer_loss_scaling_factor"] = 0.0
     return implied
 
 
@@ -301,7 +307,7 @@ def _activations(fields: Fields, architecture: Architecture) -> list[str]:
         return architecture.keys["mlp_activations"]
     field, usual = architecture.activation
     name = fields.get(field) or usual
-    require(name in _ACTIVATIONS, fields, field)
+    require(name in _ACTIVATIONS and (name != "xielu" or usual == "xielu"), fields, field)
     return [_ACTIVATIONS[name], "linear"] if architecture.gated else [_ACTIVATIONS[name]]
 
 

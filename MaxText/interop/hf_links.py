@@ -102,7 +102,11 @@ class _Piece(NamedTuple):
 
 def links(model: Transformer, theirs: HfConfig) -> list[Link]:
     """Returns the links of all weights but the multi-token prediction module's, which `transformers` does not run."""
-    found = [*_embedding_links(model.spec, theirs), *_final_norm_links(model.spec, theirs)]
+    found = [
+        *_embedding_links(model.spec, theirs),
+        *_final_norm_links(model.spec, theirs),
+        *_layer_input_links(model.spec, theirs),
+    ]
     first_layer = 0
     for group in model.spec.groups:
         for place, (suffix, block) in enumerate(group.pattern):
@@ -191,6 +195,21 @@ def _final_norm_links(spec: ModelSpec, theirs: HfConfig) -> Iterator[Link]:
     yield Link("decoder/decoder_norm/scale", (_ALL,), f"{module}.weight", (), (spec.embed,), gain=gain, offset=offset)
     if spec.norm.layer_norm:
         yield Link("decoder/decoder_norm/bias", (_ALL,), f"{module}.bias", (), (spec.embed,), gain=gain)
+
+
+def _layer_input_links(spec: ModelSpec, theirs: HfConfig) -> Iterator[Link]:
+    """Yields the links of the weights that make the per-layer embeddings."""
+    if not spec.layer_input:
+        return
+    rows = spec.layer_input.rows or spec.vocab_size
+    width = spec.layer_input.width
+    columns = (len(spec.blocks) * width,)
+    table, projection, norm = (
+        _their_module(f"layer_inputs/{part}", theirs) + ".weight" for part in ("embedding", "projection", "norm")
+    )
+    yield Link("decoder/layer_inputs/embedding", (slice(rows), _ALL), table, (rows,), columns, inputs_first=True)
+    yield Link("decoder/layer_inputs/projection/kernel", (_ALL, _ALL), projection, (spec.embed,), columns)
+    yield Link("decoder/layer_inputs/norm/scale", (_ALL,), norm, (), (width,), offset=_norm_offset(spec, theirs))
 
 
 def _block_links(weights: dict[str, WeightSpec], mixer: MixerSpec, spec: ModelSpec, theirs: HfConfig) -> list[Link]:

@@ -145,7 +145,11 @@ def _rope_fields(fields: Mapping[str, Any], architecture: Architecture) -> tuple
     for name, value in rope.items():
         # Where layers have their own settings, `transformers` 5 always rounds, and 4 does not.
         is_ambiguous = name == "truncate" and not value and architecture.local_rope_theta
-        if is_ambiguous or not (name in _SCALINGS[kind] or name in _COMMON_FIELDS):
+        # MLA applies it under any scaling, and we only under YaRN.
+        scales_scores = (
+            name == "mscale_all_dim" and value and architecture.is_latent and kind not in ("default", "yarn")
+        )
+        if is_ambiguous or scales_scores or not (name in _SCALINGS[kind] or name in _COMMON_FIELDS):
             raise Refusal(f"config.json has {name}={value} in its rope_scaling, which is not supported.")
     rope = {ORIGINAL: fields.get(_CONTEXT), "beta_fast": 32, "beta_slow": 1} | rope
     if not architecture.local_rope_theta:

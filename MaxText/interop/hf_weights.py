@@ -119,6 +119,11 @@ def _check_unused(
     placeholders = unused & absent_tensors(model.spec, theirs).keys()
     unused -= {name for name in placeholders if not read_tensor(name).any()}
 
+    # Published files may hold the weights of what a layer borrows from another. `transformers` skips them too.
+    for layer, mixer in enumerate(theirs.spec.mixers):
+        borrowed = tuple(f"{parts['layer'].format(layer)}.{parts[part]}." for part in mixer.borrowed_parts)
+        unused -= {name for name in unused if name.startswith(borrowed)}
+
     if source.is_multimodal:
         console.say(f"note: {source.location} is multimodal. Only its text model is loaded.")
         unused -= {name for name in unused if is_tower(name)}

@@ -6,11 +6,11 @@ import math
 from typing import Any, NamedTuple
 
 from MaxText.errors import Refusal
+from MaxText.model import sharing
 from MaxText.model.families import Family, family_of
-from MaxText.model.mixers import MixerTable, mixers
-from MaxText.model.mixers.attention import must_scale_queries
+from MaxText.model.mixers import MixerTable, attention, mixers
 from MaxText.model.pattern import Layer, LayerKind, group_layers, is_rotary, layer_kinds, shortest_period
-from MaxText.model.spec import NO_MIXER, BlockSpec, GroupSpec, MlpSpec, ModelSpec, MoeSpec, NormSpec
+from MaxText.model.spec import NO_MIXER, BlockSpec, GroupSpec, LayerInputSpec, MlpSpec, ModelSpec, MoeSpec, NormSpec
 from MaxText.pyconfig import Config, usage
 from MaxText.pyconfig.sections import model as section
 from MaxText.pyconfig.sections.model import ExpertKeys, ModelKeys, Reach
@@ -29,6 +29,8 @@ _LLAMA_AUTO = {
     "use_rope": True,
     "use_qk_norm": False,
     "qk_norm_type": "head",
+    "use_value_norm": False,
+    "temperature_tuning_layers": "unrotated",
     "fold_query_scale": True,
     "shared_expert_gate": False,
     "routed_mlp_bias": False,
@@ -65,6 +67,7 @@ def build_spec(config: Config, warns: bool = True) -> ModelSpec:
         logits_scale=(sizes.embed**-0.5 if scales_logits else 1.0) / keys.logits_scaling,
         logits_soft_cap=keys.final_logits_soft_cap,
         dropout_rate=keys.dropout_rate,
+        drops_embeddings=family.drops_embeddings,
         vocab_multiple=keys.make_vocab_size_divisible_by,
         learned_positions=max(config.positions.trainable_position_size, 0),
         sinusoidal_positions=config.positions.use_untrainable_positional_embedding,
@@ -72,6 +75,7 @@ def build_spec(config: Config, warns: bool = True) -> ModelSpec:
         zero_branch_ends=keys.zero_init_output_projections,
         mtp_depths=keys.mtp_num_layers,
         mtp_weight=keys.mtp_loss_scaling_factor,
+        indexer_weight=keys.indexer_loss_scaling_factor,
         stored_names=tuple(family.stored_names.items()),
     )
     if spec.zero_branch_ends and any(block.post_attention_norm or block.post_mlp_norm for block in spec.blocks):
@@ -99,6 +103,7 @@ def _report_idle_keys(config: Config, spec: ModelSpec, family: Family) -> None:
         section.OWN_CYCLE: sets_the_cycle or keys.inhomogeneous_layer_cycle_interval == shortest_period(spec.blocks),
         section.NO_PATTERN: keys.attention_type == "mla" or not (keys.attention_pattern or family.attention_pattern),
         section.ROTARY: has_rope,
+        section.ROPE_PROPORTIONS: family.has_rope_proportions,
         section.ROPE_IS_ON: has_rope or not config.positions.partial_rotary_factor,
         section.FINE_EXPERTS: family.fine_experts,
         section.DENSE_WIDTH: has_dense_layer or (spec.moe and not family.fine_experts),
@@ -133,7 +138,7 @@ def _settled(given: Config, family: Family, depth: int) -> Config:
     """Returns the keys with the family's choice in place of each that is `auto` or empty."""
     auto = _LLAMA_AUTO | family.auto
     keys = _with_auto(given.model, auto)
-    if given.model.fold_query_scale == "auto" and must_scale_queries(keys):
+    if given.model.fold_query_scale == "auto" and attention.must_scale_queries(keys):
         keys = keys.model_copy(update={"fold_query_scale": False})
     keys = _with_auto(keys, {"attention_output_bias": keys.attention_bias})
     for name in ("token_mixers", "attention_pattern"):
@@ -151,7 +156,10 @@ def _settled(given: Config, family: Family, depth: int) -> Config:
         experts = experts.model_copy(update={"routed_bias": False, "router_logit_bias": True})
     if keys.mlp_activations in family.activations:
         keys = keys.model_copy(update={"mlp_activations": family.activations[keys.mlp_activations]})
-    return dataclasses.replace(given, model=keys, positions=_with_auto(given.positions, auto), experts=experts)
+    positions = _with_auto(given.positions, auto)
+    if not family.has_rope_proportions:
+        positions = positions.model_copy(update={"global_rope_proportion": 1.0, "local_rope_proportion": 1.0})
+    return dataclasses.replace(given, model=keys, positions=positions, experts=experts)
 
 
 def _with_auto(section: Any, meanings: dict[str, Any]) -> Any:
@@ -196,7 +204,7 @@ def _check_windows(keys: ModelKeys, given: ModelKeys) -> None:
 
 
 def _groups(config: Config, family: Family, sizes: _Sizes, table: MixerTable) -> list[GroupSpec]:
-    """Returns the leading dense layers, then the others. The groups' names are MaxText's."""
+    """Returns the leading dense layers, the others, and those that borrow keys. The first two names are MaxText's."""
     experts = config.experts
     blocks_per_layer = 2 if family.counts_pairs else 1
     prefix = experts.first_num_dense_layers * blocks_per_layer if experts.num_experts > 1 else 0
@@ -205,14 +213,16 @@ def _groups(config: Config, family: Family, sizes: _Sizes, table: MixerTable) ->
             f"first_num_dense_layers={experts.first_num_dense_layers} leaves none of the "
             f"{sizes.depth // blocks_per_layer} layers for experts. Lower it."
         )
-    kinds = layer_kinds(config.model, experts, sizes.depth, prefix)
+    kinds = sharing.with_borrowers(config.model, layer_kinds(config.model, experts, sizes.depth, prefix))
+    borrowing = max(sharing.first_kv_borrower(config.model, kinds), prefix)
     block_of = functools.cache(functools.partial(_block, config, family, sizes, table))
     suffixes = _fixed_suffixes(config, family)
     layers = range(sizes.depth)
     name = "moe_layers" if experts.num_experts > 1 and (prefix or family.fine_experts) else "layers"
     return [
         *group_layers("dense_layers", kinds, layers[:prefix], block_of, suffixes),
-        *group_layers(name, kinds, layers[prefix:], block_of, suffixes),
+        *group_layers(name, kinds, layers[prefix:borrowing], block_of, suffixes),
+        *group_layers("kv_sharing_layers", kinds, layers[borrowing:], block_of, suffixes),
     ]
 
 
@@ -227,7 +237,14 @@ def _fixed_suffixes(config: Config, family: Family) -> list[str]:
 def _block(config: Config, family: Family, sizes: _Sizes, table: MixerTable, kind: LayerKind) -> BlockSpec:
     model = config.model
     experts = config.experts
-    if kind.mixer not in table:
+    build_mixer = table.get(kind.mixer)
+    mlp_scale = sizes.hidden_scale
+    if kind.mixer == sharing.BORROWING:
+        kind = kind._replace(mixer="attention")
+        build_mixer = functools.partial(attention.build, borrows=True)
+        if model.use_double_wide_mlp and model.num_kv_shared_layers:
+            mlp_scale *= 2
+    if build_mixer is None:
         raise Refusal(
             f"token_mixers names {kind.mixer}, but the mixers are: {', '.join(sorted(table))}. "
             "Add the plug-in that brings it to plugins."
@@ -242,24 +259,46 @@ def _block(config: Config, family: Family, sizes: _Sizes, table: MixerTable, kin
         "attention",
     )
     block = BlockSpec(
-        mixer=table[kind.mixer](Layer(kind, model, config.positions, sizes.embed, sizes.hidden_scale)),
-        mlp=_mlp_spec(model, model.base_mlp_dim * sizes.hidden_scale) if kind.has_feed_forward else None,
+        mixer=build_mixer(Layer(kind, model, config.positions, sizes.embed, sizes.hidden_scale)),
+        mlp=_mlp_spec(model, model.base_mlp_dim * mlp_scale) if kind.has_feed_forward else None,
         pre_norms=not norms_after,
         post_attention_norm=model.use_post_attn_norm or norms_after,
         post_mlp_norm=model.use_post_ffw_norm or norms_after,
         residual=residual,
+        layer_input=_layer_input(model),
+        scales_output=family.scales_layers,
     )
     if not kind.has_experts:
         return block
 
     width = experts.base_moe_mlp_dim if family.fine_experts else model.base_mlp_dim
     shared_width = experts.base_shared_mlp_dim or (width * experts.shared_experts if family.shares_experts else 0)
+    if family.separates_experts and not shared_width:
+        raise Refusal(
+            f"decoder_block={model.decoder_block} has a dense MLP beside its experts. Set base_shared_mlp_dim."
+        )
+    if "xielu" in model.mlp_activations:
+        raise Refusal("xielu has weights of its own, which routed experts lack. Choose other mlp_activations.")
     return dataclasses.replace(
         block,
+        separate_moe_norms=family.separates_experts,
         moe=_moe_spec(model, experts, family, width * sizes.hidden_scale),
-        mlp=_mlp_spec(model, shared_width * sizes.hidden_scale) if shared_width else None,
+        mlp=_mlp_spec(model, shared_width * mlp_scale) if shared_width else None,
         gates_shared_experts=bool(shared_width and experts.shared_expert_gate),
     )
+
+
+def _layer_input(keys: ModelKeys) -> LayerInputSpec | None:
+    if not keys.hidden_size_per_layer_input:
+        return None
+    if 0 < keys.vocab_size_per_layer_input < keys.vocab_size:
+        raise Refusal(
+            f"vocab_size_per_layer_input={keys.vocab_size_per_layer_input} leaves tokens of "
+            f"vocab_size={keys.vocab_size} without a per-layer embedding. Set it to 0."
+        )
+    if keys.mlp_activations[0] == "xielu":
+        raise Refusal("xielu has weights of its own, which per-layer embeddings lack. Choose other mlp_activations.")
+    return LayerInputSpec(keys.hidden_size_per_layer_input, keys.vocab_size_per_layer_input, keys.mlp_activations[0])
 
 
 def _mlp_spec(keys: ModelKeys, hidden: int) -> MlpSpec:
@@ -281,6 +320,7 @@ def _moe_spec(keys: ModelKeys, experts: ExpertKeys, family: Family, hidden: int)
         latent_bias=bool(experts.moe_latent_dim and keys.mlp_bias),
         expert_bias=bool(experts.routed_mlp_bias),
         weighs_input=bool(experts.routed_weight_on_input),
+        expert_scale=family.separates_experts,
         logit_bias=bool(experts.router_logit_bias),
         score=experts.routed_score_func or "softmax",
         normalized=bool(experts.norm_topk_prob),

@@ -44,6 +44,8 @@ def build_model(config: Config, devices: Sequence[Any], tokens: int = 0, packed:
         masked_loss=keys["use_sft"] or keys["use_dpo"] or not keys["packing"],
         iota_embed=config.model.use_iota_embed,
         padding_idx=config.optimizer.padding_idx,
+        training=tokens > 0,
+        record_logits=tokens > 0 and config.optimizer.use_qk_clip,
         record_activations=tokens > 0 and config.telemetry.record_internal_nn_metrics,
     )
     return Transformer(spec, execution)

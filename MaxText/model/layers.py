@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from MaxText.kernels.matmul import Matmul
 from MaxText.model.execution import Execution
 from MaxText.model.lora import Adapted
 from MaxText.model.spec import MlpSpec, ModelSpec, MoeSpec, NormSpec
-from MaxText.model.weights import ONES, ZEROS, Init, declare
+from MaxText.model.weights import ONES, ZEROS, Init, declare, freeze
 
 
 class Dense(nnx.Module):
@@ -83,7 +84,7 @@ def unit_rms(x: jax.Array, epsilon: float, axes: tuple[int, ...] = (-1,)) -> jax
     return x * jax.lax.rsqrt(jnp.square(x).mean(axes, keepdims=True) + epsilon)
 
 
-_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "linear": lambda x: x,
     "linear_plus_one": lambda x: x + 1,
     "silu": jax.nn.silu,
@@ -96,6 +97,28 @@ _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "sigmoid": jax.nn.sigmoid,
     "tanh": jnp.tanh,
 }
+
+
+class Xielu(nnx.Module):
+    """xIELU, an activation with two learned slopes: quadratic above 0, and an integral of ELU below."""
+
+    def __init__(self) -> None:
+        def scalar(value: float) -> Any:
+            return declare((1,), (None,), Init("constant", value), "vector")
+
+        # Both slopes start at 0.8. They are stored before their softplus.
+        self.alpha_p = scalar(math.log(math.expm1(0.8)))
+        self.alpha_n = scalar(math.log(math.expm1(0.3)))
+        self.beta = freeze(scalar(0.5))
+        self.eps = freeze(scalar(-1e-6))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        alpha_p, alpha_n, beta, eps, wide = (
+            each[...].astype(jnp.float32) for each in (self.alpha_p, self.alpha_n, self.beta, self.eps, x)
+        )
+        above = jax.nn.softplus(alpha_p) * jnp.square(wide)
+        below = (beta + jax.nn.softplus(alpha_n)) * (jnp.expm1(jnp.minimum(wide, eps)) - wide)
+        return (jnp.where(wide > 0, above, below) + beta * wide).astype(x.dtype)
 
 
 class Mlp(nnx.Module):
@@ -114,13 +137,18 @@ class Mlp(nnx.Module):
         for name in self.input_names:
             setattr(self, name, Dense(embed, outputs, input_init, execution.matmul, spec.bias, spec.fused))
         self.wo = Dense(hidden, embed, output_init, execution.matmul, spec.bias)
+        if "xielu" in spec.activations:
+            self.xielu = Xielu()
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """Maps [batch, length, embed] to the same shape."""
         projections = [getattr(self, name)(x) for name in self.input_names]
         if self.spec.fused:
             projections = list(jnp.unstack(projections[0], axis=-2))
-        hidden = activate(projections, self.spec, self.execution)
+        functions = dict(ACTIVATIONS)
+        if "xielu" in self.spec.activations:
+            functions["xielu"] = self.xielu
+        hidden = activate(projections, self.spec, self.execution, functions)
         hidden = self.execution.layout.constrain(hidden, ("activation_batch", "activation_length", "activation_mlp"))
         return checkpoint_name(self.wo(hidden), "mlpwo")
 
@@ -132,7 +160,12 @@ def mlp_inits(hidden: int, model: ModelSpec) -> tuple[Init, Init]:
     return input_init, output_init
 
 
-def activate(projections: Sequence[jax.Array], spec: MlpSpec | MoeSpec, execution: Execution) -> jax.Array:
+def activate(
+    projections: Sequence[jax.Array],
+    spec: MlpSpec | MoeSpec,
+    execution: Execution,
+    functions: Mapping[str, Callable[[jax.Array], jax.Array]] = ACTIVATIONS,
+) -> jax.Array:
     """Returns the product of the activated projections, each of which is [..., hidden]."""
     dtype = jnp.float32 if execution.precision.activations_in_float32 else execution.dtype
     factors = []
@@ -140,5 +173,5 @@ def activate(projections: Sequence[jax.Array], spec: MlpSpec | MoeSpec, executio
         projection = checkpoint_name(projection, "mlpwi_0" if index == 0 else "mlpwi_1")
         if spec.limit:
             projection = jnp.clip(projection, None if index == 0 else -spec.limit, spec.limit)
-        factors.append(_ACTIVATIONS[name](projection.astype(dtype)))
+        factors.append(functions[name](projection.astype(dtype)))
     return math.prod(factors[1:], start=factors[0]).astype(execution.dtype)

@@ -124,6 +124,7 @@ def _factors(weight: WeightSpec, rank: int) -> tuple[WeightSpec, WeightSpec]:
             role="matrix",
             input_axes=tuple(range(side_by_side, side_by_side + inputs)),
             batch_axes=tuple(range(side_by_side)),
+            frozen=weight.frozen,
         )
 
     fan_in = math.prod(weight.shape[axis] for axis in weight.input_axes)

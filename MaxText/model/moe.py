@@ -15,7 +15,7 @@ from MaxText.model.execution import Aux, Execution
 from MaxText.model.experts import Experts, Kernels, Routes, weight_axes
 from MaxText.model.layers import Dense, activate, mlp_inits
 from MaxText.model.spec import ModelSpec, MoeSpec
-from MaxText.model.weights import ZEROS, Init, declare
+from MaxText.model.weights import ONES, ZEROS, Init, declare
 
 
 class Moe(nnx.Module):
@@ -52,10 +52,12 @@ class Moe(nnx.Module):
         if spec.expert_bias:
             self.wo_bias = declare((spec.experts, width), (expert_axis, embed_axis), ZEROS, "vector")
 
-    def __call__(self, x: jax.Array, segment_ids: jax.Array | None, decoding: bool) -> tuple[jax.Array, Aux]:
-        """Takes and returns [batch, length, embed]."""
+    def __call__(
+        self, x: jax.Array, segment_ids: jax.Array | None, decoding: bool, router_input: jax.Array | None = None
+    ) -> tuple[jax.Array, Aux]:
+        """Takes and returns [batch, length, embed]. The router reads `x`, unless it has an input of its own."""
         spec = self.spec
-        routes, aux = self.gate(x, segment_ids, decoding)
+        routes, aux = self.gate(x if router_input is None else router_input, segment_ids, decoding)
         if spec.latent:
             x = self.to_latent(x)
         inward = tuple(getattr(self, name)[...] for name in self.input_names)
@@ -108,6 +110,8 @@ class Router(nnx.Module):
             self.bias = declare((spec.experts,), (None,), ZEROS, "vector")
         if spec.logit_bias:
             self.logit_bias = declare((spec.experts,), (None,), ZEROS, "vector")
+        if spec.expert_scale:
+            self.expert_scale = declare((spec.experts,), (None,), ONES, "vector")
         if spec.random_routing:
             console.warn_once("use_random_routing sends tokens to random experts. That is for benchmarks alone.")
 
@@ -123,6 +127,8 @@ class Router(nnx.Module):
         one_hot = jax.nn.one_hot(experts, spec.experts)  # [batch, length, top_k, experts]
         weights = jnp.sum(one_hot * scores[:, :, None], axis=-1)
         weights = spec.scale * (_normalized(weights) if spec.normalized else weights)
+        if spec.expert_scale:
+            weights *= jnp.sum(one_hot * self.expert_scale[...], axis=-1)
 
         is_token = jnp.ones(x.shape[:2], bool) if segment_ids is None else segment_ids != 0
         assignments = one_hot.sum(2) * is_token[..., None]  # [batch, length, experts]

@@ -15,12 +15,12 @@ import numpy as np
 from jax import lax
 
 from MaxText.errors import Refusal
-from MaxText.model.execution import RESIDUAL, Aux, Context, Execution, is_mean
+from MaxText.model.execution import MAX_LOGITS, RESIDUAL, Aux, Context, Execution, is_mean
 from MaxText.model.remat import rematerialized
 from MaxText.model.weights import Tree, WeightSpec
 from MaxText.pyconfig.sections.cluster import PipelineKeys
 
-Layer = Callable[[Tree, jax.Array, Context], tuple[jax.Array, list[Aux]]]
+Layer = Callable[[Tree, jax.Array, Context, Any], tuple[jax.Array, list[Aux]]]  # The last is its number.
 _IDLE = -1
 
 
@@ -142,7 +142,7 @@ class Pipeline:
 
         def slot(x: jax.Array, inputs: tuple[Tree, jax.Array]) -> tuple[jax.Array, list[Aux]]:
             weights, number = inputs
-            y, aux = self.layer(weights, x, context.folded(number.clip(0)))
+            y, aux = self.layer(weights, x, context.folded(number.clip(0)), number.clip(0))
             if self._idle_slots:
                 y = jnp.where(number == _IDLE, x, y)
             return y, aux
@@ -175,7 +175,10 @@ class Pipeline:
 
     def _by_layer(self, name: str, counted: jax.Array, values: jax.Array) -> jax.Array:
         """Maps an aux [ticks, stages, slots, ...] to [layers, ...], over the ticks in which each layer had work."""
-        totals = jnp.einsum("tsr,tsk...->srk...", counted.astype(values.dtype), values, precision="highest")
+        if name == MAX_LOGITS:
+            totals = jnp.where(counted[..., None, None], values[:, :, None], 0).max(0)
+        else:
+            totals = jnp.einsum("tsr,tsk...->srk...", counted.astype(values.dtype), values, precision="highest")
         layer_order = np.argsort(self.places, axis=None)[self._idle_slots :]
         totals = totals.reshape(-1, *values.shape[3:])[layer_order]
         return totals / self.microbatches if is_mean(name) else totals

@@ -1,5 +1,6 @@
 """Positions as angles: rotary embedding with its scalings, and sinusoids."""
 
+import dataclasses
 import math
 
 import jax
@@ -14,6 +15,21 @@ from MaxText.pyconfig.sections.model import PositionKeys
 
 def rope_spec(keys: PositionKeys, head_dim: int, is_local: bool = False) -> RopeSpec | None:
     """Returns the rotation of a head of this size, or None if `partial_rotary_factor` leaves it no channel."""
+    rope = _whole_rope(keys, head_dim, is_local)
+    proportion = keys.local_rope_proportion if is_local else keys.global_rope_proportion
+    if rope is None or proportion == 1:
+        return rope
+    turning = int(proportion * len(rope.frequencies))
+
+    def fastest(frequencies: tuple[float, ...]) -> tuple[float, ...]:
+        return tuple(frequency if pair < turning else 0.0 for pair, frequency in enumerate(frequencies))
+
+    return dataclasses.replace(
+        rope, frequencies=fastest(rope.frequencies), long_frequencies=fastest(rope.long_frequencies)
+    )
+
+
+def _whole_rope(keys: PositionKeys, head_dim: int, is_local: bool) -> RopeSpec | None:
     channels = int(head_dim * keys.partial_rotary_factor)
     if channels % 2:
         raise Refusal(

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
+import jax
 from flax import nnx
 
 from MaxText.model.execution import Execution
@@ -80,8 +81,8 @@ class MixerSpec(abc.ABC):
     def module(self, model: "ModelSpec", execution: Execution) -> nnx.Module:
         """Returns the module that declares its weights.
 
-        That is called with `x` [batch, length, embed], a `Context` and a `LayerCache` or None. It returns an array of
-        the same shape, and the cache with these tokens added.
+        That is called with `x` [batch, length, embed], a `Context` and a `LayerCache` or None. It returns an `Outcome`:
+        an array of the same shape, and the cache with these tokens added.
         """
 
     @abc.abstractmethod
@@ -102,6 +103,37 @@ class MixerSpec(abc.ABC):
     def state(self) -> tuple[StateArray, ...]:
         """The arrays that a recurrent mixer decodes from, instead of a KV cache."""
         return ()
+
+    @property
+    def index_dim(self) -> int:
+        """The channels of the indexer's key, which the KV cache keeps too. 0: it has no indexer."""
+        return 0
+
+    @property
+    def lends(self) -> bool:
+        """Whether it may leave something in `Context.shared` for later layers."""
+        return False
+
+    @property
+    def borrowed_parts(self) -> tuple[str, ...]:
+        """The modules that it lacks, since it takes their results from an earlier layer."""
+        return ()
+
+    def alone(self) -> Self:
+        """Returns the mixer as it would be if it neither lent nor borrowed."""
+        return self
+
+    @property
+    def query_heads(self) -> int:
+        """The number of heads whose largest logit it can record. 0: it has no softmax."""
+        return 0
+
+    def clip_factors(self, shrink: jax.Array) -> dict[str, jax.Array]:
+        """Returns the factors on its weights, by name, that multiply each head's logits by `shrink` [heads].
+
+        A factor has as many axes as its weight, and broadcasts against it.
+        """
+        return {}
 
     @property
     def tensor_parallel_heads(self) -> int:
@@ -152,6 +184,7 @@ class MoeSpec:
     latent_bias: bool = False
     expert_bias: bool = False
     weighs_input: bool = False  # A routing weight multiplies the expert's input, and not its output.
+    expert_scale: bool = False  # A learned factor for each expert multiplies its routing weight.
     logit_bias: bool = False  # The router has a bias that is learned by gradient.
     score: Literal["softmax", "sigmoid"] = "softmax"
     normalized: bool = True  # The chosen experts' weights sum to 1, before `scale`.
@@ -168,6 +201,15 @@ class MoeSpec:
 
 
 @dataclasses.dataclass(frozen=True)
+class LayerInputSpec:
+    """Per-layer embeddings."""
+
+    width: int
+    rows: int  # Of their table. 0: as many as the embedding has.
+    activation: str
+
+
+@dataclasses.dataclass(frozen=True)
 class BlockSpec:
     """One decoder block: a token mixer, then a feed-forward layer that is dense, of experts, or both.
 
@@ -178,6 +220,10 @@ class BlockSpec:
     mlp: MlpSpec | None  # Beside `moe`, it is the shared experts.
     moe: MoeSpec | None = None
     gates_shared_experts: bool = False
+    # The router, the routed experts and the shared ones each norm their input, and the experts their outputs too.
+    separate_moe_norms: bool = False
+    layer_input: LayerInputSpec | None = None
+    scales_output: bool = False  # By a stored factor that does not train.
     pre_norms: bool = True
     post_attention_norm: bool = False
     post_mlp_norm: bool = False
@@ -216,6 +262,7 @@ class ModelSpec:
     logits_scale: float = 1.0
     logits_soft_cap: float = 0.0
     dropout_rate: float = 0.0
+    drops_embeddings: bool = True  # Otherwise dropout applies to the branches alone.
     vocab_multiple: int = 1
     learned_positions: int = 0
     sinusoidal_positions: bool = False
@@ -223,6 +270,7 @@ class ModelSpec:
     zero_branch_ends: bool = False  # The last matrix of each branch starts at zero.
     mtp_depths: int = 0  # Of multi-token prediction.
     mtp_weight: float = 0.0
+    indexer_weight: float = 0.0  # Of the loss of sparse attention's indexers.
     stored_names: tuple[tuple[str, str], ...] = ()  # Parts of a block for which MaxText's family has other names.
 
     @property
@@ -257,7 +305,18 @@ class ModelSpec:
     @property
     def mtp_block(self) -> BlockSpec:
         """The block of each depth of multi-token prediction, which copies the decoder's last."""
-        return self.blocks[-1]
+        last = self.blocks[-1]
+        return dataclasses.replace(last, mixer=last.mixer.alone(), layer_input=None)
+
+    @property
+    def trained_blocks(self) -> list[BlockSpec]:
+        """The decoder's blocks, and then those of multi-token prediction."""
+        return self.blocks + [self.mtp_block] * self.mtp_depths
+
+    @property
+    def layer_input(self) -> LayerInputSpec | None:
+        """The per-layer embeddings, which all of the decoder's blocks have or none."""
+        return self.blocks[0].layer_input
 
     def init(self, usual: Init, ends_branch: bool = False) -> Init:
         """Returns a weight's initialiser. Under `init_std`, as in GPT-2, a branch's last matrix shrinks with depth."""

@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +15,32 @@ from MaxText.kernels.dropout import dropout
 from MaxText.kernels.embedding import look_up
 from MaxText.model.block import Depth
 from MaxText.model.execution import RESIDUAL, Aux, Context, Execution
+from MaxText.model.layer_inputs import LayerInputs
 from MaxText.model.layers import Norm
 from MaxText.model.lora import Adapters
 from MaxText.model.remat import rematerialized
 from MaxText.model.rope import sinusoids
-from MaxText.model.spec import ModelSpec
+from MaxText.model.spec import BlockSpec, ModelSpec
 from MaxText.model.stack import Stack
 from MaxText.model.weights import Blueprint, Init, Tree, WeightSpec, initial_values, path_name
+
+
+class Place(NamedTuple):
+    """Where the weights of one block of a pattern lie in the tree, or those of a depth of multi-token prediction."""
+
+    block: BlockSpec
+    prefix: str
+    suffix: str = ""
+    layer_axis: int | None = None  # None: they are not stacked.
+
+    def path(self, part: str, rest: str) -> str:
+        return f"{self.prefix}/{part}{self.suffix}/{rest}"
+
+    def stacked(self, function: Callable[[jax.Array], Any], by_layer: jax.Array) -> Any:
+        """Applies the function to each layer's entry, and stacks the results as the weights are."""
+        if self.layer_axis is None:
+            return function(by_layer[0])
+        return jax.vmap(function, out_axes=self.layer_axis)(by_layer)
 
 
 class Transformer:
@@ -52,6 +71,9 @@ class Transformer:
             decoder["logits_dense"] = {"kernel": _head_weight(spec)}
         if spec.learned_positions:
             decoder["position_embedder"] = {"embedding": _embedding_weight(spec, spec.learned_positions)}
+        if spec.layer_input:
+            self._layer_inputs = Blueprint(LayerInputs(spec.layer_input, spec, execution))
+            decoder["layer_inputs"] = self._layer_inputs.weights
         token_embedder = {"embedding": _embedding_weight(spec, spec.padded_vocab_size, 1 / spec.embedding_scale)}
         self.weights: Tree = {"token_embedder": token_embedder, "decoder": decoder}
         if spec.mtp_depths:
@@ -93,12 +115,30 @@ class Transformer:
         Each entry of the aux is stacked over the blocks that make it, in their order.
         """
         x = self.embed(params, inputs, context.folded(0))
+        context = context._replace(layer_inputs=self.layer_inputs(params, inputs, x))
         aux_by_stack: dict[str, list[jax.Array]] = {}
         for index, (group, stack) in enumerate(self.stacks.items(), 1):
-            x, aux_by_block = stack(params["decoder"][group], x, context.folded(index))
+            x, aux_by_block, shared = stack(params["decoder"][group], x, context.folded(index))
+            context = context.with_lent(shared)
             for name, values in _in_block_order(aux_by_block).items():
                 aux_by_stack.setdefault(name, []).append(values)
         return self.finish(params, x), {name: jnp.concatenate(parts) for name, parts in aux_by_stack.items()}
+
+    def by_place(self, values: jax.Array, has_entry: Callable[[BlockSpec], Any]) -> Iterator[tuple[Place, jax.Array]]:
+        """Deals an entry of the aux, [blocks that have it, ...], to their places. Each gets [its layers, ...].
+
+        The decoder's blocks come first, and then those of multi-token prediction.
+        """
+        start = 0
+        for group in self.spec.groups:
+            pattern = [(suffix, block) for suffix, block in group.pattern if has_entry(block)]
+            stop = start + group.repeats * len(pattern)
+            for index, (suffix, block) in enumerate(pattern):
+                place = Place(block, f"decoder/{group.name}", suffix, self.execution.layer_axis)
+                yield place, values[start + index : stop : len(pattern)]
+            start = stop
+        for depth in range(len(values) - start):
+            yield Place(self.spec.mtp_block, f"mtp/depth_{depth + 1}/block"), values[start + depth, None]
 
     def logits(self, params: Tree, inputs: jax.Array, context: Context) -> jax.Array:
         """Maps ids [batch, length] to float32 [batch, length, vocabulary]."""
@@ -126,9 +166,7 @@ class Transformer:
     def embed(self, params: Tree, inputs: jax.Array, context: Context) -> jax.Array:
         """Maps ids [batch, length], which the host has checked, to the first block's input [batch, length, embed]."""
         spec = self.spec
-        x = self._look_up(params["token_embedder"]["embedding"], inputs)
-        if self.execution.padding_idx >= 0:
-            x = jnp.where((inputs == self.execution.padding_idx)[..., None], jax.lax.stop_gradient(x), x)
+        x = self._look_up_tokens(params["token_embedder"]["embedding"], inputs)
         if spec.embedding_scale != 1:
             x *= spec.embedding_scale
         if spec.sinusoidal_positions:
@@ -136,7 +174,16 @@ class Transformer:
         if spec.learned_positions:
             self.check_length(inputs.shape[1])
             x += self._look_up(params["decoder"]["position_embedder"]["embedding"], context.positions)
-        return dropout(self.execution.layout.constrain(x, RESIDUAL), spec.dropout_rate, context.dropout_key)
+        x = self.execution.layout.constrain(x, RESIDUAL)
+        return dropout(x, spec.dropout_rate, context.dropout_key) if spec.drops_embeddings else x
+
+    def layer_inputs(self, params: Tree, inputs: jax.Array, embedded: jax.Array) -> jax.Array | None:
+        """Returns the per-layer embeddings [batch, length, blocks, width] of ids that `embed` has seen, if any."""
+        if not self.spec.layer_input:
+            return None
+        own = params["decoder"]["layer_inputs"]
+        by_block = self._layer_inputs.bind(own)(self._look_up_tokens(own["embedding"], inputs), embedded)
+        return self.execution.layout.constrain(by_block, ("activation_batch", "activation_length", None, None))
 
     def finish(self, params: Tree, x: jax.Array) -> jax.Array:
         """Applies the final norm to the last block's output."""
@@ -149,6 +196,12 @@ class Transformer:
                 f"A sequence of {length} tokens does not fit trainable_position_size={self.spec.learned_positions}. "
                 "Use shorter sequences (max_target_length), or train with a larger table."
             )
+
+    def _look_up_tokens(self, table: jax.Array, ids: jax.Array) -> jax.Array:
+        rows = self._look_up(table, ids)
+        if self.execution.padding_idx < 0:
+            return rows
+        return jnp.where((ids == self.execution.padding_idx)[..., None], jax.lax.stop_gradient(rows), rows)
 
     def _look_up(self, table: jax.Array, ids: jax.Array) -> jax.Array:
         execution = self.execution

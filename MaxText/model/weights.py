@@ -47,6 +47,7 @@ class WeightSpec:
     batch_axes: tuple[int, ...] = ()  # Those that hold separate maps side by side: experts, or fused projections.
     layers: int = 0  # 0: the weight is not stacked.
     layer_axis: int = 0
+    frozen: bool = False  # Training never changes it.
 
     @property
     def is_layer_matrix(self) -> bool:
@@ -100,6 +101,14 @@ def declare(
 ) -> Any:
     """Returns a module's parameter. It holds a `WeightSpec` until `Blueprint.bind` gives it an array."""
     return nnx.Param(WeightSpec(shape, axes, init, role, input_axes, batch_axes))
+
+
+def freeze(part: Any) -> Any:
+    """Marks a declared parameter, or all those of a module, as frozen. Returns its argument."""
+    for _, node in nnx.iter_graph(part):
+        if isinstance(node, nnx.Param):
+            node.set_value(dataclasses.replace(node.get_value(), frozen=True))
+    return part
 
 
 class Blueprint(Generic[Module]):

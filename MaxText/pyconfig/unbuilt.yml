@@ -237,13 +237,11 @@ groups:
       use_qk_norm_in_gdn: true,
     }
   - verdict: refused
-    reason: maxloom has no sparse or compressed attention
+    reason: maxloom's one kind of sparse attention is use_indexer, with an exact top-k
     defaults: {
-      moba: false, moba_chunk_size: 1024, moba_topk: 8, use_indexer: false,
-      indexer_head_dim: 128, indexer_n_heads: 64, indexer_topk: 2048, indexer_use_approx_top_k: false,
-      indexer_approx_top_k_recall: 0.95, indexer_mask_exact_topk: true, indexer_rope_interleave: false,
-      indexer_sparse_training: false, indexer_loss_scaling_factor: 0.0, use_index_share: false,
-      index_share_pattern: "FSSS", prune_shared_indexers: null, o_lora_rank: 0, o_groups: 0, compress_ratios: [],
+      moba: false, moba_chunk_size: 1024, moba_topk: 8, indexer_use_approx_top_k: false,
+      indexer_approx_top_k_recall: 0.95, indexer_mask_exact_topk: true,
+      prune_shared_indexers: null, o_lora_rank: 0, o_groups: 0, compress_ratios: [],
       compressed_rope_max_timescale: 160000, ds41_kv_source_layers: [], ds41_index_source_layers: [],
       ds41_candidate_source_layer: -1, ds41_candidate_topk_blocks: 0, ds41_candidate_block_size: 0,
       ds41_compressed_rope_yarn: false, ds41_hc_sinkhorn_iters: 20, ds41_hc_eps: 1.0e-06, ds41_engram_layers: [],
@@ -260,18 +258,15 @@ groups:
   - verdict: refused
     reason: no decoder_block here has this option
     defaults: {
-      use_m3_model: false, dense_init_scale: 1.0, attention_output_dim: -1, global_head_dim: 0, global_num_kv_heads: 0,
+      use_m3_model: false, dense_init_scale: 1.0, attention_output_dim: -1,
       mtp_eval_target_module: 0, mtp_reuse_input_embedding: false,
       mtp_norm_main_hidden_state: false, moe_expert_input_dim: -1, moe_router_input_dim: -1, first_num_hash_layers: 0,
-      share_kv_projections: false,
-      v_norm_with_scale: true, qk_norm_with_scale: true, hidden_size_per_layer_input: 0, vocab_size_per_layer_input: 0,
-      num_kv_shared_layers: 0, use_double_wide_mlp: false,
+      v_norm_with_scale: true, qk_norm_with_scale: true,
     }
   - verdict: refused
     reason: rope_type chooses among the rotary variants, and none of them has this option
     defaults: {
-      rope_use_scale: true, global_rope_max_timescale: -1, global_rope_proportion: 0.25,
-      local_rope_proportion: 1.0, max_position_embeddings: 163840,
+      rope_use_scale: true, global_rope_max_timescale: -1, max_position_embeddings: 163840,
       rope_attention_scaling: false, rope_pairwise: false,
     }
   - verdict: refused
@@ -308,7 +303,7 @@ groups:
   - verdict: refused
     reason: maxloom has no such option for the gradients, the optimizer or its schedule
     defaults: {
-      cast_grads_after_all_reduce: false, use_qk_clip: false, qk_clip_threshold: 100.0,
+      cast_grads_after_all_reduce: false,
       param_update_stochastic_rounding: false,
       muon_type: optax_muon, muon_include_routers: true, muon_per_head_qkv: false,
     }

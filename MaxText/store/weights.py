@@ -84,7 +84,10 @@ def _with_grown_vocabulary(params: Tree, size_before: int, model: Transformer) -
     weights = pytrees.flat(model.weights)
     wanted = pytrees.flat(model.abstract_params())
     leaves = pytrees.flat(params)
-    for path in ("token_embedder/embedding", "decoder/logits_dense/kernel"):
+    paths = ["token_embedder/embedding", "decoder/logits_dense/kernel"]
+    if model.spec.layer_input and not model.spec.layer_input.rows:
+        paths.append("decoder/layer_inputs/embedding")
+    for path in paths:
         if path in leaves:
             axis = weights[path].axes.index("vocab")
             extend = functools.partial(_extended, size_before=size_before, size=wanted[path].shape[axis], axis=axis)

@@ -11,6 +11,7 @@ from MaxText.errors import Refusal
 from MaxText.interop import hf_config, hf_links
 from MaxText.model.build import build_model
 from MaxText.model.lora import Adapters, is_adapter
+from MaxText.model.mixers.attention import indexer
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
 from MaxText.pyconfig import Config
@@ -20,6 +21,7 @@ from MaxText.training.groups import build_optimizer, settings_of
 from MaxText.training.guards import Guard
 from MaxText.training.objective import NextToken, StepObjective
 from MaxText.training.optimizers import Settings
+from MaxText.training.optimizers.qk_clip import QkClip
 from MaxText.training.preference import Preference
 from MaxText.training.schedule import Rewarmup, Size, learning_rate_schedule, rate_factor, schedule_length
 from MaxText.training.step import TrainStep
@@ -39,7 +41,7 @@ def model_to_train(config: Config, base: Transformer) -> Transformer:
         matrices = ", ".join(name for name, weight in weights.items() if weight.is_layer_matrix)
         raise Refusal(f"lora_module_path={config.lora.lora_module_path} matches none of the matrices: {matrices}.")
     if dtype := config.optimizer.frozen_weight_dtype:
-        frozen = Freeze.all_but(config.optimizer.trainable_parameters_mask, model.weights).names
+        frozen = _freeze(config, model).names
         if not frozen:
             raise Refusal("frozen_weight_dtype is set, but nothing is frozen. Add enable_lora=true, or leave it out.")
         # Norms and routers are small, and rounding them costs the most.
@@ -51,7 +53,7 @@ def build_train_step(config: Config, model: Transformer, plan: BatchPlan, steps:
     """Returns the step of a run that has this many steps in all."""
     if config.optimizer.padding_idx >= model.spec.vocab_size:
         raise Refusal(f"padding_idx={config.optimizer.padding_idx} is no token of vocab_size={model.spec.vocab_size}.")
-    freeze = Freeze.all_but(config.optimizer.trainable_parameters_mask, model.weights)
+    freeze = _freeze(config, model)
     objective = _objective(config, model, freeze)
     trainable = freeze.trainable(model.weights)
     at_this_size = config.optimizer.model_copy(update={"learning_rate": peak_rate(config, model, plan, steps)})
@@ -73,6 +75,7 @@ def build_train_step(config: Config, model: Transformer, plan: BatchPlan, steps:
         grad_dtype=config.optimizer.grad_dtype,
         dropout_seed=config.run.init_weights_seed if config.run.enable_dropout else None,
         rewarmup=Rewarmup(config.optimizer.rewarmup_steps, ramps),
+        qk_clip=_qk_clip(config, model, freeze),
         ema_decay=config.optimizer.ema_decay,
         units=_units(config, model),
         groups={name: settings.group for name, settings in grouped.items()},
@@ -88,6 +91,28 @@ def peak_rate(config: Config, model: Transformer, plan: BatchPlan, steps: int) -
         )
     size = Size(model.spec.embed, len(model.spec.blocks), plan.tokens, schedule_length(keys, steps))
     return keys.learning_rate * rate_factor(keys, size)
+
+
+def _freeze(config: Config, model: Transformer) -> Freeze:
+    freeze = Freeze.all_but(config.optimizer.trainable_parameters_mask, model.weights)
+    names = pytrees.flat(model.weights).keys()
+    others = {name for name in names if indexer.IN_NAMES not in name}
+    if others != names and not config.model.indexer_loss_scaling_factor:
+        console.say_once("note: the indexer is frozen. indexer_loss_scaling_factor=1 lets it follow the model.")
+    elif others != names and not config.model.indexer_sparse_training:
+        console.say_once("note: indexer_sparse_training=false is the dense warm-up, in which only the indexer trains.")
+        freeze = Freeze(freeze.names | others)
+    if freeze.names >= names:
+        raise Refusal("No weight is left to train. Widen lora_module_path or trainable_parameters_mask.")
+    return freeze
+
+
+def _qk_clip(config: Config, model: Transformer, freeze: Freeze) -> QkClip | None:
+    if not config.optimizer.use_qk_clip:
+        return None
+    clip = QkClip(model, config.optimizer.qk_clip_threshold)
+    clip.check(freeze.names)
+    return clip
 
 
 def _warn_of_fast_tied_head(config: Config, grouped: Mapping[str, Settings]) -> None:

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from flax import traverse_util
 
 from MaxText.data.batch import Batch
-from MaxText.model.execution import Aux, Context, is_mean
+from MaxText.model.execution import INDEXER_LOSS, MAX_LOGITS, Aux, Context, is_mean
+from MaxText.model.spec import ModelSpec
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
 
@@ -22,6 +23,12 @@ class Sums(NamedTuple):
     loss: jax.Array  # Without them; what evaluation reports.
     metrics: Metrics  # Divided by the weight when reported. A vector has one value for each layer.
     counts: dict[str, jax.Array] = {}  # Not reported, but handed to `StepObjective.adjusted`.
+    max_logits: jax.Array | None = None  # [attention layers, heads], where the model records them. This is no sum.
+
+    def plus(self, other: "Sums") -> "Sums":
+        """Returns the result of both batches together."""
+        total = jax.tree.map(jnp.add, self._replace(max_logits=None), other._replace(max_logits=None))
+        return total._replace(max_logits=jax.tree.map(jnp.maximum, self.max_logits, other.max_logits))
 
 
 class StepObjective(Protocol):
@@ -45,7 +52,7 @@ class StepObjective(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class NextToken:
-    """Cross-entropy on the next token, plus the model's own losses: multi-token prediction and load balancing."""
+    """Cross-entropy on the next token, plus the model's own losses: multi-token prediction, experts, indexer."""
 
     model: Transformer
     z_loss: float = 0.0
@@ -66,7 +73,7 @@ class NextToken:
         rescaling = buffers.get("rescaling") or self._rescaling(batch)
         kernel = model.head_kernel(params)
         hidden, aux = model.hidden(params, batch.inputs, Context(batch.positions, batch.segment_ids, dropout_key))
-        objective, loss, metrics, _ = self.main_loss(params, buffers, batch, hidden, kernel)
+        objective, loss, metrics, *_ = self.main_loss(params, buffers, batch, hidden, kernel)
         metrics |= {name: value * weight for name, value in aux.items() if is_mean(name)}
 
         for depth, factor in enumerate(rescaling["mtp_tokens"], 1):
@@ -78,12 +85,12 @@ class NextToken:
             metrics[f"learning/mtp_{depth}_loss"] = depth_loss
             objective += spec.mtp_weight / spec.mtp_depths * depth_loss
 
+        sums = with_attention_aux(Sums(objective, loss, metrics), aux, rescaling["tokens"], spec)
         if not spec.moe:
-            return Sums(objective, loss, metrics | {"learning/moe_lb_loss": jnp.zeros(())})
+            return sums._replace(metrics=sums.metrics | {"learning/moe_lb_loss": jnp.zeros(())})
         balance = spec.moe.balance_weight * rescaling["sequences"] * aux["moe_balance"].mean()
-        metrics |= {name: value * weight for name, value in _expert_load(aux).items()}
-        metrics["learning/moe_lb_loss"] = balance
-        return Sums(objective + balance, loss, metrics, {"expert_counts": aux["expert_counts"]})
+        load = {name: value * weight for name, value in _expert_load(aux).items()}
+        return with_balance_loss(sums._replace(metrics=sums.metrics | load), aux, balance)
 
     def main_loss(self, params: Tree, buffers: Tree, batch: Batch, hidden: jax.Array, kernel: jax.Array) -> Sums:
         """Returns the loss of the head's input [batch, length, embed] under its matrix [embed, vocabulary]."""
@@ -105,8 +112,25 @@ class NextToken:
         counts = {
             "mtp_tokens": [_shifted(batch, depth).loss_weights.sum() for depth in depths],
             "sequences": jnp.any(batch.segment_ids, axis=1).sum(),
+            "tokens": jnp.count_nonzero(batch.segment_ids),
         }
         return jax.tree.map(lambda count: self.weight(batch) / jnp.where(count, count, 1), counts)
+
+
+def with_attention_aux(sums: Sums, aux: Aux, per_token: jax.Array, spec: ModelSpec) -> Sums:
+    """Adds the largest logits, and the indexers' loss, which `per_token` turns from a sum into a mean."""
+    sums = sums._replace(max_logits=aux.get(MAX_LOGITS))
+    if INDEXER_LOSS not in aux:
+        return sums
+    loss = per_token * aux[INDEXER_LOSS].mean()
+    metrics = sums.metrics | {"learning/indexer_loss": loss}
+    return sums._replace(objective=sums.objective + spec.indexer_weight * loss, metrics=metrics)
+
+
+def with_balance_loss(sums: Sums, aux: Aux, balance: jax.Array) -> Sums:
+    metrics = sums.metrics | {"learning/moe_lb_loss": balance}
+    counts = {"expert_counts": aux["expert_counts"]}
+    return sums._replace(objective=sums.objective + balance, metrics=metrics, counts=counts)
 
 
 def _shifted(batch: Batch, depth: int) -> Batch:
@@ -117,7 +141,7 @@ def _shifted(batch: Batch, depth: int) -> Batch:
 
 def _with_layer(stacked: Aux, layer: Aux) -> Aux:
     """Appends one block's aux to the [layers, ...] of the others."""
-    return {name: jnp.concatenate([values, layer[name][None]]) for name, values in stacked.items()}
+    return stacked | {name: jnp.concatenate([stacked[name], value[None]]) for name, value in layer.items()}
 
 
 def _expert_load(aux: Aux) -> dict[str, jax.Array]:
@@ -137,18 +161,10 @@ def steer_biases(model: Transformer, before: Tree, updated: Tree, expert_counts:
     `expert_counts` is [layers with experts, experts]: the decoder's in order, then those of multi-token prediction.
     """
     changes = rate * jnp.sign(expert_counts.mean(1, keepdims=True) - expert_counts)
-    by_name = {}
-    start = 0
-    for group in model.spec.groups:
-        suffixes = [suffix for suffix, block in group.pattern if block.moe]
-        stop = start + group.repeats * len(suffixes)
-        for index, suffix in enumerate(suffixes):
-            stacked = jnp.moveaxis(changes[start + index : stop : len(suffixes)], 0, model.execution.layer_axis)
-            by_name[f"decoder/{group.name}/MoeBlock_0{suffix}/gate/bias"] = stacked
-        start = stop
-    for depth, change in enumerate(changes[start:], 1):
-        by_name[f"mtp/depth_{depth}/block/MoeBlock_0/gate/bias"] = change
-
+    by_name = {
+        place.path("MoeBlock_0", "gate/bias"): place.stacked(lambda change: change, own)
+        for place, own in model.by_place(changes, lambda block: block.moe)
+    }
     old = traverse_util.flatten_dict(before, sep="/")
     new = traverse_util.flatten_dict(updated, sep="/")
     for name, change in by_name.items():

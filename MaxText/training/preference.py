@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from MaxText.data.batch import Batch
 from MaxText.model.execution import Aux, Context, is_mean
 from MaxText.model.weights import Tree
-from MaxText.training.objective import NextToken, Sums
+from MaxText.training.objective import NextToken, Sums, with_attention_aux, with_balance_loss
 from MaxText.training.trainable import Freeze
 
 
@@ -30,9 +30,6 @@ class Preference(NextToken):
 
     def initial_buffers(self, params: Tree) -> Tree:
         return {"reference": self.shared.trainable(params)}
-
-    def buffers_for(self, buffers: Tree, batch: Batch) -> Tree:
-        return buffers
 
     def weight(self, batch: Batch) -> jax.Array:
         return _is_pair(batch).sum().astype(jnp.float32)
@@ -63,11 +60,12 @@ class Preference(NextToken):
         metrics["learning/dpo_reward_chosen"] = chosen.sum()
         metrics["learning/dpo_reward_rejected"] = rejected.sum()
         metrics["learning/dpo_reward_margin"] = (chosen - rejected).sum()
+        rescaling = buffers.get("rescaling") or self._rescaling(batch)
+        sums = with_attention_aux(Sums(objective, loss, metrics), aux, rescaling["tokens"], model.spec)
         if not model.spec.moe:
-            return Sums(objective, loss, metrics)
+            return sums
         balance = model.spec.moe.balance_weight * aux["moe_balance"].mean() / 2  # A pair has two sequences.
-        metrics["learning/moe_lb_loss"] = balance
-        return Sums(objective + balance, loss, metrics, {"expert_counts": aux["expert_counts"]})
+        return with_balance_loss(sums, aux, balance)
 
     def _forward(
         self, params: Tree, sequences: Batch, dropout_key: jax.Array | None

@@ -18,6 +18,7 @@ from MaxText.model.weights import Tree, path_name
 from MaxText.training import guards
 from MaxText.training.guards import Guard
 from MaxText.training.objective import Metrics, StepObjective, Sums
+from MaxText.training.optimizers.qk_clip import QkClip
 from MaxText.training.schedule import Rewarmup
 from MaxText.training.state import TrainState, shard_like_params, shardings
 from MaxText.training.trainable import Freeze
@@ -48,6 +49,7 @@ class TrainStep:
     grad_dtype: str = "float32"
     dropout_seed: int | None = None  # None: no dropout.
     rewarmup: Rewarmup = Rewarmup()
+    qk_clip: QkClip | None = None
     ema_decay: float = 0.0  # Of the average of the trainable parameters. 0: none is kept.
     units: Units = Units()  # In which gradients are clipped and weights are updated.
     groups: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Each weight's, if there are `param_groups`.
@@ -95,6 +97,8 @@ class TrainStep:
         updates = jax.tree.map(lambda update: learning_rate * update, self.units.scaled(updates["params"]))
         updated = self.freeze.merge(optax.apply_updates(trainable, updates), params)
         updated = self.freeze.trainable(self.objective.adjusted(params, updated, sums.counts))
+        if self.qk_clip and sums.max_logits is not None:
+            updated = self.qk_clip(updated, sums.max_logits)
 
         # The host reads a step's results one step late, so the device decides whether to keep them.
         trainable, opt_state = _select(should_apply & (weight > 0), (updated, new_opt_state), (trainable, opt_state))
@@ -114,6 +118,8 @@ class TrainStep:
             "learning/skipped": ~(should_apply | overflow),
         }
         metrics |= self._update_sizes(updates)
+        if sums.max_logits is not None:
+            metrics["learning/max_logits"] = sums.max_logits.max()
         if self.schedule:
             metrics["learning/current_learning_rate"] = jnp.asarray(learning_rate)
         if self._scales_loss:
@@ -148,7 +154,8 @@ class TrainStep:
             return micro_gradients(batch, 0)
 
         def accumulate(totals: Any, inputs: tuple[Batch, jax.Array]) -> tuple[Any, None]:
-            return jax.tree.map(jnp.add, totals, micro_gradients(*inputs)), None
+            sums, grads = micro_gradients(*inputs)
+            return (totals[0].plus(sums), jax.tree.map(jnp.add, totals[1], grads)), None
 
         # Sequences are dealt in turn, so each stays on the device that loaded it.
         micro_batches = jax.tree.map(lambda x: x.reshape(-1, self.accumulation, *x.shape[1:]).swapaxes(0, 1), batch)
@@ -166,7 +173,8 @@ class TrainStep:
     def eval_step(self, params: Tree, buffers: Tree, batch: Batch) -> Evaluated:
         """Runs the objective without dropout. It takes those two fields of the state."""
         weight = self.objective.weight(batch)
-        return Evaluated(weight, self.objective(params["params"], buffers["objective"], batch, None))
+        sums = self.objective(params["params"], buffers["objective"], batch, None)
+        return Evaluated(weight, sums._replace(max_logits=None))
 
     def average(self, state: TrainState) -> Tree | None:
         """Returns the model's weights with their moving averages in their places, or None if none are kept."""

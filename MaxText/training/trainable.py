@@ -19,20 +19,21 @@ class Freeze:
 
     @classmethod
     def all_but(cls, patterns: Sequence[str], weights: Tree) -> "Freeze":
-        """Reads `trainable_parameters_mask`. Adapters always train; with neither, every weight does."""
-        names = list(_by_name(weights))
+        """Reads `trainable_parameters_mask`. Adapters always train; with neither, every weight that can does."""
+        always = frozenset(name for name, weight in _by_name(weights).items() if weight.frozen)
+        names = [name for name in _by_name(weights) if name not in always]
         trainable = set(filter(is_adapter, names))
-        if not patterns and not trainable:
-            return cls()
+        if not patterns and not any(map(is_adapter, _by_name(weights))):
+            return cls(always)
         for pattern in patterns:
             found = matching(pattern, names, key="trainable_parameters_mask")
             if not found:
                 raise Refusal(
-                    f"trainable_parameters_mask: {pattern!r} matches no weight. They have names such as {names[0]} "
-                    f"and {names[-1]}."
+                    f"trainable_parameters_mask: {pattern!r} matches no weight that can train. They have names "
+                    f"such as {names[0]} and {names[-1]}."
                 )
             trainable |= found
-        return cls(frozenset(names) - trainable)
+        return cls(always | frozenset(names) - trainable)
 
     def trainable(self, params: Tree) -> Tree:
         """Returns the tree without its frozen leaves."""

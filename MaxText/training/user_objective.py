@@ -32,6 +32,8 @@ _TAKEN_METRICS = {
     "skipped",
     "loss_scale",
     "moe_lb_loss",
+    "indexer_loss",
+    "max_logits",
 }
 
 

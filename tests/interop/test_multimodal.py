@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests import kit
-from tests.interop import folders, test_families
+from tests.interop import folders, test_attention_families, test_families
 from tests.interop.test_against_transformers import TOKENS, their_logits, their_model
 from tests.interop.test_peft import EXACT, assert_same, export, tune
 
@@ -23,6 +23,17 @@ MODELS = {
         "mm_tokens_per_image": 4,
     },
     "llama4": {"text_config": test_families.MODELS["llama4_text"] | TWO_LAYERS, "vision_config": VISION | PROJECTOR},
+    "gemma4": {
+        "text_config": test_attention_families.MODELS["gemma4_text"],
+        "vision_config": VISION
+        | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8, "use_clipped_linears": True},
+        "audio_config": {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 8},
+    },
+    "mistral3": {
+        "text_config": test_attention_families.MODELS["ministral3"] | {"model_type": "ministral3"},
+        "vision_config": VISION | {"model_type": "pixtral"},
+        "tie_word_embeddings": False,
+    },
 }
 KINDS = [kind if kind == "gemma3" else pytest.param(kind, marks=pytest.mark.exhaustive) for kind in MODELS]
 PROCESSOR = '{"do_resize": false}'

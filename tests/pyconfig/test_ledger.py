@@ -46,6 +46,8 @@ OBSERVER_OF_KEY = {
 }
 EXPERTS = {"decoder_block": "deepseek", "num_experts": 4, "num_experts_per_tok": 2, "base_moe_mlp_dim": 16}
 LATENT = {"attention_type": "mla", "kv_lora_rank": 8, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8}
+INDEXER = {"use_indexer": True, "indexer_n_heads": 2, "indexer_head_dim": 8, "indexer_topk": 4, "use_index_share": True}
+BOTH_REACHES = {"attention_pattern": ["local_sliding", "global"]}
 DELTA_NET = {"gdn_num_key_heads": 1, "gdn_num_value_heads": 2, "gdn_key_head_dim": 8, "gdn_chunk_size": 4}
 DELTA_NET |= {"sharding_tolerance": 9}  # Its convolutions are a large share of so small a model.
 # Keys that are set on both sides, so that a key is seen at work and not only in a note. The first match counts.
@@ -57,6 +59,11 @@ CONTEXTS = {
     "local_rope_max_timescale|attention_pattern": {"attention_type": "local_sliding", "sliding_window_size": 4},
     "chunk_attn_window_size": {"attention_type": "chunk", "chunk_attn_window_size": 4},
     "temperature_tuning.*": {"nope_layer_interval": 1, "temperature_tuning": True},
+    "qk_clip_threshold": {"use_qk_clip": True},
+    "index.*|use_index_share": INDEXER,
+    "use_double_wide_mlp": {"num_kv_shared_layers": 1},
+    "vocab_size_per_layer_input": {"hidden_size_per_layer_input": 4},
+    ".*_rope_proportion": {"decoder_block": "gemma4", "sliding_window_size": 4} | BOTH_REACHES,
     "qk_norm_type": {"use_qk_norm": True},
     "gdn_.*": DELTA_NET | {"token_mixers": ["gated_delta_net"]},
     "kda_.*": {"token_mixers": ["kda"], "kda_num_heads": 2, "kda_head_dim": 8, "sharding_tolerance": 9},
@@ -98,6 +105,10 @@ VALUES = {
     "gdn_norm_epsilon": 0.1,
     "mamba_time_step_limit": [0.01, 0.02],
     "nope_layers": [1],
+    "index_share_pattern": "F",
+    "num_kv_shared_layers": 1,
+    "global_num_kv_heads": 1,
+    "vocab_size_per_layer_input": 512,
     "mlp_only_layers": [1],
     "longrope_short_factor": [3] * 4,
     "longrope_long_factor": [3] * 4,

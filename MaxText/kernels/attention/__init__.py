@@ -39,6 +39,7 @@ class AttentionProblem:
     sinks: bool
     dropout: bool
     split: SequenceSplit | None
+    sparse: bool = False
 
     def obstacle(self, name: str, device: Any) -> str:
         """Returns what the back end of this name cannot do here, or nothing."""
@@ -86,11 +87,12 @@ class AttentionKernel:
         options: AttentionOptions,
         dropout_key: jax.Array | None = None,
         sinks: jax.Array | None = None,
+        chosen: jax.Array | None = None,
     ) -> jax.Array:
         if not options.dropout_rate:
             dropout_key = None
         if self.name == "dot_product":
-            return dot_product.attend(query, key, value, segments, options, dropout_key, sinks)
+            return dot_product.attend(query, key, value, segments, options, dropout_key, sinks, chosen)
         if self.name == "sage":
             options = dataclasses.replace(options, int8_scores=True)
             if not options.soft_cap and sinks is None:  # Without those, the softmax ignores what all keys share.
@@ -98,7 +100,7 @@ class AttentionKernel:
 
         layout = self.layout
         back_end = self._back_end(query, value, options, dropout_key is not None)
-        strategy, (batch, length, heads) = self._split(query, key, dropout_key is not None)
+        strategy, (batch, length, heads) = self._split(query, key, dropout_key is not None, chosen is not None)
         if strategy == "ulysses":
             # Otherwise XLA reshards the whole stack of what the layers keep, and aborts if that is in host memory.
             query, key, value = (layout.constrain(x, (*_AXES, None)) for x in (query, key, value))
@@ -115,11 +117,14 @@ class AttentionKernel:
         operands, segments = jax.tree.map(
             functools.partial(_pad_length, spare), (Operands(query, key, value), segments)
         )
+        if chosen is not None and spare:
+            chosen = jnp.pad(chosen, [(0, 0), (0, spare), (0, spare)])
+            chosen |= jnp.diag(jnp.arange(queries + spare) >= queries)  # A spare query sees itself.
         split = SequenceSplit(length, layout.size(length), strategy) if length else None
         shard = functools.partial(self.on_a_device, back_end, options, split, batch + length + heads)
         spec = partition(batch, length, heads)
-        run = layout.per_device(shard, (spec, partition(batch), PartitionSpec(), partition(heads)), spec)
-        return run(operands, segments, dropout_key, sinks)[:, :queries]
+        inputs = spec, partition(batch), PartitionSpec(), partition(heads), partition(batch, length)
+        return layout.per_device(shard, inputs, spec)(operands, segments, dropout_key, sinks, chosen)[:, :queries]
 
     def _back_end(self, query: jax.Array, value: jax.Array, options: AttentionOptions, dropout: bool) -> str:
         """Returns the chosen back end if it can do this, and otherwise warns and returns `blockwise`."""
@@ -130,7 +135,7 @@ class AttentionKernel:
             return "blockwise"
         return self.name
 
-    def _split(self, query: jax.Array, key: jax.Array, dropout: bool) -> tuple[str, _Shards]:
+    def _split(self, query: jax.Array, key: jax.Array, dropout: bool, sparse: bool) -> tuple[str, _Shards]:
         """Returns the strategy for the sequence axis, or nothing without that axis, and the shards that it needs."""
         layout = self.layout
         batch, _, heads = layout.assign(_AXES, query.shape[:3])
@@ -143,8 +148,11 @@ class AttentionKernel:
             strategy = "all_gather"
         elif strategy == "auto":
             strategy = "ring" if key.shape[2] % ways or query.shape[1] >= _RING_FROM_LENGTH else "ulysses"
-        if strategy == "ring" and dropout:
-            raise Refusal("Ring attention has no attention dropout. Set context_parallel_strategy=all_gather.")
+            if strategy == "ring" and sparse:
+                strategy = "all_gather" if key.shape[2] % ways else "ulysses"
+        if strategy == "ring" and (dropout or sparse):
+            lacking = "attention dropout" if dropout else "sparse form (use_indexer)"
+            raise Refusal(f"Ring attention has no {lacking}. Set context_parallel_strategy=all_gather.")
         if strategy != "ulysses":
             return strategy, _Shards(batch, length, heads)
         if query.shape[2] % ways:
@@ -164,26 +172,31 @@ class AttentionKernel:
         segments: jax.Array | None,
         dropout_key: jax.Array | None,
         sinks: jax.Array | None,
+        chosen: jax.Array | None = None,
     ) -> jax.Array:
         """Runs one device's shard. `mesh_axes` are those that tell it from the others."""
         shapes = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands)
         features = segments is not None, sinks is not None, dropout_key is not None
-        problems.note(AttentionProblem(shapes, options, *features, split))
+        problems.note(AttentionProblem(shapes, options, *features, split, sparse=chosen is not None))
         if mesh_axes:
             dropout_key = subkey(dropout_key, jax.lax.axis_index(mesh_axes))
         if split and split.strategy == "ring":
             return ring.attend(GPU_KERNELS.get(back_end, blockwise), operands, segments, options, split, sinks)
         if split:
             operands = Operands(split.deal(operands.query), split.whole(operands.key), split.whole(operands.value))
+            chosen = None if chosen is None else split.deal(chosen)
         if back_end == "splash":
             from MaxText.kernels.attention import splash  # Pallas takes a second to import.
 
-            output = splash.attend(*operands, segments, options, self.keys, split, sinks)
+            if chosen is None:
+                output = splash.attend(*operands, segments, options, self.keys, split, sinks)
+            else:
+                output = splash.attend_to_chosen(*operands, chosen, options, self.keys, sinks)
         elif back_end in GPU_KERNELS:
-            span = _span(operands, segments, options.window, split)
+            span = dataclasses.replace(_span(operands, segments, options.window, split), chosen=chosen)
             output = fused.attend(GPU_KERNELS[back_end], operands, span, options, sinks)
         else:
-            output = blockwise.attend(*operands, segments, options, dropout_key, split, sinks=sinks)
+            output = blockwise.attend(*operands, segments, options, dropout_key, split, sinks=sinks, chosen=chosen)
         return split.deal(output, back=True) if split else output
 
 

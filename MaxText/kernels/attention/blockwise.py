@@ -34,6 +34,7 @@ class _Mask(NamedTuple):
     last_key: jax.Array  # [blocks, rows]
     first_key: jax.Array  # [blocks, batch, rows]
     dropout_key: jax.Array | None
+    chosen: jax.Array | None = None  # [blocks, key blocks, batch, block, block]. Of those, it sees only these.
 
 
 class _Saved(NamedTuple):
@@ -55,6 +56,7 @@ def attend(
     split: SequenceSplit | None = None,
     block: int | None = None,
     sinks: jax.Array | None = None,
+    chosen: jax.Array | None = None,
 ) -> jax.Array:
     batch, length = query.shape[:2]
     keys, kv_heads = key.shape[1:3]
@@ -67,7 +69,7 @@ def attend(
         return x[:, jnp.asarray(split.query_order(keys))[split.rank]] if split else x
 
     first_key = first_visible_key(segments, (batch, keys), options.window)
-    mask = tiling.mask(own(first_key), own(jnp.arange(keys)[None]), dropout_key)
+    mask = tiling.mask(own(first_key), own(jnp.arange(keys)[None]), dropout_key, chosen)
     sink_rows = None if sinks is None else jnp.repeat(sinks, size).reshape(kv_heads, -1, 1)
     blocks = _Blocks(tiling.cut(query), tiling.cut(key), tiling.cut(value), sink_rows)
     return tiling.joined(_attend(options, blocks, mask), length)
@@ -113,10 +115,15 @@ class _Tiling(NamedTuple):
         x = blocks.reshape(count, batch, -1, self.size, channels).transpose(1, 0, 3, 2, 4)
         return x.reshape(batch, count * self.size, -1, channels)[:, :length]
 
-    def mask(self, first_key: jax.Array, last_key: jax.Array, dropout_key: jax.Array | None = None) -> _Mask:
+    def mask(
+        self, first_key: jax.Array, last_key: jax.Array, dropout_key: jax.Array | None, chosen: jax.Array | None
+    ) -> _Mask:
         """Takes a value for each query, [batch, queries]. All rows have the same last keys."""
         first, last = (jnp.tile(_cut(x, self.size, "edge"), self.queries_per_key) for x in (first_key, last_key))
-        return _Mask(last[:, 0], first, dropout_key)
+        if chosen is not None:
+            by_key = _cut(chosen.swapaxes(1, 2), self.size, "constant").swapaxes(2, 3)
+            chosen = jax.vmap(lambda tiles: _cut(tiles, self.size, "edge"), out_axes=1)(by_key)
+        return _Mask(last[:, 0], first, dropout_key, chosen)
 
 
 def _of_span(operands: Operands, span: Span, options: AttentionOptions) -> tuple[_Tiling, _Blocks, _Mask]:
@@ -125,7 +132,7 @@ def _of_span(operands: Operands, span: Span, options: AttentionOptions) -> tuple
     options = dataclasses.replace(options, window=span.window)
     tiling = _Tiling(options, _block_size(length, options), kv_heads, heads // kv_heads)
     blocks = _Blocks(tiling.cut(operands.query), tiling.cut(operands.key), tiling.cut(operands.value), None)
-    return tiling, blocks, tiling.mask(*span.bounds(batch, length, keys))
+    return tiling, blocks, tiling.mask(*span.bounds(batch, length, keys), None, span.chosen)
 
 
 def _block_size(length: int, options: AttentionOptions, block: int | None = None) -> int:
@@ -164,6 +171,9 @@ def _over_key_blocks(
 def _masked(scores: jax.Array, mask: _Mask, i: jax.Array, j: jax.Array) -> jax.Array:
     index = j * scores.shape[-1] + jnp.arange(scores.shape[-1])
     visible = (index <= mask.last_key[i][:, None]) & (index >= mask.first_key[i][:, None, :, None])
+    if mask.chosen is not None:
+        heads = scores.shape[-2] // scores.shape[-1]
+        visible &= jnp.tile(mask.chosen[i, j], (1, heads, 1))[:, None]
     return jnp.where(visible, scores, MASKED)
 
 

@@ -63,7 +63,7 @@ def skips_outside_window(span: Span) -> bool:
 
 
 def _needs_mask(span: Span) -> bool:
-    return span.first is not None or span.last is not None
+    return any(limit is not None for limit in (span.first, span.last, span.chosen))
 
 
 def _masking(operands: Operands, span: Span) -> dict[str, Any]:

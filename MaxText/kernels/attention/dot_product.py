@@ -15,7 +15,10 @@ def attend(
     options: AttentionOptions,
     dropout_key: jax.Array | None = None,
     sinks: jax.Array | None = None,
+    chosen: jax.Array | None = None,
 ) -> jax.Array:
+    if chosen is not None:
+        return attend_where(query, key, value, chosen, options, dropout_key, sinks)
     index = jnp.arange(key.shape[1])
     visible = options.visible(index, index)[None]
     if segments is not None:

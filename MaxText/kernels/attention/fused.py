@@ -63,7 +63,7 @@ def attend(
     back_end: BackEnd, operands: Operands, span: Span, options: AttentionOptions, sinks: jax.Array | None = None
 ) -> jax.Array:
     """Returns the output. Every query must see a key."""
-    if span.window and not back_end.skips_outside_window(span):
+    if span.window and span.chosen is None and not back_end.skips_outside_window(span):
         overlap = overlap_for(span.window)
         if piece := _piece_length(operands.query.shape[1], overlap):
             return _in_pieces(back_end, operands, span, options, sinks, piece, overlap)

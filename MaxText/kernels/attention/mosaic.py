@@ -54,5 +54,6 @@ def _settings(operands: Operands, span: Span, options: AttentionOptions) -> dict
         "key_start": first[:, None] if span.first is not None or span.window else None,
         "key_end": None if span.last is None else last[:, None] + 1,
         "causal": span.causal,
+        "chosen": None if span.chosen is None else span.chosen[:, None],
         "soft_cap": options.soft_cap or None,
     }

@@ -3,7 +3,8 @@
 A back end takes `query` [batch, queries, heads, channels], already scaled, and `key` and `value`
 [batch, keys, kv_heads, channels]. `segments` [batch, keys] numbers the documents of each sequence, in runs; None means
 one document per sequence. `sinks` [heads] are scores that join each softmax without a value.
-It returns [batch, queries, heads, value channels].
+In sparse attention, `chosen` [batch, queries, keys] marks the keys that each query reads: at least one, and only such
+as it could see anyway. It returns [batch, queries, heads, value channels].
 """
 
 import dataclasses
@@ -95,6 +96,7 @@ class Span:
     causal: bool = dataclasses.field(default=True, metadata={"static": True})
     # A causal query sees at most this many keys, unless it is 0. Where `first` is given, it already says so.
     window: int = dataclasses.field(default=0, metadata={"static": True})
+    chosen: jax.Array | None = None  # [batch, queries, keys]. Of its span, a query sees only these.
 
     @classmethod
     def of_rows(cls, segments: jax.Array | None, window: int) -> "Span":
@@ -110,6 +112,8 @@ class Span:
 
     def mask(self, batch: int, queries: int, keys: int) -> jax.Array:
         """Returns [batch, queries, keys], which is true where the query sees the key."""
+        if self.chosen is not None:
+            return self.chosen
         first, last = self.bounds(batch, queries, keys)
         index = jnp.arange(keys)
         return (first[..., None] <= index) & (index <= last[..., None])

@@ -31,15 +31,8 @@ def attend(
     mask = splash.LocalMask(shape, (options.window - 1, 0), 0) if options.window else splash.CausalMask(shape)
     if split:
         mask.q_sequence = split.query_order(shape[0]).ravel()
-    kernel = splash.make_splash_mha(
-        splash.MultiHeadMask([mask] * query.shape[2]),
-        block_sizes=_block_sizes(keys, length, shape[0]),
-        head_shards=1,
-        q_seq_shards=split.devices if split else 1,
-        attn_logits_soft_cap=options.soft_cap or None,
-        residual_checkpoint_name="context",
-        interpret=options.matmul.platform != "tpu",
-    )
+    heads = splash.MultiHeadMask([mask] * query.shape[2])
+    kernel = _kernel(heads, options, _block_sizes(keys, length, shape[0]), split.devices if split else 1)
     query_segments = segments
     if split:
         kernel = _own_part(kernel, split)
@@ -49,6 +42,40 @@ def attend(
         sinks = sinks.astype(query.dtype)
     by_sequence = jax.vmap(functools.partial(kernel, sinks=sinks))
     return by_sequence(query.swapaxes(1, 2), key.swapaxes(1, 2), value.swapaxes(1, 2), ids).swapaxes(1, 2)
+
+
+def attend_to_chosen(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    chosen: jax.Array,
+    options: AttentionOptions,
+    keys: AttentionKeys,
+    sinks: jax.Array | None = None,
+) -> jax.Array:
+    """Sparse attention. The kernel reads its mask at run time, and skips the tiles in which nothing is chosen."""
+    block_sizes = _block_sizes(keys, query.shape[1], key.shape[1])
+    own_sinks = None if sinks is None else sinks.astype(query.dtype)
+
+    def one_sequence(query: jax.Array, key: jax.Array, value: jax.Array, chosen: jax.Array) -> jax.Array:
+        kernel = _kernel(chosen[None], options, block_sizes)
+        # JAX has made this flag an array, which under `jit` its own `if` cannot read.
+        kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=True)
+        return kernel(query, key, value, sinks=own_sinks)
+
+    return jax.vmap(one_sequence)(query.swapaxes(1, 2), key.swapaxes(1, 2), value.swapaxes(1, 2), chosen).swapaxes(1, 2)
+
+
+def _kernel(mask: Any, options: AttentionOptions, block_sizes: splash.BlockSizes, query_shards: int = 1) -> Any:
+    return splash.make_splash_mha(
+        mask,
+        block_sizes=block_sizes,
+        head_shards=1,
+        q_seq_shards=query_shards,
+        attn_logits_soft_cap=options.soft_cap or None,
+        residual_checkpoint_name="context",
+        interpret=options.matmul.platform != "tpu",
+    )
 
 
 def _own_part(kernel: Any, split: SequenceSplit) -> Any:

@@ -68,8 +68,13 @@ class AttentionTrial(Trial):
         segments = jnp.asarray(self.segments) if self.problem.packed else None
         options = dataclasses.replace(self.problem.options, dropout_rate=0.0)
 
+        chosen = None
+        if self.problem.sparse:
+            positions = jnp.asarray(self._row()[0])
+            chosen = jax.vmap(self._visible, (0, None))(jnp.asarray(self.segments * self.problem.packed), positions)
+
         def attend(own: Operands, sinks: jax.Array | None) -> jax.Array:
-            return self.kernel.on_a_device(name, options, self.split, (), own, segments, None, sinks)
+            return self.kernel.on_a_device(name, options, self.split, (), own, segments, None, sinks, chosen)
 
         return with_gradients(attend, operands[:2], operands[2])
 
@@ -89,6 +94,12 @@ class AttentionTrial(Trial):
         early, late = np.split(own, 2)
         return len(early) + own, np.concatenate([early, early, late, late])
 
+    def _visible(self, documents: jax.Array, at: jax.Array) -> jax.Array:
+        """Returns which keys of a row the queries at these positions read. Sparse attention leaves out a third."""
+        index = jnp.arange(len(documents))
+        visible = self.problem.options.visible(at, index) & (documents[at][:, None] == documents)
+        return visible & ((at[:, None] - index) % 3 != 1) if self.problem.sparse else visible
+
     def _plain_attention(self, operands: Operands, sinks: jax.Array | None) -> jax.Array:
         """Takes one head of one row and a stretch of queries at a time, since all scores together would not fit."""
         options = self.problem.options
@@ -105,7 +116,7 @@ class AttentionTrial(Trial):
             @jax.checkpoint
             def one_stretch(stretch: tuple[jax.Array, jax.Array]) -> jax.Array:
                 query, at = stretch
-                visible = options.visible(at, jnp.arange(len(keys))) & (documents[at][:, None] == documents)
+                visible = self._visible(documents, at)
                 scores = soft_cap(jnp.dot(query, keys.T, precision="highest"), options.soft_cap)
                 scores = jnp.column_stack([jnp.where(visible, scores, MASKED), jnp.full(size, sink)])
                 return jnp.dot(jax.nn.softmax(scores)[:, :-1], values, precision="highest")

@@ -33,6 +33,10 @@ class Family:
     fine_experts: bool = False  # Experts have a width of their own.
     shares_experts: bool = False
     ungated_experts: bool = False  # A lone activation leaves the experts without a gate.
+    separates_experts: bool = False  # See `BlockSpec.separate_moe_norms`. Each expert also has a learned scale.
+    scales_layers: bool = False  # A stored factor multiplies each block's output.
+    has_rope_proportions: bool = False  # Otherwise every rotary pair turns, whatever those two keys say.
+    drops_embeddings: bool = True
     routed_score_func: str = ""
     learns_routed_bias: bool = False  # `routed_bias` stands for `router_logit_bias`.
     activations: dict[tuple[str, ...], tuple[str, ...]] = dataclasses.field(default_factory=dict)  # Replacements.

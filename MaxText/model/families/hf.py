@@ -90,6 +90,12 @@ LLAMA_PARTS = HF_PARTS | {
     "mlp/wo": "mlp.down_proj",
 }
 ROUTED_PARTS = LLAMA_PARTS | feed_forward("MoeBlock_0", "mlp.experts.{}") | {"MoeBlock_0/gate": "mlp.gate"}
+MIXTRAL_EXPERTS = {
+    "MoeBlock_0/gate": "block_sparse_moe.gate",
+    "MoeBlock_0/wi_0": "block_sparse_moe.experts.{}.w1",
+    "MoeBlock_0/wi_1": "block_sparse_moe.experts.{}.w3",
+    "MoeBlock_0/wo": "block_sparse_moe.experts.{}.w2",
+}
 POST_NORMS = {"post_self_attention_norm": "post_attention_layernorm", "post_ffw_norm": "post_feedforward_layernorm"}
 
 

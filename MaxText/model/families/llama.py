@@ -1,4 +1,4 @@
-"""Llama, Mistral, Mixtral, Phi-3 and Phi-4, and MaxText's `default` block."""
+"""Llama, Mistral, Mixtral, Phi-3 and Phi-4, Seed-OSS, Apertus, and MaxText's `default` block."""
 
 from MaxText.model.families import Family, hf
 from MaxText.model.mixers.attention import QKV
@@ -11,6 +11,10 @@ FAMILIES = {
     "mistral": Family(),
     "mixtral": Family(),
     "phi3": Family({"fold_query_scale": False}),
+    "seed_oss": Family(
+        {"fold_query_scale": False, "attention_bias": True, "attention_output_bias": False}, drops_embeddings=False
+    ),
+    "apertus": Family({"use_qk_norm": True}),
 }
 
 _MLP_INPUTS = ("mlp/wi_0", "mlp/wi_1")
@@ -31,6 +35,7 @@ ARCHITECTURES = {
         | {"sliding_window": ("sliding_window_size", 4096)},
         keys={"decoder_block": "mistral"},
         context=131072,
+        multimodal=hf.Multimodal("mistral3", outer_fields=("tie_word_embeddings",)),
     ),
     "mixtral": hf.Architecture(
         name="MixtralForCausalLM",
@@ -43,13 +48,7 @@ ARCHITECTURES = {
         },
         keys={"decoder_block": "mistral"},
         context=131072,
-        parts=hf.LLAMA_PARTS
-        | {
-            "MoeBlock_0/gate": "block_sparse_moe.gate",
-            "MoeBlock_0/wi_0": "block_sparse_moe.experts.{}.w1",
-            "MoeBlock_0/wi_1": "block_sparse_moe.experts.{}.w3",
-            "MoeBlock_0/wo": "block_sparse_moe.experts.{}.w2",
-        },
+        parts=hf.LLAMA_PARTS | hf.MIXTRAL_EXPERTS,
         only={"router_jitter_noise": 0.0},
         rope_theta=1e6,
         has_balance_loss=True,
@@ -68,5 +67,50 @@ ARCHITECTURES = {
         context=4096,
         usual={"original_max_position_embeddings": 4096},
         rope_types={"default": "default", "longrope": "longrope", "su": "longrope", "yarn": "longrope"},
+    ),
+    "seed_oss": hf.Architecture(
+        name="SeedOssForCausalLM",
+        fields=hf.sizes(vocab=155136, width=4096, mlp=27648, layers=64, heads=80)
+        | hf.gqa(kv_heads=8, head_dim=128)
+        | hf.named(attention_bias=True, mlp_bias=False)
+        | {
+            "attention_out_bias": ("attention_output_bias", False),
+            "attention_dropout": ("attention_dropout_rate", 0.1),
+            "residual_dropout": ("dropout_rate", 0.1),
+        },
+        keys={"decoder_block": "seed_oss"},
+        context=524288,
+        yarn_by_halves=True,
+    ),
+    "apertus": hf.Architecture(
+        name="ApertusForCausalLM",
+        fields=hf.sizes(vocab=131072, width=4096, mlp=14336, layers=32, heads=32)
+        | hf.gqa(kv_heads=None, head_dim=None, epsilon=1e-5)
+        | hf.BIAS,
+        keys={"decoder_block": "apertus"},
+        parts=hf.LLAMA_PARTS
+        | {f"mlp/xielu/{name}": f"mlp.act_fn.{name}" for name in ("alpha_p", "alpha_n", "beta", "eps")}
+        | {
+            "pre_self_attention_layer_norm": "attention_layernorm",
+            "post_self_attention_layer_norm": "feedforward_layernorm",
+            "mlp/wi_0": "mlp.up_proj",
+        },
+        scalars=("mlp/xielu/beta", "mlp/xielu/eps"),
+        only={"qk_norm": True, "post_norm": False, "mlp_bias": False},  # `transformers` assumes these.
+        activation=("hidden_act", "xielu"),
+        gated=False,
+        rope_theta=12e6,
+        context=65536,
+        usual={
+            "rope_parameters": {
+                "rope_type": "llama3",
+                "rope_theta": 12e6,
+                "factor": 8.0,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                "original_max_position_embeddings": 8192,
+            }
+        },
+        yarn_by_halves=True,
     ),
 }

@@ -25,7 +25,18 @@ from MaxText.pyconfig.sections.preference import WITHOUT_DPO
 from MaxText.pyconfig.usage import Condition, only_with
 
 Activation = Literal[
-    "linear", "linear_plus_one", "silu", "swish", "gelu", "gelu_exact", "quick_gelu", "relu", "relu2", "sigmoid", "tanh"
+    "linear",
+    "linear_plus_one",
+    "silu",
+    "swish",
+    "gelu",
+    "gelu_exact",
+    "quick_gelu",
+    "relu",
+    "relu2",
+    "sigmoid",
+    "tanh",
+    "xielu",
 ]
 Reach = Literal["global", "local_sliding", "chunk"]  # Which earlier tokens a layer's attention sees.
 
@@ -49,6 +60,8 @@ _GROUPED_HEADS = Condition(
     lambda keys: keys["attention_type"] != "mla" or keys["base_num_kv_heads"] == keys["base_num_query_heads"],
 )
 _TEMPERATURE = only_with("temperature_tuning", True)
+_INDEXER = only_with("use_indexer", True, changes_results=True)
+_INDEX_SHARE = only_with("use_index_share", True, changes_results=True)
 _LLAMA3 = only_with("rope_type", "llama3.1")
 _LONGROPE = only_with("rope_type", "longrope")
 _YARN = only_with("rope_type", "yarn")
@@ -73,7 +86,9 @@ SHARING_FAMILY = Condition("without decoder_block=deepseek; base_shared_mlp_dim 
 SHARED_EXPERTS = Condition("without shared experts")
 DENSE_MLP = Condition("on routed experts")
 STEERED_BIAS = Condition("without routed_bias=true, and a block other than gpt_oss")
-# `model/mixers/attention.py` decides these.
+ROPE_PROPORTIONS = Condition("without decoder_block=gemma4; see partial_rotary_factor")
+# `model/mixers/attention/` decides these.
+GLOBAL_LAYER = Condition("without a global layer")
 SLIDING_LAYER = Condition("without a local_sliding layer")
 ROTARY_SLIDING_LAYER = Condition("without a local_sliding layer that has rotary positions")
 CHUNK_LAYER = Condition("without a chunk layer")
@@ -96,6 +111,8 @@ class ModelKeys(Section):
     base_mlp_dim: Annotated[Positive, FEED_FORWARD, DENSE_WIDTH]
     base_num_decoder_layers: Positive
     head_dim: Annotated[Positive, _NOT_MLA]
+    global_head_dim: Annotated[Count, _ATTENTION, GLOBAL_LAYER]
+    global_num_kv_heads: Annotated[Count, _ATTENTION, GLOBAL_LAYER]
     vocab_size: PositiveOrUnset
     make_vocab_size_divisible_by: Positive
     mlp_activations: Annotated[tuple[Activation, ...], Field(min_length=1), FEED_FORWARD]
@@ -135,12 +152,20 @@ class ModelKeys(Section):
     temperature_tuning: Annotated[bool, _ATTENTION, UNROTATED_LAYER]
     temperature_tuning_scale: Annotated[NonNegative, _ATTENTION, _TEMPERATURE, UNROTATED_LAYER]
     temperature_tuning_interval: Annotated[Positive, _ATTENTION, _TEMPERATURE, UNROTATED_LAYER]
+    temperature_tuning_layers: Annotated[Literal["auto", "unrotated", "all"], _ATTENTION, _TEMPERATURE]
     attn_logits_soft_cap: Annotated[NonNegative, _ATTENTION]
     final_logits_soft_cap: NonNegative
     use_post_attn_norm: bool
     use_post_ffw_norm: Annotated[bool, FEED_FORWARD]
     use_qk_norm: Annotated[AutoBool, _ATTENTION]
     qk_norm_type: Annotated[Literal["auto", "head", "all_heads", "weightless"], _ATTENTION, QK_NORM]
+    use_value_norm: Annotated[AutoBool, _ATTENTION]
+    clip_qkv: Annotated[NonNegative, _ATTENTION]
+    share_kv_projections: Annotated[bool, _ATTENTION, GLOBAL_LAYER]
+    num_kv_shared_layers: Annotated[Count, _ATTENTION]
+    use_double_wide_mlp: Annotated[bool, only_with("num_kv_shared_layers")]
+    hidden_size_per_layer_input: Count
+    vocab_size_per_layer_input: Annotated[Count, only_with("hidden_size_per_layer_input")]
     attention_bias: Annotated[AutoBool, _ATTENTION]
     attention_output_bias: Annotated[AutoBool, _ATTENTION]
     mlp_bias: Annotated[AutoBool, DENSE_MLP]
@@ -149,6 +174,15 @@ class ModelKeys(Section):
     qk_nope_head_dim: Annotated[Positive, _ATTENTION, _MLA]
     qk_rope_head_dim: Annotated[Positive, _ATTENTION, _MLA]
     v_head_dim: Annotated[Positive, _ATTENTION, _MLA]
+    use_indexer: Annotated[bool, _ATTENTION]
+    indexer_n_heads: Annotated[Positive, _ATTENTION, _INDEXER]
+    indexer_head_dim: Annotated[Positive, _ATTENTION, _INDEXER]
+    indexer_topk: Annotated[Positive, _ATTENTION, _INDEXER]
+    indexer_rope_interleave: Annotated[bool, _ATTENTION, _INDEXER, ROTARY]
+    indexer_loss_scaling_factor: Annotated[NonNegative, _ATTENTION, _INDEXER]
+    indexer_sparse_training: Annotated[bool, _ATTENTION, _INDEXER, only_with("indexer_loss_scaling_factor")]
+    use_index_share: Annotated[bool, _ATTENTION, _INDEXER]
+    index_share_pattern: Annotated[str, Field(pattern="^F[FS]*$"), _ATTENTION, _INDEXER, _INDEX_SHARE]
     gdn_num_key_heads: Annotated[Positive, _DELTA_NET]
     gdn_num_value_heads: Annotated[Positive, _DELTA_NET]
     gdn_key_head_dim: Annotated[Positive, _DELTA_NET]
@@ -176,11 +210,13 @@ class ModelKeys(Section):
     def check(self) -> None:
         if self.global_parameter_scale.bit_count() != 1:
             raise Refusal(f"global_parameter_scale={self.global_parameter_scale} is not a power of two.")
-        if self.base_num_query_heads % self.base_num_kv_heads and self.attention_type != "mla":
-            raise Refusal(
-                f"base_num_kv_heads={self.base_num_kv_heads} does not divide "
-                f"base_num_query_heads={self.base_num_query_heads}. Set it to a divisor."
-            )
+        for key in ("base_num_kv_heads", "global_num_kv_heads"):
+            kv_heads = getattr(self, key)
+            if kv_heads and self.base_num_query_heads % kv_heads and self.attention_type != "mla":
+                raise Refusal(
+                    f"{key}={kv_heads} does not divide base_num_query_heads={self.base_num_query_heads}. "
+                    "Set it to a divisor."
+                )
 
 
 class PositionKeys(Section):
@@ -196,6 +232,8 @@ class PositionKeys(Section):
     rope_max_timescale: Annotated[PositiveFloat, ROTARY, _NOT_YARN]
     local_rope_max_timescale: Annotated[Float, _ATTENTION, ROTARY_SLIDING_LAYER]
     partial_rotary_factor: Annotated[Share, ROPE_IS_ON]
+    global_rope_proportion: Annotated[Share, ROTARY, ROPE_PROPORTIONS]
+    local_rope_proportion: Annotated[Share, ROPE_PROPORTIONS, ROTARY_SLIDING_LAYER]
     rope_linear_scaling_factor: Annotated[PositiveFloat, ROTARY]
     llama3_rope_factor: Annotated[PositiveFloat, ROTARY, _LLAMA3]
     llama3_rope_low_freq_factor: Annotated[PositiveFloat, ROTARY, _LLAMA3]

@@ -75,6 +75,8 @@ class OptimizerKeys(Section):
     muon_weight_decay: Annotated[NonNegative | None, _MUON]
     muon_consistent_rms: Annotated[PositiveFloat | None, _MUON]
     muon_include_mtp: Annotated[bool, Trait.GUARDED]
+    use_qk_clip: bool
+    qk_clip_threshold: Annotated[PositiveFloat, only_with("use_qk_clip", True, changes_results=True)]
     mu_dtype: Annotated[Literal["", "float32", "bfloat16"], FIRST_MOMENT]
     grad_dtype: Literal["float32", "bfloat16"]
     trainable_parameters_mask: Annotated[tuple[str, ...], Trait.GUARDED]

@@ -1,0 +1,23 @@
+# Without the multi-token prediction module, which mtp_num_layers=1 adds.
+decoder_block: deepseek
+base_num_decoder_layers: 78
+base_emb_dim: 6144
+base_num_query_heads: 64
+base_num_kv_heads: 64
+base_mlp_dim: 12288
+vocab_size: 154_880
+attention_type: mla
+q_lora_rank: 2048
+qk_nope_head_dim: 192
+v_head_dim: 256
+rope_max_timescale: 1_000_000
+use_indexer: true
+indexer_n_heads: 32
+indexer_rope_interleave: true
+first_num_dense_layers: 3
+base_moe_mlp_dim: 2048
+num_experts: 256
+num_experts_per_tok: 8
+routed_score_func: sigmoid
+routed_scaling_factor: 2.5
+routed_bias: true
