@@ -21,6 +21,7 @@ from MaxText.parallel import runtime
 from MaxText.plugins import Plugin
 from MaxText.pyconfig import Request
 from MaxText.pyconfig.extensions import Extensions, Keys
+from MaxText.run import replay as replaying
 from MaxText.run.config import config_for_training
 from MaxText.run.train import train_run
 from MaxText.store.implied_keys import config_for_trained
@@ -46,6 +47,7 @@ __all__ = [
     "Weight",
     "evaluate",
     "load",
+    "replay",
     "train",
 ]
 
@@ -86,11 +88,7 @@ def train(
     """
     if callable(callbacks):
         raise Refusal("callbacks takes a list of functions. Write callbacks=[f].")
-    passed = Extensions(callbacks=[_returning(callback) for callback in callbacks])
-    for part, value in {"optimizer": optimizer, "dataset": dataset, "objective": objective}.items():
-        if value is not None:
-            passed.replace(part, f"api.train({part}=)", _returning(value))
-
+    passed = _extensions(callbacks, optimizer=optimizer, dataset=dataset, objective=objective)
     with runtime.as_guest(), plugins.loaded(Request(os.fspath(config), keys, passed)) as request:
         resolved = config_for_training(request)
         if resolved.planning.compiled_trainstep_file and (optimizer is not None or objective is not None):
@@ -102,6 +100,32 @@ def train(
             extensions.warn_of_idle_keys(resolved, SCHEDULE_KEYS, "api.train(optimizer=)")
         progress = train_run(resolved)
     return TrainResult(str(RunStore.named(resolved.run).path), progress.steps, progress.loss, progress.eval_loss)
+
+
+def replay(
+    config: str | os.PathLike[str] = "base.yml",
+    *,
+    optimizer: optax.GradientTransformation | None = None,
+    dataset: Any = None,
+    objective: LossFunction | Objective | None = None,
+    **keys: Any,
+) -> dict[str, Any]:
+    """Computes a past step again, as `maxloom replay` does. Silent data corruption raises `RunFailure`.
+
+    Args:
+        config: A YAML file of keys. None is needed, since the run has its own.
+        optimizer: What `train` was given, if anything.
+        dataset: What `train` was given, if anything.
+        objective: What `train` was given, if anything.
+        **keys: `run_name` and `replay_step`, and any keys that are to win over the run's.
+
+    Returns:
+        `step`, `logged_loss`, `loss`, `gradient_norms` by layer, and `documents`, highest loss first. Each of those
+        has `source`, `file`, `record`, `loss`, `tokens` and `text`.
+    """
+    passed = _extensions((), optimizer=optimizer, dataset=dataset, objective=objective)
+    with runtime.as_guest(), plugins.loaded(Request(os.fspath(config), keys, passed)) as request:
+        return replaying.replay(request)
 
 
 def load(source: str | os.PathLike[str], **keys: Any) -> Model:
@@ -136,6 +160,15 @@ def evaluate(source: str | os.PathLike[str], **keys: Any) -> dict[str, float]:
     for line in lines(Results(samples=results.samples)):
         console.say(line)
     return results.metrics
+
+
+def _extensions(callbacks: Iterable[UserCallback], **parts: Any) -> Extensions:
+    """Checkpoints say where each part came from, so a replay's parts have the same origin as those of `train`."""
+    passed = Extensions(callbacks=[_returning(callback) for callback in callbacks])
+    for part, value in parts.items():
+        if value is not None:
+            passed.replace(part, f"api.train({part}=)", _returning(value))
+    return passed
 
 
 def _returning(value: Any) -> Any:

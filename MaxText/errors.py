@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 
 COMPILER_THREAD = "compiler"  # The name of the thread that a signal cannot stop, and so must not wait for.
+RESTART_ADVICE = "Run the same command again; it resumes from the last checkpoint."
 _PASSING_ERRNOS = {errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ENETDOWN, errno.ENETUNREACH}
 _FULL_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
@@ -33,6 +34,15 @@ class RunFailure(MaxloomError, RuntimeError):
 
 class Divergence(RunFailure):
     """The numbers have gone bad, so the state at hand must not become the one that a restart resumes."""
+
+
+class Setback(Exception):
+    """Some steps have gone wrong, and the run is to go back to before them. It never reaches the user."""
+
+    def __init__(self, message: str, first_step: int, last_step: int) -> None:
+        super().__init__(message)
+        self.first_step = first_step
+        self.last_step = last_step
 
 
 class LostPeer(RunFailure):

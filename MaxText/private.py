@@ -44,6 +44,11 @@ def coordinator_place() -> tuple[int, int]:
     return state.process_id, state.num_processes
 
 
+def coordinator_address() -> str:
+    """Returns HOST:PORT of the coordinator that this process has joined."""
+    return find("jax._src.distributed", "global_state").coordinator_address
+
+
 def count_tpu_chips() -> int:
     """Counts this host's TPU chips without starting them."""
     return find("jax._src.hardware_utils", "num_available_tpu_chips_and_device_id")()[0]

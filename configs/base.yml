@@ -409,7 +409,11 @@ export_towers: true  # A multimodal model, or its adapter, is exported for the c
 export_path: ""  # Folder, local or in a bucket, that export writes a Hugging Face model to.
 average_checkpoints: []  # The checkpoints whose mean average writes as the run run_name.
 
-## Loss spikes and NaN
+## Hangs, lost hosts, loss spikes and NaN
+step_timeout_seconds: 0  # End the job when no step advances for this long. 0: ten times the measured step, and at least five minutes. -1: never, and no heartbeats.
+planned_devices: 0  # The number of devices that the batch and mesh keys are meant for. On another number, the global batch stays. 0: that of the run's first start.
+max_rollbacks: 0  # How often the run may go back to a checkpoint before a divergence or a lasting loss spike, and skip those batches.
+skip_batches: []  # Ranges [first_step, last_step] whose batches make no update. A run that has trained on them goes back to a checkpoint before.
 skip_step_on_spikes: false  # Loss spikes: skip an update whose loss or gradient norm is far above the recent ones.
 max_checkify: false  # Check the step for NaN and bad indices, and name the operation. Slow.
 
@@ -563,6 +567,7 @@ launch_image: ""  # Container image built from the Dockerfile.
 launch_project: ""  # Google Cloud project of the cluster. Empty: gcloud's.
 launch_zone: ""  # Its zone. Empty: gcloud's.
 launch_max_restarts: 50  # Restarts of a failed or preempted job; each resumes the run.
+launch_min_nodes: 0  # Let Slurm start the job on as few as this many nodes, with the same global batch. 0: only on all of compile_topology.
 launch_dry_run: false  # Print XPK's workload or Slurm's script without submitting it.
 launch_compile: true  # Compile the job first, and refuse one that does not compile or fit, or cannot be compiled here.
 launch_grace_seconds: 300  # Time between the warning signal and the kill, in which the run saves.
@@ -621,3 +626,5 @@ inference_metadata_file: ""  # JSON file whose content is stored with the timing
 
 ## Inspecting data
 batches_file: ""  # inspect_data writes every sequence here, as JSON lines.
+replay_step: -1  # The past step that replay computes again.
+replay_output_file: ""  # replay writes that step's loss, documents and gradient norms here, as JSON.

@@ -88,7 +88,9 @@ def _compiled_once(job):
     if config.extensions.replacements.keys() - {"dataset"}:
         return _compile(job)
     outside = {"run_name", "base_output_directory", "eval_interval", "eval_steps", "target_eval_loss", "plugins"}
-    outside |= set(config.flat("checkpoint", "telemetry", "data", "tokenizer")) - {"record_internal_nn_metrics"}
+    outside |= set(config.flat("checkpoint", "recovery", "telemetry", "data", "tokenizer")) - {
+        "record_internal_nn_metrics"
+    }
     keys = {key: value for key, value in config.flat().items() if key not in outside}
     name = json.dumps([keys, str(job.tuning), job.model.execution.packed, job.model.execution.layout.mesh.size])
     if name not in _compiled:

@@ -11,10 +11,11 @@ With neither launch_cluster nor launch_backend, the JobSet is printed. launch_co
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import yaml
@@ -26,7 +27,7 @@ from MaxText.launch.submission import Submission, job_name
 from MaxText.model.families import family_of
 from MaxText.parallel.hardware import GIB
 from MaxText.parallel.topology import Topology
-from MaxText.planning import hlo, preview
+from MaxText.planning import elastic, hlo, preview
 from MaxText.planning.target import find_target
 from MaxText.pyconfig import Config, Request, Trait, keys_with, load
 from MaxText.pyconfig.files import ROOT
@@ -65,6 +66,7 @@ _BACKENDS_OF = {
     "launch_volumes": ("xpk", "jobset"),
     "launch_secrets": ("jobset", "slurm"),
     "launch_reservation": ("jobset", "slurm"),
+    "launch_min_nodes": ("slurm",),
     "launch_queue": ("jobset",),
 }
 
@@ -76,7 +78,10 @@ def run(request: Request) -> None:
         family_of(config.model)  # A misspelled name is refused even if the job is not compiled here.
         optimizer_of(config.optimizer)
         topology = Topology.from_keys(config.planning) if config.planning.compile_topology else None
-        submit = _for_slurm(config, topology) if config.launch.backend == "slurm" else _for_gke(config, topology)
+        if config.launch.backend == "slurm":
+            submit = _for_slurm(config, topology, _node_counts(request, topology))
+        else:
+            submit = _for_gke(config, topology)
         if topology:
             _try_out(config_for_planning(request), topology)
         elif config.launch.launch_compile:
@@ -108,12 +113,17 @@ def _for_gke(config: Config, topology: Topology | None) -> Callable[[], None]:
     return lambda: _call([xpk, *submission.xpk_arguments()])
 
 
-def _for_slurm(config: Config, topology: Topology | None) -> Callable[[], None]:
+def _for_slurm(config: Config, topology: Topology | None, node_counts: Sequence[int]) -> Callable[[], None]:
     """As `_for_gke`. The job runs this Python in this folder, which the nodes must share."""
     folder = RunStore.path_of(config.run)
+    if topology and node_counts and not config.recovery.planned_devices:
+        config = config.override(planned_devices=len(topology.stand_ins()))
+    has_range = any(re.fullmatch(slurm.NODE_RANGE, option) for option in config.launch.launch_options)
+    if has_range and not config.recovery.planned_devices:
+        console.warn("On a range of nodes, the first start decides the global batch. Set planned_devices to fix it.")
     command = [sys.executable, "-m", "MaxText", "train", *_arguments(config)]
     log_folder = "" if storage.is_remote(folder) else str(folder)
-    script = slurm.script(job_name(config.run.run_name), command, topology, config.launch, log_folder)
+    script = slurm.script(job_name(config.run.run_name), command, topology, config.launch, log_folder, node_counts)
     if config.launch.launch_dry_run:
         return lambda: print(script, end="")
     sbatch = _program("sbatch", "Run this on a login node, or print the script with launch_dry_run=true.")
@@ -128,6 +138,28 @@ def _for_slurm(config: Config, topology: Topology | None) -> Callable[[], None]:
         _call([sbatch], script)
 
     return submit
+
+
+def _node_counts(request: Request, topology: Topology | None) -> list[int]:
+    """Returns the numbers of nodes, from all down to `launch_min_nodes`, on which the job fits by estimate."""
+    least = load(request).launch.launch_min_nodes
+    if not least:
+        return []
+    if not topology or topology.is_tpu:
+        raise Refusal(
+            "launch_min_nodes needs a compile_topology of GPUs. Or put --nodes=LEAST-MOST into launch_options."
+        )
+    config = config_for_planning(request)
+    most = topology.hosts_per_slice * topology.slices
+    if least >= most:
+        raise Refusal(f"launch_min_nodes={least}, but compile_topology={topology} has {most} node(s). Lower it.")
+    if config.planning.auto_config:
+        raise Refusal("launch_min_nodes cannot check the layouts that auto_config chooses. Use plan's overrides.")
+    counts = [most, *elastic.fewer_hosts(config, topology, least)]
+    if len(counts) == 1:
+        raise Refusal(f"The job fits on no fewer than {most} nodes. Leave launch_min_nodes out, or lower it.")
+    console.say(f"By estimate, the job fits on {', '.join(map(str, counts))} nodes.")
+    return counts
 
 
 def _program(name: str, advice: str) -> str:
@@ -184,7 +216,7 @@ def _try_out(config: Config, topology: Topology) -> None:
             _refuse_unchecked(config, "With auto_config=true, it chooses its layout when it starts.")
         return
     devices = topology.stand_ins() if topology.missing_compiler else find_target(config).devices
-    jobs = phases.build_jobs(config, devices)
+    jobs = elastic.build_jobs(config, devices)
     phases.check_all_are_reached(config, jobs[0].steps)
     if wanted and not topology.missing_compiler:
         _, compiled = preview.compile_ahead(jobs)

@@ -8,11 +8,10 @@ Without compile_topology, it compiles for this machine. compiled_trainstep_file 
 
 from MaxText import console, storage
 from MaxText.errors import Refusal
-from MaxText.planning import preview, saved_step
+from MaxText.planning import elastic, preview, saved_step
 from MaxText.planning.target import find_target
 from MaxText.pyconfig import Request
 from MaxText.run.config import config_for_planning
-from MaxText.training.phases import build_jobs
 
 MAIN_KEYS = (
     "model_name",
@@ -29,7 +28,7 @@ def run(request: Request) -> None:
     config = config_for_planning(request)
     if config.planning.auto_config:
         raise Refusal("auto_config=true chooses when the run starts. Use plan, and pass its overrides instead.")
-    jobs = build_jobs(config, find_target(config).devices)
+    jobs = elastic.build_jobs(config, find_target(config).devices)
     path = config.planning.compiled_trainstep_file
     if path:
         saved_step.check_savable(jobs[0], storage.as_named(path))

@@ -1,13 +1,18 @@
 """A batch, its size, and the contract of a source of batches."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from MaxText.data.formats.files import File
+from MaxText.data.formats.records import Cursor
 from MaxText.errors import Refusal
 from MaxText.pyconfig.sections.run import BatchKeys
+
+_COST_OF_A_PASS = 0.5  # Of gathering the weights and adding the gradients, in rows on one device.
 
 State = dict[str, Any]  # A position in the data. It survives JSON unchanged, and is saved with each checkpoint.
 
@@ -31,6 +36,15 @@ class Batch(NamedTuple):
         return cls(ids[0], ids[1], ids[2], ids[3], np.zeros((rows, length), np.float32))
 
 
+class Origin(NamedTuple):
+    """Where one document of a sequence comes from."""
+
+    source: str  # Its name in a mixture.
+    targets: int  # That it has in the sequence.
+    file: File | None = None
+    after: Cursor | None = None  # The place after its record.
+
+
 class BatchWithState(NamedTuple):
     """A batch, with the position in the data that follows it.
 
@@ -45,6 +59,7 @@ class BatchWithState(NamedTuple):
     ended: bool = False  # The data ran out before this batch, which is all padding. It stays true from then on.
     # Gives what `data/places.py` needs. That takes a while, so it is called only for a checkpoint or a new phase.
     places: Callable[[], Any] | None = None
+    origins: Callable[[], list[list[Origin]]] | None = None  # Gives each row's documents, in their order.
 
     def state_to_save(self) -> State:
         """Returns the state, with each source's place if the reader can tell that."""
@@ -101,14 +116,31 @@ class BatchPlan:
     accumulation: int  # Micro batches in a step.
     evaluation: int  # Rows of an evaluation batch.
     length: int  # Tokens in a row.
+    # Empty rows at the end of a batch, with which any number of devices can share it. `micro` counts them.
+    padding: int = 0
+    evaluation_padding: int = 0
 
     @property
     def rows(self) -> int:
-        return self.micro * self.accumulation
+        """The global batch, without padding."""
+        return self.micro * self.accumulation - self.padding
 
     @property
     def tokens(self) -> int:
         return self.rows * self.length
+
+    def shared_by(self, shards: int, largest_micro: float) -> "BatchPlan":
+        """Returns the same batches as micro batches that `shards` divides, and that are no larger than need be."""
+        needed = math.ceil(self.rows / shards)
+
+        def cost(rows_per_shard: int) -> float:
+            return math.ceil(needed / rows_per_shard) * (rows_per_shard + _COST_OF_A_PASS)
+
+        rows_per_shard = min(range(1, max(int(largest_micro / shards + 1e-9), 1) + 1), key=cost)
+        micro = rows_per_shard * shards
+        accumulation = math.ceil(needed / rows_per_shard)
+        padding = micro * accumulation - self.rows
+        return BatchPlan(micro, accumulation, self.evaluation, self.length, padding, -self.evaluation % shards)
 
 
 def plan_batches(keys: BatchKeys, devices: int) -> BatchPlan:

@@ -93,7 +93,7 @@ class TrainingLoader(Source):
             state = state | {"carried": carried}
             metrics = usage.with_earlier_tokens(metrics, carried["tokens"])
         places = functools.partial(self._places, loaded, kind, carried or {}) if self.order else None
-        return BatchWithState(loaded.batch, state, metrics, loaded.ended, places)
+        return loaded._replace(state=state, metrics=metrics, places=places)
 
     def _places(self, loaded: BatchWithState, kind: str, carried: State) -> State:
         tokens = dict(carried.get("tokens", {}))

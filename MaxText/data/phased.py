@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, Self
 
+from MaxText import activity
 from MaxText.data import places
 from MaxText.data.batch import BatchWithState, State
 
@@ -54,7 +55,10 @@ class PhasedBatches:
             self._states = self._gather(self._last.state_to_save())
             self.close()
             self._index += 1
-        self._last = next(self.open())
+            with activity.doing(activity.SETTING_UP):
+                self._last = next(self.open())
+        else:
+            self._last = next(self.open())
         self._step += 1
         if len(self._phases) == 1:
             return self._last

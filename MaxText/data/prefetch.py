@@ -1,5 +1,6 @@
 """Puts batches on the devices ahead of the step that needs them."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Self, cast
@@ -9,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from MaxText.data import grain_ops
-from MaxText.data.batch import Batch, BatchWithState, HostShard, Source, State
+from MaxText.data.batch import Batch, Batches, BatchWithState, HostShard, Source, State
 
 _BATCHES_AHEAD = 2
 
@@ -23,16 +24,22 @@ class Prefetcher:
     collective. A source's error is raised at the batch that it spoils.
     """
 
-    def __init__(self, source: Source, rows: int, sharding: NamedSharding, states: Sequence[State] = ()) -> None:
+    def __init__(
+        self, source: Source, rows: int, sharding: NamedSharding, states: Sequence[State] = (), padding: int = 0
+    ) -> None:
+        """Each batch has `rows` of the source, and then `padding` empty ones."""
         several_hosts = jax.process_count() > 1
         self._mesh = cast(Mesh, sharding.mesh)
         self._must_agree_on_end = several_hosts and source.ends_unevenly
         self._placement: _DirectPlacement | _RelayedPlacement
         if several_hosts and source.hosts_per_reader > 1:
-            self._placement = _RelayedPlacement(rows, sharding, source.hosts_per_reader)
+            self._placement = _RelayedPlacement(rows + padding, sharding, source.hosts_per_reader)
         else:
-            self._placement = _DirectPlacement(rows, sharding)
-        self._on_host = source.batches(self._placement.shard, states)
+            self._placement = _DirectPlacement(rows + padding, sharding)
+        if padding:
+            self._on_host = _padded(source, self._placement.shard, rows, states)
+        else:
+            self._on_host = source.batches(self._placement.shard, states)
         placed = (self._place(loaded) for loaded in self._on_host)
         self._on_devices = grain_ops.prefetch(placed, _BATCHES_AHEAD) if source.reads_files else placed
 
@@ -50,6 +57,17 @@ class Prefetcher:
 
     def _place(self, loaded: BatchWithState) -> BatchWithState:
         return loaded._replace(batch=Batch(*map(self._placement.place, loaded.batch)))
+
+
+def _padded(source: Source, shard: HostShard, rows: int, states: Sequence[State]) -> Batches:
+    """Yields a host's shard of batches in which only the first `rows` have data."""
+    real = tuple(row for row in shard.rows if row < rows)
+    # A host that has only padding reads one row anyway, since it has to know where the data stands.
+    read = real or ((rows - 1,) if shard.rows else ())
+    widths = ((0, len(shard.rows) - len(real)), (0, 0))
+    with contextlib.closing(source.batches(HostShard(rows, read), states)) as batches:
+        for loaded in batches:
+            yield loaded._replace(batch=Batch(*(np.pad(array[: len(real)], widths) for array in loaded.batch)))
 
 
 def _ended_on_all_hosts(ended_here: bool, mesh: Mesh) -> bool:

@@ -21,12 +21,13 @@ class Readable:
 
     def excerpt(self, ids: Sequence[int]) -> str:
         """Returns the quoted text. Of a long one it keeps both ends, where the marks of a turn are."""
-        text = self._text(ids)
+        text = self.text(ids)
         if len(text) <= 2 * _SHOWN_CHARS:
             return repr(text)
         return f"{text[:_SHOWN_CHARS]!r} ... {text[-_SHOWN_CHARS:]!r}"
 
-    def _text(self, ids: Sequence[int]) -> str:
+    def text(self, ids: Sequence[int]) -> str:
+        """Returns the whole text, unquoted."""
         if not self._tokenizer:
             return " ".join(map(str, ids))
         text = ""

@@ -96,8 +96,8 @@ class Evaluator:
     def beside(cls, job: Job, eval_data: EvalData) -> "Evaluator":
         """Returns the evaluator of a run in training. Its batches have one shape: that of the job's evaluation."""
         length = job.config.batch.max_target_length
-        size = BatchSize(length, length, job.plan.evaluation)
-        return cls(job.config, job.devices, eval_data, size, job.tuning, job.model.adapters)
+        size = BatchSize(length, length, job.plan.evaluation + job.plan.evaluation_padding)
+        return cls(job.config_with_mesh, job.devices, eval_data, size, job.tuning, job.model.adapters)
 
     def sets(self, params: Tree, progress: EvalProgress) -> Results:
         metrics: dict[str, float] = {}

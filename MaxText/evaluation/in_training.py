@@ -105,7 +105,8 @@ class RunEvaluation:
             self._loss_steps[program] = compile_evaluation(job)
         step = functools.partial(self._loss_steps[program], {"params": params}, buffers)
         rows = job.plan.evaluation
-        batches = functools.partial(Prefetcher, source, rows, job.batch_sharding(rows))
+        padding = job.plan.evaluation_padding
+        batches = functools.partial(Prefetcher, source, rows, job.batch_sharding(rows + padding), padding=padding)
         return Results(LossEvaluator(step, batches, job.config.run.eval_steps)(progress)) | of_sets
 
     def _evaluator(self, phase: int) -> Evaluator:

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
+from MaxText import activity
 from MaxText.parallel import hosts
 from MaxText.training.stopping import Stop
 
@@ -25,6 +26,8 @@ class EvalProgress:
     def __call__(self, batches: Iterable[Item], title: str, total: int | None = None) -> Iterator[Item]:
         hidden = None if hosts.is_first() else True  # With None, tqdm shows the bar on a terminal only.
         allowed = self.stop.until_asked(iter(batches)) if self.stop else batches
-        yield from tqdm(allowed, title, total, leave=False, unit="batch", disable=hidden)
+        for batch in tqdm(allowed, title, total, leave=False, unit="batch", disable=hidden):
+            activity.advance()
+            yield batch
         if self.stop and self.stop.agreed:
             raise CutShort

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from MaxText import private
+from MaxText import activity, private
 from MaxText.errors import COMPILER_THREAD, MaxloomError, Refusal
 from MaxText.kernels.devices import compiler_options
 from MaxText.parallel import described_gpu
@@ -53,7 +53,7 @@ def compile_program(
     trace: Callable[[], Any], device: Any, options: dict[str, Any] | None = None, use_cache: bool = True
 ) -> Any:
     """Compiles what `trace` returns for devices like this one, which may be only described."""
-    with described_gpu.lowering_for(device):
+    with described_gpu.lowering_for(device), activity.doing(activity.COMPILING):
         # Other errors in tracing come from Python code, which may be a user's, and keep their tracebacks.
         with _explained(device, NotImplementedError):
             traced = trace()
@@ -64,7 +64,7 @@ def compile_program(
         with contextlib.nullcontext() if use_cache else private.without_compilation_cache():
             return lowered.compile(compiler_options(device) | (options or {}))
 
-    with _explained(device, jax.errors.JaxRuntimeError):
+    with _explained(device, jax.errors.JaxRuntimeError), activity.doing(activity.COMPILING):
         return _interruptibly(run)
 
 

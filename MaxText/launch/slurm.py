@@ -2,16 +2,30 @@
 
 import re
 import shlex
+from collections.abc import Sequence
 
 from MaxText.errors import Refusal
+from MaxText.parallel.health import FAILED_NODES_FILE
 from MaxText.parallel.topology import Topology
 from MaxText.pyconfig.sections.cluster import LaunchKeys
 
-_SECONDS_FOR_STRAGGLERS = 60  # After the first task has ended. Killing the others at once would hide its exit code.
+NODE_RANGE = r"--nodes=\d+-\d+"
+# After the first task has ended. Killing the others at once would hide its exit code, and a frozen one never ends.
+_SECONDS_FOR_STRAGGLERS = 10
+_FEWER_NODES = """\
+# The job takes the most nodes that its mesh can use.
+for nodes in {counts}; do
+  ((nodes <= SLURM_JOB_NUM_NODES)) && break
+done
+"""
 _BODY = """\
 trap : TERM  # The tasks get the signal too, and save.
-srun --wait={wait} {command}
+{failed_file}=$(mktemp)
+export {failed_file}
+srun {options} {command}
 code=$?
+failed_nodes=$(<"${failed_file}")
+rm -f "${failed_file}"
 
 # A busy controller drops calls, so each is repeated.
 persist() {{
@@ -31,14 +45,28 @@ if ((code != 0 && code != 2 && ${{SLURM_RESTART_COUNT:-0}} < {restarts})); then
   state=$(persist state_of_job) || state=RUNNING
   if [[ $state == RUNNING ]]; then
     persist scontrol requeue "$SLURM_JOB_ID" || echo "error: the job could not be requeued. Submit it again." >&2
+    if [[ $failed_nodes ]]; then  # Only a job that waits may change its nodes.
+      excluded=$(squeue --noheader --format=%x --jobs="$SLURM_JOB_ID")
+      persist scontrol update JobId="$SLURM_JOB_ID" ExcNodeList="${{excluded:+$excluded,}}$failed_nodes"
+    fi
   fi
 fi
 exit "$code"
 """
 
 
-def script(name: str, command: list[str], topology: Topology | None, keys: LaunchKeys, log_folder: str) -> str:
-    """Returns the script. Without a `topology`, `launch_options` must ask for the nodes and the tasks."""
+def script(
+    name: str,
+    command: list[str],
+    topology: Topology | None,
+    keys: LaunchKeys,
+    log_folder: str,
+    node_counts: Sequence[int] = (),
+) -> str:
+    """Returns the script. Without a `topology`, `launch_options` must ask for the nodes and the tasks.
+
+    `node_counts` has the numbers of nodes that the job can run on, largest first, if it may take fewer than all.
+    """
     options = [f"--job-name={name}", "--requeue", "--open-mode=append", f"--signal=TERM@{keys.launch_grace_seconds}"]
     if log_folder:
         options.append(f"--output={log_folder.replace('%', '%%')}/slurm-%j.log")
@@ -46,17 +74,33 @@ def script(name: str, command: list[str], topology: Topology | None, keys: Launc
         if topology.is_tpu:
             raise Refusal(f"Slurm jobs run on GPUs or CPUs, but compile_topology={topology}. Use xpk or jobset.")
         nodes = topology.hosts_per_slice * topology.slices
-        options += [f"--nodes={nodes}", "--ntasks-per-node=1", f"--gpus-per-node={topology.chips_per_host}"]
+        wanted = f"{node_counts[-1]}-{nodes}" if node_counts else nodes
+        options += [f"--nodes={wanted}", "--ntasks-per-node=1", f"--gpus-per-node={topology.chips_per_host}"]
         options += ["--exclusive", "--mem=0"]  # All of each node's cores and memory.
     if keys.launch_reservation:
         options.append(f"--reservation={keys.launch_reservation}")
 
-    lines = ["#!/bin/bash", *map(_directive, [*options, *keys.launch_options]), ""]
+    options += keys.launch_options
+    srun_options = [f"--wait={_SECONDS_FOR_STRAGGLERS}"]
+    if any(re.fullmatch(NODE_RANGE, option) for option in options):
+        # With a number of tasks for each node, sbatch gives the job only the fewest nodes of the range.
+        srun_options += [shlex.quote(option) for option in options if option.startswith("--ntasks-per-node=")]
+        options = [option for option in options if not option.startswith("--ntasks-per-node=")]
+
+    lines = ["#!/bin/bash", *map(_directive, options), ""]
     for variable, _, value in (entry.partition("=") for entry in keys.launch_env):
         lines.append(f"export {variable}={shlex.quote(value)}")
     for variable, _, file in (entry.partition("=") for entry in keys.launch_secrets):
         lines += [f"{variable}=$(cat -- {shlex.quote(file)}) || exit 2", f"export {variable}"]
-    body = _BODY.format(wait=_SECONDS_FOR_STRAGGLERS, command=shlex.join(command), restarts=keys.launch_max_restarts)
+    if node_counts:
+        lines.append(_FEWER_NODES.format(counts=" ".join(map(str, node_counts))))
+        srun_options.append('--nodes="$nodes"')
+    body = _BODY.format(
+        options=" ".join(srun_options),
+        command=shlex.join(command),
+        restarts=keys.launch_max_restarts,
+        failed_file=FAILED_NODES_FILE,
+    )
     return "\n".join([*lines, body])
 
 

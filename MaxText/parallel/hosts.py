@@ -6,7 +6,9 @@ On one channel, every process must make the same calls in the same order. Each t
 import collections
 import contextlib
 import json
+import os
 import re
+import socket
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterator
@@ -16,9 +18,9 @@ import jax
 from etils import epath
 
 from MaxText import private, storage
-from MaxText.errors import LostPeer, MaxloomError, Refusal, RunFailure, with_true_exit_code
+from MaxText.errors import RESTART_ADVICE, LostPeer, MaxloomError, Refusal, RunFailure, with_true_exit_code
 
-_PATIENCE_MS = 7 * 24 * 3600 * 1000  # A peer may be tokenizing a corpus. The coordinator notices one that has died.
+_PATIENCE_MS = 7 * 24 * 3600 * 1000  # A peer may be tokenizing a corpus. Heartbeats show one that has died.
 _PATIENCE_AFTER_FAILURE_MS = 600 * 1000
 _SECONDS_TO_APPEAR = 10  # For a new file, on the other hosts of a shared file system.
 _LOST_PEER = re.compile(
@@ -34,6 +36,11 @@ def is_first() -> bool:
 def place() -> tuple[int, int]:
     """Returns this process's index, and their number. Does not start JAX in a process that is alone."""
     return (jax.process_index(), jax.process_count()) if private.coordinator_client() else (0, 1)
+
+
+def name() -> str:
+    """Returns this host's name, as its scheduler knows it."""
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
 def gather(value: Any, channel: str = "main") -> list[Any]:
@@ -58,6 +65,20 @@ def raised(flags: Collection[str], channel: str) -> set[str]:
         return {flag for _, text in client.key_value_dir_get(now) for flag in text.split()}
 
 
+def post(channel: str, value: Any) -> None:
+    """Replaces this host's JSON value on a channel. It waits for no other host."""
+    with noticing_lost_peers():
+        key = f"maxloom/{channel}/{place()[0]}"
+        private.coordinator_client().key_value_set(key, json.dumps(value), allow_overwrite=True)
+
+
+def posted(channel: str) -> list[Any]:
+    """Returns each host's latest value on a channel, once all have posted one."""
+    with noticing_lost_peers():
+        texts = dict(private.coordinator_client().key_value_dir_get(f"maxloom/{channel}/"))
+    return [json.loads(texts[f"maxloom/{channel}/{host}"]) for host in range(place()[1])]
+
+
 @contextlib.contextmanager
 def noticing_lost_peers() -> Iterator[None]:
     """Turns what a collective or the coordinator says of a dead host into `LostPeer`."""
@@ -67,7 +88,7 @@ def noticing_lost_peers() -> Iterator[None]:
         if isinstance(error, MaxloomError) or not private.coordinator_client() or not _LOST_PEER.search(str(error)):
             raise
         cause = " ".join(str(error).split())[:200]
-        advice = "Its own log has the cause. Run the same command again; it resumes from the last checkpoint."
+        advice = f"Its own log has the cause. {RESTART_ADVICE}"
         raise known_to_all(LostPeer(f"Another host has died or cannot be reached ({cause}).\n{advice}")) from None
 
 
@@ -77,9 +98,9 @@ def shares(folder: epath.Path) -> bool:
         return True
 
     def leave_mark() -> str:
-        name = f".shared-{uuid.uuid4().hex}"  # A new name, so that no host remembers it as missing.
-        storage.write(folder / name, b"1")
-        return name
+        file = f".shared-{uuid.uuid4().hex}"  # A new name, so that no host remembers it as missing.
+        storage.write(folder / file, b"1")
+        return file
 
     mark = folder / from_first(leave_mark)
     deadline = time.monotonic() + _SECONDS_TO_APPEAR

@@ -1,8 +1,10 @@
 """Joins the other processes of a job, but only when a launcher is evident."""
 
 import contextlib
+import ctypes
 import os
 import re
+import signal
 import socket
 import threading
 from collections.abc import Iterator, Mapping
@@ -10,11 +12,14 @@ from typing import Any, NamedTuple
 
 import jax
 
-from MaxText import console
-from MaxText.errors import Refusal
+from MaxText import console, private
+from MaxText.errors import RESTART_ADVICE, Refusal, RunFailure
 from MaxText.pyconfig.sections.cluster import RuntimeKeys
 
 _CPU_PORT = 1234
+_JAX_HEARTBEAT_SECONDS = 100
+# JAX takes a suspended job for a dead one, and aborts it. Where our own heartbeats watch the hosts, it need not.
+_WATCHED_HEARTBEAT_SECONDS = 7 * 24 * 3600
 _MPI_PORTS = range(2**16 - 2**12, 2**16)
 # The variables with the number of processes, and with this one's rank.
 _MPI_VARIABLES = {"Open MPI": ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"), "MPI": ("PMI_SIZE", "PMI_RANK")}
@@ -80,7 +85,7 @@ def _with_port(host: str, variables: Mapping[str, str], port: int = _CPU_PORT) -
     return host if ":" in host else f"{host}:{variables.get('JAX_COORDINATOR_PORT', port)}"
 
 
-def join(keys: RuntimeKeys, tpu_chips: int, may_exit: bool) -> None:
+def join(keys: RuntimeKeys, tpu_chips: int, may_exit: bool, is_watched: bool = False) -> None:
     """Waits for the other processes. If they do not come, it ends this one with a message, where it `may_exit`."""
     if keys.skip_jax_distributed_system:
         _warn_of_copies(keys.hardware)
@@ -91,6 +96,9 @@ def join(keys: RuntimeKeys, tpu_chips: int, may_exit: bool) -> None:
     arguments = launcher.arguments
     if (address := arguments.get("coordinator_address", "")).startswith(("127.", "localhost:")):
         arguments["coordinator_bind_address"] = address
+
+    is_ours_alone = is_watched and may_exit
+    arguments["heartbeat_timeout_seconds"] = _WATCHED_HEARTBEAT_SECONDS if is_ours_alone else _JAX_HEARTBEAT_SECONDS
 
     def give_up() -> None:
         # JAX's own time-out would abort the process with a page of native stack.
@@ -114,6 +122,22 @@ def join(keys: RuntimeKeys, tpu_chips: int, may_exit: bool) -> None:
         ) from None
     finally:
         timer.cancel()
+    if may_exit and private.coordinator_place()[0]:
+        ctypes.CDLL(None).signal(signal.SIGABRT, _explain_abort)
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_int)
+def _explain_abort(_: int) -> None:
+    """JAX aborts as soon as the first host closes its connection, and takes no callback that could prevent that.
+
+    Python's own handlers run too late for an abort, so this is one of C's. Any other abort goes on when it returns.
+    """
+    host, _colon, port = private.coordinator_address().rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=2).close()
+    except OSError:
+        console.fail(f"Another host has died or cannot be reached: host 0 has closed its connection.\n{RESTART_ADVICE}")
+        os._exit(RunFailure.exit_code)
 
 
 def _warn_of_copies(hardware: str) -> None:

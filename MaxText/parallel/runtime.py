@@ -34,17 +34,19 @@ _SET_BY_LIBRARIES = ("CRC32C_SW_MODE", "WANDB_SERVICE")  # By tensorboardX and b
 _is_guest = contextvars.ContextVar("is_guest", default=False)
 
 
-def start(keys: RuntimeKeys) -> list[Any]:
-    """Joins the other processes, and returns the devices of all hosts."""
+def start(keys: RuntimeKeys, is_watched: bool = False) -> list[Any]:
+    """Joins the other processes, and returns the devices of all hosts. `is_watched`: a watchdog will follow."""
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax narrates routine work as warnings.
     if keys.jax_debug_log_modules:
         jax.config.update("jax_debug_log_modules", keys.jax_debug_log_modules)
+    if storage.is_bucket(keys.jax_cache_dir):  # This sets up the bucket's client, which JAX then uses.
+        storage.locate(keys.jax_cache_dir)
     jax.config.update("jax_compilation_cache_dir", os.path.expanduser(keys.jax_cache_dir) or None)
     asked = keys.hardware.removesuffix("_multiprocess")
     tpu_chips = private.count_tpu_chips()
     platform = _expected_platform(asked, tpu_chips)
     _prepare(keys, platform, tpu_chips)
-    launchers.join(keys, tpu_chips, may_exit=not is_guest())
+    launchers.join(keys, tpu_chips, may_exit=not is_guest(), is_watched=is_watched)
     if platform == "gpu":
         gpu_shares.choose()
     try:

@@ -13,6 +13,7 @@ from MaxText.model.remat import kept_tensors
 from MaxText.parallel import compiler_flags, hardware, hosts
 from MaxText.parallel.mesh import describe_mesh
 from MaxText.planning import estimates, kernel_choice, tpu_tuning
+from MaxText.pyconfig.files import defaults
 from MaxText.store.run_store import Record, RunStore
 from MaxText.training.job import Job, Tuning
 
@@ -104,6 +105,14 @@ def keep(jobs: Sequence[Job], folder: RunStore) -> None:
     folder.write(_Kept.model_validate(first | {"later_phases": later}))
 
 
+def may_fit(job: Job) -> bool:
+    """Returns whether the job's leanest setting fits an accelerator by estimate. A CPU is not judged."""
+    device = job.model.execution.layout.device
+    return device.platform == "cpu" or _estimated_bytes(job, _memory_settings(job)[-1]) <= hardware.device_memory(
+        device
+    )
+
+
 def announce(job: Job) -> None:
     if not str(job.tuning):
         return
@@ -161,7 +170,18 @@ def _memory_settings(job: Job) -> list[dict[str, Any]]:
         ladder = [keys for keys in _accelerator_ladder(job) if _estimated_bytes(job, keys) <= limit]
     leanest = {"scan_layers": True, "remat_policy": "full"}
     ladder.append({key: leanest[key] for key in open_keys})
+    has_fewer_devices = len(job.devices) < job.planned_devices
+    if has_fewer_devices and job.config.memory.remat_policy not in ("auto", "full") and not _offloads(job):
+        # The user's policy was meant for devices that each hold less of the state.
+        usual = {key: defaults()[key] for key in job.config.memory.placements()}
+        ladder.append(ladder[-1] | usual | {"remat_policy": "full"})
     return [keys for index, keys in enumerate(ladder) if keys not in ladder[:index]]
+
+
+def _offloads(job: Job) -> bool:
+    """Returns whether the remat policy keeps tensors on the host, which may need less memory than `full`."""
+    memory = job.config.memory
+    return "offload" in memory.remat_policy or "offload" in memory.placements().values()
 
 
 def _on_a_cpu(job: Job) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from MaxText.pyconfig.sections.model import ExpertKeys, ExportKeys, ModelKeys, P
 from MaxText.pyconfig.sections.optimizer import OptimizerKeys
 from MaxText.pyconfig.sections.precision import PrecisionKeys, QuantizationKeys
 from MaxText.pyconfig.sections.preference import PreferenceKeys
+from MaxText.pyconfig.sections.recovery import RecoveryKeys
 from MaxText.pyconfig.sections.run import BatchKeys, PhaseKeys, RunKeys
 from MaxText.pyconfig.sections.telemetry import TelemetryKeys
 
@@ -57,6 +58,7 @@ class Config:
     checkpoint: CheckpointKeys
     export: ExportKeys
     guards: GuardKeys
+    recovery: RecoveryKeys
     telemetry: TelemetryKeys
     runtime: RuntimeKeys
     mesh: MeshKeys

@@ -78,6 +78,7 @@ _BY_LIMIT = {
         "max_new_tokens",
         "max_prefill_predict_length",
         "max_target_length",
+        "planned_devices",
         "trainable_position_size",
         "vocab_size",
         "vocab_size_per_layer_input",

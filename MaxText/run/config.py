@@ -96,7 +96,7 @@ def _left_out(config: Config, stored: dict[str, Any]) -> dict[str, Any]:
     """
     if config.planning.auto_config:
         return {}
-    names = {"init_weights_seed", "enable_dropout", *config.flat("optimizer"), *_OF_LENGTH}
+    names = {"init_weights_seed", "enable_dropout", "skip_batches", *config.flat("optimizer"), *_OF_LENGTH}
     if config.preference.use_dpo:
         names.update(config.flat("preference"))
     if config.given & _OF_LENGTH:  # Any one of them replaces the others.

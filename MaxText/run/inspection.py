@@ -81,7 +81,7 @@ def inspect(config: Config) -> None:
     """Carries out `inspect_data`."""
     config, devices = start_for_training(config)
     config.report_keys_idle_in_training()
-    reached, plans, steps = phases.plan_phases(config, len(devices))
+    reached, plans, steps = phases.plan_phases(config, config.recovery.planned_devices or len(devices))
     data = open_phases([phase.config for phase in reached], plans)
     first = data[0].first_step
     if first >= steps:
@@ -154,10 +154,10 @@ def _read(
 @contextlib.contextmanager
 def _create(path: str) -> Iterator[IO[str]]:
     """A file that cannot be written to its end is removed, since it would pass for all of the batches."""
-    target = epath.Path(path).expanduser()
+    target = storage.locate(path) if storage.is_remote(path) else epath.Path(path).expanduser()
     storage.check_replaceable(target, "batches_file", rb'{"step": \d+, "inputs": ')
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
+        storage.make_folder(target.parent)
         file = target.open("w")
     except OSError as error:
         raise Refusal(f"batches_file={path} cannot be written: {error.strerror}. Choose another.") from None
@@ -165,8 +165,8 @@ def _create(path: str) -> Iterator[IO[str]]:
         with file:
             yield file
     except BaseException as error:
-        if os.path.isfile(target) and not os.path.islink(target):
-            target.unlink()
+        if storage.is_remote(target) or (os.path.isfile(target) and not os.path.islink(target)):
+            storage.remove_file(target)
         if isinstance(error, OSError) and not isinstance(error, BrokenPipeError):
             raise RunFailure(
                 f"batches_file={path} cannot be written: {storage.reason(error)}. Make room, or lower steps."

@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import json
-import socket
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,10 +12,11 @@ from MaxText.data.build import lingua
 from MaxText.data.build.loaders import Data
 from MaxText.errors import Refusal
 from MaxText.evaluation.evaluator import EvalData
-from MaxText.parallel import hosts, runtime
+from MaxText.parallel import health, hosts, runtime
 from MaxText.planning.auto_config import auto_configure
 from MaxText.pyconfig import Config
 from MaxText.store.run_store import RunStore
+from MaxText.telemetry.watchdog import Watchdog
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "sentencepiece", "tiktoken", "tokenizers")
 # These say where something lies on one host. What lies there is compared instead, where it matters.
@@ -45,10 +45,17 @@ _OF_ONE_HOST = {"grain_worker_count", "jax_debug_log_modules", "prometheus_port"
 _MOST_SHOWN = 6
 
 
-def start_for_training(config: Config) -> tuple[Config, list[Any]]:
-    """Joins the other processes. Returns the keys as settled for this hardware, and the devices of all hosts."""
-    devices = runtime.start(config.runtime)
+def start_for_training(config: Config, watchdog: Watchdog | None = None) -> tuple[Config, list[Any]]:
+    """Joins the other processes. Returns the keys as settled for this hardware, and the devices of all hosts.
+
+    A command that trains gives its `watchdog`, and has the hosts checked.
+    """
+    devices = runtime.start(config.runtime, bool(watchdog) and config.recovery.step_timeout_seconds >= 0)
+    if watchdog:
+        watchdog.watch_peers()
     check_settings(config)
+    if watchdog:
+        health.check_hosts(devices)
     config = lingua.fit_batch(config, len(devices))
     if config.planning.auto_config:
         config = auto_configure(config, devices)
@@ -79,7 +86,7 @@ def check_folder_is_shared(folder: RunStore) -> None:
     if not hosts.shares(folder.path):
         raise Refusal(
             f"The hosts do not all see the same {folder.path}, so no checkpoint could be restored.\n"
-            "Set base_output_directory to a gs:// folder, or to a file system that they share."
+            "Set base_output_directory to a gs:// or s3:// folder, or to a file system that they share."
         )
 
 
@@ -95,7 +102,7 @@ def _compare(facts: dict[str, Any], advice: str) -> None:
     if len(set(digests)) == 1:
         return
     other = next(index for index, digest in enumerate(digests) if digest != digests[0])
-    told = hosts.gather([socket.gethostname(), facts] if hosts.place()[0] in (0, other) else None)
+    told = hosts.gather([hosts.name(), facts] if hosts.place()[0] in (0, other) else None)
     (first_name, first), (other_name, second) = told[0], told[other]
     differing = [name for name in first | second if first.get(name) != second.get(name)]
     lines = [f"Host 0 ({first_name}) and host {other} ({other_name}) differ in:"]

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import gc
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,14 +15,13 @@ from MaxText.data.batch import BatchWithState
 from MaxText.data.build import spec
 from MaxText.data.build.loaders import Data, open_phases
 from MaxText.data.corpus.corpus import chat_encoder_in
-from MaxText.data.phased import PhaseData, PhasedBatches
-from MaxText.data.prefetch import Prefetcher
-from MaxText.errors import LostPeer, Refusal
+from MaxText.data.phased import PhasedBatches
+from MaxText.errors import LostPeer, Refusal, Setback
 from MaxText.evaluation import in_training
 from MaxText.evaluation.evaluator import EvalData
 from MaxText.kernels.compiler import in_background
 from MaxText.parallel import hosts
-from MaxText.planning import fit, tuning
+from MaxText.planning import elastic, fit, tuning
 from MaxText.pyconfig import Config
 from MaxText.run import startup
 from MaxText.run.startup import start_for_training
@@ -28,11 +29,12 @@ from MaxText.store import lock, migrate, origin
 from MaxText.store.manager import Checkpoints
 from MaxText.store.run_store import RunStore
 from MaxText.telemetry.events import EventLog
+from MaxText.telemetry.history import replay_command
 from MaxText.telemetry.profiler import Profiler
 from MaxText.telemetry.recorder import Recorder
 from MaxText.telemetry.sinks import Attempt
 from MaxText.telemetry.watchdog import Watchdog
-from MaxText.training import extensions, groups, phases, resume_check
+from MaxText.training import extensions, groups, phases, resume_check, starts
 from MaxText.training.callbacks import (
     Checkpointing,
     Evaluation,
@@ -41,30 +43,51 @@ from MaxText.training.callbacks import (
     PhaseChanges,
     PhaseStep,
     Profiling,
+    Skipping,
     UserCallbacks,
+    Watching,
     has_reached,
 )
 from MaxText.training.divergences import Divergences
 from MaxText.training.job import Job
 from MaxText.training.loop import Callback, Loop, Progress
+from MaxText.training.monitor import Monitor, Spikes
 from MaxText.training.resume import Start, find_start, learning_rate_ramp
+from MaxText.training.rollback import Rollbacks
 from MaxText.training.stopping import Stop
 
 
 def train_run(config: Config) -> Progress:
-    """Sets up one attempt at the run, and hands it to the loop. A fault in a `hosts.together` block ends all hosts.
-
-    `jobs` and `data` have an entry for each phase. Most runs have one.
-    """
+    """Trains the run. After a rollback it starts again as a restart would, but in this process."""
     folder = RunStore.named(config.run)
     _check_keys(config)
     events = EventLog(config.telemetry, folder.path)
     stop = Stop()
-    with hosts.noticing_lost_peers(), contextlib.ExitStack() as stack:
-        watchdog = stack.enter_context(contextlib.closing(Watchdog(config.telemetry)))
-        config, devices = start_for_training(config)
-        jobs = phases.build_jobs(config, devices)  # Refuses a bad shape or mesh before any data is read.
+    with Watchdog(config.telemetry, config.recovery.step_timeout_seconds) as watchdog, hosts.noticing_lost_peers():
+        config, devices = start_for_training(config, watchdog)
+        while True:
+            with contextlib.suppress(Setback):
+                return _attempt(config, devices, folder, events, stop, watchdog)
+            watchdog.last_words = None
+            stop.wants_save = lambda: False
+            gc.collect()  # The state that was given up must leave the devices before another is read.
+            events = EventLog(config.telemetry, folder.path)
+
+
+def _attempt(
+    config: Config, devices: Sequence[Any], folder: RunStore, events: EventLog, stop: Stop, watchdog: Watchdog
+) -> Progress:
+    """Sets up one attempt at the run, and hands it to the loop. A fault in a `hosts.together` block ends all hosts.
+
+    `jobs` and `data` have an entry for each phase. Most runs have one.
+    """
+    with contextlib.ExitStack() as stack:
+        rollbacks = Rollbacks(folder, config)
+        config = config.replace(skip_batches=rollbacks.skips.ranges)
+        planned = hosts.from_first(elastic.planned_devices, config, len(devices), folder)
+        jobs = elastic.build_jobs(config, devices, planned)  # Refuses a bad shape or mesh before any data is read.
         phases.check_all_are_reached(config, jobs[0].steps)
+        rollbacks.check_are_reached(jobs[0].steps)
         fit.check_sizes(jobs)
         if jax.process_count() > 1:  # One host cannot leave alone. A lone process may, until it has work to save.
             stack.enter_context(stop.on_signals())
@@ -84,7 +107,7 @@ def train_run(config: Config) -> Progress:
             divergences = Divergences(folder, jobs[0], data)
             divergences.check()
             checkpoints = _open_checkpoints(jobs[0], folder, intervals, stop, events, stack)
-            start = find_start(jobs, data, checkpoints, events.checkpoint)
+            start = find_start(jobs, data, rollbacks.candidates(checkpoints), events.checkpoint)
             ramp = learning_rate_ramp(jobs, start)
             config = config.replace(learning_rate_ramp=ramp)
             jobs = [job.with_ramp(ramp) for job in jobs]
@@ -97,26 +120,39 @@ def train_run(config: Config) -> Progress:
 
         # Compile every phase that is still to come, while the first batches load. Only then is anything written.
         with hosts.together():
-            reader = PhasedBatches(list(map(_reading, jobs, data)), steps.start, start.data_states, hosts.gather)
+            reader = PhasedBatches(list(map(phases.reading, jobs, data)), steps.start, start.data_states, hosts.gather)
             stack.callback(reader.close)
             now = phases.index_at(jobs, steps.start)
+            elastic.announce(jobs[now])
             with in_background(reader.open):
                 jobs[now:], compiled = fit.steps_for_run(jobs[now:], folder)
             evaluations = in_training.RunEvaluation(jobs, data, eval_data).parts()
             descriptions = [_description(jobs[: i + 1], own, eval_data, start) for i, own in enumerate(data)]
             callbacks = _callbacks(jobs, compiled[1:], descriptions, evaluations, profiler, checkpoints)
+            callbacks.insert(0, Watching(watchdog, {job.start for job in jobs}))
+            callbacks.append(Skipping(rollbacks.skips, phases.steps_without_update(jobs)))
             if OneScratchSpace.pays_for(compiled, devices[0].platform):
                 callbacks.insert(0, OneScratchSpace())
             batches = _started(reader, config.run.reuse_example_batch)
-            hosts.from_first(_write_settings, folder, config, jobs[now:], data[0])
+            hosts.from_first(_write_settings, folder, config, steps.start, jobs[now:], data)
             attempt = Attempt(folder.path, start.run_id, steps, progress.eval_pending, config.flat())
-            cost = jobs[now].step_cost()
-            recorder = Recorder(config.telemetry, attempt, cost, events, watchdog.feed, stop.fail, lambda: stop.evicted)
+            recorder = Recorder(
+                config.telemetry, attempt, jobs[now].step_cost(), events, stop.fail, lambda: stop.evicted
+            )
             stack.enter_context(recorder)
 
         stack.enter_context(stop.on_signals())
-        with divergences.recording(progress), hosts.noticing_lost_peers():
-            return Loop(compiled[0], batches, steps, start.state, progress, callbacks, recorder, stop).run()
+        watchdog.last_words = functools.partial(_last_words, recorder, checkpoints)
+        monitor = Monitor(replay_command(config.flat()), rollbacks.skips, rollbacks.are_left, Spikes(**start.spikes))
+        with divergences.recording(progress), rollbacks.recording(checkpoints), hosts.noticing_lost_peers():
+            return Loop(compiled[0], batches, steps, start.state, progress, callbacks, recorder, stop, monitor).run()
+
+
+def _last_words(recorder: Recorder, checkpoints: Checkpoints | None, reason: str) -> None:
+    """A hung run cannot save its state, but it can write its metrics, and finish a save that has begun."""
+    recorder.abandon(reason)
+    if checkpoints:
+        checkpoints.wait()
 
 
 def _check_keys(config: Config) -> None:
@@ -162,7 +198,7 @@ def _callbacks(
     config = jobs[0].config
     callbacks: list[Callback] = [Profiling(profiler), Evaluation(evaluations, config.run.target_eval_loss)]
     if user_callbacks := extensions.callbacks(config):
-        callbacks.append(UserCallbacks(user_callbacks))
+        callbacks.append(UserCallbacks(user_callbacks, have_own_allowance=config.recovery.step_timeout_seconds <= 0))
     callbacks.append(Checkpointing(checkpoints, lambda step: descriptions[phases.index_at(jobs, step)]))
     later = {}
     for index, train_step in enumerate(later_steps, len(jobs) - len(later_steps)):
@@ -183,19 +219,12 @@ def _description(jobs_so_far: Sequence[Job], data: Data, eval_data: EvalData, st
     }
 
 
-def _reading(job: Job, data: Data) -> PhaseData:
-    rows = job.plan.rows
-    return PhaseData(
-        job.start, functools.partial(Prefetcher, data.train, rows, job.batch_sharding(rows)), job.restarts_data
-    )
-
-
 def _claim(folder: RunStore, config: Config, job: Job, stop: Stop, stack: contextlib.ExitStack) -> None:
     """Locks the run's folder until `stack` closes."""
     with folder.refusing_bad_storage():
         stack.enter_context(lock.hold(folder.path, stop.evict))
     if not folder.has_checkpoints():
-        folder.check_none_was_saved()
+        folder.check_none_was_saved(before=min((first for first, _ in config.recovery.skip_batches), default=math.inf))
         config.report_keys_idle_in_training(is_new_run=True)
         groups.check_decay_mask(config.optimizer, list(pytrees.flat(job.model.weights)))
     elif not config.checkpoint.enable_checkpointing:
@@ -240,12 +269,16 @@ def _started(batches: PhasedBatches, reuse_first: bool) -> Iterator[BatchWithSta
     return itertools.repeat(first) if reuse_first else itertools.chain([first], batches)
 
 
-def _write_settings(folder: RunStore, config: Config, jobs: Sequence[Job], data: Data) -> None:
+def _write_settings(
+    folder: RunStore, config: Config, first_step: int, jobs: Sequence[Job], all_data: Sequence[Data]
+) -> None:
+    data = all_data[0]
     with folder.refusing_bad_storage():
         chat = chat_encoder_in(data.corpora)
         origin.keep_with_training(folder, config, data.tokenizer, chat)
         folder.write_config(config)
         spec.keep_records(folder, config.data, data.corpora)
         tuning.keep(jobs, folder)
+        starts.keep(folder, first_step, jobs, all_data)
         if data.tokenizer:
             tokenizer.save(data.tokenizer, folder.tokenizer)

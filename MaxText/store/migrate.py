@@ -65,6 +65,16 @@ def last_loss(metadata: Mapping[str, Any], run: epath.Path, step: int) -> float 
     return {record["step"]: record["learning/loss"] for record in records if "learning/loss" in record}.get(step)
 
 
+def planned_devices(metadata: Mapping[str, Any]) -> int:
+    """Returns the number of devices for which a checkpoint's batch keys count, or 0 if that cannot be told."""
+    if "planned_devices" in metadata:
+        return metadata["planned_devices"]
+    keys = metadata["keys"]
+    if keys["global_batch_size"]:
+        return 0
+    return round(metadata["global_batch"] / keys["gradient_accumulation_steps"] / keys["per_device_batch_size"])
+
+
 def has_evaluated(metadata: Mapping[str, Any], digest: str, keys: Mapping[str, Any]) -> bool:
     """Returns whether a checkpoint's evaluation has this digest. Where it kept none, these keys are compared."""
     if "evaluated" in metadata:

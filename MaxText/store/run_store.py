@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import math
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -193,10 +194,14 @@ class RunStore:
         text = yaml.safe_dump(config.flat(), sort_keys=False, default_flow_style=None)
         storage.write(self.config, text.encode())
 
-    def check_none_was_saved(self) -> None:
-        """Refuses to start a run anew whose checkpoints are gone, since that would overwrite what is left of it."""
+    def check_none_was_saved(self, before: float = math.inf) -> None:
+        """Refuses to start a run anew whose checkpoints are gone, since that would overwrite what is left of it.
+
+        Only those `before` a step count, since a rollback sets the later ones aside.
+        """
         saves = [event for event in read_records(self.path / EVENTS) if event["event"] == "checkpoint_saved"]
         steps = [event["step"] for event in saves if event["folder"].endswith(f"checkpoints/{event['step']}")]
+        steps = [step for step in steps if step < before]
         if steps:
             raise Refusal(
                 f"This run has saved step {steps[-1]}, but {self.checkpoints} has no checkpoint now.\n"

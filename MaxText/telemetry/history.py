@@ -3,13 +3,17 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+import json
+import shlex
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from MaxText.pyconfig.files import defaults
 from MaxText.telemetry.goodput import Event, Goodput
 
 TOKENS = "data/tokens"  # The tokens so far. `data/tokens/NAME` counts those of one source.
 PHASE = "learning/phase"
+SPIKE = "learning/spike"  # Logged, as 1, at the first step of a spike.
 
 
 @dataclasses.dataclass(eq=False)
@@ -85,3 +89,14 @@ def by_tokenizer(runs: Sequence[Run]) -> list[list[Run]]:
     for run in runs:
         groups.setdefault(run.tokenizer, []).append(run)
     return list(groups.values())
+
+
+def replay_command(keys: Mapping[str, Any]) -> str:
+    """Returns the command that replays a step of the run with these keys. It lacks the step's number at its end."""
+    words = ["maxloom", "replay", f"run_name={keys.get('run_name')}"]
+    folder = keys.get("base_output_directory")
+    if folder != defaults()["base_output_directory"]:
+        words.append(f"base_output_directory={folder}")
+    if keys.get("plugins"):
+        words.append(f"plugins={json.dumps(keys['plugins'])}")
+    return f"{shlex.join(words)} replay_step="

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from etils import epath
 
-from MaxText import console, storage
+from MaxText import activity, console, storage
 from MaxText.errors import Refusal, RunFailure
 from MaxText.parallel import hosts
 from MaxText.pyconfig.sections.telemetry import TelemetryKeys
@@ -60,7 +60,8 @@ class Profiler:
         if steps_into_profile == keys.profiler_steps - 1:
             if keys.profile_cleanly:
                 wait()
-            self._running.close()
+            with activity.doing(activity.SAVING):
+                self._running.close()
 
     @contextlib.contextmanager
     def _xplane(self, step: int) -> Iterator[None]:

@@ -13,7 +13,7 @@ from typing import Any, Self
 from tqdm import tqdm
 
 from MaxText import console, storage
-from MaxText.errors import Interrupted, RunFailure
+from MaxText.errors import Interrupted, RunFailure, Setback
 from MaxText.parallel import hosts
 from MaxText.pyconfig.sections.telemetry import TelemetryKeys
 from MaxText.telemetry.events import EventLog
@@ -60,7 +60,6 @@ class Recorder:
     attempt: Attempt
     cost: StepCost
     events: EventLog
-    on_progress: Callable[[], None]  # Called for each step and evaluation.
     on_failure: Callable[[Exception], None]  # Called, from the writing thread, if a sink cannot be written.
     is_evicted: Callable[[], bool]  # Whether another process has taken over the run's files.
 
@@ -100,6 +99,8 @@ class Recorder:
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if error is None:
             self.events.add("end", outcome="finished", reason="")
+        elif isinstance(error, Setback):
+            self.events.add("end", outcome="rolled back", reason=str(error), step=error.first_step)
         else:
             outcome = "interrupted" if isinstance(error, Interrupted) else "failed"
             self.events.add("end", outcome=outcome, reason=storage.reason(error))
@@ -107,6 +108,11 @@ class Recorder:
         self._stack.__exit__(kind, error, traceback)
         if self.keys.monitor_goodput and error is None:
             console.say(self.events.goodput.summary())
+
+    def abandon(self, reason: str) -> None:
+        """Writes what is recorded, and why the process is about to be ended. Another thread may call it."""
+        self.events.add("end", outcome="failed", reason=reason)
+        self.flush().result()
 
     def step(self, step: int, seconds: float, input_wait: float, metrics: Mapping[str, Any]) -> None:
         """Records a train step that took `seconds`, of which it waited `input_wait` for its batch."""
@@ -163,7 +169,6 @@ class Recorder:
             self._bar.update()
 
     def _keep(self, step: int, record: Record, samples: Sequence[Sample] = ()) -> None:
-        self.on_progress()
         entry = Entry(step, time.time(), record, samples)
         self._entries.append(entry)
         self._latest.update(record, step=step, last_step_timestamp_seconds=entry.time)

@@ -12,7 +12,7 @@ import numpy as np
 from MaxText.telemetry import charts
 from MaxText.telemetry.charts import Axes, Line, chart, colour, legend
 from MaxText.telemetry.goodput import USES, Event
-from MaxText.telemetry.history import TOKENS, Run, by_tokenizer
+from MaxText.telemetry.history import SPIKE, TOKENS, Run, by_tokenizer, replay_command
 from MaxText.telemetry.results import EMA, is_per_token, is_score
 
 _USE_COLOURS = dict(zip(USES, map(colour, (2, 0, 4, 1, 5, 3, 7, 6)), strict=True))
@@ -147,7 +147,7 @@ def render(runs: Sequence[Run], defaults: dict[str, Any]) -> str:
         f"<body><h1>{title}</h1>\n{_summary(runs)}\n{_differences(runs, defaults)}<h2>Curves</h2>{_curves(runs)}"
         '<p class="note">An upright line is a restart if it is dashed, and a new phase if it is dotted. A dashed curve '
         "is that of the weights' moving average. A ring is a value that was not finite.</p>\n"
-        f"{_evaluations(runs)}{_sources(runs)}"
+        f"{_spikes(runs)}{_evaluations(runs)}{_sources(runs)}"
         f"<h2>Goodput</h2>{_goodput(runs)}\n<h2>Starts and restarts</h2>{_attempts(runs)}\n"
         f"<h2>Configuration</h2>{_configuration(runs, defaults)}\n</body></html>\n"
     )
@@ -177,6 +177,21 @@ def _summary_row(run: Run) -> list[str]:
         str(len(run.restart_steps)) if run.attempts else "-",
         f"{run.goodput.fraction:.1%}" if run.attempts else "-",
     ]
+
+
+def _spikes(runs: Sequence[Run]) -> str:
+    """Returns each loss spike, also those that were rolled back, with the command that shows its documents."""
+    rows = []
+    for run in runs:
+        losses = dict(run.series("learning/loss"))
+        outcomes = dict.fromkeys((int(step) for step, _ in run.series(SPIKE)), "went on")
+        outcomes |= {event["step"]: "rolled back" for event in run.events if event.get("outcome") == "rolled back"}
+        for step, outcome in sorted(outcomes.items()):
+            loss = f"{losses[step]:.4f}" if step in losses else "-"
+            rows.append([run.name, f"{step:,}", loss, outcome, f"{replay_command(run.keys)}{step}"])
+    if not rows:
+        return ""
+    return f"<h2>Loss spikes</h2>{_table(('Run', 'Step', 'Loss', 'The run', 'To see its documents'), rows)}\n"
 
 
 def _evaluations(runs: Sequence[Run]) -> str:
@@ -276,7 +291,9 @@ def _outcome(events: Sequence[Event], is_latest: bool) -> str:
     end = next((event for event in events if event["event"] == "end"), None)
     if end is None:
         return "running, or killed" if is_latest else "killed"
-    return f"failed: {end['reason']}" if end["outcome"] == "failed" else end["outcome"]
+    if end["outcome"] in ("failed", "rolled back"):
+        return f"{end['outcome']}: {end['reason']}"
+    return end["outcome"]
 
 
 def _configuration(runs: Sequence[Run], defaults: dict[str, Any]) -> str:

@@ -1,15 +1,15 @@
-"""What a run does beside its steps: changing phase, profiling, evaluation, the user's callbacks and checkpointing."""
+"""What a run does beside its steps: changing phase, skipping, profiling, evaluation, user code and checkpointing."""
 
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from MaxText import console, pytrees
+from MaxText import activity, console, pytrees
 from MaxText.model.weights import Tree
 from MaxText.parallel import heap
 from MaxText.store.checkpoints import Contents
@@ -17,7 +17,9 @@ from MaxText.store.manager import Checkpoints
 from MaxText.telemetry.profiler import Profiler
 from MaxText.telemetry.recorder import StepCost, as_scalars
 from MaxText.telemetry.results import Results
+from MaxText.telemetry.watchdog import Watchdog
 from MaxText.training.loop import Callback, Loop
+from MaxText.training.skips import Skips
 from MaxText.training.state import TrainState
 from MaxText.training.stopping import Stop
 
@@ -50,7 +52,48 @@ class PhaseChanges(Callback):
     def after_step(self, loop: Loop, step: int) -> None:
         if phase := self.phases.get(step + 1):
             loop.recorder.cost = phase.cost
+            loop.monitor.forget_losses()  # Other data or another length has another loss.
             console.say(phase.announcement)
+
+
+@dataclasses.dataclass
+class Watching(Callback):
+    """Tells the watchdog how the steps advance."""
+
+    watchdog: Watchdog
+    phase_starts: Collection[int]
+
+    def on_start(self, loop: Loop) -> None:
+        self.watchdog.forget_steps()
+
+    def around_dispatch(self, loop: Loop, step: int) -> contextlib.AbstractContextManager[None]:
+        self.watchdog.step_dispatched()
+        if step in self.phase_starts:  # A CPU may run the step within this call.
+            self.watchdog.forget_steps()
+        return contextlib.nullcontext()
+
+    def after_step(self, loop: Loop, step: int) -> None:
+        self.watchdog.step_ended(step, loop.step_seconds)
+        if step + 1 in self.phase_starts:
+            self.watchdog.forget_steps()
+
+
+@dataclasses.dataclass
+class Skipping(Callback):
+    """Runs the steps of `skip_batches` with a program that makes no update. It has to come after `PhaseChanges`."""
+
+    skips: Skips
+    program_at: Callable[[int], Any]
+
+    @contextlib.contextmanager
+    def around_dispatch(self, loop: Loop, step: int) -> Iterator[None]:
+        usual = loop.train_step
+        if step in self.skips:
+            loop.train_step = self.program_at(step)
+        try:
+            yield
+        finally:
+            loop.train_step = usual
 
 
 @dataclasses.dataclass
@@ -111,7 +154,7 @@ class Evaluation(Callback):
             return
         progress = loop.progress
         results = Results()
-        with loop.recorder.timing("evaluation"):
+        with loop.recorder.timing("evaluation"), activity.doing(activity.EVALUATING):
             for part in parts:
                 own = part.evaluate(loop.state, progress.steps - 1, loop.stop)
                 progress.eval_pending = own is None
@@ -163,12 +206,12 @@ class Checkpointing(Callback):
             return
         if self._due_since is None:
             self._due_since = step
-        if loop.monitor.nonfinite_steps:  # These weights may be the cause, so the save waits for a finite step.
+        if loop.monitor.is_in_doubt:  # These weights may be the cause, so the save waits for a usual step.
             return
         if loop.finished or step == loop.steps[-1]:  # `on_end` saves it.
             return
         if loop.stop.may_save():
-            with loop.recorder.timing("checkpoint"):
+            with loop.recorder.timing("checkpoint"), activity.doing(activity.SAVING):
                 self.checkpoints.save(step, self._due_since, self._contents(loop), loop.recorder.flush())
         self._due_since = None
 
@@ -194,7 +237,12 @@ class Checkpointing(Callback):
 
     def _contents(self, loop: Loop) -> Contents:
         progress = loop.progress
-        results = {"loss": progress.loss, "eval_loss": progress.eval_loss, "eval_owed": progress.eval_pending}
+        results: dict[str, Any] = {
+            "loss": progress.loss,
+            "eval_loss": progress.eval_loss,
+            "eval_owed": progress.eval_pending,
+        }
+        results["spikes"] = dataclasses.asdict(loop.monitor.spikes)
         data_state = progress.data_state() if progress.data_state else {}
         return Contents(pytrees.plain(loop.state), data_state, self.metadata(progress.steps - 1) | results)
 
@@ -261,7 +309,9 @@ UserCallback = Callable[[Event], object]
 class UserCallbacks(Callback):
     """Hands each step to the user's functions. If one raises, the run is saved and then ends with that error."""
 
-    def __init__(self, functions: Sequence[UserCallback]) -> None:
+    def __init__(self, functions: Sequence[UserCallback], have_own_allowance: bool) -> None:
+        """Without `have_own_allowance`, their time counts against `step_timeout_seconds`."""
+        self._have_own_allowance = have_own_allowance
         self._functions = list(functions)
         self._params: Tree | None = None  # After the step that is yet to be reported, if a later one has been sent.
 
@@ -277,9 +327,11 @@ class UserCallbacks(Callback):
         params = self._params or _copy(loop.state.params["params"])
         self._params = None
         event = Event(step, as_scalars(loop.progress.metrics), params, request_stop)
+        allowance = activity.doing(activity.CALLING_BACK) if self._have_own_allowance else contextlib.nullcontext()
         try:
-            for function in self._functions:
-                function(event)
+            with allowance:
+                for function in self._functions:
+                    function(event)
         except Exception as error:
             self._functions = []
             loop.stop.fail(error)

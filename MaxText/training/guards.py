@@ -1,19 +1,16 @@
-"""Decides whether an update is applied, and when a run has diverged. Loss scaling keeps float16 gradients in range."""
+"""Decides on the device whether an update is applied. Loss scaling keeps float16 gradients in range."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from MaxText import console
 from MaxText.errors import Divergence
 from MaxText.model.weights import Tree
 from MaxText.pyconfig.sections.checkpoint import GuardKeys
 
-_SKIPS_UNTIL_DIVERGED = 10
 _WARMUP_STEPS = 16  # Before a spike can be told.
 _RECENT_STEPS = 128  # That the running mean and variance cover.
 _DEVIATIONS = 6.0
@@ -30,6 +27,7 @@ class Guard:
     """
 
     keys: GuardKeys
+    rejects_all: bool = False  # For the steps of `skip_batches`.
 
     def initial_buffers(self) -> Tree:
         if not self.keys.skip_step_on_spikes:
@@ -38,6 +36,8 @@ class Guard:
 
     def should_apply(self, buffers: Tree, loss: jax.Array, grad_norm: jax.Array) -> tuple[jax.Array, Tree]:
         """Returns whether to apply the update, and the guard's buffers after this step."""
+        if self.rejects_all:
+            return jnp.bool(False), buffers
         finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
         if not self.keys.skip_step_on_spikes:
             return finite, buffers
@@ -58,31 +58,6 @@ class Guard:
         }
         kept = jax.tree.map(lambda new, old: jnp.where(finite, new, old), updated, buffers)
         return finite & (observed <= limit).all(), kept
-
-
-class DivergenceMonitor:
-    """Reads each step's metrics on the host. It reports skipped steps, and raises `Divergence`."""
-
-    def __init__(self) -> None:
-        self.nonfinite_steps = 0  # In a row, up to the last one read.
-        self.weights_are_finite = True
-
-    def observe(self, step: int, metrics: Mapping[str, Any]) -> None:
-        loss = float(metrics["learning/loss"])
-        grad_norm = float(metrics["learning/raw_grad_norm"])
-        skipped = bool(metrics["learning/skipped"])
-        finite = math.isfinite(loss) and math.isfinite(grad_norm)
-        self.nonfinite_steps = self.nonfinite_steps + 1 if skipped and not finite else 0
-        if skipped:
-            fault = "a spike" if finite else "not finite"
-            values = f"loss {loss:.4g}, gradient norm {grad_norm:.4g}"
-            console.warn(f"step {step} is {fault} ({values}); its update was skipped.")
-        if self.nonfinite_steps == _SKIPS_UNTIL_DIVERGED:
-            first = step - self.nonfinite_steps + 1
-            raise Divergence(f"The run has diverged: steps {first} to {step} were all not finite.")
-        if not math.isfinite(metrics["learning/param_norm"]):
-            self.weights_are_finite = False
-            raise Divergence(f"The run has diverged: the norm of the weights is not finite after step {step}.")
 
 
 def checkified(train_step: Callable[..., Any], state_shardings: Any, replicated: Any) -> Callable[..., Any]:

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import NamedSharding
@@ -24,7 +24,7 @@ from MaxText.model.transformer import Transformer
 from MaxText.parallel import hosts
 from MaxText.parallel.hardware import peak_tflops
 from MaxText.parallel.layout import partition
-from MaxText.parallel.mesh import check_batch_split, check_weight_split, describe_mesh
+from MaxText.parallel.mesh import build_layout, check_batch_split, check_weight_split, describe_mesh
 from MaxText.pyconfig import Config, Trait, keys_with
 from MaxText.pyconfig.sections.cluster import PIPELINED
 from MaxText.pyconfig.sections.execution import CONTEXT_PARALLEL, EXPERT_PARALLEL, SPLASH
@@ -48,6 +48,13 @@ class Tuning:
         return " ".join(keys + flags)
 
 
+class Refit(NamedTuple):
+    """How a job is fitted to other devices than its keys were meant for."""
+
+    planned_devices: int
+    mesh: Mapping[str, int]  # Overrides of the mesh keys.
+
+
 @dataclasses.dataclass(frozen=True)
 class Job:
     """A training run, or one phase of it, resolved against its devices."""
@@ -60,6 +67,7 @@ class Job:
     tuning: Tuning  # What `auto` has chosen. `config` stays as the user gave it.
     start: int = 0  # The first step of its phase.
     restarts_data: bool = False  # Whether the data starts afresh there.
+    refit: Refit | None = None
 
     @property
     def model(self) -> Transformer:
@@ -69,12 +77,24 @@ class Job:
     def peak_rate(self) -> float:
         return peak_rate(self.config, self.model, self.plan, self.steps)
 
+    @property
+    def config_with_mesh(self) -> Config:
+        """The keys with which another model is built on this job's mesh."""
+        return _with_mesh(self.config, self.refit)
+
+    @property
+    def planned_devices(self) -> int:
+        """The number of devices for which the batch keys count."""
+        return self.refit.planned_devices if self.refit else len(self.devices)
+
     def batch_sharding(self, rows: int) -> NamedSharding:
         return batch_sharding(self.config, self.model, rows)
 
     def tuned(self, tuning: Tuning) -> "Job":
         """Returns the same job with other choices for the keys that are `auto`. Its state has the same layout."""
-        job = build_job(self.config, self.devices, self.model.execution.packed, tuning, self.steps)
+        job = build_job(
+            self.config, self.devices, self.model.execution.packed, tuning, self.steps, self.refit, self.plan
+        )
         return dataclasses.replace(self, train_step=job.train_step, tuning=tuning)
 
     def with_ramp(self, ramp: Ramp) -> "Job":
@@ -82,12 +102,13 @@ class Job:
         if ramp == self.config.optimizer.learning_rate_ramp:
             return self
         config = self.config.replace(learning_rate_ramp=ramp)
-        train_step = build_train_step(config, self.model, self.plan, self.steps)
+        train_step = build_train_step(_with_mesh(config, self.refit), self.model, self.plan, self.steps)
         return dataclasses.replace(self, config=config, train_step=train_step)
 
     def trace(self) -> Any:
         """Traces the training step."""
-        return self.train_step.jitted().trace(self.train_step.abstract_state, self._abstract_batch(self.plan.rows))
+        batch = self._abstract_batch(self.plan.rows + self.plan.padding)
+        return self.train_step.jitted().trace(self.train_step.abstract_state, batch)
 
     def trace_objective(self) -> Any:
         """Traces the forward pass of one micro batch, as it runs in training."""
@@ -97,7 +118,7 @@ class Job:
 
     def trace_evaluation(self) -> Any:
         state = self.train_step.abstract_state
-        batch = self._abstract_batch(self.plan.evaluation)
+        batch = self._abstract_batch(self.plan.evaluation + self.plan.evaluation_padding)
         return jax.jit(self.train_step.eval_step).trace(state.params, state.buffers, batch)
 
     def lower(self) -> Any:
@@ -163,19 +184,27 @@ class Job:
 
 
 def build_job(
-    config: Config, devices: Sequence[Any], packed: bool = True, tuning: Tuning | None = None, steps: int = 0
+    config: Config,
+    devices: Sequence[Any],
+    packed: bool = True,
+    tuning: Tuning | None = None,
+    steps: int = 0,
+    refit: Refit | None = None,
+    plan: BatchPlan | None = None,
 ) -> Job:
     """Without `steps`, the job is the whole run. `phases.build_jobs` builds those of a run with several phases."""
     if inference_only := sorted(config.changed().keys() & keys_with(Trait.INFERENCE_ONLY)):
         raise Refusal(f"{inference_only[0]} is for inference, and this is training. Leave it out.")
-    plan = batch_plan(config, len(devices))
     tuning = tuning or Tuning()
-    model = build_model(config.replace(**tuning.keys), devices, plan.micro * plan.length, packed)
+    with_mesh = _with_mesh(config, refit)
+    if plan is None:
+        plan = _refitted_plan(with_mesh, devices, refit.planned_devices) if refit else batch_plan(config, len(devices))
+    model = build_model(with_mesh.replace(**tuning.keys), devices, plan.micro * plan.length, packed)
     check_weight_split(model.execution.layout, model.weights, config.mesh.sharding_tolerance)
     check_batch_split(model.execution.layout, plan.micro // _microbatches(config, model, plan))
     steps = steps or count_steps(config, plan)
     model = model_to_train(config, model)
-    return Job(config, devices, plan, steps, build_train_step(config, model, plan, steps), tuning)
+    return Job(config, devices, plan, steps, build_train_step(with_mesh, model, plan, steps), tuning, refit=refit)
 
 
 def rows_are_packed(config: Config) -> bool:
@@ -199,6 +228,20 @@ def batch_plan(config: Config, devices: int) -> BatchPlan:
     if config.preference.use_dpo:  # A row holds both sequences of a pair.
         return dataclasses.replace(plan, length=2 * plan.length)
     return plan
+
+
+def _with_mesh(config: Config, refit: Refit | None) -> Config:
+    return config.replace(**refit.mesh) if refit and refit.mesh else config
+
+
+def _refitted_plan(config: Config, devices: Sequence[Any], planned_devices: int) -> BatchPlan:
+    """Returns the batches that the keys give on the planned devices, cut so that no device gets more than there."""
+    planned = batch_plan(config, planned_devices)
+    layout = build_layout(config.mesh, devices)
+    shards = layout.size(layout.offered("activation_batch"))
+    if (stages := layout.size(["stage"])) > 1:
+        shards *= count_microbatches(config.pipeline, stages)
+    return planned.shared_by(shards, planned.micro * len(devices) / planned_devices)
 
 
 def _microbatches(config: Config, model: Transformer, plan: BatchPlan) -> int:
@@ -245,6 +288,13 @@ def compile_step(job: Job) -> Any:
         # A CPU program from the cache cannot be saved again: the file would lack its kernels.
         is_saved = bool(job.config.planning.compiled_trainstep_file)
         return compile_program(job.trace, device, options, use_cache=not (dump_options or is_saved))
+
+
+def compile_without_update(job: Job) -> Any:
+    """Returns the step for a batch that is skipped. It is a program of its own, so that other steps pay nothing."""
+    guard = dataclasses.replace(job.train_step.guard, rejects_all=True)
+    skipping = dataclasses.replace(job, train_step=dataclasses.replace(job.train_step, guard=guard))
+    return compile_program(skipping.trace, job.model.execution.layout.device, job.tuning.compiler_options)
 
 
 def compile_evaluation(job: Job) -> Any:

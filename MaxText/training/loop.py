@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import jax
 
-from MaxText import console
+from MaxText import activity, console
 from MaxText.data.batch import Batch, BatchWithState, State
 from MaxText.errors import Divergence
 from MaxText.telemetry.recorder import Recorder
-from MaxText.training.guards import DivergenceMonitor
+from MaxText.telemetry.stragglers import Stragglers
+from MaxText.training.monitor import Monitor
 from MaxText.training.objective import Metrics
 from MaxText.training.state import TrainState
 from MaxText.training.stopping import Stop
@@ -77,9 +78,11 @@ class Loop:
     callbacks: Sequence[Callback]
     recorder: Recorder
     stop: Stop
+    monitor: Monitor
 
     def __post_init__(self) -> None:
-        self.monitor = DivergenceMonitor()
+        self.step_seconds = 0.0  # Of the last step that was read.
+        self._stragglers = Stragglers()
         self.finished = False  # A callback may set it, if it does so on all hosts at the same step.
         self.stop_requested = False  # A callback may set it on any host. The hosts then agree on a last step.
         self._running: _Dispatched | None = None
@@ -93,19 +96,22 @@ class Loop:
             for callback in self.callbacks:
                 callback.on_start(self)
             if not self.finished:
-                self._train()
+                with activity.doing(activity.TRAINING):
+                    self._train()
         except Divergence as divergence:
-            notes = [line for callback in self.callbacks for line in callback.on_divergence(self)]
+            with activity.doing(activity.SAVING):
+                notes = [line for callback in self.callbacks for line in callback.on_divergence(self)]
             advice = "Lower learning_rate, or check the data at those steps."
             raise Divergence("\n".join([str(divergence), *notes]) + f" {advice}") from None
-        for callback in self.callbacks:
-            callback.on_end(self)
-        self.recorder.flush().result()
-        self.stop.conclude()
+        with activity.doing(activity.SAVING):
+            for callback in self.callbacks:
+                callback.on_end(self)
+            self.recorder.flush().result()
+            self.stop.conclude()
         return self.progress
 
     def _train(self) -> None:
-        batches = self.stop.until_asked(self._timed_batches(), lambda: self.stop_requested)
+        batches = self.stop.until_asked(self._timed_batches(), lambda: self.stop_requested, self._stragglers.note_vote)
         self._step_started = time.perf_counter()
         for step, loaded in enumerate(batches, self.steps.start):
             previous = self._running
@@ -125,14 +131,16 @@ class Loop:
         step = dispatched.step
         metrics = jax.device_get(dispatched.metrics)
         now = time.perf_counter()
-        self.recorder.step(step, now - self._step_started, self._input_wait, metrics)
+        self.step_seconds = now - self._step_started
+        remarks = self.monitor.classify(step, metrics) | self._stragglers.take_metrics()
+        self.recorder.step(step, self.step_seconds, self._input_wait, metrics | remarks)
         self._step_started = now
         self._input_wait = 0.0
         self.progress.steps = step + 1
         self.progress.loss = float(metrics["learning/loss"])
         self.progress.data_state = dispatched.data_state
         self.progress.metrics = metrics
-        self.monitor.observe(step, metrics)
+        self.monitor.judge(step, metrics)
         for callback in self.callbacks:
             callback.after_step(self, step)
 

@@ -1,8 +1,9 @@
 """A run as a row of jobs, one for each phase."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,22 +12,24 @@ from MaxText import console
 from MaxText.data import forecast
 from MaxText.data.batch import BatchPlan
 from MaxText.data.build.loaders import Data
+from MaxText.data.phased import PhaseData
+from MaxText.data.prefetch import Prefetcher
 from MaxText.errors import Refusal
 from MaxText.pyconfig import Config, phases
 from MaxText.pyconfig.phases import Phase
 from MaxText.store.implied_keys import stored_keys
 from MaxText.store.source import ModelSource
-from MaxText.training.job import Job, batch_plan, build_job, count_steps, rows_are_packed
+from MaxText.training.job import Job, Refit, batch_plan, build_job, compile_without_update, count_steps, rows_are_packed
 
 
-def build_jobs(config: Config, devices: Sequence[Any]) -> list[Job]:
+def build_jobs(config: Config, devices: Sequence[Any], refit: Refit | None = None) -> list[Job]:
     """Returns a job for each phase that the run reaches. Their states all have the same layout."""
     config.report_keys_idle_in_training()
-    reached, _, steps = plan_phases(config, len(devices))
+    reached, _, steps = plan_phases(config, refit.planned_devices if refit else len(devices))
     jobs = []
     for phase in reached:
         try:
-            job = build_job(phase.config, devices, rows_are_packed(config), steps=steps)
+            job = build_job(phase.config, devices, rows_are_packed(config), steps=steps, refit=refit)
         except Refusal as refusal:
             raise of_phase(refusal, phase.start) from None
         jobs.append(dataclasses.replace(job, start=phase.start, restarts_data=phase.restarts_data))
@@ -72,6 +75,20 @@ def check_all_are_reached(config: Config, steps: int) -> None:
 def index_at(jobs: Sequence[Job], step: int) -> int:
     """Returns which of the jobs a step belongs to."""
     return max(index for index, job in enumerate(jobs) if job.start <= max(step, 0))
+
+
+def reading(job: Job, data: Data) -> PhaseData:
+    """Returns how a phase puts its batches on the devices."""
+    plan = job.plan
+    sharding = job.batch_sharding(plan.rows + plan.padding)
+    batches = functools.partial(Prefetcher, data.train, plan.rows, sharding, padding=plan.padding)
+    return PhaseData(job.start, batches, job.restarts_data)
+
+
+def steps_without_update(jobs: Sequence[Job]) -> Callable[[int], Any]:
+    """Returns a function from a step to its phase's program for a skipped batch, which is compiled on first use."""
+    of_phase = functools.cache(lambda index: compile_without_update(jobs[index]))
+    return lambda step: of_phase(index_at(jobs, step))
 
 
 def describe_data(config: Config, plans: Mapping[int, BatchPlan], data: Sequence[Data], steps: int) -> None:

@@ -18,7 +18,6 @@ from MaxText.pyconfig import Config, Trait, keys_with
 from MaxText.pyconfig.files import defaults
 from MaxText.store import trees
 from MaxText.store.checkpoints import Saved, data_states_of, metadata_of
-from MaxText.store.manager import Checkpoints
 from MaxText.store.weights import initial_params, load_params
 from MaxText.training import extensions, phases, resume_check
 from MaxText.training.job import Job
@@ -50,17 +49,18 @@ class Start(NamedTuple):
     eval_pending: bool = False
     metadata: dict[str, Any] = {}  # Of the run's own checkpoint, if it resumes one.
     branched_from: dict[str, Any] = {}  # The metadata of `load_full_state_path`, if it starts from that.
+    spikes: dict[str, Any] = {}  # What the monitor knew of the recent losses, unless the losses to come will differ.
 
 
 def find_start(
-    jobs: Sequence[Job], data: Sequence[Data], checkpoints: Checkpoints | None, on_event: Callable[..., None]
+    jobs: Sequence[Job], data: Sequence[Data], candidates: list[Saved], on_event: Callable[..., None]
 ) -> Start:
     """Returns the state on the devices. Refuses to resume a checkpoint as another run than the one that wrote it.
 
+    `candidates` has the run's checkpoints that may be resumed, best first.
     Only the checkpoint's own phase is compared, so the phases after it may be added or changed freely.
     """
     started = time.perf_counter()
-    candidates = checkpoints.candidates() if checkpoints else []
     if not candidates:
         return _branch(jobs, data) if jobs[0].config.checkpoint.load_full_state_path else _new_run(jobs[0], data[0])
 
@@ -90,7 +90,10 @@ def find_start(
     restarts = job.config.phases.restart_data and not metadata["keys"].get("restart_data")
     data_states = _data_states(job, data[phase], saved.data_states, changed, restarts)
     metadata = saved.metadata
-    return Start(state, metadata["run_id"], data_states, metadata["eval_loss"], metadata["eval_owed"], metadata)
+    start = Start(state, metadata["run_id"], data_states, metadata["eval_loss"], metadata["eval_owed"], metadata)
+    if changed or restarts or any(each.start == saved.step + 1 for each in jobs):
+        return start
+    return start._replace(spikes=metadata.get("spikes", {}))
 
 
 def learning_rate_ramp(jobs: Sequence[Job], start: Start) -> Ramp:

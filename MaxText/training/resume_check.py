@@ -13,7 +13,14 @@ from MaxText.pyconfig.suggestions import did_you_mean
 from MaxText.training.job import Job
 
 # Changing these is a usual part of resuming, and gets no note.
-_UNREMARKABLE = {"run_name", "base_output_directory", "allow_resume_changes", "steps", "learning_rate_ramp"}
+_UNREMARKABLE = {
+    "run_name",
+    "base_output_directory",
+    "allow_resume_changes",
+    "steps",
+    "learning_rate_ramp",
+    "skip_batches",
+}
 # Where the content behind a key is the same as before, these further keys may differ too.
 _COVERED_BY_CONTENT = {
     "tokenizer_path": ("tokenizer_type",),
@@ -33,6 +40,7 @@ def describe(job: Job, identity: Mapping[str, str]) -> dict[str, Any]:
         "plugin_keys_set": sorted(config.plugin_keys.keys() & config.changed().keys()),
         "identity": dict(identity),
         "global_batch": job.plan.rows,
+        "planned_devices": job.planned_devices,
         "steps": job.steps,
         "peak_rate": job.peak_rate,
     }

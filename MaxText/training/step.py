@@ -133,7 +133,7 @@ class TrainStep:
         """
         params = state.params["params"]
         divisor = _divisor(self.objective.weight(batch))
-        dropout_key = None if self.dropout_seed is None else subkey(jax.random.key(self.dropout_seed), state.step)
+        dropout_key = self.dropout_key(state)
         buffers = self.objective.buffers_for(state.buffers["objective"], batch)
         scale = state.buffers["loss_scale"]["scale"] if self._scales_loss else 1.0
         grad_shardings = shardings(self.freeze.trainable(self.model.abstract_params()))
@@ -157,12 +157,19 @@ class TrainStep:
             sums, grads = micro_gradients(*inputs)
             return (totals[0].plus(sums), jax.tree.map(jnp.add, totals[1], grads)), None
 
-        # Sequences are dealt in turn, so each stays on the device that loaded it.
-        micro_batches = jax.tree.map(lambda x: x.reshape(-1, self.accumulation, *x.shape[1:]).swapaxes(0, 1), batch)
+        micro_batches = self.micro_batches(batch)
         shapes = jax.eval_shape(micro_gradients, jax.tree.map(lambda x: x[0], micro_batches), 0)
         zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, jnp.float32), shapes)
         (sums, grads), _ = jax.lax.scan(accumulate, zeros, (micro_batches, jnp.arange(self.accumulation)))
         return sums, jax.tree.map(lambda grad, like: grad.astype(like.dtype), grads, shapes[1])
+
+    def dropout_key(self, state: TrainState) -> jax.Array | None:
+        """Returns the key of a step, into which each micro batch folds its index."""
+        return None if self.dropout_seed is None else subkey(jax.random.key(self.dropout_seed), state.step)
+
+    def micro_batches(self, batch: Batch) -> Batch:
+        """Returns [accumulation, micro, length]. Rows are dealt in turn, so each stays on the device that loaded it."""
+        return jax.tree.map(lambda x: x.reshape(-1, self.accumulation, *x.shape[1:]).swapaxes(0, 1), batch)
 
     def micro_batch_sums(self, state: TrainState, batch: Batch) -> Sums:
         """Runs the objective once, as `gradients` does but without them."""

@@ -60,14 +60,20 @@ class Stop:
         """Whether the folder is still ours. All hosts must ask together."""
         return not any(hosts.gather(self.evicted))
 
-    def until_asked(self, batches: Iterator[Item], requested: Callable[[], bool] = lambda: False) -> Iterator[Item]:
+    def until_asked(
+        self,
+        batches: Iterator[Item],
+        requested: Callable[[], bool] = lambda: False,
+        on_vote: Callable[[float, float], None] = lambda input_wait, vote_wait: None,
+    ) -> Iterator[Item]:
         """Yields the batches until any host has a signal or a failure, such as an error from `batches`.
 
         It also ends once `requested()` holds on any host. That is a regular end, so it does not set `agreed`.
+        On several hosts, `on_vote` is told how long this one has waited for each batch, and then for the others.
         """
         if jax.process_count() == 1:
             return self._alone(batches, requested)
-        return self._by_vote(batches, requested)
+        return self._by_vote(batches, requested, on_vote)
 
     def conclude(self) -> None:
         """Raises the reason, on every host. A signal that came too late to stop a step is none."""
@@ -112,23 +118,32 @@ class Stop:
             yield item
         self.agreed = self._has_reason
 
-    def _by_vote(self, batches: Iterator[Item], requested: Callable[[], bool]) -> Iterator[Item]:
+    def _by_vote(
+        self, batches: Iterator[Item], requested: Callable[[], bool], on_vote: Callable[[float, float], None]
+    ) -> Iterator[Item]:
         """The vote on a batch is taken in the background during the step before it, so it holds up no step.
 
         It goes through the coordinator, so that no collective runs beside the step's own. A host that wants to stop
         still fetches the batch, since fetching may launch a collective that the other hosts take part in.
         """
 
-        def start_vote() -> Future[set[str]]:
-            flags = {"stop": self._has_reason or requested(), "save": self.wants_save()}
-            return self._voter.submit(hosts.raised, [flag for flag, is_raised in flags.items() if is_raised], "votes")
+        def take_vote(flags: list[str], input_wait: float) -> set[str]:
+            arrived = time.perf_counter()
+            raised = hosts.raised(flags, "votes")
+            on_vote(input_wait, time.perf_counter() - arrived)
+            return raised
 
-        upcoming = self._fetch(batches)
-        vote = start_vote()
+        def fetch_and_vote() -> tuple[Item | None, Future[set[str]]]:
+            asked = time.perf_counter()
+            item = self._fetch(batches)
+            flags = {"stop": self._has_reason or requested(), "save": self.wants_save()}
+            raised = [flag for flag, is_raised in flags.items() if is_raised]
+            return item, self._voter.submit(take_vote, raised, time.perf_counter() - asked)
+
+        upcoming, vote = fetch_and_vote()
         while "stop" not in vote.result() and upcoming is not None:
             self.save_is_due = "save" in vote.result()
             current = upcoming
-            upcoming = self._fetch(batches)
-            vote = start_vote()
+            upcoming, vote = fetch_and_vote()
             yield current
         self.agreed = "stop" in vote.result() and any(hosts.gather(self._has_reason))

@@ -50,3 +50,4 @@ compiler_flags:
   - --xla_tpu_enable_multi_compute_overlap_in_layer_scheduler=false
   - --xla_tpu_enable_3d_reduce_scatter_decomposer=false
 checkpoint_period_seconds: 1800
+max_rollbacks: 5

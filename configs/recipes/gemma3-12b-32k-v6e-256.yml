@@ -15,3 +15,4 @@ sa_block_kv_dq: 1024
 compiler_flags:
   - --xla_tpu_scoped_vmem_limit_kib=122880
 checkpoint_period_seconds: 1800
+max_rollbacks: 5

@@ -53,3 +53,4 @@ compiler_flags:
   - --xla_tpu_pcie_bandwidth_multiplier=0.03
   - --xla_tpu_enable_multi_compute_overlap_in_layer_scheduler=true
 checkpoint_period_seconds: 1800
+max_rollbacks: 5

@@ -11,3 +11,4 @@ compiler_flags:  # One collective for about each layer's weights.
   - --xla_gpu_reduce_scatter_combine_threshold_bytes=67108864
   - --xla_gpu_all_reduce_combine_threshold_bytes=536870912
 checkpoint_period_seconds: 1800
+max_rollbacks: 5

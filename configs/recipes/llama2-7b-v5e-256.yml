@@ -14,3 +14,4 @@ compiler_flags:
   - --xla_tpu_overlap_compute_collective_tc=true
   - --xla_enable_async_all_gather=true
 checkpoint_period_seconds: 1800
+max_rollbacks: 5

@@ -41,3 +41,4 @@ compiler_flags:
   - --xla_tpu_enable_sparse_core_collective_offload_3d_all_gather=true
   - --xla_tpu_use_single_sparse_core_for_all_gather_offload=true
 checkpoint_period_seconds: 1800
+max_rollbacks: 5

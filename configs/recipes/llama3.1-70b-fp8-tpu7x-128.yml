@@ -32,3 +32,4 @@ compiler_flags:
   - --xla_tpu_enable_sparse_core_collective_offload_all_reduce=true
   - --xla_tpu_use_single_sparse_core_for_all_gather_offload=true
 checkpoint_period_seconds: 1800
+max_rollbacks: 5

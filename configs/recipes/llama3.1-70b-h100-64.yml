@@ -10,3 +10,4 @@ compiler_flags:  # One collective for about each layer's weights.
   - --xla_gpu_all_gather_combine_threshold_bytes=2147483648
   - --xla_gpu_reduce_scatter_combine_threshold_bytes=67108864
 checkpoint_period_seconds: 1800
+max_rollbacks: 5

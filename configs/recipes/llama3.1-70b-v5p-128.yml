@@ -11,3 +11,4 @@ compiler_flags:  # More fast memory for the larger attention blocks, and gathers
   - --xla_tpu_scoped_vmem_limit_kib=49152
   - --xla_tpu_overlap_compute_collective_tc=true
 checkpoint_period_seconds: 1800
+max_rollbacks: 5

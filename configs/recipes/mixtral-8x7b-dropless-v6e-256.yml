@@ -15,3 +15,4 @@ compiler_flags:
   - --xla_tpu_enable_data_parallel_all_reduce_opt=true
   - --xla_tpu_data_parallel_opt_different_sized_ops=true
 checkpoint_period_seconds: 1800
+max_rollbacks: 5

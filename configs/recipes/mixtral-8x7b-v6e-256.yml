@@ -10,3 +10,4 @@ compiler_flags:  # More fast memory for the grouped matmuls, and gathers that ov
   - --xla_tpu_scoped_vmem_limit_kib=81920
   - --xla_tpu_overlap_compute_collective_tc=true
 checkpoint_period_seconds: 1800
+max_rollbacks: 5

@@ -32,3 +32,4 @@ compiler_flags:
   - --xla_tpu_scheduler_percent_shared_memory_limit=100
   - --xla_latency_hiding_scheduler_rerun=2
 checkpoint_period_seconds: 1800
+max_rollbacks: 5

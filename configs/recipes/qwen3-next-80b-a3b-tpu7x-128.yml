@@ -6,3 +6,4 @@ max_target_length: 8192
 remat_policy: full
 shard_exp_on_fsdp: true
 checkpoint_period_seconds: 1800
+max_rollbacks: 5

@@ -265,3 +265,27 @@ def test_xpk_and_the_kubernetes_schema_accept(recipe, tmp_path, capfd):
     )
     checked = subprocess.run(["kubernetes-validate", "--strict", tmp_path / "job.yaml"], capture_output=True, text=True)
     assert checked.returncode == 0 and "passed for resource job" in checked.stdout, checked.stdout
+
+
+def test_a_range_of_nodes_has_only_the_counts_that_fit_and_keeps_the_batch(capsys):
+    keys = [
+        "run_name=x",
+        "dataset_type=synthetic",
+        "launch_backend=slurm",
+        "launch_dry_run=true",
+        "launch_compile=false",
+    ]
+    keys += [
+        "model_name=llama3.1-8b",
+        "base_num_decoder_layers=256",
+        "dcn_data_parallelism=1",
+        "dcn_fsdp_parallelism=-1",
+    ]
+    keys += ["compile_topology=h100-64", "per_device_batch_size=1"]
+    assert cli.main(["launch", *keys, "launch_min_nodes=3"]) == 0
+    script = capsys.readouterr().out
+    # 56 billion parameters take 900 GB with their gradients and moments. Only a power of two of GPUs shards them,
+    # and five to seven nodes have at most 16 as a factor.
+    assert "#SBATCH --nodes=4-8\n" in script and "for nodes in 8 4; do" in script and "planned_devices=64" in script
+    assert cli.main(["launch", *keys, "launch_min_nodes=7"]) == 2
+    assert "fits on no fewer than 8 nodes" in capsys.readouterr().err

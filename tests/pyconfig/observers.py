@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+import time
 from unittest import mock
 
 import jax
@@ -65,6 +66,12 @@ def _command(name, keys, folder):
 def train(keys, places):
     usual = kit.run_keys("runs", grain_train_files=places.corpus, token_cache_dir=places.folder / "cache")
     return _command("train", usual | keys, places.folder / "work")
+
+
+def stalled(keys, places):
+    """As `train`, with a pause after one step. The watchdog's exit is only noted."""
+    with mishaps.after_step(2, lambda: time.sleep(2)), mock.patch.object(os, "_exit"):
+        return train(keys, places)
 
 
 def on_weights(name, **usual):

@@ -33,6 +33,11 @@ OBSERVER_OF_KEY = {
     "compile_topology": observers.launch,
     "compile_topology_num_slices": observers.launch,
     "batches_file": observers.command("inspect_data"),
+    "replay_step": observers.on_weights("replay", run_name="run", base_output_directory="..", load_parameters_path=""),
+    "replay_output_file": observers.on_weights(
+        "replay", run_name="run", base_output_directory="..", load_parameters_path="", replay_step=5
+    ),
+    "step_timeout_seconds": observers.stalled,
     "export_path": observers.on_weights("export"),
     "export_towers": observers.on_weights("export", export_path="exported"),
     "export_adapter": observers.on_weights("export", export_path="exported"),
@@ -79,6 +84,7 @@ CONTEXTS = {
     "mtp_loss_scaling_factor": {"mtp_num_layers": 1},
     "wsd_.*|warmup_steps_fraction": {"lr_schedule_type": "wsd", "steps": 100},
     "num_epoch": {"steps": 12},
+    "max_rollbacks": {"learning_rate": 1e30},
     "text_encoding|lowercase": {"grain_train_files": "../upper.txt"},
     "rebuild_token_cache": {"token_cache": False},
     "sharding_tolerance": {"base_emb_dim": 36},
@@ -143,6 +149,8 @@ VALUES = {
     "checkpoint_period_seconds": 1e-9,
     "max_num_checkpoints_to_keep": 1,
     "num_epoch": 1,
+    "skip_batches": [[2, 3]],
+    "step_timeout_seconds": 0.5,
     "decoder_block": "qwen3",
     "opt_type": "muon",
     "make_vocab_size_divisible_by": 128,

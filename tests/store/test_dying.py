@@ -54,22 +54,27 @@ def test_a_collective_that_has_lost_its_peer_gets_two_lines():
     assert caught.value.exit_code == 1
 
 
-# The death of another host than the first may be noticed only when its heartbeats have stayed away for 100 seconds.
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "victim", [pytest.param(0, marks=pytest.mark.slow), pytest.param(1, marks=pytest.mark.exhaustive)]
+    ("victim", "fault"),
+    [
+        (0, signal.SIGKILL),
+        pytest.param(1, signal.SIGKILL, marks=pytest.mark.exhaustive),
+        pytest.param(0, signal.SIGSTOP, marks=pytest.mark.exhaustive),
+        (1, signal.SIGSTOP),
+    ],
 )
-def test_a_lost_peer_gets_a_few_lines(run, victim):
+def test_a_dead_or_frozen_peer_gets_our_message_and_exit_code_1(run, victim, fault):
     hosts = start(run, checkpoint_period_seconds=0.2)
-    until(hosts[0], "completed step: 100,")
-    hosts[victim].kill()
-    survivor = hosts[1 - victim]
-    output = survivor.communicate(timeout=540)[0]
+    try:
+        until(hosts[0], "completed step: 100,")
+        hosts[victim].send_signal(fault)
+        output = kit.finish(hosts[1 - victim], exit_code=1)
+    finally:
+        hosts[victim].kill()
     kit.finish(hosts[victim], -signal.SIGKILL)
-    if "Terminating process because the JAX distributed service" in output:
-        # JAX's own thread has noticed first. It aborts the process, and takes no callback that could prevent that.
-        assert survivor.returncode in (1, -signal.SIGABRT) and "another task died" in output
-    else:
-        assert survivor.returncode == 1 and "error: Another host has died" in output and "stack trace" not in output
+    silence = re.search(rf"error: A host is dead or frozen.\nHost {victim} .*has not answered for (\d+) s", output)
+    assert (silence and int(silence[1]) < 30) or (fault == signal.SIGKILL and "error: Another host has died" in output)
     assert "Traceback" not in output and "preemption notice" not in output
     assert run.saved()[-1] > 0  # The hosts have agreed on a save by the clock.
 

@@ -1,5 +1,6 @@
 """Chooses how corpora become batches: by index, from token files or the cache, or streamed."""
 
+import bisect
 import dataclasses
 import functools
 import json
@@ -20,11 +21,13 @@ from MaxText.data.corpus.corpus import Corpus, Position
 from MaxText.data.corpus.documents import joined_loss_mask
 from MaxText.data.corpus.sample import sample
 from MaxText.data.corpus.tokenize import Encoder, tokenize_entries
-from MaxText.data.formats.records import TokenShard, check_ids
+from MaxText.data.formats import table
+from MaxText.data.formats.files import File
+from MaxText.data.formats.records import Cursor, TokenShard, check_ids
 from MaxText.data.loader import EvaluationLoader, TrainingLoader
 from MaxText.data.order.corpus_streams import CorpusStreams
 from MaxText.data.order.indexed import IndexedSource
-from MaxText.data.order.packing import PackedSequences, Packing, Sequences
+from MaxText.data.order.packing import PackedSequences, Packing, Piece, Sequences
 from MaxText.data.order.streaming import StreamedSource
 from MaxText.data.order.whole import PairSequences, WholeSequences, as_pairs, report_too_long, too_long
 from MaxText.data.order.whole_streams import WholeStreams
@@ -107,7 +110,26 @@ class Split:
         for corpus in self.corpora:
             if names[corpus.name] not in opened:
                 opened[names[corpus.name]] = self._packed(corpus)
-        return self._mixture_of({name: opened[full_name] for name, full_name in names.items()})
+        source = self._mixture_of({name: opened[full_name] for name, full_name in names.items()})
+        finders = functools.cache(self._record_finder)
+        return dataclasses.replace(source, find_record=lambda name, piece: finders(name)(piece))
+
+    def _record_finder(self, name: str) -> Callable[[Piece], tuple[File, Cursor]]:
+        """A piece is found by its first token, since the rest of an epoch at another length numbers documents anew."""
+        corpus = next(corpus for corpus in self.corpora if corpus.name == name)
+        if not corpus.has_token_files:
+            find = self._cache(corpus).records()
+            return lambda piece: find(piece.start)
+        open_bounds = functools.cache(lambda index: table.open_tokens(corpus.files[index]).bounds)
+
+        def find_in_token_file(piece: Piece) -> tuple[File, Cursor]:
+            bounds = open_bounds(piece.shard)
+            number = bisect.bisect_right(
+                range(len(bounds)), piece.start, key=lambda index: bounds[index : index + 1][0]
+            )
+            return corpus.files[piece.shard], Cursor(0, number)
+
+        return find_in_token_file
 
     def longest_whole(self) -> int:
         """Returns the most targets of any record that is kept whole. It reads them all, and so finds a bad one too."""

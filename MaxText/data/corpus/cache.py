@@ -1,9 +1,10 @@
 """A corpus tokenized once, into files that are mapped into memory. docs/reference/files.md describes them."""
 
 import contextlib
+import functools
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,8 @@ from MaxText.data.corpus.checked_file import CheckedFile, Damage, sums_of, write
 from MaxText.data.corpus.corpus import Corpus, Position
 from MaxText.data.corpus.documents import Document, joined_loss_mask
 from MaxText.data.corpus.tokenize import Encoder, tokenize_entries
-from MaxText.data.formats.files import is_hashed_whole
-from MaxText.data.formats.records import TokenShard
+from MaxText.data.formats.files import File, is_hashed_whole
+from MaxText.data.formats.records import Cursor, TokenShard
 from MaxText.errors import Refusal, RunFailure
 
 _PLAIN_FORMAT = 1
@@ -51,6 +52,7 @@ class TokenCache:
         self._tokens_file = self.folder / "tokens.bin"
         self._bounds_file = self.folder / "bounds.bin"
         self._mask_file = self.folder / "loss_mask.bin"
+        self._records_file = self.folder / "records.bin"
 
     def is_complete(self) -> bool:
         return self._ledger()["complete"]
@@ -91,6 +93,43 @@ class TokenCache:
                 "Set token_cache_dir to a folder with room, or token_cache=false."
             ) from None
         raise RunFailure(f"The token cache {self.folder} is damaged as soon as it is written. Check the disk.")
+
+    def records(self) -> Callable[[int], tuple[File, Cursor]]:
+        """Returns a function from a token's place in the complete cache to its file, and the place after its record."""
+        ledger = self._ledger()
+        bounds = self._map(ledger).bounds
+
+        @functools.cache
+        def counted() -> np.ndarray:
+            console.say(f"data: the token cache does not say where its documents lie, so {self._corpus.key} is read")
+            records = []
+            for entry in self._corpus.entries(Position(), epochs=1, seed=None):
+                documents = 1 if self._corpus.is_text else len(entry.content)
+                records += [*self._record_of(entry.file, entry.after)] * documents
+            return np.array(records)
+
+        stored = None
+        with contextlib.suppress(KeyError, Damage):  # Training does without this file, and so does not repair it.
+            stored = CheckedFile(self._records_file, _BOUND, 2 * ledger["documents"], ledger["sums"]["records.bin"])
+
+        def find(token: int) -> tuple[File, Cursor]:
+            start = 2 * (int(np.searchsorted(bounds, token, "right")) - 1)
+            values = None
+            if stored:
+                with contextlib.suppress(Damage):
+                    stored.verify(start, start + 2)
+                    values = stored.values
+            file, number = (counted() if values is None else values)[start : start + 2].tolist()
+            return self._corpus.files[file], Cursor(0, number)
+
+        return find
+
+    def _record_of(self, file: File, after: Position) -> tuple[int, int]:
+        return self._file_numbers[file.path], after.number
+
+    @functools.cached_property
+    def _file_numbers(self) -> dict[str, int]:
+        return {file.path: number for number, file in enumerate(self._corpus.files)}
 
     def _sound_shard(self, clears_damage: bool = False) -> TokenShard | None:
         """Returns the tokens of a complete cache. An unfinished one is verified too, before it is built on."""
@@ -157,7 +196,7 @@ class TokenCache:
 
     def _clear(self) -> None:
         self._ledger_file.unlink(missing_ok=True)
-        for path in (self._tokens_file, self._bounds_file, self._mask_file):
+        for path in (self._tokens_file, self._bounds_file, self._mask_file, self._records_file):
             path.unlink(missing_ok=True)  # Another run's maps of the old files stay valid.
             sums_of(path).unlink(missing_ok=True)
 
@@ -191,19 +230,22 @@ class TokenCache:
         console.say(f"data: tokenizing {corpus.key} into {self.folder}{going_on}")
         entries = corpus.entries(Position(*ledger["position"]), epochs=1, seed=None)
         pending: list[Document] = []
+        records: list[tuple[int, int]] = []
         pending_tokens = 0
         with _progress_bar(corpus.size) as bar:
             for entry in tokenize_entries(corpus, entries, self._encoder, workers):
                 pending += entry.documents
+                records += [self._record_of(entry.file, entry.after)] * len(entry.documents)
                 pending_tokens += sum(len(document.tokens) for document in entry.documents)
                 bar.update(int(entry.progress * corpus.size) - bar.n)
                 if pending_tokens >= _COMMIT_TOKENS:
-                    ledger = self._commit(pending, ledger | {"position": entry.after})
+                    ledger = self._commit(pending, records, ledger | {"position": entry.after})
                     pending = []
+                    records = []
                     pending_tokens = 0
-        self._commit(pending, ledger | {"complete": True})
+        self._commit(pending, records, ledger | {"complete": True})
 
-    def _commit(self, documents: Sequence[Document], ledger: Ledger) -> Ledger:
+    def _commit(self, documents: Sequence[Document], records: Sequence[tuple[int, int]], ledger: Ledger) -> Ledger:
         """Adds the documents to the files, and only then saves a ledger that counts them. Returns that ledger."""
         tokens = ledger["tokens"]
         if ledger["format"] == _PLAIN_FORMAT and any(document.loss_mask is not None for document in documents):
@@ -219,6 +261,9 @@ class TokenCache:
         }
         if ledger["format"] == _MASKED_FORMAT:
             parts[self._mask_file] = (tokens, iter([joined_loss_mask(documents).tobytes()]))
+        if not ledger["documents"] or self._records_file.name in ledger["sums"]:  # It cannot begin in the middle.
+            offset = 2 * ledger["documents"] * _BOUND.itemsize
+            parts[self._records_file] = (offset, iter([np.array(records, _BOUND).tobytes()]))
         sums = {path.name: write_at(path, offset, content) for path, (offset, content) in parts.items()}
 
         ledger = ledger | {"tokens": int(bounds[-1]), "documents": ledger["documents"] + len(documents), "sums": sums}

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import xxhash
 
+from MaxText import activity
 from MaxText.data.corpus.changes import Fingerprint, Watch, check_unchanged
 from MaxText.data.corpus.documents import MASK_COLUMNS, Document, as_documents, as_text
 from MaxText.data.formats import table
@@ -34,6 +35,10 @@ class Position(NamedTuple):
     offset: int = 0  # This and `number` are the `Cursor` in the block's file.
     number: int = 0
 
+    @property
+    def cursor(self) -> Cursor:
+        return Cursor(self.offset, self.number)
+
 
 class Entry(NamedTuple):
     """The content of one record, as read."""
@@ -41,6 +46,7 @@ class Entry(NamedTuple):
     content: str | LongText | list[Document]  # A text, or the documents of a record of ids.
     after: Position
     progress: float  # In epochs.
+    file: File
 
 
 class Reader(Protocol):
@@ -205,12 +211,13 @@ class Corpus:
         bytes_before = [0, *itertools.accumulate(block.size for block in blocks)]
         for index in range(start.block, len(blocks)):
             block = blocks[index]
-            cursor = Cursor(start.offset, start.number) if index == start.block else Cursor()
+            cursor = start.cursor if index == start.block else Cursor()
             for record in self._unchanged_records(block, cursor):
+                activity.advance()
                 if content := self._content(block.file, record):
                     bytes_read = min(max(record.progress * block.file.size - block.start, 0), block.size)
                     progress = start.epoch + (bytes_before[index] + bytes_read) / bytes_before[-1]
-                    yield Entry(content, Position(start.epoch, index, *record.after), progress)
+                    yield Entry(content, Position(start.epoch, index, *record.after), progress, block.file)
 
     def _unchanged_records(self, block: Part, cursor: Cursor) -> Iterator[Record]:
         """A file that has been cut would simply end early, and a rewritten one would be read from a wrong place."""

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import xxhash
 
-from MaxText import console, tokenizer
+from MaxText import activity, console, tokenizer
 from MaxText.data import grain_ops
 from MaxText.data.corpus.corpus import Corpus, Entry, Position
 from MaxText.data.corpus.documents import Document
+from MaxText.data.formats.files import File
 from MaxText.data.formats.text import LongText
 from MaxText.data.permutation import hash_seed
 from MaxText.data.scratch import ScratchIds
@@ -40,6 +41,7 @@ class TokenizedEntry(NamedTuple):
     documents: list[Document]
     after: Position
     progress: float
+    file: File
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,6 +124,7 @@ class Encoder:
         yield self._bos_before(ids, str(text[:_MARK_CHARS]))
         yield ids
         for ids in parts:
+            activity.advance()
             yield ids
         yield self._eos_after(ids, str(text[-_MARK_CHARS:]))
 
@@ -189,12 +192,12 @@ def tokenize_entries(
     """Yields the entries as ids, in order. Several `workers` pay, as tokenizers release the interpreter's lock."""
     if not corpus.is_text or not encoder:
         for entry in entries:
-            yield TokenizedEntry(cast(list[Document], entry.content), entry.after, entry.progress)
+            yield TokenizedEntry(cast(list[Document], entry.content), entry.after, entry.progress, entry.file)
         return
 
     def tokenize(chunk: list[Entry]) -> list[TokenizedEntry]:
         encoded = zip(encoder.encode(corpus, chunk), chunk, strict=True)
-        return [TokenizedEntry([Document(ids)], entry.after, entry.progress) for ids, entry in encoded]
+        return [TokenizedEntry([Document(ids)], entry.after, entry.progress, entry.file) for ids, entry in encoded]
 
     if workers <= 1 or corpus.size < _PARALLEL_BYTES:
         for chunk in _groups(entries, chunks=1, min_entries=1):

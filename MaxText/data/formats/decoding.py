@@ -5,7 +5,7 @@ import contextlib
 import functools
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from MaxText import console, storage
@@ -74,13 +74,21 @@ def open_text(file: File) -> Iterator["TextFile"]:
 
 def place(file: File, offset: int) -> str:
     """Names the line of the byte before `offset`. Readers start anywhere, so lines are counted only for a message."""
+    return f"{file.path}, line {line_numbers(file, [offset])[0]}"
+
+
+def line_numbers(file: File, offsets: Sequence[int]) -> list[int]:
+    """Returns the line of the byte before each of some ascending offsets, counted from 1."""
+    numbers = []
     line = 1
-    left = offset - 1
+    done = 0
     with open_text(file) as text:
-        while left > 0 and (block := text.stream.read(min(left, 2**22))[:left]):
-            line += block.count(b"\n")
-            left -= len(block)
-    return f"{file.path}, line {line}"
+        for offset in offsets:
+            while done < offset - 1 and (block := text.stream.read(min(offset - 1 - done, 2**22))):
+                line += block.count(b"\n")
+                done += len(block)
+            numbers.append(line)
+    return numbers
 
 
 class TextFile:

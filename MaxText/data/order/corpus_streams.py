@@ -27,7 +27,8 @@ from MaxText.data.corpus.corpus import Corpus, Position
 from MaxText.data.corpus.documents import Document, joined_loss_mask
 from MaxText.data.corpus.tokenize import Encoder, TokenizedEntry, tokenize_entries
 from MaxText.data.formats import table
-from MaxText.data.formats.records import TokenShard
+from MaxText.data.formats.files import File
+from MaxText.data.formats.records import Cursor, TokenShard
 from MaxText.data.order import served
 from MaxText.data.order.packing import PackedSequences, Packing
 from MaxText.data.order.streaming import Buffer
@@ -142,9 +143,11 @@ class CorpusStreams:
             if origin.get("ordered"):
                 order = self._with_epochs_in_order(order, waiting, origin["skip"])
             is_last = data_ended and size == len(sequences)
-            positions_after = functools.partial(self._positions_after, origin, list(waiting))
+            entries = list(waiting)
+            positions_after = functools.partial(self._positions_after, origin, entries)
             following = self._advance(origin, waiting, size * per_sequence, is_last)
-            yield Buffer(origin, sequences, order, sources, epochs_at(origin), epochs_at(following), positions_after)
+            epochs = epochs_at(origin), epochs_at(following)
+            yield Buffer(origin, sequences, order, sources, *epochs, positions_after, records=records_of(entries))
             origin = following
 
     def _with_epochs_in_order(self, order: list[int], entries: Sequence[SampledEntry], skip: int) -> list[int]:
@@ -323,6 +326,16 @@ def as_shard(documents: Sequence[Document]) -> TokenShard:
         return TokenShard(_EndToEnd(ids, starts), bounds, _EndToEnd(masks, starts) if is_masked else None)
     tokens = np.concatenate([*ids, []], dtype=np.int32, casting="unsafe")
     return TokenShard(tokens, bounds, joined_loss_mask(documents) if is_masked else None)
+
+
+def records_of(entries: Sequence[SampledEntry]) -> Callable[[], list[tuple[File, Cursor]]]:
+    """Returns the `records` of a buffer, which are listed only if they are asked for."""
+
+    @functools.cache
+    def records() -> list[tuple[File, Cursor]]:
+        return [(drawn.entry.file, drawn.entry.after.cursor) for drawn in entries for _ in drawn.entry.documents]
+
+    return records
 
 
 def epochs_at(origin: State) -> list[float]:

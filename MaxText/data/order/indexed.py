@@ -3,16 +3,18 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from MaxText import storage
 from MaxText.data import grain_ops
-from MaxText.data.batch import Batch, Batches, BatchWithState, HostShard, MixedSource, State
+from MaxText.data.batch import Batch, Batches, BatchWithState, HostShard, MixedSource, Origin, State
+from MaxText.data.formats.files import File
+from MaxText.data.formats.records import Cursor
 from MaxText.data.order.mixing import Interleaving
-from MaxText.data.order.packing import Sequences
+from MaxText.data.order.packing import Piece, Sequences
 from MaxText.data.order.remainder import repacked
 from MaxText.data.permutation import first_shuffled, hash_seed, shuffled, spread
 from MaxText.data.usage import usage_metrics
@@ -61,8 +63,8 @@ class _Reading:
             self._remainder = repacked(self._remainder, sequences.packing.length, served)
         self._left = len(self._remainder) if start.earlier else 0  # Sequences.
 
-    def write(self, number: int, batch: Batch, row: int) -> None:
-        """Writes the `number`-th sequence that the corpus gives, counted over all epochs."""
+    def write(self, number: int, batch: Batch, row: int) -> list[Piece]:
+        """Writes the `number`-th sequence that the corpus gives, counted over all epochs. Returns its pieces."""
         if number < self._left:
             sequences, shuffle, index = self._remainder, self.start.shuffles, number
         else:
@@ -73,7 +75,7 @@ class _Reading:
             index = spread(index, count)
         elif index < count:
             index = shuffled(index, count, self._key(shuffle))
-        sequences.write(index, batch, row)
+        return sequences.write(index, batch, row)
 
     def limit(self, epochs: int) -> int:
         """Returns the number of sequences after which the corpus has been read this often."""
@@ -143,6 +145,8 @@ class IndexedSource(MixedSource):
     workers: int = 0
     is_spread: bool = False  # Without a seed: however few sequences are read, they come from all over a corpus.
     finishes_epochs: bool = True  # Under data_rules=1, another length starts a new shuffle of all tokens instead.
+    # From a corpus's name and a piece of it to the piece's file, and the place after its record.
+    find_record: Callable[[str, Piece], tuple[File, Cursor]] | None = None
 
     kind = "rows"
 
@@ -174,6 +178,13 @@ class IndexedSource(MixedSource):
         is_remote = any(sequences.is_remote for sequences in self._sequences)
         workers = max(self.workers, _REMOTE_BATCHES_AT_ONCE) if is_remote else self.workers
 
+        def origins_of(number: int) -> list[Origin]:
+            if number >= mixture.total:
+                return []
+            corpus, number_in_corpus = mixture.locate(number)
+            pieces = readings[corpus].write(number_in_corpus, Batch.padding(1, self._packing.length), 0)
+            return self._origins(corpus, pieces)
+
         def load(end: int, numbers: Sequence[int]) -> BatchWithState:
             batch = Batch.padding(len(numbers), self._packing.length)
 
@@ -194,7 +205,12 @@ class IndexedSource(MixedSource):
             tokens = [reading.tokens(count) - reading.tokens(reading.start.given) for reading, count in read]
             metrics = usage_metrics(self._names, tokens, [reading.epochs(count) for reading, count in read])
             return BatchWithState(
-                batch, state, metrics, ended, lambda: [reading.position(count) for reading, count in read]
+                batch,
+                state,
+                metrics,
+                ended,
+                lambda: [reading.position(count) for reading, count in read],
+                lambda: list(map(origins_of, numbers)),
             )
 
         yield from grain_ops.host_batches(shard, first, load, workers)
@@ -204,6 +220,14 @@ class IndexedSource(MixedSource):
         given = [start.given for start in starts]
         saved = [start.saved() for start in starts]
         return {"rows": sum(given), "passes": self.epochs, "before": given, "starts": saved}
+
+    def _origins(self, corpus: int, pieces: Sequence[Piece]) -> list[Origin]:
+        name = self._names[corpus]
+        origins = []
+        for piece, targets in zip(pieces, self._sequences[corpus].targets_of(pieces), strict=True):
+            file, after = self.find_record(name, piece) if self.find_record else (None, None)
+            origins.append(Origin(name, targets, file, after))
+        return origins
 
     def _start_at(self, slot: int, position: State | None) -> _Start:
         if position is None:

@@ -75,7 +75,7 @@ class Packing:
 class _Group(NamedTuple):
     """The documents between two entries of the index."""
 
-    shard: TokenShard
+    shard_index: int
     first_document: int  # Its number in the shard.
     token_bounds: list[int]  # Where each document begins among the shard's tokens, and where the last ends.
     unit_bounds: Sequence[int]  # The same among all units.
@@ -87,6 +87,8 @@ class Piece(NamedTuple):
     document: int  # Its number in its shard.
     tokens: np.ndarray  # [size]
     loss_mask: np.ndarray | None  # [size]
+    shard: int = 0
+    start: int = 0  # The place of its first token in that shard.
 
 
 class Sequences(Protocol):
@@ -182,7 +184,8 @@ class PackedSequences:
         pieces: list[Piece] = []
         checked = 0
         while unit < end:
-            shard, first_document, token_bounds, unit_bounds = self._group_with(unit)
+            shard_index, first_document, token_bounds, unit_bounds = self._group_with(unit)
+            shard = self.shards[shard_index]
             spans = []
             end_in_group = min(end, unit_bounds[-1])
             while unit < end_in_group:
@@ -193,7 +196,7 @@ class PackedSequences:
                     token_bounds[index], token_bounds[index + 1], unit - unit_bounds[index], units
                 )
                 loss_mask = None if shard.loss_mask is None else shard.loss_mask[span]
-                pieces.append(Piece(first_document + index, shard.tokens[span], loss_mask))
+                pieces.append(Piece(first_document + index, shard.tokens[span], loss_mask, shard_index, span.start))
                 spans.append(span)
                 unit += units
             if shard.verify:
@@ -223,7 +226,7 @@ class PackedSequences:
         units = np.empty(len(bounds), np.int64)
         units[0] = self._units_before[group]
         units[1:] = self.packing.units(shard.sizes(bounds))
-        return _Group(shard, first_document, bounds.tolist(), np.add.accumulate(units).tolist())
+        return _Group(shard_index, first_document, bounds.tolist(), np.add.accumulate(units).tolist())
 
 
 def write_segments(segments: Sequence[Piece], arrays: Sequence[np.ndarray]) -> None:
@@ -233,7 +236,7 @@ def write_segments(segments: Sequence[Piece], arrays: Sequence[np.ndarray]) -> N
     # A segment of n tokens fills n - 1 slots: all but its last token are inputs, all but its first are targets.
     loss_weights.fill(1)
     start = 0
-    for segment_id, (_, tokens, loss_mask) in enumerate(segments, 1):
+    for segment_id, (_, tokens, loss_mask, _, _) in enumerate(segments, 1):
         size = len(tokens) - 1
         slots = slice(start, start + size)
         inputs[slots] = tokens[:-1]

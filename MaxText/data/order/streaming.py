@@ -17,8 +17,10 @@ import numpy as np
 
 from MaxText import console
 from MaxText.data import grain_ops
-from MaxText.data.batch import Batch, Batches, BatchWithState, HostShard, MixedSource, State
-from MaxText.data.order.packing import Sequences
+from MaxText.data.batch import Batch, Batches, BatchWithState, HostShard, MixedSource, Origin, State
+from MaxText.data.formats.files import File
+from MaxText.data.formats.records import Cursor
+from MaxText.data.order.packing import Piece, Sequences
 from MaxText.data.usage import TOO_LONG, usage_metrics
 from MaxText.errors import Refusal
 
@@ -39,6 +41,7 @@ class Buffer(NamedTuple):
     # Gives each source's position once these sequences are served. None where sources cannot start anywhere.
     positions_after: Callable[[Sequence[int]], list[State]] | None = None
     too_long: int = 0  # The records up to its end that did not fit a sequence whole.
+    records: Callable[[], Sequence[tuple[File, Cursor]]] | None = None  # Gives the record of each document.
 
 
 class Streams(Protocol):
@@ -94,10 +97,11 @@ class StreamedSource(MixedSource):
             streams = self._open(own, count, states, stack)
             while True:
                 batch = Batch.padding(spare_row + 1, self.length)
+                written = {}
                 for index, stream in streams.items():
                     run_of_rows = range(index * rows_per_stream, (index + 1) * rows_per_stream)
                     for row in range((index - turn) % count, shard.total, count) if uneven else run_of_rows:
-                        stream.write(batch, local_rows.get(row, spare_row))
+                        written[row] = stream.write(batch, local_rows.get(row, spare_row))
                 state = lasting | {"streams": {str(index): stream.state() for index, stream in streams.items()}}
                 if uneven:
                     turn = (turn + shard.total) % count
@@ -109,6 +113,7 @@ class StreamedSource(MixedSource):
                     self._metrics(list(streams.values()), count),
                     ended=all(stream.has_ended for stream in streams.values()) and not batch.segment_ids[:, 0].any(),
                     places=functools.partial(_positions, progress),
+                    origins=functools.partial(self._origins, [written[row] for row in shard.rows]),
                 )
 
     def state_at(self, positions: Sequence[State | None], rows: int) -> State:
@@ -142,6 +147,16 @@ class StreamedSource(MixedSource):
             streams[index] = _Stream(buffers, state["served"], state["tokens"])
         return streams
 
+    def _origins(self, written: Sequence[tuple[Buffer, Sequence[Piece]]]) -> list[list[Origin]]:
+        by_row = []
+        for buffer, pieces in written:
+            origins = []
+            for piece, targets in zip(pieces, buffer.sequences.targets_of(pieces) if pieces else (), strict=True):
+                file, after = buffer.records()[piece.document] if buffer.records else (None, None)
+                origins.append(Origin(self.streams.names[buffer.sources[piece.document]], targets, file, after))
+            by_row.append(origins)
+        return by_row
+
     def _metrics(self, streams: Sequence["_Stream"], count: int) -> dict[str, float]:
         """A host sees only its own streams, which stand for the others."""
         tokens = np.array([stream.tokens for stream in streams]).sum(axis=0) * count / len(streams)
@@ -170,17 +185,22 @@ class _Stream:
         self._served = served  # Of the current buffer's sequences.
         self._current: Buffer | None = None
 
-    def write(self, batch: Batch, row: int) -> None:
-        """Writes the next sequence into a row of the batch. After the end of the data, the row stays padding."""
+    def write(self, batch: Batch, row: int) -> tuple[Buffer, list[Piece]]:
+        """Writes the next sequence into a row of the batch, and returns what it is made of.
+
+        After the end of the data, the row stays padding.
+        """
         if 0 < len(self._buffer.order) <= self._served:
             self._current = next(self._buffers)
             self._served = 0
         buffer = self._buffer
-        if buffer.order:
-            pieces = buffer.sequences.write(buffer.order[self._served], batch, row)
-            for piece, targets in zip(pieces, buffer.sequences.targets_of(pieces), strict=True):
-                self.tokens[buffer.sources[piece.document]] += targets
-            self._served += 1
+        if not buffer.order:
+            return buffer, []
+        pieces = buffer.sequences.write(buffer.order[self._served], batch, row)
+        for piece, targets in zip(pieces, buffer.sequences.targets_of(pieces), strict=True):
+            self.tokens[buffer.sources[piece.document]] += targets
+        self._served += 1
+        return buffer, pieces
 
     @property
     def progress(self) -> tuple[Buffer, int]:

@@ -112,7 +112,7 @@ class WholeSequences:
             if shard.verify:
                 shard.verify(span.start, span.stop)
             mask = None if shard.loss_mask is None else shard.loss_mask[span]
-            pieces.append(Piece(int(self._document[index]), shard.tokens[span], mask))
+            pieces.append(Piece(int(self._document[index]), shard.tokens[span], mask, start=start))
         return pieces
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from MaxText import console
 from MaxText.data.batch import State
 from MaxText.data.order import served
-from MaxText.data.order.corpus_streams import CorpusStreams, SampledEntry, as_shard, epochs_at
+from MaxText.data.order.corpus_streams import CorpusStreams, SampledEntry, as_shard, epochs_at, records_of
 from MaxText.data.order.streaming import Buffer
 from MaxText.data.order.whole import PairSequences, WholeSequences, report_too_long
 from MaxText.data.permutation import hash_seed, shuffled
@@ -43,7 +43,9 @@ class WholeStreams(CorpusStreams):
             after["too_long"] = self._counted(origin.get("too_long", 0), sequences)
             positions_after = functools.partial(self._served_positions, origin, entries, sequences)
             epochs = epochs_at(origin), epochs_at(after)
-            yield Buffer(origin, sequences, order, sources, *epochs, positions_after, after["too_long"])
+            yield Buffer(
+                origin, sequences, order, sources, *epochs, positions_after, after["too_long"], records_of(entries)
+            )
             origin = after
 
     def _take(

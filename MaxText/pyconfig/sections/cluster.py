@@ -145,6 +145,7 @@ class LaunchKeys(Section):
     launch_project: str
     launch_zone: str
     launch_max_restarts: Count
+    launch_min_nodes: Count
     launch_dry_run: bool
     launch_compile: bool
     launch_grace_seconds: Annotated[Positive, Field(le=65535)]

@@ -167,6 +167,8 @@ class DataKeys(Section):
 
 
 class InspectKeys(Section):
-    """What `inspect_data` writes."""
+    """What `inspect_data` and `replay` look at, and write."""
 
     batches_file: str
+    replay_step: CountOrUnset
+    replay_output_file: str

@@ -1,0 +1,3 @@
+from tests.mishaps import run, unbroken
+
+__all__ = ["run", "unbroken"]
