@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from MaxText.kernels.attention.indexing import CHOSEN_KEYS
+from MaxText.kernels.attention import indexing
 from MaxText.model.spec import TensorCost
 from MaxText.pyconfig.sections.execution import MemoryKeys
 
@@ -56,7 +56,7 @@ def rematerialized(function: Callable[..., Any], keys: MemoryKeys, in_loop: bool
         return function
     kept = kept_tensors(keys)
     policy = jax.checkpoint_policies.save_and_offload_only_these_names(
-        names_which_can_be_saved=[CHOSEN_KEYS, *(name for name in kept if kept[name] == "device")],
+        names_which_can_be_saved=[indexing.KEPT, *(name for name in kept if kept[name] == "device")],
         names_which_can_be_offloaded=[name for name in kept if kept[name] == "offload"],
         offload_src="device",
         offload_dst="pinned_host",

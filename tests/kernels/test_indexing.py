@@ -65,22 +65,27 @@ def test_the_choice_its_loss_and_the_largest_logits_follow_the_formulas(window, 
     options = AttentionOptions(MATMUL, window, soft_cap=2.0)
     chosen = plain_choice(plain_index_scores(index), visible, 6)
 
-    def ours(index, query):
-        span = Span.of_rows(segments, window)
-        packed = indexing.choose(index, span, 6, MATMUL, layout)
-        losses = indexing.divergence(index, query, key, sinks, span, packed, options, layout)
-        largest = scores.largest(query, key, span, packed, options, layout)
-        return losses.sum(), (scores.unpack(packed, length), losses, largest)
+    is_token = segments + np.arange(length) < 40
 
-    def plain(index, query):
-        logits = jax.lax.stop_gradient(plain_logits(query, key))
+    def ours(index):
+        span = Span.of_rows(segments, window)
+        packed = indexing.choose(index, span, 6, options, layout)
+        target = indexing.Target(query, key, sinks, packed, is_token)
+        loss, gradient = indexing.divergence(index, target, span, options, layout)
+        return (
+            loss,
+            (scores.unpack(packed, length), scores.largest(query, key, span, packed, options, layout)),
+        ), gradient
+
+    def plain(index):
+        logits = plain_logits(query, key)
         target = plain_weights(2 * jnp.tanh(logits / 2), chosen, sinks).sum(1)
         target /= target.sum(-1, keepdims=True)
         log_probs = jax.nn.log_softmax(jnp.where(chosen, plain_index_scores(index), -1e9))
-        losses = (target * (jnp.log(target + 1e-30) - log_probs)).sum(-1)
-        return losses.sum(), (chosen, losses, jnp.where(chosen[:, None], logits, -jnp.inf).max(-1).swapaxes(1, 2))
+        loss = (is_token[..., None] * target * (jnp.log(target + 1e-30) - log_probs)).sum()
+        return loss, (chosen, jnp.where(chosen[:, None], logits, -jnp.inf).max(-1).swapaxes(1, 2))
 
-    kit.assert_close(*(jax.jit(jax.grad(each, (0, 1), has_aux=True))(index, query) for each in (ours, plain)))
+    kit.assert_close(jax.jit(ours)(index), jax.jit(jax.value_and_grad(plain, has_aux=True))(index))
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,28 @@ def test_the_indexer_learns_from_its_own_loss_alone_and_the_model_from_the_other
 
 
 @EXHAUSTIVE
+@pytest.mark.parametrize("keys", [{"remat_policy": "full"}, {"enable_lora": True}], ids=str)
+def test_the_gradient_that_the_forward_pass_forms_is_the_slope_of_the_loss(keys):
+    """Every key is read, so that no choice flips between the two losses."""
+    job = kit.job(**MODELS["sparse"] | keys | {"indexer_topk": 16})
+    params = perturbed(job.model)
+    batch = kit.packed_batch()
+
+    @jax.jit
+    def loss(params):
+        return job.model.hidden(params, batch.inputs, Context(batch.positions, batch.segment_ids))[1][
+            "indexer_loss"
+        ].sum()
+
+    grads = jax.grad(loss)(params)
+    assert all(("/indexer/" in name) == bool(grad.any()) for name, grad in flat(grads).items())
+    square = sum(np.square(grad).sum() for grad in jax.tree.leaves(grads))
+    step = 2e-3 / np.sqrt(square)
+    ahead, behind = (loss(jax.tree.map(lambda p, g, size=size: p + size * g, params, grads)) for size in (step, -step))
+    assert (ahead - behind) / (2 * step) == pytest.approx(square, rel=1e-2)
+
+
+@EXHAUSTIVE
 def test_the_dense_warm_up_trains_the_indexer_alone_and_its_run_decodes_from_saved_prompts(tmp_path):
     keys = MODELS["sparse"] | {"steps": 12, "indexer_sparse_training": False}
     keys |= {"reuse_example_batch": 1}

@@ -3,7 +3,7 @@
 index score(t, s) = sum over heads h of weight(t, h) * relu(query(t, h) . key(s))
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +11,12 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from MaxText.kernels.attention import scores
-from MaxText.kernels.attention.options import MASKED, AttentionOptions, Span
+from MaxText.kernels.attention.options import MASKED, AttentionOptions, Span, soft_cap
 from MaxText.kernels.attention.scores import BITS, Tile
-from MaxText.kernels.matmul import Matmul
 from MaxText.parallel.layout import Layout
 
-CHOSEN_KEYS = "chosen_keys"  # Every remat policy keeps this tensor: it is small, and both passes must agree on it.
+# Every remat policy keeps the choice of keys and the gradients of the indexer's weights: both are small and costly.
+KEPT = "indexer_results"
 _SIGN = 1 << 31
 _BITS_AT_ONCE = 2
 
@@ -29,57 +29,70 @@ class Index(NamedTuple):
     key: jax.Array  # [batch, keys, 1, channels]
 
 
-def choose(index: Index, span: Span, count: int, matmul: Matmul, layout: Layout) -> jax.Array:
+def choose(index: Index, span: Span, count: int, options: AttentionOptions, layout: Layout) -> jax.Array:
     """Returns each query's `count` best keys as bits, [batch, queries, ceil(keys / 8)]. Of equals, the earlier wins."""
-    index = lax.stop_gradient(index)
-    key = scores.whole_rows(layout, index.key)
-    keys = key.shape[1]
+    width = -(-index.key.shape[1] // BITS)
 
-    def work(tile: Tile) -> jax.Array:
-        query, weights = tile.arrays
+    def work(tile: Tile) -> tuple[jax.Array, None]:
+        query, weights = tile.by_query
         chosen = tile.visible
         if chosen.shape[-1] > count:
-            chosen = _best(_index_scores(query, weights, key[:, tile.keys], matmul), tile.visible, count)
+            chosen = _best(_index_scores(Index(query, weights, tile.by_key), options), tile.visible, count)
         packed = jnp.packbits(chosen, axis=-1)
-        before = tile.keys.start // BITS
-        return jnp.pad(packed, [(0, 0), (0, 0), (before, -(-keys // BITS) - before - packed.shape[-1])])
+        before = tile.first_key // BITS
+        return jnp.pad(packed, [(0, 0), (0, 0), (before, width - before - packed.shape[-1])]), None
 
-    packed = scores.by_tile(work, (index.query, index.weights), span, keys, index.query.shape[2], layout)
-    return checkpoint_name(layout.constrain(packed, ("activation_batch", "activation_length", None)), CHOSEN_KEYS)
+    packed, _ = scores.by_tile(work, (index.query, index.weights), index.key, span, index.query.shape[2], layout)
+    return checkpoint_name(layout.constrain(packed, ("activation_batch", "activation_length", None)), KEPT)
+
+
+class Target(NamedTuple):
+    """The attention that an indexer learns from."""
+
+    query: jax.Array
+    key: jax.Array
+    sinks: jax.Array | None
+    chosen: jax.Array | None  # As `choose` gives it. None: a query reads all that it sees.
+    is_token: jax.Array  # [batch, queries]
 
 
 def divergence(
-    index: Index,
-    query: jax.Array,
-    key: jax.Array,
-    sinks: jax.Array | None,
-    span: Span,
-    chosen: jax.Array | None,
-    options: AttentionOptions,
-    layout: Layout,
-) -> jax.Array:
-    """Returns [batch, queries]: KL(attention's weights, summed over its heads || softmax of the index scores).
+    index: Index, target: Target, span: Span, options: AttentionOptions, layout: Layout
+) -> tuple[jax.Array, Index]:
+    """Returns the sum over the tokens of KL(attention's weights, summed over its heads || softmax of the index scores).
 
-    Both are distributions over the keys that the query reads. Only `index` gets a gradient.
+    Both are distributions over the keys that the query reads. The gradient for `index` is returned too, since it
+    costs little while a tile's attention weights are at hand.
     """
-    query, key, sinks = lax.stop_gradient((query, scores.whole_rows(layout, key), sinks))
-    index_key = scores.whole_rows(layout, index.key).astype(jnp.float32)  # The tiles' gradients add up in this type.
+    sinks = lax.stop_gradient(target.sinks)
 
-    def work(tile: Tile) -> jax.Array:
-        own_query, index_query, weights, own_chosen = tile.arrays
-        reads = tile.unpacked(own_chosen)
-        target = _summed_weights(scores.of_heads(own_query, key[:, tile.keys], options), reads, sinks)
-        index_scores = _index_scores(index_query, weights, index_key[:, tile.keys], options.matmul)
-        log_probs = jax.nn.log_softmax(jnp.where(reads, index_scores, MASKED))
-        return jnp.where(reads, jax.scipy.special.xlogy(target, target) - target * log_probs, 0).sum(-1)
+    def work(tile: Tile) -> tuple[Any, jax.Array]:
+        query, index_query, weights, chosen, is_token = tile.by_query
+        key, index_key = tile.by_key
+        reads = tile.unpacked(chosen)
+        logits = soft_cap(scores.of_heads(query, key, options), options.soft_cap)
+        wanted = _summed_weights(logits, reads, sinks)
 
-    heads = max(query.shape[2], index.query.shape[2])
-    return scores.by_tile(work, (query, index.query, index.weights, chosen), span, key.shape[1], heads, layout)
+        def loss(own: Index) -> tuple[jax.Array, jax.Array]:
+            log_probs = jax.nn.log_softmax(jnp.where(reads, _index_scores(own, options), MASKED))
+            terms = jax.scipy.special.xlogy(wanted, wanted) - wanted * log_probs
+            losses = jnp.where(reads & is_token[..., None], terms, 0).sum(-1)
+            return losses.sum(), losses
+
+        grad, losses = jax.grad(loss, has_aux=True)(Index(index_query, weights, index_key))
+        return (losses, grad.query, grad.weights), grad.key.astype(jnp.float32)
+
+    by_query = target.query, index.query, index.weights, target.chosen, target.is_token
+    heads = max(target.query.shape[2], index.query.shape[2])
+    (losses, query_grad, weight_grad), key_grad = scores.by_tile(
+        work, by_query, (target.key, index.key), span, heads, layout
+    )
+    return losses.sum(), Index(query_grad, weight_grad, key_grad.astype(index.key.dtype))
 
 
-def _index_scores(query: jax.Array, weights: jax.Array, key: jax.Array, matmul: Matmul) -> jax.Array:
-    products = matmul.wide("bqhd,bsd->bqhs", query, key[:, :, 0])
-    return (weights[..., None] * jax.nn.relu(products)).sum(2)
+def _index_scores(index: Index, options: AttentionOptions) -> jax.Array:
+    products = scores.products("bqhd,bsd->bqhs", index.query, index.key[:, :, 0], options)
+    return (index.weights[..., None] * jax.nn.relu(products)).sum(2)
 
 
 def _summed_weights(logits: jax.Array, reads: jax.Array, sinks: jax.Array | None) -> jax.Array:

@@ -1,21 +1,22 @@
 """The indexer of DeepSeek Sparse Attention: a small scorer that picks the keys which each query reads."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
 from MaxText.errors import Refusal
-from MaxText.kernels.attention.indexing import Index
+from MaxText.kernels.attention.indexing import KEPT, Index
 from MaxText.model.execution import Context, Execution
 from MaxText.model.layers import Dense, Norm
 from MaxText.model.rope import rotate
 from MaxText.model.spec import HfScores, ModelSpec, NormSpec, RopeSpec
-from MaxText.model.weights import Init, freeze
+from MaxText.model.weights import Blueprint, Init, freeze
 from MaxText.pyconfig.sections.model import ModelKeys
 
 IN_NAMES = "/indexer/"  # Of its weights.
@@ -106,6 +107,7 @@ class Indexer(nnx.Module):
         self.head_weights = dense(model.embed, {"q_heads": spec.heads})
         if not spec.trains:  # Otherwise weight decay would wear it away.
             freeze(self)
+        self.weight_axes = tuple(weight.axes for weight in jax.tree.leaves(Blueprint(self).weights))
 
     def __call__(self, x: jax.Array, query_input: jax.Array, context: Context) -> Index:
         spec = self.spec
@@ -118,3 +120,32 @@ class Indexer(nnx.Module):
             key = rotate(key, context.positions, spec.rope, context.segment_ids)
         weights = self.head_weights(x).astype(jnp.float32) * (spec.heads * spec.head_dim) ** -0.5
         return Index(query, self.layout.constrain(weights, by_head), key)
+
+    def loss(self, with_gradient: Callable[[Index], tuple[jax.Array, Index]], *inputs: Any) -> jax.Array:
+        """Returns a loss of what it makes of the inputs, given a function that returns that loss and its gradient.
+
+        The gradient ends at these weights, so the forward pass finishes it. The backward pass only scales it.
+        """
+        structure, state = nnx.split(self)
+        stored, tree = jax.tree.flatten(nnx.to_pure_dict(state))
+        weights = [weight[...] for weight in stored]  # With any adapter added.
+
+        def make_index(weights: list[jax.Array]) -> Index:
+            return nnx.merge(structure, jax.tree.unflatten(tree, weights))(*inputs)
+
+        index, pull_back = jax.vjp(make_index, jax.lax.stop_gradient(weights))
+        loss, index_grad = with_gradient(index)
+        grads = list(map(self.layout.constrain, pull_back(index_grad)[0], self.weight_axes))
+        return _with_gradient(loss, weights, [checkpoint_name(grad, KEPT) for grad in grads])
+
+
+@jax.custom_vjp
+def _with_gradient(loss: jax.Array, weights: list[jax.Array], grads: list[jax.Array]) -> jax.Array:
+    return loss
+
+
+def _scaled_gradient(grads: list[jax.Array], factor: jax.Array) -> tuple[None, list[jax.Array], None]:
+    return None, [(factor * grad).astype(grad.dtype) for grad in grads], None
+
+
+_with_gradient.defvjp(lambda loss, weights, grads: (loss, grads), _scaled_gradient)

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -310,13 +311,17 @@ class Softmax(nnx.Module):
         packed, lent = self._choose(index, span, context)
         chosen = None if packed is None else scores.unpack(packed, key.shape[1])
         output = execution.attention(query, key, value, segments, options, context.dropout_key, sinks, chosen)
+        is_token = jnp.ones(x.shape[:2], bool) if context.segment_ids is None else context.segment_ids != 0
         aux: Aux = {}
         if execution.record_logits:
             largest = scores.largest(query, key, span, packed, options, execution.layout)
-            aux[MAX_LOGITS] = _without_padding(largest, context).max((0, 1), initial=0)
+            aux[MAX_LOGITS] = largest.max((0, 1), where=is_token[..., None], initial=0)
         if index and spec.indexer and spec.indexer.trains and execution.training:
-            losses = indexing.divergence(index, query, key, sinks, span, packed, options, execution.layout)
-            aux[INDEXER_LOSS] = _without_padding(losses[..., None], context).sum()
+            target = indexing.Target(query, key, sinks, packed, is_token)
+            divergence = functools.partial(
+                indexing.divergence, target=target, span=span, options=options, layout=execution.layout
+            )
+            aux[INDEXER_LOSS] = self.indexer.loss(divergence, x, query_input, context)
         return Outcome(output, None, aux, lent)
 
     def project_out(self, attended: jax.Array, x: jax.Array) -> jax.Array:
@@ -347,16 +352,9 @@ class Softmax(nnx.Module):
         keys = index.key.shape[1]
         if min(self.spec.window or keys, keys) <= sparse.top_k:
             return None, {}
-        packed = indexing.choose(index, span, sparse.top_k, self.execution.matmul, self.execution.layout)
+        packed = indexing.choose(index, span, sparse.top_k, self.options, self.execution.layout)
         return packed, {name: packed} if sparse.lent else {}
 
 
 def named(query: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
     return checkpoint_name(query, "query_proj"), checkpoint_name(key, "key_proj")
-
-
-def _without_padding(values: jax.Array, context: Context) -> jax.Array:
-    """Sets the entries of [batch, length, n] to 0 where there is no token."""
-    if context.segment_ids is None:
-        return values
-    return jnp.where(context.segment_ids[..., None] != 0, values, 0)
