@@ -22,7 +22,7 @@ from jax import lax
 
 from MaxText.kernels.matmul import Matmul
 from MaxText.kernels.recurrence import decays, triangular
-from MaxText.kernels.recurrence.passing import pass_state
+from MaxText.kernels.recurrence.passing import KEPT, keep, pass_state
 
 # The chunks of a span are computed together, but for passing the state on. That spares an accelerator most of its
 # kernel launches. A CPU takes one chunk at a time, which stays in its cache.
@@ -56,101 +56,108 @@ def in_chunks(
     """Returns the outputs [batch, length, heads, value_dim] and the last state.
 
     The state is 0 at first, and again at each token that `starts` [batch, length] marks. The backward pass keeps the
-    state before each span and the inverses of the delta rule's systems, and computes the rest again. With a decay for
-    each channel, `chunk` must be a power of two.
+    state before each span and what is named `KEPT`, and computes the rest again. With a decay for each channel,
+    `chunk` must be a power of two.
     """
     batch, length, heads, value_dim = tokens.value.shape
-    key_heads, key_dim = tokens.key.shape[2:]
+    key_dim = tokens.key.shape[-1]
     chunk = min(chunk, 1 << (length - 1).bit_length())
     longest_span = chunk if matmul.platform == "cpu" else _SPAN_TOKENS
     spans = math.ceil(length / longest_span)
     chunks = math.ceil(length / (spans * chunk))
 
     def cut(x: jax.Array) -> jax.Array:
-        """Takes [batch, length, ...] to [spans, chunks, batch, chunk, ...]. The padding neither decays nor writes."""
+        """Takes [batch, length, ...] to [spans, chunks * batch, chunk, ...]. Padding neither decays nor writes."""
         x = jnp.pad(x, [(0, 0), (0, spans * chunks * chunk - length)] + [(0, 0)] * (x.ndim - 2))
-        return jnp.moveaxis(x.reshape(batch, spans, chunks, chunk, *x.shape[2:]), 0, 2)
+        return x.reshape(batch, spans * chunks, -1).swapaxes(0, 1).reshape(spans, -1, chunk, *x.shape[2:])
 
     def span(state: jax.Array, inputs: tuple[Tokens, jax.Array]) -> tuple[jax.Array, jax.Array]:
         rule = _correcting if corrects else _adding
         state, outputs = rule(matmul, state, *inputs)
-        return state, outputs.reshape(chunks, batch, chunk, heads, value_dim).astype(tokens.value.dtype)
+        return state, outputs.reshape(-1, heads, chunk, value_dim).swapaxes(1, 2).astype(tokens.value.dtype)
 
-    policy = jax.checkpoint_policies.save_only_these_names(triangular.INVERSE)
+    policy = jax.checkpoint_policies.save_only_these_names(KEPT)
     step = jax.checkpoint(span, policy=policy, prevent_cse=False)
     # Within the scan a state has the key's channels last, where both rules multiply it without a transposition.
-    empty = jnp.zeros((batch, key_heads, heads // key_heads, value_dim, key_dim), jnp.float32)
+    empty = jnp.zeros((batch * heads, value_dim, key_dim), jnp.float32)
     state, outputs = lax.scan(step, empty, jax.tree.map(cut, (tokens, starts)))
-    outputs = jnp.moveaxis(outputs, 2, 0).reshape(batch, -1, heads, value_dim)
-    return outputs[:, :length], state.reshape(batch, heads, value_dim, key_dim).mT
+    outputs = outputs.reshape(spans * chunks, batch, -1).swapaxes(0, 1).reshape(batch, -1, heads, value_dim)
+    return keep(outputs[:, :length]), state.reshape(batch, heads, value_dim, key_dim).mT
 
 
-# In the equations below, n counts the chunks, b the sequences, h the key heads and g the heads of each. i and j are
-# tokens of a chunk, and k and v are channels. D[i, j] is what is left at token i of what token j wrote, d[i] is what is
-# left of the state S that the chunk began with, and e[j] = D[last, j].
+# In the equations below, n counts the heads of all chunks and sequences, i and j are tokens of a chunk, and k and v are
+# channels. D[i, j] is what is left at token i of what token j wrote, d[i] is what is left of the state S that the chunk
+# began with, and e[j] = D[last, j]. Arrays have few axes, since a CPU reduces slowly where one has size 1.
 
 
 def _adding(matmul: Matmul, state: jax.Array, tokens: Tokens, starts: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns the state after a span, and its outputs. With U = b * V, a chunk gives:
+    """Returns the state after a span, and its outputs [n, i, v]. With U = b * V, a chunk gives:
 
     O = d * Q S + (D * Q K') U,   and the new state is d[last] S + K' (e * U).
     """
-    key_heads = state.shape[1]
-    query = tokens.query.swapaxes(2, 3)  # [n, b, h, i, k]
-    key = tokens.key.swapaxes(2, 3)
-    left = decays.of_heads(_by_head(tokens.log_decay, key_heads), starts)
-    values = _by_head(tokens.strength[..., None] * tokens.value, key_heads)
+    query, key, value, log_decay, strength = map(_by_head, tokens)
+    chunk, value_dim = value.shape[1:]
+    left = decays.of_heads(log_decay, starts)
+    values = strength[..., None] * value
+
+    def by_group(x: jax.Array) -> jax.Array:
+        """Gives the heads that share their keys an axis, so that they share one matmul with those."""
+        return x.reshape(len(key), -1, *x.shape[1:])
 
     def step(state: jax.Array, kept: jax.Array, written: jax.Array) -> tuple[jax.Array, tuple[()]]:
         return kept * state + written, ()
 
-    # With the tokens before the group, all heads of a group share one matmul with their keys.
-    written = matmul.narrow("nbhjgv,nbhjk->nbhgvk", (left.at_end * values).swapaxes(3, 4), key)
-    state, states, _ = pass_state(step, matmul.dtype, state, (left.of_state[..., -1:, :], written))
+    written = matmul.narrow("njgv,njk->ngvk", by_group(left.at_end * values).swapaxes(1, 2), key)
+    inputs = left.of_state[:, -1:], written.reshape(len(value), value_dim, -1)
+    state, states, _ = pass_state(step, matmul.dtype, state, inputs)
 
-    scores = left.of_token * matmul.narrow("nbhik,nbhjk->nbhij", query, key)[:, :, :, None]
-    outputs = matmul.narrow("nbhgij,nbhgjv->nbhgiv", scores, values)
-    outputs += left.of_state * matmul.narrow("nbhik,nbhgvk->nbhigv", query, states).swapaxes(3, 4)
-    return state, jnp.moveaxis(outputs, 4, 2)
+    scores = by_group(left.of_token) * matmul.narrow("nik,njk->nij", query, key)[:, None]
+    outputs = matmul.narrow("nij,njv->niv", scores.reshape(-1, chunk, chunk), values)
+    recalled = matmul.narrow("nik,ngvk->nigv", query, by_group(states)).swapaxes(1, 2)
+    return state, outputs + left.of_state * recalled.reshape(value.shape)
 
 
 def _correcting(matmul: Matmul, state: jax.Array, tokens: Tokens, starts: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns the state after a span, and its outputs.
+    """Returns the state after a span, and its outputs [n, i, v].
 
     Each correction depends on the earlier ones, so those of a chunk solve a triangular system:
 
         (I + b * strictly_lower(D * K K')) U = b * (V - d * K S)
         O = d * Q S + (D * Q K') U,   and the new state is d[last] S + (e * K)' U.
     """
-    key_heads = state.shape[1]
-    query, key, value, log_decay, strength = (_by_head(x, key_heads) for x in tokens)  # Keys have a group of 1.
-    strength = strength[..., None]
+    query, key, value, log_decay, strength = map(_by_head, tokens)
+
+    def for_each_head(x: jax.Array) -> jax.Array:
+        """Repeats what a key head has. Unlike a broadcast's, the gradient is a plain sum that fuses with others."""
+        return jnp.stack([x] * (len(value) // len(x)), axis=1).reshape(-1, *x.shape[1:])
+
     if log_decay.ndim == key.ndim:
         left, scores, overlaps = decays.of_channels(matmul, query, key, log_decay, starts)
+        scores, overlaps = keep((scores.astype(matmul.dtype), overlaps))
     else:
         left = decays.of_heads(log_decay, starts)
-        scores = left.of_token * matmul.narrow("...ik,...jk->...ij", query, key)
-        overlaps = left.of_token * matmul.wide("...ik,...jk->...ij", key, key)
+        scores = left.of_token * for_each_head(matmul.narrow("nik,njk->nij", query, key))
+        overlaps = left.of_token * for_each_head(matmul.wide("nik,njk->nij", key, key))
+        query = for_each_head(query)
+        key = for_each_head(key)
 
-    # U = corrections - recall S, of which only S has to wait for the chunk before.
-    solve = functools.partial(
-        matmul.narrow, "...ij,...jc->...ic", triangular.inverse_of_unit_lower(strength * overlaps) * strength.mT
-    )
-    writing_keys = (left.at_end * key).astype(matmul.dtype)
-    inputs = left.of_state[..., -1:, :], solve(value), solve(left.of_state * key), writing_keys
+    # U = corrections + recall S, of which only S has to wait for the chunk before.
+    inverse = triangular.inverse_of_unit_lower(strength[..., None] * overlaps)
+    solve = functools.partial(matmul.narrow, "nij,njc->nic", inverse * strength[:, None])
+    recall = keep(solve(-left.of_state * key))
+    inputs = left.of_state[:, -1:], solve(value), recall, (left.at_end * key).astype(matmul.dtype)
 
     def step(
         state: jax.Array, kept: jax.Array, corrections: jax.Array, recall: jax.Array, keys: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        corrections -= matmul.narrow("...ik,...vk->...iv", recall, state)
-        return kept * state + matmul.narrow("...iv,...ik->...vk", corrections, keys), corrections
+        corrections += matmul.narrow("nik,nvk->niv", recall, state)
+        return kept * state + matmul.narrow("niv,nik->nvk", corrections, keys), corrections
 
     state, states, corrections = pass_state(step, matmul.dtype, state, inputs)
-    outputs = matmul.narrow("...ik,...vk->...iv", left.of_state * query, states)
-    outputs += matmul.narrow("...ij,...jv->...iv", scores, corrections)
-    return state, jnp.moveaxis(outputs, 4, 2)
+    outputs = matmul.narrow("nik,nvk->niv", left.of_state * query, states)
+    return state, outputs + matmul.narrow("nij,njv->niv", scores, corrections)
 
 
-def _by_head(x: jax.Array, key_heads: int) -> jax.Array:
-    """Takes [chunks, batch, chunk, heads, ...] to [chunks, batch, key_heads, group, chunk, ...]."""
-    return jnp.moveaxis(x.reshape(*x.shape[:3], key_heads, -1, *x.shape[4:]), 2, 4)
+def _by_head(x: jax.Array) -> jax.Array:
+    """Takes [chunks * batch, chunk, heads, ...] to [chunks * batch * heads, chunk, ...]."""
+    return x.swapaxes(1, 2).reshape(-1, x.shape[1], *x.shape[3:])

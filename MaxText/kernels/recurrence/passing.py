@@ -7,21 +7,30 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
 Step = Callable[..., tuple[jax.Array, Any]]
 Inputs = tuple[jax.Array, ...]
 Results = tuple[jax.Array, jax.Array, Any]
 
+KEPT = "context"  # The remat policies' name for a mixer's result, and here for all that is slow to compute again.
+
+
+def keep(tree: Any) -> Any:
+    return jax.tree.map(lambda x: checkpoint_name(x, KEPT), tree)
+
 
 def pass_state(step: Step, dtype: jnp.dtype, state: jax.Array, inputs: Inputs) -> Results:
-    """Scans `step(state, *inputs)`, which must be affine in the float32 state, along the inputs' first axis.
+    """Scans `step(state, *inputs)`, which must be affine in the float32 state.
 
-    Returns the last state, the state before each step, which may be rounded to `dtype`, and the steps' outputs.
+    The first axis of each input holds one step after the other, each as long as the state's. Returns the last state,
+    and laid out in that way the state before each step, which may be rounded to `dtype`, and the steps' outputs.
     """
-    if len(inputs[0]) > 1:
-        return _scan(step, dtype, state, inputs)
-    last, output = step(state, *(x[0] for x in inputs))
-    return last, state[None], jax.tree.map(lambda x: x[None], output)
+    if len(inputs[0]) == len(state):
+        last, output = step(state, *inputs)
+        return last, state, keep(output)
+    last, states, outputs = _scan(step, dtype, state, tuple(x.reshape(-1, len(state), *x.shape[1:]) for x in inputs))
+    return last, *jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), (states, outputs))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -36,6 +45,7 @@ def _scan(step: Step, dtype: jnp.dtype, state: jax.Array, inputs: Inputs) -> Res
 
 def _forward(step: Step, dtype: jnp.dtype, state: jax.Array, inputs: Inputs) -> tuple[Results, Any]:
     last, states, outputs = _scan(step, dtype, state, inputs)
+    states, outputs = keep((states, outputs))
     return (last, states, outputs), (states, inputs)
 
 

@@ -5,9 +5,9 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.ad_checkpoint import checkpoint_name
 
-INVERSE = "delta_rule_inverse"  # Its name for a remat policy.
+from MaxText.kernels.recurrence.passing import keep
+
 _SMALLEST_HALVED = 32
 
 exact_matmul = functools.partial(jnp.matmul, precision="highest")
@@ -44,7 +44,7 @@ def inverse_of_unit_lower(matrix: jax.Array) -> jax.Array:
 
 
 def _forward(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
-    inverse = checkpoint_name(inverse_of_unit_lower(matrix), INVERSE)
+    inverse = keep(inverse_of_unit_lower(matrix))
     return inverse, inverse
 
 

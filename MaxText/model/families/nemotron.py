@@ -50,6 +50,8 @@ def _read(fields: hf.Fields, keys: hf.Keys) -> hf.Keys:
     keys = hybrids.with_mixers(keys | hybrids.read_time_step_limit(fields), [_MIXERS[each] for each in types], "mamba2")
     if not dense:
         keys["base_mlp_dim"] = defaults()["base_mlp_dim"]
+    if "none" not in keys["token_mixers"]:
+        keys = hf.without(keys, "mlp_")
     if "moe" not in types:
         return hf.with_experts(fields, keys, [], "n_routed_experts")
     hf.require(keys["num_experts"] > 1, fields, "n_routed_experts")

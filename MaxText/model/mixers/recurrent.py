@@ -67,16 +67,23 @@ class RecurrentSpec(MixerSpec):
         weights = embed * (self.convolved_channels + values) + self.gate_weights(embed)
         matmuls = 3 if self.corrects else 2
         flops = 6 * (matmuls * values * self.key_dim + self.convolution * self.convolved_channels)
-        kept_by_kernel = 2 * (values * self.key_dim // self.chunk + self.value_heads * self.chunk)  # In float32.
-        return MixerCost(weights, flops, activations=3 * self.convolved_channels + 4 * values + kept_by_kernel)
+        return MixerCost(weights, flops, activations=3 * self.convolved_channels + 3 * values + 2 * self._kept_by_scan)
 
     def remat_tensors(self, embed: int, length: int) -> dict[str, TensorCost]:
-        """The output gate is kept with the queries. The backward pass also needs the states, which have no name."""
+        """The output gate is kept with the queries."""
         cost = self.cost(embed, length)
         key = self.key_heads * self.key_dim
         value = self.value_heads * self.value_dim
         projections = projection_costs(cost.weights, embed, (key + value, key, value), value)
-        return {"": TensorCost(0, cost.mixing_flops / 3)} | projections
+        return {"context": TensorCost(self._kept_by_scan, cost.mixing_flops / 3)} | projections
+
+    @property
+    def _kept_by_scan(self) -> int:
+        """Counts a token's share of the outputs and the states, and of the delta rule's solved systems."""
+        of_head = self.value_dim + self.value_dim * self.key_dim // self.chunk
+        if self.corrects:
+            of_head += self.value_dim + self.key_dim + 5 * self.chunk  # Two of the three squares are float32.
+        return self.value_heads * of_head
 
 
 class Gates(NamedTuple):
