@@ -48,8 +48,7 @@ class Link:
     entry: int | None = None  # Their tensor stacks `entries` experts, and the piece is in this one.
     entries: int = 0
     is_convolution: bool = False  # Their tensor is [outputs, 1, inputs].
-    is_scalar: bool = False  # Their tensor has no axes.
-    padded_shape: tuple[int, ...] = ()  # Their vector has further axes of size 1, and -1 marks its own.
+    vector_shape: tuple[int, ...] | None = None  # That of their vector, with -1 for its length, if it is not plain.
     order: Any = dataclasses.field(default_factory=lambda: _ALL)  # A permutation of the last axis.
     gain: Any = 1.0
     offset: float = 0.0
@@ -59,10 +58,8 @@ class Link:
         inputs = math.prod(self.inputs)
         outputs = self.share.groups * self.share.group_size if self.share else math.prod(self.outputs)
         stack = (self.entries,) if self.entries else ()
-        if self.is_scalar:
-            return ()
-        if self.padded_shape:
-            return tuple(outputs if size == -1 else size for size in self.padded_shape)
+        if self.vector_shape is not None:
+            return tuple(outputs if size == -1 else size for size in self.vector_shape)
         if not self.inputs:
             return (*stack, outputs)
         if self.is_convolution:
@@ -264,9 +261,7 @@ def _bare_link(path: str, weight: WeightSpec, theirs: HfConfig) -> Link:
     name = _their_module(path, theirs)
     if path.endswith("_conv"):
         return Link(path, whole, name, weight.shape[:1], weight.shape[1:], is_convolution=True)
-    is_scalar = path in theirs.architecture.scalars
-    padded_shape = theirs.architecture.shapes.get(path, ())
-    return Link(path, whole, name, (), weight.shape, is_scalar=is_scalar, padded_shape=padded_shape)
+    return Link(path, whole, name, (), weight.shape, vector_shape=theirs.architecture.shapes.get(path))
 
 
 def _pieces(path: str, weight: WeightSpec) -> list[_Piece]:

@@ -46,7 +46,13 @@ def refusal(whole: Fields) -> Refusal:
 
 
 def _understood(architecture: Architecture) -> set[str]:
-    tables = (architecture.fields, architecture.only, architecture.usual, architecture.spellings)
+    tables = (
+        architecture.fields,
+        architecture.only,
+        architecture.usual,
+        architecture.spellings,
+        architecture.also_read,
+    )
     own = {field for table in tables for field in table} | {architecture.activation[0]}
     has_experts = any(key == "num_experts" for key, _ in architecture.fields.values())
     return own | _COMMON | (_OF_EXPERTS if has_experts else set())

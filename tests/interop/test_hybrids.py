@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from MaxText import pytrees
+from MaxText.errors import Refusal
 from MaxText.interop import hf_config, hf_files, hf_weights
 from MaxText.interop.hf_links import gains_and_offsets
 from MaxText.model.execution import Context
@@ -170,7 +171,7 @@ def test_tensors_load_as_the_class_has_them_and_leave_as_its_published_files_do(
         "olmo_hybrid": {"model.layers.0.linear_attn.v_conv1d.weight"},
         "granitemoehybrid": {"model.layers.0.block_sparse_moe.router.layer.weight"},
     }
-    assert published[name] <= set(hf_files.Source(str(export(tmp_path / "class", tmp_path / "ours"))).stored_names())
+    assert published[name] <= set(hf_files.Source(str(export(tmp_path / "class", tmp_path / "ours"))).tensors().names)
 
 
 @pytest.mark.parametrize("name", cases([*MODELS, "nemotron_h latent"]))
@@ -193,6 +194,57 @@ def test_an_adapter_that_peft_would_refuse_is_not_exported(tmp_path, capsys):
     with pytest.raises(AssertionError):
         test_peft.export(run, tmp_path / "adapter", "export_adapter=true")
     assert "PEFT takes no adapter for mixer.out_proj" in capsys.readouterr().err
+
+
+OLDER_KIMI = {"full_attn_layers": [2], "kda_layers": [1, 3], "head_dim": 6, "short_conv_kernel_size": 2}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *({"model_type": kind} for kind in MODELS),
+        {
+            "model_type": "nemotron_h",
+            "hybrid_override_pattern": "M*-",
+            "mamba_n_groups": 4,
+            "mamba_dt_limit": [0.1, 2.0],
+        },
+        {"model_type": "nemotron_h", "layers_block_type": ["mamba", "moe"], "num_local_experts": 3},
+        {"model_type": "kimi_linear", "num_hidden_layers": 3, "linear_attn_config": OLDER_KIMI, "num_experts": 12}
+        | {"num_experts_per_token": 3, "moe_renormalize": False, "first_k_dense_replace": 2, "num_shared_experts": 2},
+        {"model_type": "granitemoehybrid", "num_hidden_layers": 2, "layers_block_type": ["attention", "mamba"]},
+        {"model_type": "olmo_hybrid", "num_hidden_layers": 3, "rope_theta": None, "linear_key_head_dim": 10},
+        {"model_type": "lfm2", "block_ff_dim": 999, "tie_embedding": False, "full_attn_idxs": [], "rope_theta": 50.0},
+    ],
+    ids=lambda fields: f"{fields['model_type']}-{len(fields)}",
+)
+def test_absent_fields_and_older_spellings_mean_what_they_do_in_transformers(fields):
+    import transformers
+
+    completed = json.loads(transformers.AutoConfig.for_model(**fields).to_json_string(use_diff=False))
+    assert hf_config.read(fields).spec == hf_config.read(completed).spec
+
+
+@pytest.mark.parametrize(
+    ("kind", "field", "value"),
+    [
+        ("nemotron_h", "mamba_hidden_act", "relu"),
+        ("nemotron_h", "hybrid_override_pattern", "MX"),
+        ("nemotron_h", "time_step_limit", [1, "none"]),
+        ("granitemoehybrid", "hidden_act", "gelu"),
+        ("granitemoehybrid", "mamba_d_head", 3),
+        ("granite", "attention_multiplier", 0),
+        ("kimi_linear", "mla_use_nope", False),
+        ("kimi_linear", "linear_attn_config", OLDER_KIMI),
+        ("olmo_hybrid", "layer_types", [LINEAR] * 32),
+        ("qwen3_5_text", "hidden_act", "gelu"),
+        ("lfm2", "layer_types", ["sliding_attention"] * 32),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_field_that_is_not_computed_is_refused_by_name(kind, field, value):
+    with pytest.raises(Refusal, match=f"config.json has {field}="):
+        hf_config.read({"model_type": kind, field: value})
 
 
 MAMBA = {"mamba_num_heads": 8, "mamba_head_dim": 8, "mamba_num_groups": 2, "mamba_state_dim": 6}

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests import kit
-from tests.interop import folders, test_attention_families, test_families
+from tests.interop import folders, test_attention_families, test_families, test_hybrids
 from tests.interop.test_against_transformers import TOKENS, their_logits, their_model
 from tests.interop.test_peft import EXACT, assert_same, export, tune
 
@@ -15,6 +15,8 @@ pytestmark = pytest.mark.peer
 VISION = {"hidden_size": 16, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 VISION |= {"image_size": 28, "patch_size": 7}
 PROJECTOR = {"vision_output_dim": 8, "projector_input_dim": 8, "projector_output_dim": 8}
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 36}
+QWEN_VISION |= {"num_position_embeddings": 16, "patch_size": 4}
 TWO_LAYERS = {"num_hidden_layers": 2}
 MODELS = {
     "gemma3": {
@@ -33,6 +35,12 @@ MODELS = {
         "text_config": test_attention_families.MODELS["ministral3"] | {"model_type": "ministral3"},
         "vision_config": VISION | {"model_type": "pixtral"},
         "tie_word_embeddings": False,
+    },
+    "qwen3_5": {"text_config": test_hybrids.MODELS["qwen3_5_text"], "vision_config": QWEN_VISION},
+    "qwen3_5_moe": {
+        "text_config": test_hybrids.MODELS["qwen3_5_moe_text"],
+        "vision_config": QWEN_VISION,
+        "tie_word_embeddings": True,
     },
 }
 KINDS = [kind if kind == "gemma3" else pytest.param(kind, marks=pytest.mark.exhaustive) for kind in MODELS]

@@ -297,6 +297,7 @@ def test_cached_decoding_equals_the_whole_pass(keys):
         ("qwen2.5-7b", 7_615_616_512),
         ("qwen3-235b-a22b", 235_093_634_560),
         ("gemma3-27b", 27_009_346_304),
+        ("kimi-linear-48b-a3b", 49_122_681_728),
         ("gpt-oss-120b", 116_829_156_672),
     ],
 )

@@ -32,8 +32,16 @@ HYBRID = DELTA | {
     "attention_output_gate": True,
     "mlp_activations": ["relu2"],
 }
+# Mamba's one group is shared across devices. The last layer has only an MLP.
+RECURRENT = {"token_mixers": ["mamba2", "kda", "gated_conv", "none"], "base_num_decoder_layers": 4}
+RECURRENT |= {"mamba_num_heads": 4, "mamba_head_dim": 6, "mamba_num_groups": 1, "mamba_state_dim": 5}
+RECURRENT |= {"kda_num_heads": 4, "kda_head_dim": 6, "gated_conv_bias": True, "residual_multiplier": 0.7}
 MODELS = {
     "hybrid": HYBRID,
+    "recurrent": RECURRENT,
+    "single branches, latent experts": RECURRENT
+    | EXPERTS
+    | {"token_mixers": ["mamba2", "none"], "single_branch_layers": True, "mamba_num_groups": 2, "moe_latent_dim": 16},
     "windows": LONGROPE
     | {"attention_pattern": ["local_sliding", "global"], "sliding_window_size": 4, "attention_sink": True}
     | {"original_seq_len": 5, "norm_position": "post", "use_qk_norm": True, "qk_norm_type": "all_heads"},
@@ -71,7 +79,7 @@ def gradients(devices=1, **keys):
     return jax.device_get({"loss": sums.objective, "gradients": grads})
 
 
-@pytest.mark.parametrize("name", ["hybrid", *OTHERS])
+@pytest.mark.parametrize("name", ["hybrid", "recurrent", *(each for each in OTHERS if each.values != ("recurrent",))])
 def test_packed_documents_equal_the_same_documents_alone(name):
     model = kit.job(**MODELS[name]).model
     params = perturbed(model)
@@ -102,7 +110,7 @@ MESHES = {
         pytest.param(name, mesh, marks=SLOW if name == "hybrid" and "fsdp" in mesh else EXHAUSTIVE)
         for name in MODELS
         for mesh in MESHES
-        if "fsdp" in mesh or name == "hybrid" or ("expert" in mesh and "experts" in name)
+        if "fsdp" in mesh or name in ("hybrid", "recurrent") or ("expert" in mesh and "experts" in name)
     ],
 )
 def test_eight_devices_equal_one(name, mesh):
@@ -111,8 +119,9 @@ def test_eight_devices_equal_one(name, mesh):
 
 
 @EXHAUSTIVE
-def test_a_pipeline_of_hybrid_layers_equals_one_device():
-    keys = HYBRID | {"base_num_decoder_layers": 5}
+@pytest.mark.parametrize("name", ["hybrid", "single branches, latent experts"])
+def test_a_pipeline_of_hybrid_layers_equals_one_device(name):
+    keys = MODELS[name] | {"base_num_decoder_layers": 5}
     kit.assert_close(gradients(8, ici_pipeline_parallelism=2, **keys), gradients(**keys), 1e-4)
 
 
@@ -153,9 +162,10 @@ def test_generations_that_share_the_slots_equal_the_forward_pass(name):
 
 
 @EXHAUSTIVE
-def test_a_hybrid_resumes_exactly_and_decodes_from_a_saved_prompt(tmp_path):
+@pytest.mark.parametrize("name", ["hybrid", "recurrent"])
+def test_a_hybrid_resumes_exactly_and_decodes_from_a_saved_prompt(name, tmp_path):
     kit.write_corpus(tmp_path / "corpus.jsonl")
-    keys = HYBRID | {"grain_train_files": str(tmp_path / "corpus.jsonl"), "learning_rate_schedule_steps": 6}
+    keys = MODELS[name] | {"grain_train_files": str(tmp_path / "corpus.jsonl"), "learning_rate_schedule_steps": 6}
     keys |= {"dtype": "bfloat16", "opt_type": "muon", "mtp_num_layers": 1}
     kit.train(tmp_path / "whole", **keys)
     for steps in (3, 6):
@@ -193,14 +203,23 @@ def test_layers_are_grouped_so_that_few_blocks_are_compiled(keys, groups):
     assert {group.name: (len(group.pattern), group.repeats) for group in spec.groups} == groups
 
 
-def test_flops_know_the_parts():
-    model = kit.job(**HYBRID | MODELS["biased experts"]).model
-    met = sum(
+def test_flops_know_latent_experts_and_layers_of_one_branch():
+    model = kit.job(**MODELS["single branches, latent experts"]).model
+    assert cost.weight_flops(model.spec) == 6 * weights_met(model)
+
+
+def weights_met(model):
+    """A token meets two experts of four."""
+    return sum(
         math.prod(weight.stored_shape) * (2 / 4 if "exp" in weight.axes else 1)
         for weight in flat(model.weights).values()
         if weight.role in ("matrix", "router", "head")
     )
-    assert cost.weight_flops(model.spec) == 6 * met
+
+
+def test_flops_know_the_parts():
+    model = kit.job(**HYBRID | MODELS["biased experts"]).model
+    assert cost.weight_flops(model.spec) == 6 * weights_met(model)
     delta_net = 3 * 4 * 8 * 6 + 4 * (2 * 2 * 8 + 4 * 6)
     chunks = 1.5 * 4 * 2 * 8
     assert cost.attention_flops(model.spec, 300) == cost.attention_flops(model.spec, 30000) == 6 * (delta_net + chunks)
@@ -215,6 +234,9 @@ def test_flops_know_the_parts():
         ({"nope_layers": [2]}, "nope_layers names layer 2"),
         (EXPERTS | {"interleave_moe_layer_step": 3}, "leave none of the 2 layers"),
         (HYBRID | {"gdn_num_key_heads": 3}, "gdn_num_key_heads=3 does not divide"),
+        (RECURRENT | {"mamba_num_groups": 3}, "mamba_num_groups=3 does not divide"),
+        (RECURRENT | {"mamba_time_step_limit": [2, 1]}, "begins with the larger value"),
+        (EXPERTS | {"single_branch_layers": True}, "experts need a layer of their own"),
         (LONGROPE | {"longrope_long_factor": [1]}, "longrope_long_factor has 1 entries"),
         ({"query_pre_attn_scalar": 3, "fold_query_scale": True}, "Set fold_query_scale=auto"),
     ],
@@ -229,6 +251,9 @@ def test_keys_that_cannot_work_are_refused(keys, message):
     "keys",
     [
         {"gdn_key_head_dim": 8},
+        {"mamba_state_dim": 8},
+        {"base_mlp_dim": 8, "single_branch_layers": True},
+        {"parallel_residual": True, "single_branch_layers": True},
         {"temperature_tuning": True},
         {"local_rope_max_timescale": 50},
         {"rope_truncate": False},

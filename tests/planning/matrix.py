@@ -71,6 +71,8 @@ FEATURES = {
             "qk_norm_type": "all_heads",
         },
         "delta_net": {"token_mixers": ["gated_delta_net"], "gdn_num_key_heads": 4, "gdn_num_value_heads": 8},
+        "kda": {"token_mixers": ["kda"], "kda_num_heads": 4},
+        "mamba": {"token_mixers": ["mamba2"], "mamba_num_heads": 8, "mamba_num_groups": 2},
     },
     "sinks": switch(attention_sink=True, attention_output_gate=True),
     "kernel": {"flash": {}, "blockwise": {"attention": "blockwise"}, "tokamax": {"attention": "tokamax"}},
@@ -103,7 +105,7 @@ EXCLUSIONS = [
     {("experts_on_fsdp", "on"), ("expert", "on")},
     {("experts_on_fsdp", "on"), ("experts", "dense")},
     {("expert_parts", "on"), ("experts", "dense")},
-    {("sinks", "on"), ("mixer", "delta_net")},
+    *({("sinks", "on"), ("mixer", name)} for name in ("delta_net", "kda", "mamba")),
     # Without a GPU, Mosaic compiles for Hopper alone.
     {("target", "b200-8"), ("kernel", "tokamax")},
     {("target", "b200-8"), ("experts", "tokamax")},
@@ -115,6 +117,7 @@ _ELSEWHERE = {
 # These get cases after the others, so that the cases that CI compiles stay the same.
 _LATER = {("expert_parts", "on"), ("mixer", "chunk"), ("mixer", "delta_net"), ("sinks", "on")}
 _LATER |= {("sft", "on"), ("lora", "on"), ("groups", "on"), ("ring", "on"), ("padded_exchange", "on")}
+_LATER |= {("mixer", "kda"), ("mixer", "mamba")}
 _TRIES = 12
 
 

@@ -25,7 +25,9 @@ class Left(NamedTuple):
 
     of_state: jax.Array  # [heads, i, channels]: of the incoming state, at token i.
     at_end: jax.Array  # [heads, j, channels]: of what token j wrote, at the chunk's last token.
-    of_token: jax.Array  # [heads, i, j]: of what token j wrote, at token i. With a decay for each channel, only the mask.
+    of_token: (
+        jax.Array
+    )  # [heads, i, j]: of what token j wrote, at token i. With a decay for each channel, only the mask.
 
 
 class _Totals(NamedTuple):
@@ -76,7 +78,9 @@ def of_channels(
     return _left(totals, reaches, reaches.of_token), scores, overlaps
 
 
-def _across_boundaries(matmul: Matmul, size: int, query: jax.Array, key: jax.Array, totals: _Totals) -> tuple[jax.Array, jax.Array]:
+def _across_boundaries(
+    matmul: Matmul, size: int, query: jax.Array, key: jax.Array, totals: _Totals
+) -> tuple[jax.Array, jax.Array]:
     """Takes [count, chunk, key_dim]. Returns the decayed Q K' and K K', with zeros but `between_blocks`."""
     count, chunk, channels = key.shape
     pairs = chunk // (2 * size)

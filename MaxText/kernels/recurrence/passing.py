@@ -30,7 +30,8 @@ def pass_state(step: Step, dtype: jnp.dtype, state: jax.Array, inputs: Inputs) -
         last, output = step(state, *inputs)
         return last, state, keep(output)
     last, states, outputs = _scan(step, dtype, state, tuple(x.reshape(-1, len(state), *x.shape[1:]) for x in inputs))
-    return last, *jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), (states, outputs))
+    states, outputs = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), (states, outputs))
+    return last, states, outputs
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

@@ -247,12 +247,12 @@ class Architecture:
     joined: tuple[Joined, ...] = ()
     stacks_experts: bool = False  # One tensor [experts, inputs, outputs] holds a matrix of all experts.
     stacks_outputs_first: bool = False  # That tensor is [experts, outputs, inputs] instead.
-    scalars: tuple[str, ...] = ()  # The `parts` whose tensors have no axes.
-    shapes: dict[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)  # See `Link.padded_shape`.
+    shapes: dict[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)  # By part: `Link.vector_shape`.
     files: FileNames = dataclasses.field(default_factory=FileNames)
     peft_refuses: tuple[str, ...] = ()  # The `parts` for which PEFT takes no adapter.
     peft_swaps_experts: bool = False  # PEFT takes the inputs of those for their outputs.
     usual: dict[str, Any] = dataclasses.field(default_factory=dict)  # If absent, the values of fields outside `fields`.
+    also_read: tuple[str, ...] = ()  # Further fields that `prepare` or `read` understands.
     spellings: dict[str, str] = dataclasses.field(default_factory=dict)  # Other names of fields, with the usual one.
     aliases: tuple[str, ...] = ()  # Other model_types with the same config and tensors.
     multimodal: Multimodal | None = None

@@ -63,4 +63,11 @@ def read_time_step_limit(fields: hf.Fields) -> hf.Keys:
 def write_time_step_limit(spec: ModelSpec) -> dict[str, Any]:
     layers = spec.mixers_by_name.get("mamba2")
     stated = [float(bound) for bound in layers[0].settings(layers)["mamba_time_step_limit"]] if layers else []
-    return {"time_step_limit": stated + [0.0, _NO_LIMIT][len(stated) :]}
+    return {"time_step_limit": stated + [0.0, math.inf][len(stated) :]}
+
+
+def without_infinity(fields: dict[str, Any]) -> dict[str, Any]:
+    """Returns a config whose time step limit is valid JSON."""
+    if not fields.get("time_step_limit"):
+        return fields
+    return fields | {"time_step_limit": [_NO_LIMIT if each == math.inf else each for each in fields["time_step_limit"]]}

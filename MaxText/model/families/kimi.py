@@ -123,6 +123,7 @@ ARCHITECTURES = {
         rope_theta=None,
         context=1048576,
         spellings={published: field for field, published in _PUBLISHED.items()},
+        also_read=(_NEST, "mlp_layer_types", "first_k_dense_replace", "num_key_value_heads"),
         prepare=_prepare,
         restore=_restore,
         read=_read,

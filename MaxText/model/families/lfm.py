@@ -62,6 +62,13 @@ ARCHITECTURES = {
         rope_theta=1e6,
         context=128000,
         spellings={"tie_embedding": "tie_word_embeddings"},
+        also_read=(
+            "full_attn_idxs",
+            "block_ff_dim",
+            "block_auto_adjust_ff_dim",
+            "block_ffn_dim_multiplier",
+            "block_multiple_of",
+        ),
         read=_read,
         write=_write,
         yarn_by_halves=True,

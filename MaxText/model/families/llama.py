@@ -95,7 +95,7 @@ ARCHITECTURES = {
             "post_self_attention_layer_norm": "feedforward_layernorm",
             "mlp/wi_0": "mlp.up_proj",
         },
-        scalars=("mlp/xielu/beta", "mlp/xielu/eps"),
+        shapes={"mlp/xielu/beta": (), "mlp/xielu/eps": ()},
         only={"qk_norm": True, "post_norm": False, "mlp_bias": False},  # `transformers` assumes these.
         activation=("hidden_act", "xielu"),
         gated=False,

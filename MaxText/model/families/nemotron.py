@@ -41,7 +41,9 @@ def _prepare(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _restore(fields: dict[str, Any]) -> dict[str, Any]:
-    return hf.without(fields, _TYPES) | {_PATTERN: "".join(_LETTERS[each] for each in fields[_TYPES])}
+    return hybrids.without_infinity(hf.without(fields, _TYPES)) | {
+        _PATTERN: "".join(_LETTERS[each] for each in fields[_TYPES])
+    }
 
 
 def _read(fields: hf.Fields, keys: hf.Keys) -> hf.Keys:
@@ -132,6 +134,7 @@ ARCHITECTURES = {
             "mamba_dt_limit": "time_step_limit",
             "mamba_conv_bias": "use_conv_bias",
         },
+        also_read=(_TYPES, _PATTERN, "time_step_limit"),
         prepare=_prepare,
         restore=_restore,
         read=_read,

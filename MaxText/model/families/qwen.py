@@ -137,6 +137,7 @@ _QWEN3_5 = hf.Architecture(
     # The sections give channels to an image's time, height and width. For text, all three are the token's position.
     idle_rope_fields=("mrope_section", "mrope_interleaved"),
     multimodal=hf.Multimodal("qwen3_5", outer_fields=("tie_word_embeddings",)),
+    also_read=("full_attention_interval",),
     read=_read_3_5,
     write=hybrids.write_layer_types,
     yarn_by_halves=True,
