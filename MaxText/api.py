@@ -15,6 +15,9 @@ from MaxText import console, plugins
 from MaxText.data.batch import Batch
 from MaxText.errors import Refusal, RunFailure
 from MaxText.evaluation import of_weights as evaluation
+from MaxText.experiments import compare as comparing
+from MaxText.experiments import forecast as forecasting
+from MaxText.experiments import sweep as sweeping
 from MaxText.inference.model import Model
 from MaxText.model.mixers.plugged_in import Mixer, Weight
 from MaxText.parallel import runtime
@@ -45,9 +48,12 @@ __all__ = [
     "RunFailure",
     "TrainResult",
     "Weight",
+    "compare",
     "evaluate",
+    "forecast",
     "load",
     "replay",
+    "sweep",
     "train",
 ]
 
@@ -160,6 +166,52 @@ def evaluate(source: str | os.PathLike[str], **keys: Any) -> dict[str, float]:
     for line in lines(Results(samples=results.samples)):
         console.say(line)
     return results.metrics
+
+
+def sweep(config: str | os.PathLike[str] = "base.yml", **keys: Any) -> list[dict[str, Any]]:
+    """Trains or resumes a sweep, as `maxloom sweep` does. Your own code joins it through `plugins`.
+
+    Args:
+        config: A YAML file of keys.
+        **keys: Those of `train`, and `sweep`, `sweep_seeds` or `sweep_mixtures`.
+
+    Returns:
+        The rows of results.csv, each a dict by column. What a trial lacks is None.
+    """
+    with runtime.as_guest(), plugins.loaded(Request(os.fspath(config), keys)) as request:
+        return sweeping.sweep(request)
+
+
+def compare(config: str | os.PathLike[str] = "base.yml", **keys: Any) -> dict[str, Any]:
+    """Compares two runs, or two folders of seeds, as `maxloom compare` does.
+
+    Args:
+        config: A YAML file of keys. None is needed, since the runs have their own.
+        **keys: `compare_runs=[A, B]`, and `eval_sets` or `grain_eval_files` to score both on other data.
+
+    Returns:
+        `difference`, which is B's loss minus A's, its `interval`, and the `verdict`: A, B or unclear. Also the
+        `unit`, each seed's `losses`, the means of the `sets`, the interval's two `margins`, and the `keys` that differ.
+    """
+    if isinstance(runs := keys.get("compare_runs"), list | tuple):
+        keys["compare_runs"] = [os.fspath(run) if isinstance(run, os.PathLike) else run for run in runs]
+    with runtime.as_guest(), plugins.loaded(Request(os.fspath(config), keys)) as request:
+        return comparing.compare(request)
+
+
+def forecast(config: str | os.PathLike[str] = "base.yml", **keys: Any) -> dict[str, Any]:
+    """Trains or reads a ladder of small runs and forecasts a large one, as `maxloom forecast` does.
+
+    Args:
+        config: A YAML file of keys.
+        **keys: `ladder_flops` with the keys of `train`, or `forecast_results_file`; and the `target_*` keys.
+
+    Returns:
+        The target's `parameters`, `tokens`, `loss`, `interval`, `flops` and `command`, the `law` as text, and the
+        `held_out` runs with their predictions. With `compile_topology`, also the `days`.
+    """
+    with runtime.as_guest(), plugins.loaded(Request(os.fspath(config), keys)) as request:
+        return forecasting.forecast(request)
 
 
 def _extensions(callbacks: Iterable[UserCallback], **parts: Any) -> Extensions:

@@ -1,15 +1,18 @@
 """Messages for the person who watches a command."""
 
+import contextlib
 import datetime
 import errno
 import json
 import os
 import sys
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 from tqdm import tqdm
 
 _muted = False
+_filters: list[Callable[[str], bool]] = []
 _closed_streams = 0
 _said: set[str] = set()
 
@@ -20,6 +23,16 @@ def mute() -> None:
     _muted = True
 
 
+@contextlib.contextmanager
+def showing_only(is_shown: Callable[[str], bool]) -> Iterator[None]:
+    """Inside it, `say` drops the other lines. It is for a command that runs others. Warnings still show."""
+    _filters.append(is_shown)
+    try:
+        yield
+    finally:
+        _filters.pop()
+
+
 def closed_streams() -> int:
     """Returns how often one of this process's outputs has turned out to have no reader any more."""
     return _closed_streams
@@ -27,7 +40,7 @@ def closed_streams() -> int:
 
 def say(message: str) -> None:
     """Prints a line to standard output, above the progress bar if there is one."""
-    if not _muted:
+    if not _muted and all(is_shown(message) for is_shown in _filters):
         _write(message, sys.stdout)
 
 

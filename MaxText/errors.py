@@ -36,6 +36,10 @@ class Divergence(RunFailure):
     """The numbers have gone bad, so the state at hand must not become the one that a restart resumes."""
 
 
+class RepeatedDivergence(Refusal):
+    """A run has diverged twice at the same step, so it would again."""
+
+
 class Setback(Exception):
     """Some steps have gone wrong, and the run is to go back to before them. It never reaches the user."""
 

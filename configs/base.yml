@@ -375,6 +375,7 @@ mask_across_documents: true  # Document masking: keep attention, positions and t
 use_truncation: false  # Cut documents to one sequence instead of continuing them in the next.
 num_epoch: 0  # Epochs, after which the run ends. 0: repeat.
 max_eval_tokens: 0  # When positive, evaluate on this many tokens at most.
+eval_holdout_seed: -1  # Chooses the documents that eval_holdout_fraction holds out. -1: data_shuffle_seed.
 token_cache: auto  # Tokenize once into memory-mapped files. auto: for small local corpora.
 token_cache_dir: ""  # Where the cache lives. Empty: token_cache under base_output_directory.
 rebuild_token_cache: false  # Tokenize again even if the cache matches.
@@ -425,8 +426,8 @@ gcs_metrics: false  # Also write the metrics in pieces under metrics/.
 save_config_to_gcs: false  # Write config.yml to the run folder.
 record_internal_nn_metrics: 0  # 1 logs statistics of each layer's output.
 wandb_project: ""  # Send metrics to this Weights & Biases project.
-report_path: ""  # The page that report writes. Empty: report.html in the run folder.
-report_runs: []  # Further runs, by name or folder, that report overlays.
+report_path: ""  # The page that report or forecast writes. Empty: report.html in the run folder.
+report_runs: []  # Further runs, by name, folder or glob, that report overlays.
 profiler: ""  # xplane or nsys. Empty: off.
 skip_first_n_steps_for_profiler: 1  # Steps before the profile starts, counted from each start of the process.
 profiler_steps: 5  # Steps in one profile.
@@ -577,6 +578,21 @@ launch_volumes: []  # In a JobSet, CLAIM:FOLDER mounts a persistent volume claim
 launch_reservation: ""  # The reservation whose machines a JobSet or a Slurm job takes.
 launch_queue: multislice-queue  # The Kueue queue that admits a JobSet; XPK's clusters have this one. Empty: none.
 launch_options: []  # Further options for sbatch or xpk, such as --partition=gpu or --priority=high.
+
+## Sweeps, comparisons and forecasts
+sweep: {}  # Hyperparameter sweep: a grid {KEY: [VALUES], ...}, or a list of variants [{KEY: VALUE, ...}, ...].
+sweep_seeds: 1  # Trials of each variant, with other first weights and another order of the data.
+sweep_mixtures: 0  # When positive, try this many weightings of data_mixture, and propose the best for target_tokens.
+sweep_trial: -1  # Train only this trial of the sweep, counted from 0, as each job of launch does. -1: all.
+mixture_max_epochs: 4.0  # How often the target may repeat a source. A proposed mixture keeps to it, and forecast warns beyond it.
+compare_runs: []  # What compare takes as A and B: each a run, or a folder of runs that differ in their seeds.
+compare_output_file: ""  # compare writes the difference, its interval and the verdict here, as JSON.
+ladder_flops: []  # Compute budgets. forecast trains three sizes of model on each, and fits a scaling law to them.
+forecast_results_file: ""  # Instead, a CSV file of finished runs, with the columns parameters, tokens and loss.
+forecast_output_file: ""  # forecast writes the target's size, tokens, loss, interval and command here, as JSON.
+target_flops: 0.0  # The compute of the run to forecast. Alone, it gets the compute-optimal size.
+target_parameters: 0.0  # The parameters of the run to forecast.
+target_tokens: 0.0  # The tokens of the run to forecast, or to propose a mixture for. For a mixture, 0 means those of one trial.
 
 ## Decoding
 prompt: I love to  # Text to continue.

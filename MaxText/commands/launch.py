@@ -6,6 +6,7 @@
     launch_backend=slurm 'launch_options=[--partition=gpu,--time=24:00:00]'
 
 With neither launch_cluster nor launch_backend, the JobSet is printed. launch_compile=false skips the compile.
+With the keys of sweep, each trial is a job: of one Slurm array, or a JobSet or XPK workload of its own.
 """
 
 import contextlib
@@ -22,6 +23,7 @@ import yaml
 
 from MaxText import console, storage
 from MaxText.errors import Refusal, RunFailure
+from MaxText.experiments.sweep import requests_of_variants
 from MaxText.launch import slurm
 from MaxText.launch.submission import Submission, job_name
 from MaxText.model.families import family_of
@@ -34,7 +36,7 @@ from MaxText.pyconfig.files import ROOT
 from MaxText.run.config import config_for_planning
 from MaxText.storage import s3
 from MaxText.store.run_store import RunStore
-from MaxText.training import phases
+from MaxText.training import phases, sharing
 from MaxText.training.optimizers import optimizer_of
 
 MAIN_KEYS = (
@@ -74,16 +76,21 @@ _BACKENDS_OF = {
 def run(request: Request) -> None:
     config = load(request)
     with contextlib.redirect_stdout(sys.stderr):  # Standard output is the manifest alone.
-        _check(config)
-        family_of(config.model)  # A misspelled name is refused even if the job is not compiled here.
-        optimizer_of(config.optimizer)
+        runs = requests_of_variants(request) if config.experiments.is_sweep else [request]
+        for own in map(load, runs):
+            _check(own)
+            family_of(own.model)  # A misspelled name is refused even if the job is not compiled here.
+            optimizer_of(own.optimizer)
         topology = Topology.from_keys(config.planning) if config.planning.compile_topology else None
         if config.launch.backend == "slurm":
-            submit = _for_slurm(config, topology, _node_counts(request, topology))
+            counts = [set(_node_counts(own, topology)) for own in runs]
+            submit = _for_slurm(config, topology, sorted(set.intersection(*counts), reverse=True))
         else:
             submit = _for_gke(config, topology)
         if topology:
-            _try_out(config_for_planning(request), topology)
+            with sharing.programs() if config.experiments.is_sweep else contextlib.nullcontext():
+                for own_request in runs:
+                    _try_out(config_for_planning(own_request), topology)
         elif config.launch.launch_compile:
             _refuse_unchecked(config, "That needs compile_topology.")
     submit()
@@ -95,22 +102,30 @@ def _for_gke(config: Config, topology: Topology | None) -> Callable[[], None]:
         raise Refusal("launch needs compile_topology, such as v5e-256.")
     if not config.launch.launch_image:
         raise Refusal("launch needs launch_image, such as the image built from the Dockerfile.")
-    command = ["maxloom", "train", *_arguments(config)]
+    name = config.run.run_name
+    commands = {name: ["maxloom", *_command(config)]}
+    if trials := _trials(config):
+        commands = {f"{name}-{trial}": [*commands[name], f"sweep_trial={trial}"] for trial in range(trials)}
     ramdisk = config.checkpoint.local_checkpoint_directory
-    submission = Submission(config.run.run_name, command, topology, config.launch, ramdisk)
+    submissions = [Submission(own, command, topology, config.launch, ramdisk) for own, command in commands.items()]
     output = config.run.base_output_directory
-    if not submission.outlives_pod(output):
+    if not submissions[0].outlives_pod(output):
         raise Refusal(
             f"base_output_directory={output} would be lost with the container, and every checkpoint in it.\n"
             "Use a gs:// or s3:// folder, or an absolute path on one of launch_volumes."
         )
     if config.launch.backend == "jobset":
-        manifest = yaml.safe_dump(submission.jobset(), sort_keys=False, width=sys.maxsize)
+        manifest = yaml.safe_dump_all(map(Submission.jobset, submissions), sort_keys=False, width=sys.maxsize)
         return lambda: print(manifest, end="")
     if not config.launch.launch_cluster:
         raise Refusal("launch_backend=xpk needs launch_cluster.")
     xpk = _program("xpk", "Install it apart: pipx install xpk")
-    return lambda: _call([xpk, *submission.xpk_arguments()])
+
+    def submit() -> None:
+        for submission in submissions:
+            _call([xpk, *submission.xpk_arguments()])
+
+    return submit
 
 
 def _for_slurm(config: Config, topology: Topology | None, node_counts: Sequence[int]) -> Callable[[], None]:
@@ -121,9 +136,10 @@ def _for_slurm(config: Config, topology: Topology | None, node_counts: Sequence[
     has_range = any(re.fullmatch(slurm.NODE_RANGE, option) for option in config.launch.launch_options)
     if has_range and not config.recovery.planned_devices:
         console.warn("On a range of nodes, the first start decides the global batch. Set planned_devices to fix it.")
-    command = [sys.executable, "-m", "MaxText", "train", *_arguments(config)]
+    command = [sys.executable, "-m", "MaxText", *_command(config)]
     log_folder = "" if storage.is_remote(folder) else str(folder)
-    script = slurm.script(job_name(config.run.run_name), command, topology, config.launch, log_folder, node_counts)
+    name = job_name(config.run.run_name)
+    script = slurm.script(name, command, topology, config.launch, log_folder, node_counts, _trials(config))
     if config.launch.launch_dry_run:
         return lambda: print(script, end="")
     sbatch = _program("sbatch", "Run this on a login node, or print the script with launch_dry_run=true.")
@@ -233,6 +249,16 @@ def _refuse_unchecked(config: Config, reason: str) -> None:
     if not config.launch.launch_dry_run:
         raise Refusal(message)
     console.warn(message)
+
+
+def _command(config: Config) -> list[str]:
+    return ["sweep" if config.experiments.is_sweep else "train", *_arguments(config)]
+
+
+def _trials(config: Config) -> int:
+    """Returns the number of a sweep's jobs, or 0 for one job."""
+    keys = config.experiments
+    return keys.trial_count if keys.is_sweep and keys.sweep_trial == -1 else 0
 
 
 def _arguments(config: Config) -> list[str]:

@@ -27,6 +27,7 @@ from MaxText.pyconfig import Config
 from MaxText.telemetry.results import Results, Sample
 from MaxText.tokenizer.chat.conversation import Conversation
 from MaxText.tokenizer.prepared import PreparedTokenizer
+from MaxText.training import sharing
 from MaxText.training.job import Job, Tuning
 
 _SAMPLE_TOKENS = 64
@@ -123,6 +124,9 @@ class Evaluator:
 
     @functools.cached_property
     def scorer(self) -> Scorer:
+        return sharing.shared(self.config, ("scorer", self.size, self.tuning, self.adapters), self._new_scorer)
+
+    def _new_scorer(self) -> Scorer:
         # A loop over the layers compiles sooner, and without a backward pass it costs nothing.
         model = build_model(self.config.replace(**self.tuning.keys | {"scan_layers": True}), self.devices)
         model = model.with_adapters(self.adapters)

@@ -84,7 +84,7 @@ def evaluate(config: Config) -> Results:
     one_pass = config.batch.model_copy(update={"global_batch_size": 0, "gradient_accumulation_steps": 1})
     rows = plan_batches(one_pass, len(devices)).evaluation
     if not config.given & _BATCH_KEYS and config.run.eval_steps <= 0:  # A model's whole context may be very long.
-        rows = min(rows, _batch_size(config, devices, rows).shape(config.batch.max_target_length)[0])
+        rows = min(rows, batch_size(config, devices, rows).shape(config.batch.max_target_length)[0])
     with hosts.together():
         hosts.from_first(_check_output, config.evaluation.eval_output_file)
         spec = DataSpec.of(config)
@@ -95,7 +95,7 @@ def evaluate(config: Config) -> Results:
         source = open_evaluation(spec, eval_data.tokenizer, training, rows) if _names_data(config) else None
         if eval_data.tasks:
             eval_data.tasks.rehearse(config.batch.max_target_length)
-    evaluator = Evaluator(config, devices, eval_data, _batch_size(config, devices, rows))
+    evaluator = Evaluator(config, devices, eval_data, batch_size(config, devices, rows))
     params = params_for_inference(config, build_model(config, devices))
 
     progress = EvalProgress()
@@ -117,7 +117,7 @@ def _names_anything(config: Config) -> bool:
     return bool(keys.eval_sets or keys.eval_tasks or keys.eval_prompts or _names_data(config))
 
 
-def _batch_size(config: Config, devices: Sequence[Any], rows: int) -> BatchSize:
+def batch_size(config: Config, devices: Sequence[Any], rows: int) -> BatchSize:
     length = config.batch.max_target_length
     if config.given & _BATCH_KEYS:
         return BatchSize(length, _SHORTEST_ROW, rows)

@@ -34,11 +34,22 @@ class DocumentSet:
         self.digest = xxhash.xxh3_64_hexdigest(np.concatenate([query.tokens for query in self._queries]).tobytes())
 
     def metrics(self, scorer: Scorer, params: Tree, progress: EvalProgress) -> dict[str, float]:
-        nats = -np.concatenate([scores.logprobs for scores in scorer(params, self._queries, progress, self.name)])
+        nats = self._nats(scorer, params, progress)
         metrics = {"loss": nats[self._has_loss].mean(), "total_weights": self._has_loss.sum()}
         if self._bytes:
             metrics["bits_per_byte"] = nats[self._is_text].sum() / math.log(2) / self._bytes
         return {f"eval/{self.name}/{name}": float(value) for name, value in metrics.items()}
+
+    def by_document(self, scorer: Scorer, params: Tree, progress: EvalProgress) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Returns each document's losses: of the targets that count for the loss, and for bits per byte."""
+        ends = np.cumsum([len(query.tokens) - 1 for query in self._queries[:-1]], dtype=np.int64)
+        parts = (
+            np.split(whole, ends) for whole in (self._nats(scorer, params, progress), self._has_loss, self._is_text)
+        )
+        return [(nats[has_loss], nats[is_text]) for nats, has_loss, is_text in zip(*parts, strict=True)]
+
+    def _nats(self, scorer: Scorer, params: Tree, progress: EvalProgress) -> np.ndarray:
+        return -np.concatenate([scores.logprobs for scores in scorer(params, self._queries, progress, self.name)])
 
 
 def mean_of_sets(metrics: dict[str, float]) -> dict[str, float]:

@@ -27,6 +27,8 @@ code=$?
 failed_nodes=$(<"${failed_file}")
 rm -f "${failed_file}"
 
+job={job}
+
 # A busy controller drops calls, so each is repeated.
 persist() {{
   for pause in 1 2 4 8 16 32 0; do
@@ -36,7 +38,7 @@ persist() {{
   return 1
 }}
 state_of_job() {{
-  squeue --noheader --format=%T --jobs="$SLURM_JOB_ID" | grep .
+  squeue --noheader --format=%T --jobs="$job" | grep .
 }}
 
 # 0 is a finished run, and 2 a refusal. A job that is no longer running was cancelled, or Slurm requeues it anyway.
@@ -44,10 +46,10 @@ state_of_job() {{
 if ((code != 0 && code != 2 && ${{SLURM_RESTART_COUNT:-0}} < {restarts})); then
   state=$(persist state_of_job) || state=RUNNING
   if [[ $state == RUNNING ]]; then
-    persist scontrol requeue "$SLURM_JOB_ID" || echo "error: the job could not be requeued. Submit it again." >&2
+    persist scontrol requeue "$job" || echo "error: the job could not be requeued. Submit it again." >&2
     if [[ $failed_nodes ]]; then  # Only a job that waits may change its nodes.
-      excluded=$(squeue --noheader --format=%x --jobs="$SLURM_JOB_ID")
-      persist scontrol update JobId="$SLURM_JOB_ID" ExcNodeList="${{excluded:+$excluded,}}$failed_nodes"
+      excluded=$(squeue --noheader --format=%x --jobs="$job")
+      persist scontrol update JobId="$job" ExcNodeList="${{excluded:+$excluded,}}$failed_nodes"
     fi
   fi
 fi
@@ -62,14 +64,18 @@ def script(
     keys: LaunchKeys,
     log_folder: str,
     node_counts: Sequence[int] = (),
+    trials: int = 0,
 ) -> str:
     """Returns the script. Without a `topology`, `launch_options` must ask for the nodes and the tasks.
 
     `node_counts` has the numbers of nodes that the job can run on, largest first, if it may take fewer than all.
+    With `trials`, it is an array, and each of its jobs trains one trial of a sweep.
     """
     options = [f"--job-name={name}", "--requeue", "--open-mode=append", f"--signal=TERM@{keys.launch_grace_seconds}"]
+    if trials:
+        options.append(f"--array=0-{trials - 1}")
     if log_folder:
-        options.append(f"--output={log_folder.replace('%', '%%')}/slurm-%j.log")
+        options.append(f"--output={log_folder.replace('%', '%%')}/slurm-{'%A_%a' if trials else '%j'}.log")
     if topology:
         if topology.is_tpu:
             raise Refusal(f"Slurm jobs run on GPUs or CPUs, but compile_topology={topology}. Use xpk or jobset.")
@@ -95,7 +101,12 @@ def script(
     if node_counts:
         lines.append(_FEWER_NODES.format(counts=" ".join(map(str, node_counts))))
         srun_options.append('--nodes="$nodes"')
+    job = "$SLURM_JOB_ID"
+    if trials:
+        lines.append("export M_SWEEP_TRIAL=$SLURM_ARRAY_TASK_ID")
+        job = "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"  # One job's plain id stands for the whole array too.
     body = _BODY.format(
+        job=job,
         options=" ".join(srun_options),
         command=shlex.join(command),
         restarts=keys.launch_max_restarts,

@@ -1,6 +1,7 @@
 """What `auto` means: the fastest settings that fit, chosen once and kept with the run."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from MaxText.parallel.mesh import describe_mesh
 from MaxText.planning import estimates, kernel_choice, tpu_tuning
 from MaxText.pyconfig.files import defaults
 from MaxText.store.run_store import Record, RunStore
+from MaxText.training import sharing
 from MaxText.training.job import Job, Tuning
 
 _MARKS = "kernel_trials"  # The folder in which a race notes the candidate that is running.
@@ -59,7 +61,8 @@ def candidates(job: Job, kernels: dict[str, str]) -> list[Tuning]:
 
 def for_new_job(job: Job, marks: epath.Path | None = None) -> list[Tuning]:
     """As `candidates`, with the kernels that win on the job's device."""
-    return candidates(job, kernel_choice.choose(job, kernel_choice.open_keys(job), marks))
+    race = functools.partial(kernel_choice.choose, job, kernel_choice.open_keys(job), marks)
+    return candidates(job, sharing.shared(job.config, ("kernels", job.plan, job.refit), race))
 
 
 def plainest(job: Job) -> Tuning:

@@ -19,6 +19,7 @@ from MaxText.pyconfig.sections.cluster import LaunchKeys, MeshKeys, PipelineKeys
 from MaxText.pyconfig.sections.data import DataKeys, InspectKeys, TokenizerKeys
 from MaxText.pyconfig.sections.evaluation import EvaluationKeys
 from MaxText.pyconfig.sections.execution import AttentionKeys, ExpertKernelKeys, MemoryKeys
+from MaxText.pyconfig.sections.experiments import ExperimentKeys
 from MaxText.pyconfig.sections.fine_tuning import ChatKeys, LoraKeys
 from MaxText.pyconfig.sections.inference import DecodeKeys, ServeKeys
 from MaxText.pyconfig.sections.model import ExpertKeys, ExportKeys, ModelKeys, PositionKeys
@@ -68,6 +69,7 @@ class Config:
     decode: DecodeKeys
     serve: ServeKeys
     inspect: InspectKeys
+    experiments: ExperimentKeys
 
     # The value of each key that `register_key` has added.
     plugin_keys: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)

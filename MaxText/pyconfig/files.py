@@ -53,9 +53,9 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node
 
 def _keep_text(key: str, node: yaml.Node) -> None:
     """Marks as text the values of a key that takes text: 1.10 is no 1.1, 12:30 no 750, and `no` is a word."""
-    if not isinstance(defaults().get(key), str | list) and key not in _TEXT_FIELDS:
+    if not isinstance(defaults().get(key), str | list | dict) and key not in _TEXT_FIELDS:
         return
-    if isinstance(node, yaml.MappingNode):  # An entry of data_mixture, eval_sets or phases.
+    if isinstance(node, yaml.MappingNode):  # An entry of data_mixture, eval_sets or phases, or the keys of sweep.
         for field, value in node.value:
             _keep_text(str(field.value), value)
     elif isinstance(node, yaml.SequenceNode):

@@ -94,11 +94,11 @@ def _layers(request: Request, path: Path) -> list[_Layer]:
     overrides = dict(request.overrides)
     file_keys = {} if path == BASE else request.once(read_keys, path)
     if not luna.recognises(file_keys):
-        return [*_chain(path, request.once), _variables_and_arguments(overrides)]
+        return [*_chain(path, request.once), _variables_and_arguments(overrides, request.imposed)]
     paths = {key: overrides.pop(key) for key in luna.PATHS if key in overrides}
     # None of a LUNA file's keys counts as given, since its own auto_config may replace them.
     translated = _Layer(luna.translate(file_keys | paths, path), f"in {path}", given=frozenset())
-    return [translated, _variables_and_arguments(overrides)]
+    return [translated, _variables_and_arguments(overrides, request.imposed)]
 
 
 def _layer(keys: Mapping[str, Any], where: str) -> _Layer:
@@ -129,14 +129,14 @@ def _chain(path: Path, once: Once, children: tuple[Path, ...] = ()) -> list[_Lay
     return [*ancestors, dataclasses.replace(layer, given=frozenset(edited))]
 
 
-def _variables_and_arguments(overrides: Mapping[str, Any]) -> _Layer:
+def _variables_and_arguments(overrides: Mapping[str, Any], imposed: Mapping[str, Any]) -> _Layer:
     """Returns the top source."""
     texts = {name.removeprefix("M_").lower(): text for name, text in os.environ.items() if name.startswith("M_")}
     if twice := sorted(texts.keys() & overrides.keys()):
         raise Refusal(f"{twice[0]} is set both as an argument and by M_{twice[0].upper()}. Keep one.")
     variables = {key: value_from_text(key, text) for key, text in texts.items()}
     where = "among the arguments and M_* variables" if variables else "among the arguments"
-    return _layer(variables | dict(overrides), where)
+    return _layer(_layer(variables | dict(overrides), where).keys | dict(imposed), where)
 
 
 def _with_preset(layers: list[_Layer], implied: Mapping[str, Any], beside: Path, once: Once) -> list[_Layer]:

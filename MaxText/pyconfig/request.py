@@ -35,6 +35,11 @@ class Request:
     # The keys that a resumed run keeps, although a default or a packaged config now says otherwise.
     kept: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     once: Once = dataclasses.field(default_factory=Once, compare=False)
+    # The keys that a command sets for one of its runs. They win over the user's, however those are given or spelt.
+    imposed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def imposing(self, keys: Mapping[str, Any]) -> "Request":
+        return dataclasses.replace(self, imposed={**self.imposed, **keys})
 
     def overriding(self, keys: Mapping[str, Any]) -> "Request":
         """Returns the request with further overrides, which win over its own."""
@@ -57,7 +62,9 @@ class Request:
 
 
 def value_from_text(key: str, text: str) -> Any:
-    """Returns the value of `key=text`. Only lists are parsed here: the key's type reads numbers and booleans later."""
+    """Returns the value of `key=text`. Only collections are parsed here: the key's type reads the others later."""
+    if isinstance(defaults().get(key), dict):
+        return parse_yaml(text, f"The value of {key}", keeps_text=True, key=key) or {}
     if isinstance(defaults().get(key), list):
         return list_from_text(key, text)
     return "" if text in ('""', "''") else text

@@ -25,7 +25,7 @@ from MaxText.store import integrity, trees
 from MaxText.store.checkpoints import Saved, data_states_of, metadata_of
 from MaxText.store.run_store import RunStore
 from MaxText.telemetry.files import METRICS, read_records
-from MaxText.training import phases, starts
+from MaxText.training import phases, sharing, starts
 from MaxText.training.diagnosis import diagnose
 from MaxText.training.job import Job, Tuning
 from MaxText.training.resume import Start, find_start
@@ -186,7 +186,8 @@ def _compile(jobs: list[Job], steps: range, stretch: Stretch | None, is_same: bo
         if kept and (is_same or _draws_masks(job)) and BatchPlan(**kept.plan).tokens == job.plan.tokens:
             job = dataclasses.replace(job, plan=BatchPlan(**kept.plan)).tuned(job.tuning)
         tunings = [Tuning(**kept.tuning)] if kept and is_same else tuning.for_new_job(job)
-        jobs[index], programs[index] = fit.compile_first_that_fits(job, tunings)
+        with sharing.programs() if kept and kept.is_shared else contextlib.nullcontext():
+            jobs[index], programs[index] = fit.compile_first_that_fits(job, tunings)
     return programs
 
 

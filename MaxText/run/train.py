@@ -136,8 +136,9 @@ def _attempt(
             batches = _started(reader, config.run.reuse_example_batch)
             hosts.from_first(_write_settings, folder, config, steps.start, jobs[now:], data)
             attempt = Attempt(folder.path, start.run_id, steps, progress.eval_pending, config.flat())
+            cost = jobs[now].step_cost()
             recorder = Recorder(
-                config.telemetry, attempt, jobs[now].step_cost(), events, stop.fail, lambda: stop.evicted
+                config.telemetry, attempt, cost, events, stop.fail, lambda: stop.evicted, phases.totals(jobs)
             )
             stack.enter_context(recorder)
 

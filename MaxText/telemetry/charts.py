@@ -1,7 +1,8 @@
 """Line charts as inline SVG, drawn by pygal."""
 
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ _OPTIONS: dict[str, Any] = {"width": _WIDTH, "height": _HEIGHT, "margin": 6, "ma
 _OPTIONS |= {"show_legend": False, "css": [], "js": [], "truncate_label": -1}
 _PIXEL_COLUMNS = 400
 _MOST_DOTS = 40  # A line with no more points than this gets a dot and a tooltip for each.
+_MOST_TICKS = 8
+_TICK_LETTERS = 72  # That fit below a chart.
 _COLOURS = ("#2a6fdb", "#e07b18", "#2a9d5c", "#c93a5b", "#8659c9", "#1c9fb0", "#a08a14", "#7d7d7d")
 
 # The page's style for pygal's elements. It replaces pygal's own, which does not follow a dark page.
@@ -47,6 +50,15 @@ class Axes(NamedTuple):
     logarithmic: bool = False  # Then values that are not positive are left out.
 
 
+class Series(NamedTuple):
+    """Some points of a scatter plot."""
+
+    label: str  # Empty: it is not in the legend.
+    colour: str
+    points: Sequence[tuple[float, float, str]]  # x, y, and what the tooltip calls it.
+    look: str = "dots"  # Its CSS class: dots; not-finite, which are rings; or curve or average, which are lines.
+
+
 def colour(index: int) -> str:
     """Returns the colour of a chart's line with this index."""
     return _COLOURS[index % len(_COLOURS)]
@@ -73,9 +85,38 @@ def chart(title: str, lines: Sequence[Line], axes: Axes | None = None) -> str:
     return f"<figure><figcaption>{escape(title)}</figcaption>{_svg(title, lines, axes)}{key}</figure>"
 
 
+def scatter(
+    title: str, x_title: str, series: Sequence[Series], logarithmic: bool, ticks: Mapping[float, str] | None = None
+) -> str:
+    """Returns an HTML figure. `logarithmic` is for the horizontal axis, and `ticks` has its labels, by their places."""
+    import pygal
+
+    series = [own for own in series if own.points]
+    place_of = math.log10 if logarithmic else float
+    places = [place_of(x) for own in series for x, _, _ in own.points]
+    heights = [y for own in series for _, y, _ in own.points]
+    ranges = {"xrange": _with_room(min(places), max(places)), "range": _with_room(min(heights), max(heights))}
+    plot = pygal.XY(**_OPTIONS | ranges, x_title=x_title, value_formatter="{:.5g}".format, dots_size=3)
+    plot.config.x_value_formatter = lambda place: f"{10**place if logarithmic else place:.3g}"
+    if ticks and len(ticks) <= _MOST_TICKS:
+        labels = {place_of(x): _printable(text)[-_TICK_LETTERS // len(ticks) :] for x, text in sorted(ticks.items())}
+        plot.x_labels = [{"value": place, "label": text} for place, text in labels.items()]
+    for own in series:
+        is_line = own.look in ("curve", "average")
+        points = [{"value": (place_of(x), y), "label": f"{_printable(name)}: {y:.5g}"} for x, y, name in own.points]
+        plot.add("", points, stroke=is_line, show_dots=not is_line)
+    drawing = _inline(title, plot, [(own.look, own.colour) for own in series])
+    key = legend([(own.label, own.colour) for own in series if own.label])
+    return f"<figure><figcaption>{escape(title)}</figcaption>{drawing}{key}</figure>"
+
+
+def _with_room(low: float, high: float) -> tuple[float, float]:
+    room = max((high - low) / 12, abs(high) / 1000) or 1
+    return low - room, high + room
+
+
 def _svg(title: str, lines: Sequence[Line], axes: Axes) -> str:
     import pygal
-    from pygal.etree import etree
 
     plot = pygal.XY(**_OPTIONS, x_title=axes.unit, x_value_formatter=_count, value_formatter="{:.5g}".format)
     height_of: Any = np.asarray
@@ -110,6 +151,13 @@ def _svg(title: str, lines: Sequence[Line], axes: Axes) -> str:
             for place in sorted({place for place in marks if places.min() <= place <= places.max()}):
                 add([(place, bottom), (place, top)], look, line, show_dots=False)
 
+    return _inline(title, plot, looks)
+
+
+def _inline(title: str, plot: Any, looks: Sequence[tuple[str, str]]) -> str:
+    """Returns a plot as an SVG element. `looks` has the CSS class and the colour of each series."""
+    from pygal.etree import etree
+
     drawing = plot.render_tree().find("g")  # Without pygal's script, style and title.
     for index, (look, shade) in enumerate(looks):
         for group in drawing.iterfind(f".//g[@class='series serie-{index} color-{index}']"):
@@ -122,8 +170,13 @@ def _svg(title: str, lines: Sequence[Line], axes: Axes) -> str:
 
 def _dot(line: Line, axes: Axes, place: float, value: float, height: float) -> dict[str, Any]:
     """Returns a point with a tooltip, as pygal takes it."""
-    label = "".join(filter(str.isprintable, line.label))  # XML has no place for control characters.
+    label = _printable(line.label)
     return {"value": (float(place), float(height)), "label": f"{label}, {axes.unit} {place:.0f}: {value:.5g}"}
+
+
+def _printable(text: str) -> str:
+    """XML has no place for control characters."""
+    return "".join(filter(str.isprintable, text))
 
 
 def _thinned(points: np.ndarray) -> np.ndarray:

@@ -12,6 +12,10 @@ from MaxText.pyconfig.files import defaults
 from MaxText.telemetry.goodput import Event, Goodput
 
 TOKENS = "data/tokens"  # The tokens so far. `data/tokens/NAME` counts those of one source.
+# The model's size, and what all devices have spent on it so far.
+PARAMETERS = "total/parameters"
+TOKENS_WITH_PADDING = "total/tokens"
+FLOPS = "total/flops"
 PHASE = "learning/phase"
 SPIKE = "learning/spike"  # Logged, as 1, at the first step of a spike.
 

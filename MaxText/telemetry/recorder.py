@@ -62,6 +62,7 @@ class Recorder:
     events: EventLog
     on_failure: Callable[[Exception], None]  # Called, from the writing thread, if a sink cannot be written.
     is_evicted: Callable[[], bool]  # Whether another process has taken over the run's files.
+    totals: Callable[[int], Record] = lambda step: {}  # Gives the parameters, tokens and FLOPs after a step.
 
     def __enter__(self) -> Self:
         keys = self.keys
@@ -117,7 +118,7 @@ class Recorder:
     def step(self, step: int, seconds: float, input_wait: float, metrics: Mapping[str, Any]) -> None:
         """Records a train step that took `seconds`, of which it waited `input_wait` for its batch."""
         keys = self.keys
-        record = as_scalars(metrics) | _speed_metrics(self.cost, seconds)
+        record = as_scalars(metrics) | _speed_metrics(self.cost, seconds) | as_scalars(self.totals(step))
         self._show(step, record)
         self.events.add("step", step=step, seconds=seconds, input_wait=min(input_wait, seconds))
         self._step_seconds.append(seconds)

@@ -15,6 +15,9 @@ from MaxText.telemetry.goodput import USES, Event
 from MaxText.telemetry.history import SPIKE, TOKENS, Run, by_tokenizer, replay_command
 from MaxText.telemetry.results import EMA, is_per_token, is_score
 
+START = rb"<!doctype html>.*Content-Security-Policy.*<title>"  # How each such page begins.
+
+_MOST_NAMED = 4  # In the title.
 _USE_COLOURS = dict(zip(USES, map(colour, (2, 0, 4, 1, 5, 3, 7, 6)), strict=True))
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif }
@@ -25,6 +28,7 @@ h1 { font-size: 1.5em } h2 { font-size: 1.15em; margin-top: 1.8em }
 .bar { display: flex; height: 22px; margin: .2em 0 .8em; border-radius: 3px; overflow: hidden }
 .table { overflow-x: auto; margin: .6em 0 } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { text-align: left; vertical-align: top; padding: .2em 1.4em .2em 0; min-width: 7em }
+pre { white-space: pre-wrap; background: #8882; padding: .6em .8em; border-radius: 3px }
 .samples td { white-space: pre-wrap }
 tr { border-bottom: 1px solid #8883 } td:first-child { white-space: nowrap }
 """
@@ -136,26 +140,34 @@ def _axes(view: View) -> Axes:
     return Axes("tokens" if view.tokens else "step", bool(view.log))
 
 
-def render(runs: Sequence[Run], defaults: dict[str, Any]) -> str:
-    """Returns the page. Keys that are at their `defaults` in every run are folded away."""
-    title = escape(", ".join(run.name for run in runs))
+def page(title: str, body: str) -> str:
+    """Returns a whole page. The title is text, and the body HTML."""
+    title = escape(title)
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
         f"<title>{title}</title><style>{_STYLE}{charts.STYLE}{STYLE}</style></head>"
-        f"<body><h1>{title}</h1>\n{_summary(runs)}\n{_differences(runs, defaults)}<h2>Curves</h2>{_curves(runs)}"
+        f"<body><h1>{title}</h1>\n{body}\n</body></html>\n"
+    )
+
+
+def render(runs: Sequence[Run], defaults: dict[str, Any]) -> str:
+    """Returns the page on some runs. Keys that are at their `defaults` in every run are folded away."""
+    return page(
+        ", ".join(run.name for run in runs) if len(runs) <= _MOST_NAMED else f"{len(runs)} runs",
+        f"{_summary(runs)}\n{_differences(runs, defaults)}<h2>Curves</h2>{_curves(runs)}"
         '<p class="note">An upright line is a restart if it is dashed, and a new phase if it is dotted. A dashed curve '
         "is that of the weights' moving average. A ring is a value that was not finite.</p>\n"
         f"{_spikes(runs)}{_evaluations(runs)}{_sources(runs)}"
         f"<h2>Goodput</h2>{_goodput(runs)}\n<h2>Starts and restarts</h2>{_attempts(runs)}\n"
-        f"<h2>Configuration</h2>{_configuration(runs, defaults)}\n</body></html>\n"
+        f"<h2>Configuration</h2>{_configuration(runs, defaults)}",
     )
 
 
 def _summary(runs: Sequence[Run]) -> str:
     heads = ("Run", "Steps", "Tokens", "Last loss", "Last eval loss", "Skipped updates", "Restarts", "Goodput")
-    tables = [_table(heads, map(_summary_row, group)) for group in by_tokenizer(runs)]
+    tables = [table(heads, map(_summary_row, group)) for group in by_tokenizer(runs)]
     if len(tables) > 1:
         tables.append(
             "<p>These runs have different tokenizers, so their losses per token cannot be compared, and are shown "
@@ -191,7 +203,7 @@ def _spikes(runs: Sequence[Run]) -> str:
             rows.append([run.name, f"{step:,}", loss, outcome, f"{replay_command(run.keys)}{step}"])
     if not rows:
         return ""
-    return f"<h2>Loss spikes</h2>{_table(('Run', 'Step', 'Loss', 'The run', 'To see its documents'), rows)}\n"
+    return f"<h2>Loss spikes</h2>{table(('Run', 'Step', 'Loss', 'The run', 'To see its documents'), rows)}\n"
 
 
 def _evaluations(runs: Sequence[Run]) -> str:
@@ -209,13 +221,13 @@ def _evaluations(runs: Sequence[Run]) -> str:
         if sample["step"] == run.samples[-1]["step"]
     ]
     if samples:
-        page += f'<div class="samples">{_table(("Run", "Step", "Prompt", "Completion"), samples)}</div>'
+        page += f'<div class="samples">{table(("Run", "Step", "Prompt", "Completion"), samples)}</div>'
     return f"<h2>Latest evaluation</h2>{page}\n" if page else ""
 
 
 def _scores(runs: Sequence[Run], names: Iterable[str]) -> str:
     rows = [[name, *(_latest(run, name) for run in runs)] for name in names]
-    return _table(["Metric", *(run.name for run in runs)], rows) if rows else ""
+    return table(["Metric", *(run.name for run in runs)], rows) if rows else ""
 
 
 def _sources(runs: Sequence[Run]) -> str:
@@ -228,7 +240,7 @@ def _sources(runs: Sequence[Run]) -> str:
         return f"{counts[-1][1] / max(run.tokens.values()):.1%}" if run.source_shares.get(name) else "-"
 
     rows = [[name, *(share(run, name) for run in runs)] for name in names]
-    return f"<h2>Sources</h2>{_table(['Source', *(run.name for run in runs)], rows)}\n" if rows else ""
+    return f"<h2>Sources</h2>{table(['Source', *(run.name for run in runs)], rows)}\n" if rows else ""
 
 
 def _latest(run: Run, metric: str) -> str:
@@ -242,8 +254,8 @@ def _differences(runs: Sequence[Run], defaults: dict[str, Any]) -> str:
         return ""
     keys = [key for key in _all_keys(runs) if key != "run_name"]
     differing = [key for key in keys if len({_value(run.keys.get(key, defaults.get(key))) for run in runs}) > 1]
-    table = _key_table(runs, differing) if differing else "<p>There are none.</p>"
-    return f"<h2>Keys in which the runs differ</h2>{table}\n"
+    listed = _key_table(runs, differing) if differing else "<p>There are none.</p>"
+    return f"<h2>Keys in which the runs differ</h2>{listed}\n"
 
 
 def _goodput(runs: Sequence[Run]) -> str:
@@ -254,7 +266,7 @@ def _goodput(runs: Sequence[Run]) -> str:
     bars = "".join(_goodput_bar(run) for run in logged)
     key = legend(list(zip(labels, _USE_COLOURS.values(), strict=True)))
     rows = [[run.name, *map(_duration, run.goodput.seconds.values())] for run in logged]
-    return bars + key + _table(["Run", *map(str.capitalize, labels)], rows)
+    return bars + key + table(["Run", *map(str.capitalize, labels)], rows)
 
 
 def _goodput_bar(run: Run) -> str:
@@ -268,7 +280,7 @@ def _goodput_bar(run: Run) -> str:
 
 def _attempts(runs: Sequence[Run]) -> str:
     rows = [_attempt_row(run, events) for run in runs for events in run.attempts]
-    return _table(("Run", "Began (UTC)", "Hosts", "Start-up", "First step", "Steps run", "End"), rows)
+    return table(("Run", "Began (UTC)", "Hosts", "Start-up", "First step", "Steps run", "End"), rows)
 
 
 def _attempt_row(run: Run, events: Sequence[Event]) -> list[str]:
@@ -309,10 +321,10 @@ def _all_keys(runs: Sequence[Run]) -> list[str]:
 
 def _key_table(runs: Sequence[Run], keys: Iterable[str]) -> str:
     rows = ([key, *(_value(run.keys[key]) if key in run.keys else "-" for run in runs)] for key in keys)
-    return _table(["Key", *(run.name for run in runs)], rows)
+    return table(["Key", *(run.name for run in runs)], rows)
 
 
-def _table(heads: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
+def table(heads: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
     """Returns an HTML table. Every cell is shown as text, whatever it holds."""
     head = "".join(f"<th>{escape(text)}</th>" for text in heads)
     body = "".join(f"<tr>{''.join(f'<td>{escape(str(cell))}</td>' for cell in row)}</tr>" for row in rows)

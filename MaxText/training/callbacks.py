@@ -19,6 +19,7 @@ from MaxText.telemetry.recorder import StepCost, as_scalars
 from MaxText.telemetry.results import Results
 from MaxText.telemetry.watchdog import Watchdog
 from MaxText.training.loop import Callback, Loop
+from MaxText.training.sharing import SharedStep
 from MaxText.training.skips import Skips
 from MaxText.training.state import TrainState
 from MaxText.training.stopping import Stop
@@ -260,7 +261,7 @@ class OneScratchSpace(Callback):
 
     @staticmethod
     def pays_for(steps: Sequence[Any], platform: str) -> bool:
-        compiled = [step for step in steps if isinstance(step, jax.stages.Compiled)]
+        compiled = [step for step in steps if isinstance(step, jax.stages.Compiled | SharedStep)]
         return platform == "cpu" and any(_scratch_bytes(step) >= _LEAST_BYTES for step in compiled)
 
     def on_start(self, loop: Loop) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import xxhash
 
 from MaxText.data.build.loaders import Data
-from MaxText.errors import Divergence, Refusal
+from MaxText.errors import Divergence, Refusal, RepeatedDivergence
 from MaxText.parallel import hosts
 from MaxText.store.run_store import Record, RunStore
 from MaxText.training.job import Job
@@ -36,7 +36,7 @@ class Divergences:
         """Refuses a run that has diverged twice at the same step."""
         steps = hosts.from_first(self._steps)
         if twice := [step for step in steps if steps.count(step) > 1]:
-            raise hosts.known_to_all(Refusal(self._message(twice[0])))
+            raise hosts.known_to_all(RepeatedDivergence(self._message(twice[0])))
 
     @contextlib.contextmanager
     def recording(self, progress: Progress) -> Iterator[None]:
@@ -46,7 +46,7 @@ class Divergences:
         except Divergence as divergence:
             step = progress.steps - 1
             if hosts.from_first(self._add, step) > 1:
-                raise Refusal(f"{divergence}\n{self._message(step)}") from None
+                raise RepeatedDivergence(f"{divergence}\n{self._message(step)}") from None
             raise
 
     def _steps(self) -> list[int]:

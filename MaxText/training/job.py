@@ -6,7 +6,7 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +30,7 @@ from MaxText.pyconfig.sections.cluster import PIPELINED
 from MaxText.pyconfig.sections.execution import CONTEXT_PARALLEL, EXPERT_PARALLEL, SPLASH
 from MaxText.store.run_store import RunStore
 from MaxText.telemetry.recorder import StepCost
+from MaxText.training import sharing
 from MaxText.training.build_step import build_train_step, model_to_train, peak_rate
 from MaxText.training.schedule import Ramp
 from MaxText.training.step import TrainStep
@@ -109,6 +110,10 @@ class Job:
         """Traces the training step."""
         batch = self._abstract_batch(self.plan.rows + self.plan.padding)
         return self.train_step.jitted().trace(self.train_step.abstract_state, batch)
+
+    def trace_to_share(self) -> Any:
+        """Traces the training step for all runs that differ from this one in their schedule and seed alone."""
+        return sharing.trace_step(self.train_step, self._abstract_batch(self.plan.rows + self.plan.padding))
 
     def trace_objective(self) -> Any:
         """Traces the forward pass of one micro batch, as it runs in training."""
@@ -283,6 +288,8 @@ def count_steps(config: Config, plan: BatchPlan, later: Mapping[int, BatchPlan] 
 def compile_step(job: Job) -> Any:
     """Returns the job's training step, compiled with its own tuning."""
     device = job.model.execution.layout.device
+    if sharing.applies_to(job.config):
+        return sharing.SharedStep(_compile_to_share(job, job.trace_to_share), job.train_step)
     with _dumping(job) as dump_options:
         options = job.tuning.compiler_options | dump_options
         # A CPU program from the cache cannot be saved again: the file would lack its kernels.
@@ -299,7 +306,15 @@ def compile_without_update(job: Job) -> Any:
 
 def compile_evaluation(job: Job) -> Any:
     """Returns the job's evaluation step. Its kernels are tuned as the training step's, so it takes the same options."""
-    return compile_program(job.trace_evaluation, job.model.execution.layout.device, job.tuning.compiler_options)
+    return _compile_to_share(job, job.trace_evaluation)
+
+
+def _compile_to_share(job: Job, trace: Callable[[], Any]) -> Any:
+    execution = job.model.execution
+    name = trace.__name__, job.plan, job.tuning, job.refit, execution.packed, job.train_step.rewarmup
+    return sharing.shared(
+        job.config, name, lambda: compile_program(trace, execution.layout.device, job.tuning.compiler_options)
+    )
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from MaxText.pyconfig import Config, phases
 from MaxText.pyconfig.phases import Phase
 from MaxText.store.implied_keys import stored_keys
 from MaxText.store.source import ModelSource
+from MaxText.telemetry import history
 from MaxText.training.job import Job, Refit, batch_plan, build_job, compile_without_update, count_steps, rows_are_packed
 
 
@@ -75,6 +77,20 @@ def check_all_are_reached(config: Config, steps: int) -> None:
 def index_at(jobs: Sequence[Job], step: int) -> int:
     """Returns which of the jobs a step belongs to."""
     return max(index for index, job in enumerate(jobs) if job.start <= max(step, 0))
+
+
+def totals(jobs: Sequence[Job]) -> Callable[[int], dict[str, float]]:
+    """Returns a function from a step to the parameters, and the tokens and FLOPs of all steps up to it."""
+    parameters = jobs[0].model.parameter_count
+    costs = [(job.plan.tokens, round(1e12 * job.step_cost().tflops * len(job.devices))) for job in jobs]
+    spans = list(itertools.pairwise([*(job.start for job in jobs), jobs[0].steps]))
+
+    def after(step: int) -> dict[str, float]:
+        counts = [max(min(step + 1, stop) - start, 0) for start, stop in spans]
+        tokens, flops = (sum(map(operator.mul, counts, each)) for each in zip(*costs, strict=True))
+        return {history.PARAMETERS: parameters, history.TOKENS_WITH_PADDING: tokens, history.FLOPS: flops}
+
+    return after
 
 
 def reading(job: Job, data: Data) -> PhaseData:

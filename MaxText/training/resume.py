@@ -19,7 +19,7 @@ from MaxText.pyconfig.files import defaults
 from MaxText.store import trees
 from MaxText.store.checkpoints import Saved, data_states_of, metadata_of
 from MaxText.store.weights import initial_params, load_params
-from MaxText.training import extensions, phases, resume_check
+from MaxText.training import extensions, phases, resume_check, sharing
 from MaxText.training.job import Job
 from MaxText.training.schedule import (
     REFERENCE_KEYS,
@@ -119,7 +119,8 @@ def _new_run(job: Job, data: Data) -> Start:
         )
     if job.config.phases.restart_data:
         console.say("note: restart_data has no effect on a new run. In an entry of phases, it restarts the data there.")
-    state = job.train_step.initial_state(initial_params(job.config, job.model), data.first_step)
+    initial_state = sharing.shared(job.config, ("initial state", job.refit), lambda: job.train_step.initial_state)
+    state = initial_state(initial_params(job.config, job.model), data.first_step)
     is_loaded = bool(job.config.checkpoint.load_parameters_path)  # Then there is a loss to improve on.
     return Start(state.with_teachers(_teachers(job)), _new_run_id(), eval_pending=is_loaded)
 

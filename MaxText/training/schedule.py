@@ -106,6 +106,11 @@ def ramp_from(rate: float, step: int, keys: OptimizerKeys, steps: int) -> Ramp:
     return step, min(max(step + 1, _warmup_steps(keys, length)), steps_left), rate
 
 
+def decay_length(keys: OptimizerKeys, length: int) -> int:
+    """Returns the steps of WSD's decay, where the warmup leaves room for them."""
+    return max(int(length * keys.wsd_decay_steps_fraction), 1) if keys.wsd_decay_steps == -1 else keys.wsd_decay_steps
+
+
 def _warmup_steps(keys: OptimizerKeys, length: int) -> int:
     return int(length * keys.warmup_steps_fraction) if keys.warmup_steps == -1 else keys.warmup_steps
 
@@ -129,8 +134,7 @@ def _stable_then_decay(keys: OptimizerKeys, length: int, steps: int) -> optax.Sc
     """Returns WSD's rate for the `steps` after the warmup, in a schedule of `length`."""
     if keys.wsd_decay_steps > steps:
         raise Refusal(f"wsd_decay_steps={keys.wsd_decay_steps} is more than the {steps} after the warmup. Lower it.")
-    by_fraction = min(max(int(length * keys.wsd_decay_steps_fraction), 1), steps)
-    decay_steps = by_fraction if keys.wsd_decay_steps == -1 else keys.wsd_decay_steps
+    decay_steps = min(decay_length(keys, length), steps)
     peak = keys.learning_rate
     final = peak * keys.cosine_learning_rate_final_fraction
     if keys.wsd_decay_style == "linear":

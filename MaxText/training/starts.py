@@ -16,7 +16,7 @@ from MaxText.data.build.loaders import Data
 from MaxText.parallel import compiler_flags
 from MaxText.parallel.mesh import describe_mesh
 from MaxText.store.run_store import Record, RunStore
-from MaxText.training import extensions
+from MaxText.training import extensions, sharing
 from MaxText.training.job import Job
 
 
@@ -25,6 +25,7 @@ class Program(BaseModel):
 
     plan: dict[str, int]
     tuning: dict[str, Any]
+    is_shared: bool = False  # With the other trials of a sweep. Such a step may round otherwise.
 
 
 class Stretch(BaseModel):
@@ -50,7 +51,12 @@ def keep(folder: RunStore, first_step: int, jobs: Sequence[Job], data: Sequence[
     """Notes an attempt. `jobs` has the phases that it is to train, as they are tuned, and `data` has all phases."""
     job = jobs[0]
     programs = {
-        each.start: Program(plan=dataclasses.asdict(each.plan), tuning=dataclasses.asdict(each.tuning)) for each in jobs
+        each.start: Program(
+            plan=dataclasses.asdict(each.plan),
+            tuning=dataclasses.asdict(each.tuning),
+            is_shared=sharing.applies_to(each.config),
+        )
+        for each in jobs
     }
     stretch = Stretch(
         first_step=first_step,

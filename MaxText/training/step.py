@@ -62,8 +62,7 @@ class TrainStep:
 
     def initial_state(self, params: Tree, step: int = 0) -> TrainState:
         """Returns the state of a new run, but for any teachers. It takes over the memory of `params`."""
-        outputs = shardings(self._abstract_new_state)
-        return jax.jit(self._new_state, out_shardings=outputs, donate_argnums=0)(params, step)
+        return self._jitted_new_state(params, step)
 
     def jitted(self) -> Any:
         """Returns the step under `jit`. It takes over the memory of the state that it is given."""
@@ -226,6 +225,10 @@ class TrainStep:
         memory_kind = "pinned_host" if execution.memory.optimizer_memory_host_offload else None
         opt_state = shard_like_params(shapes.opt_state, params, execution.layout, memory_kind)
         return shard_like_params(shapes, params, execution.layout)._replace(opt_state=opt_state)
+
+    @functools.cached_property
+    def _jitted_new_state(self) -> Any:
+        return jax.jit(self._new_state, out_shardings=shardings(self._abstract_new_state), donate_argnums=0)
 
     def _new_state(self, params: Tree, step: Any = 0) -> TrainState:
         buffers = {"objective": self.objective.initial_buffers(params), "guard": self.guard.initial_buffers()}

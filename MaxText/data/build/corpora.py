@@ -82,7 +82,7 @@ def check_evaluation_is_held_out(spec: DataSpec, training: Sequence[Corpus]) -> 
 
 def held_out(spec: DataSpec, corpus: Corpus) -> Corpus:
     """Returns the part of a training corpus that `eval_holdout_fraction` keeps for evaluation."""
-    holdout = Holdout(spec.keys.eval_holdout_fraction, spec.keys.data_shuffle_seed, held=True)
+    holdout = Holdout(spec.keys.eval_holdout_fraction, spec.keys.holdout_seed, held=True)
     key = f"the held-out part of {corpus.key}"
     return dataclasses.replace(corpus, key=key, holdout=holdout, known_digest=corpus.digest)
 
@@ -239,7 +239,7 @@ def _corpus(
         else:
             console.warn_once(f"text_encoding has no effect on {key}, which has no text, JSON or CSV file.")
     columns_key = f"{split}_data_columns"
-    holdout = Holdout(keys.eval_holdout_fraction, keys.data_shuffle_seed, held=False)
+    holdout = Holdout(keys.eval_holdout_fraction, keys.holdout_seed, held=False)
     return Corpus(
         name="",
         key=key,

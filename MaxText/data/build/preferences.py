@@ -41,7 +41,7 @@ def open_pairs(spec: DataSpec, evaluated: bool) -> tuple[PairSource, PairSource 
     train = _read(spec, _corpora(spec, "train"))
     held_out: list[Pair] = []
     if keys.eval_holdout_fraction:
-        train, held_out = preference_pairs.hold_out(train, keys.eval_holdout_fraction, keys.data_shuffle_seed)
+        train, held_out = preference_pairs.hold_out(train, keys.eval_holdout_fraction, keys.holdout_seed)
     elif evaluated:
         held_out = _read(spec, _corpora(spec, "eval"))
     if not train or (evaluated and not held_out):

@@ -22,7 +22,7 @@ from MaxText.pyconfig.section import (
 )
 from MaxText.pyconfig.sections.preference import WITHOUT_DPO
 from MaxText.pyconfig.sections.run import EVALUATING
-from MaxText.pyconfig.usage import Condition
+from MaxText.pyconfig.usage import Condition, only_with
 
 # `data/build` decides these, once it has found the data.
 REAL_DATA = Condition("on synthetic data")
@@ -132,6 +132,7 @@ class DataKeys(Section):
     num_epoch: Annotated[Count, FREE_ON_RESUME]
     max_eval_tokens: Annotated[Count, FREE_ON_RESUME, EVALUATING, WITHOUT_DPO]
     eval_holdout_fraction: Rate
+    eval_holdout_seed: Annotated[CountOrUnset, only_with("eval_holdout_fraction")]
     token_cache: Annotated[AutoBool, FREE_ON_RESUME]
     token_cache_dir: Annotated[str, FREE_ON_RESUME]
     rebuild_token_cache: Annotated[bool, FREE_ON_RESUME, CACHED]
@@ -145,6 +146,10 @@ class DataKeys(Section):
     lingua_data_root: Annotated[str, FREE_ON_RESUME, FROM_LINGUA]
 
     secrets = ("hf_access_token",)
+
+    @property
+    def holdout_seed(self) -> int:
+        return self.data_shuffle_seed if self.eval_holdout_seed == -1 else self.eval_holdout_seed
 
     @property
     def names_eval_data(self) -> bool:
