@@ -24,6 +24,7 @@ from MaxText.parallel import runtime
 from MaxText.plugins import Plugin
 from MaxText.pyconfig import Request
 from MaxText.pyconfig.extensions import Extensions, Keys
+from MaxText.run import audit
 from MaxText.run import replay as replaying
 from MaxText.run.config import config_for_training
 from MaxText.run.train import train_run
@@ -49,6 +50,7 @@ __all__ = [
     "TrainResult",
     "Weight",
     "compare",
+    "audit_data",
     "evaluate",
     "forecast",
     "load",
@@ -132,6 +134,23 @@ def replay(
     passed = _extensions((), optimizer=optimizer, dataset=dataset, objective=objective)
     with runtime.as_guest(), plugins.loaded(Request(os.fspath(config), keys, passed)) as request:
         return replaying.replay(request)
+
+
+def audit_data(config: str | os.PathLike[str] = "base.yml", *, dataset: Any = None, **keys: Any) -> dict[str, Any]:
+    """Reads all the data once, as `maxloom audit_data` does.
+
+    Args:
+        config: A YAML file of keys.
+        dataset: As for `train`.
+        **keys: The keys of `train`, or the `run_name` of a run.
+
+    Returns:
+        `sources`, with each one's size, epochs and duplicates; `contaminated`, with the number of each evaluation
+        set's documents that are in the training data; and `evaluation_sets`, with examples of those.
+    """
+    passed = _extensions((), dataset=dataset)
+    with runtime.as_guest(), plugins.loaded(Request(os.fspath(config), keys, passed)) as request:
+        return audit.audit_data(request)
 
 
 def load(source: str | os.PathLike[str], **keys: Any) -> Model:

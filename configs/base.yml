@@ -376,6 +376,8 @@ use_truncation: false  # Cut documents to one sequence instead of continuing the
 num_epoch: 0  # Epochs, after which the run ends. 0: repeat.
 max_eval_tokens: 0  # When positive, evaluate on this many tokens at most.
 eval_holdout_seed: -1  # Chooses the documents that eval_holdout_fraction holds out. -1: data_shuffle_seed.
+deduplicate: none  # Train only on the first copy of each document in a source: exact, or near, which also takes MinHash's near duplicates.
+decontaminate: false  # Leave out training documents that contain text of the evaluation data, eval_sets or eval_tasks.
 token_cache: auto  # Tokenize once into memory-mapped files. auto: for small local corpora.
 token_cache_dir: ""  # Where the cache lives. Empty: token_cache under base_output_directory.
 rebuild_token_cache: false  # Tokenize again even if the cache matches.
@@ -642,5 +644,6 @@ inference_metadata_file: ""  # JSON file whose content is stored with the timing
 
 ## Inspecting data
 batches_file: ""  # inspect_data writes every sequence here, as JSON lines.
+audit_output_file: ""  # audit_data writes its findings here, as JSON.
 replay_step: -1  # The past step that replay computes again.
 replay_output_file: ""  # replay writes that step's loss, documents and gradient norms here, as JSON.

@@ -28,7 +28,7 @@ class Size(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Use:
+class Use:
     """What the phases so far take of one source."""
 
     size: Size
@@ -70,11 +70,11 @@ def _first_sizes(corpus: Corpus, encoder: Encoder | None) -> tuple[list[float], 
     return sizes, share
 
 
-def lines(phases: Sequence[tuple[Sequence[Size], int]], most_epochs: int) -> Iterator[str]:
-    """Yields a line for each source. A phase is its sources and its number of rows. 0 epochs repeat for ever."""
-    uses: dict[str, _Use] = {}
+def uses(phases: Sequence[tuple[Sequence[Size], int]], most_epochs: int) -> dict[str, Use]:
+    """Returns what a run takes of each source. A phase is its sources and its rows. 0 epochs repeat for ever."""
+    taken: dict[str, Use] = {}
     for sizes, rows in phases:
-        own = [uses.setdefault(size.name, _Use(size)) for size in sizes]
+        own = [taken.setdefault(size.name, Use(size)) for size in sizes]
         limits = [
             max(round((most_epochs - use.epochs) * size.sequences), 0) if size.is_known else rows
             for size, use in zip(sizes, own, strict=True)
@@ -84,8 +84,14 @@ def lines(phases: Sequence[tuple[Sequence[Size], int]], most_epochs: int) -> Ite
             use.epochs += count / size.sequences
             whole_epochs, rest = divmod(count, size.sequences)
             use.targets += whole_epochs * size.targets + rest * (size.full_length or size.targets / size.sequences)
-    total = sum(use.targets for use in uses.values())
-    for name, use in uses.items():
+    return taken
+
+
+def lines(phases: Sequence[tuple[Sequence[Size], int]], most_epochs: int) -> Iterator[str]:
+    """Yields a line on each source's `uses`."""
+    taken = uses(phases, most_epochs)
+    total = sum(use.targets for use in taken.values())
+    for name, use in taken.items():
         about = "" if use.size.is_exact else "about "
         line = f"the run reads {about}{use.targets:,.0f} tokens"
         if name:

@@ -52,7 +52,7 @@ def _record_numbers(origins: Sequence[Origin]) -> dict[tuple[str | None, Cursor 
     for _, _, file, after in origins:
         if file is None or after is None:
             continue
-        if after.offset and table.is_text_file(file) and table.access(file) is table.Access.RANDOM:
+        if after.offset and table.is_read_by_offset(file):
             files[file.path] = file
             to_count[file.path].add(after)
         else:

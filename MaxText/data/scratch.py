@@ -31,6 +31,10 @@ class ScratchFile:
     def read(self, start: int, stop: int) -> bytes:
         return os.pread(self._file.fileno(), stop - start, start)
 
+    def mapped(self, dtype: str) -> np.ndarray:
+        """Returns the content so far as an array, which is read as it is used."""
+        return np.asarray(np.memmap(self._file, dtype, "r"))
+
 
 class ScratchIds:
     """Token ids in a scratch file, read by slices as int32."""

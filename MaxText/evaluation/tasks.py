@@ -1,19 +1,14 @@
 """Benchmarks through lm-evaluation-harness, in this process. Every host runs the harness on all documents."""
 
 import contextlib
-import difflib
 import functools
-import importlib.util
-import random
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 
 from MaxText import console
-from MaxText.errors import MaxloomError, Refusal
+from MaxText.data import benchmarks
 from MaxText.evaluation.generation import Prompt
 from MaxText.evaluation.progress import CutShort
 from MaxText.evaluation.scoring import Query, Scores
@@ -21,10 +16,7 @@ from MaxText.inference.chat import Chat
 from MaxText.pyconfig.sections.evaluation import EvaluationKeys
 from MaxText.tokenizer import Tokenizer
 
-# The seeds of the harness's own command, which choose the solved examples.
-_PYTHON_SEED = 0
-_NUMPY_SEED = 1234
-_FEWSHOT_SEED = 1234
+_FEWSHOT_SEED = 1234  # That of the harness's own command, which chooses the solved examples.
 
 
 class Tasks:
@@ -34,16 +26,12 @@ class Tasks:
         self, keys: EvaluationKeys, tokenizer: Tokenizer, add_bos: bool, chat: Chat | None = None, system: str = ""
     ) -> None:
         """With `chat`, each question is a user's turn, after the `system` turn if there is one."""
-        if not importlib.util.find_spec("lm_eval"):
-            raise Refusal("eval_tasks needs lm-evaluation-harness. Install it with: pip install 'maxloom[eval]'")
         self._keys = keys
         self._tokenizer = tokenizer
         self._add_bos = add_bos
         self._chat = chat
         self._system = system
-        manager = _manager(keys)
-        with _explained("cannot be loaded"), _seeded():
-            self._loaded = manager.load(list(keys.eval_tasks))
+        self._loaded = benchmarks.load(keys)
         for task in self._loaded["tasks"].values():
             own = task.get_config("num_fewshot")
             wanted = keys.eval_tasks_num_fewshot
@@ -91,7 +79,7 @@ class Tasks:
 
         for task in loaded["tasks"].values():
             task.set_fewshot_seed(seed=_FEWSHOT_SEED)
-        with _explained("cannot be run"), _seeded(), _without_its_bars():
+        with benchmarks.explained("cannot be run", CutShort), benchmarks.seeded(), _without_its_bars():
             found = evaluator.evaluate(
                 model,
                 loaded,
@@ -110,65 +98,6 @@ class Tasks:
                     suffix = "" if answer_filter == "none" else f"/{answer_filter}"
                     metrics[f"eval/tasks/{task_name}/{name}{suffix}"] = float(value)
         return metrics
-
-
-def _manager(keys: EvaluationKeys) -> Any:
-    """Returns an index that has all the named tasks. The harness's own thousands are read only if they are needed."""
-    from lm_eval.tasks import TaskManager
-
-    folder = Path(keys.eval_tasks_dir).expanduser() if keys.eval_tasks_dir else None
-    if folder:
-        _check_folder(folder)
-        own = TaskManager(include_path=folder, include_defaults=False)
-        if set(keys.eval_tasks) <= {*own.all_subtasks, *own.all_tags}:
-            return own
-    manager = TaskManager(include_path=folder)
-    for name in keys.eval_tasks:
-        if name not in manager.all_tasks and not Path(name).is_file():
-            nearest = "".join(
-                f" Did you mean {other}?" for other in difflib.get_close_matches(name, manager.all_tasks, 1)
-            )
-            where = f"nor a .yaml file in {folder}" if folder else "and eval_tasks_dir names no folder of your own"
-            raise Refusal(f"eval_tasks has {name}, which is not among the harness's tasks, {where}.{nearest}")
-    return manager
-
-
-def _check_folder(folder: Path) -> None:
-    """The harness passes over a file that it cannot read without a word."""
-    if not folder.is_dir():
-        raise Refusal(f"eval_tasks_dir={folder} is no local folder. Check the path.")
-    for path in sorted(folder.glob("**/*.yaml")):
-        try:
-            yaml.compose(path.read_bytes())
-        except yaml.YAMLError as error:
-            raise Refusal(f"{path} is not valid YAML: {' '.join(str(error).split())[:200]}") from None
-
-
-@contextlib.contextmanager
-def _explained(what: str) -> Iterator[None]:
-    try:
-        yield
-    except (MaxloomError, CutShort):
-        raise
-    except Exception as error:  # Templates, data sets and metrics share no base class.
-        reason = " ".join(str(error).split())[:300]
-        raise Refusal(
-            f"eval_tasks {what}: {type(error).__name__}: {reason}\nCheck the task's file and data."
-        ) from error
-
-
-@contextlib.contextmanager
-def _seeded() -> Iterator[None]:
-    """Some tasks draw from the global generators. Those are put back afterwards."""
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
-    random.seed(_PYTHON_SEED)
-    np.random.seed(_NUMPY_SEED)
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
 
 
 @contextlib.contextmanager

@@ -29,6 +29,7 @@ _COVERED_BY_CONTENT = {
     "data_mixture": ("train_split", "token_file_dtype", "token_file_separator"),
 }
 _OF_FIRST_WEIGHTS = ("load_parameters_path", "load_full_state_path", "hf_lora_adapter_path", "use_ema")
+_LEAVING_OUT = ("deduplicate", "decontaminate")
 _MOST_CHANGES_SHOWN = 8
 
 
@@ -159,6 +160,9 @@ def changes(job: Job, identity: Mapping[str, str], saved: Mapping[str, Any]) -> 
         if identity[key] == saved["identity"][key]:
             for covered in (key, *_COVERED_BY_CONTENT.get(key, ())):
                 changes.pop(covered, None)
+        elif key in _LEAVING_OUT:
+            if now[key] not in ("none", False):
+                changes.setdefault(key, "it leaves out other records, since the data or what is evaluated has changed")
         elif _short(before[key]) == _short(now[key]):
             changes[key] = f"the content of {_short(now[key])} has changed"
 

@@ -169,3 +169,13 @@ def test_tasks_need_no_pytorch(evaluated, tmp_path):
     command = [sys.executable, "-c", WITHOUT_PYTORCH, "eval", *kit.arguments(keys), f"jax_cache_dir={kit.JAX_CACHE}"]
     result = subprocess.run(command, cwd=kit.ROOT, capture_output=True, text=True)
     assert result.returncode == 0 and "eval/tasks/own_choice/acc" in result.stdout, result.stderr
+
+
+def test_the_audit_finds_a_benchmarks_questions_in_the_training_data(tmp_path):
+    keys = write_tasks(tmp_path / "tasks", "warp") | {"eval_tasks": ["own_choice"]}
+    texts = kit.write_corpus(tmp_path / "corpus.jsonl")
+    texts.insert(3, "Weavers know this. A loom holds the threads that are called the warp.")
+    (tmp_path / "corpus.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    result = api.audit_data(**kit.run_keys(tmp_path, grain_train_files=str(tmp_path / "corpus.jsonl"), **keys))
+    [example] = result["evaluation_sets"]["own_choice"]["examples"]
+    assert result["contaminated"] == {"own_choice": 1} and example["in"]["record"] == 4

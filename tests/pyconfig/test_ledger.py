@@ -33,6 +33,7 @@ OBSERVER_OF_KEY = {
     "compile_topology": observers.launch,
     "compile_topology_num_slices": observers.launch,
     "batches_file": observers.command("inspect_data"),
+    "audit_output_file": observers.command("audit_data"),
     "replay_step": observers.on_weights("replay", run_name="run", base_output_directory="..", load_parameters_path=""),
     "replay_output_file": observers.on_weights(
         "replay", run_name="run", base_output_directory="..", load_parameters_path="", replay_step=5

@@ -62,7 +62,7 @@ def named_eval_corpus(spec: DataSpec, key: str, patterns: str) -> Corpus:
 def check_evaluation_is_held_out(spec: DataSpec, training: Sequence[Corpus]) -> None:
     """Refuses a file for evaluation that training's folder or glob takes too. To name the same files is a choice."""
     patterns = {"grain_eval_files": spec.keys.grain_eval_files}
-    patterns |= {f"eval_sets' {entry.name}": entry.files for entry in spec.eval_sets}
+    patterns |= {f"eval_sets' {entry.name}": entry.files for entry in spec.evaluation.eval_sets}
     if spec.eval_interval <= 0 or spec.keys.train_split == splits.ALL:
         return
 
@@ -84,7 +84,7 @@ def held_out(spec: DataSpec, corpus: Corpus) -> Corpus:
     """Returns the part of a training corpus that `eval_holdout_fraction` keeps for evaluation."""
     holdout = Holdout(spec.keys.eval_holdout_fraction, spec.keys.holdout_seed, held=True)
     key = f"the held-out part of {corpus.key}"
-    return dataclasses.replace(corpus, key=key, holdout=holdout, known_digest=corpus.digest)
+    return dataclasses.replace(corpus, key=key, holdout=holdout, known_digest=corpus.digest, left_out=None)
 
 
 def unread_corpora(spec: DataSpec, split: str) -> list[Corpus]:
@@ -273,7 +273,7 @@ def set_corpora(spec: DataSpec, training: Sequence[Corpus]) -> dict[str, Corpus]
     for name in sorted(corpora.keys() & RESERVED_NAMES):
         console.warn(f"The holdout of {name} gets no loss of its own, since other metrics lie under eval/{name}/.")
         del corpora[name]
-    for entry in spec.eval_sets:
+    for entry in spec.evaluation.eval_sets:
         if entry.name in corpora:
             raise Refusal(f"eval_sets has the name {entry.name}, which a source's holdout has too. Choose another.")
         corpora[entry.name] = named_eval_corpus(spec, f"eval_sets' {entry.name}", entry.files)

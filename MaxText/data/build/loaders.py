@@ -10,7 +10,7 @@ import xxhash
 from MaxText import console
 from MaxText.data import forecast, preview
 from MaxText.data.batch import BatchPlan, Source, plan_batches
-from MaxText.data.build import lingua, preferences
+from MaxText.data.build import lingua, preferences, screening
 from MaxText.data.build.corpora import (
     check_evaluation_is_held_out,
     eval_corpora,
@@ -66,9 +66,12 @@ def open_phases(configs: Sequence[Config], plans: Sequence[BatchPlan]) -> list[D
 
 
 def open_splits(
-    specs: Sequence[DataSpec], plans: Sequence[BatchPlan], evaluated: bool
+    specs: Sequence[DataSpec], plans: Sequence[BatchPlan], evaluated: bool, screens: bool = True
 ) -> list[tuple[Split, Split | None]]:
-    """Returns each phase's corpora of training and of evaluation, with their encoder. Nothing is tokenized yet."""
+    """Returns each phase's corpora of training and of evaluation, with their encoder. Nothing is tokenized yet.
+
+    Without `screens`, the corpora keep the records that `deduplicate` and `decontaminate` would leave out.
+    """
     spec = specs[0]
     training = [train_corpora(own) for own in specs]
     evaluation = [
@@ -85,6 +88,9 @@ def open_splits(
         tokenizer = spec.tokenizer_choice.found
     spec.report_idle_keys(_verdicts_of_corpora(spec, all_training.corpora, everything, tokenizer))
     encoder = _encoder(spec, tokenizer, everything) if tokenizer else None
+    if screens:
+        training = screening.screened(spec, training, tokenizer)
+        all_training = AllPhases(_each_once(training), all_training.rows)
     return [
         (
             Split(own, own_training, encoder, is_training=True, all_phases=all_training),
@@ -134,7 +140,7 @@ def _open_each(specs: Sequence[DataSpec], plans: Sequence[BatchPlan], evaluated:
 
 def _verdicts_of_source(spec: DataSpec, source: str) -> dict[Condition, object]:
     """Returns which kinds of keys are in use when this key names the training data."""
-    names_files = spec.keys.grain_eval_files or spec.eval_sets
+    names_files = spec.keys.grain_eval_files or spec.evaluation.eval_sets
     is_unit_asked_for = "data_mixture_unit" in spec.given and not spec.resumed  # A stored run brings its own.
     return {
         uses.FROM_FILES: source in ("grain_train_files", "data_mixture"),
@@ -259,6 +265,10 @@ def _identity(key: str, training: Split) -> dict[str, str]:
     digest = xxhash.xxh3_128_hexdigest(repr(sources).encode())
     keys = [key, "hf_train_files"] if key == "hf_path" else [key]
     identity = dict.fromkeys(keys, digest) | _tokenizer_identity(encoder)
+    screens = training.spec.keys
+    if screens.deduplicate != "none" or screens.decontaminate:
+        left_out = [corpus.left_out.digest if corpus.left_out else "" for corpus in training.corpora]
+        identity |= dict.fromkeys(("deduplicate", "decontaminate"), xxhash.xxh3_128_hexdigest(repr(left_out).encode()))
     if chat := chat_encoder_in(training.corpora):
         template = xxhash.xxh3_128_hexdigest(repr(chat.description["template"]).encode())
         identity |= dict.fromkeys(("chat_template", "chat_template_path"), template)

@@ -15,7 +15,7 @@ from MaxText.errors import Refusal
 from MaxText.pyconfig import Config
 from MaxText.pyconfig.extensions import KeyView
 from MaxText.pyconfig.sections.data import DataKeys, TokenizerKeys
-from MaxText.pyconfig.sections.evaluation import EvalSet
+from MaxText.pyconfig.sections.evaluation import EvaluationKeys
 from MaxText.pyconfig.sections.fine_tuning import ChatKeys
 from MaxText.pyconfig.usage import Condition, report_idle_keys
 from MaxText.store.run_store import Record, RunStore
@@ -45,7 +45,7 @@ class DataSpec:
     vocab_size: int
     eval_interval: int
     eval_steps: int
-    eval_sets: tuple[EvalSet, ...]
+    evaluation: EvaluationKeys
     given: frozenset[str]  # As in `Config`.
     tokenizer_choice: TokenizerChoice
     runs: str  # The folder of all runs.
@@ -63,7 +63,7 @@ class DataSpec:
             vocab_size=config.model.vocab_size,
             eval_interval=config.run.eval_interval,
             eval_steps=config.run.eval_steps,
-            eval_sets=config.evaluation.eval_sets,
+            evaluation=config.evaluation,
             given=config.given,
             tokenizer_choice=TokenizerChoice(config),
             runs=config.run.base_output_directory,

@@ -4,6 +4,7 @@ import bisect
 import dataclasses
 import functools
 import json
+import math
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -88,6 +89,16 @@ class Split:
             for corpus in self.corpora
         ]
 
+    def size_of(self, corpus: Corpus, sizes: np.ndarray) -> forecast.Size:
+        """Returns the size of a corpus from the tokens of each document. Conversations count as packed without gaps."""
+        packing = self._packing
+        targets = max(int(packing.targets(sizes).sum()), 1)
+        sequences = max(math.ceil(packing.units(sizes).sum() / packing.units_per_sequence), 1)
+        if self._are_pairs:
+            sequences = len(sizes) // 2
+        amount = targets if self.spec.keys.data_mixture_unit == "token" else len(sizes)
+        return forecast.Size(corpus.name, corpus.weight * sequences / amount, targets, sequences)
+
     def evaluation_loader(self) -> Source:
         """Under a limit, the sequences come evenly from all the files, and not from the first ones."""
         limit = self.spec.eval_target_limit(max(self.all_phases.rows))
@@ -137,7 +148,7 @@ class Split:
 
     def _longest(self, corpus: Corpus) -> int:
         if self.spec.keys.token_cache is not False:
-            return int(np.diff(self._cache(corpus).open(self._workers).bounds).max()) - 1
+            return int(np.diff(self._cache(corpus).open(self.workers).bounds).max()) - 1
         entries = tokenize_entries(corpus, corpus.entries(Position(), epochs=1, seed=None), None, workers=0)
         return max((len(document.tokens) - 1 for entry in entries for document in entry.documents), default=0)
 
@@ -226,7 +237,7 @@ class Split:
             scan = _shared_out if is_main and len(set(hosts.gather(corpus.digest))) == 1 else storage.each
             sequences = PackedSequences(_token_shards(corpus), self._packing, 0, corpus.vocab_size, scan)
         else:
-            shard = self._cache(corpus).open(self._workers, keys.rebuild_token_cache)
+            shard = self._cache(corpus).open(self.workers, keys.rebuild_token_cache)
             sequences = self._sequences_of(corpus, shard)
         if not len(sequences):
             raise corpus.empty()
@@ -264,6 +275,8 @@ class Split:
             inputs += [self.encoder.describe(corpus), self.encoder.keys.tokenizer_dropout]
         if corpus.is_whole:
             inputs.append(corpus.reader.describe() if corpus.reader else "whole")
+        if corpus.left_out:
+            inputs.append(corpus.left_out.digest)
         return _digest_of(inputs)
 
     def _order_digest(self) -> str:
@@ -300,7 +313,7 @@ class Split:
         return "too_long" in self.spec.chat.skip_records or self.spec.keys.data_rules == 1
 
     @property
-    def _workers(self) -> int:
+    def workers(self) -> int:
         """The threads that build a cache."""
         return self.spec.keys.grain_worker_count if "grain_worker_count" in self.spec.given else _cores()
 

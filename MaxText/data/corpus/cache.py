@@ -232,7 +232,7 @@ class TokenCache:
         pending: list[Document] = []
         records: list[tuple[int, int]] = []
         pending_tokens = 0
-        with _progress_bar(corpus.size) as bar:
+        with progress_bar(corpus.size) as bar:
             for entry in tokenize_entries(corpus, entries, self._encoder, workers):
                 pending += entry.documents
                 records += [self._record_of(entry.file, entry.after)] * len(entry.documents)
@@ -301,6 +301,8 @@ def describe_corpus(corpus: Corpus) -> dict[str, object]:
     }
     if files[0].encoding:
         described["encoding"] = files[0].encoding
+    if corpus.left_out:
+        described["left_out"] = corpus.left_out.digest
     if corpus.reader:
         described["reader"] = corpus.reader.describe()
     return described
@@ -336,7 +338,7 @@ def _joined_parts(documents: Iterable[Any], dtype: np.dtype) -> Iterator[bytes]:
     yield bytes(pending)
 
 
-def _progress_bar(total_bytes: int) -> tqdm:
+def progress_bar(total_bytes: int) -> tqdm:
     """Off a terminal, the bar is a line now and then in the log."""
     seconds_between_updates = 0.5 if os.isatty(2) else 30
     return tqdm(total=total_bytes, unit="B", unit_scale=True, delay=2, leave=False, mininterval=seconds_between_updates)

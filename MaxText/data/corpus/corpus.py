@@ -13,6 +13,7 @@ import xxhash
 from MaxText import activity
 from MaxText.data.corpus.changes import Fingerprint, Watch, check_unchanged
 from MaxText.data.corpus.documents import MASK_COLUMNS, Document, as_documents, as_text
+from MaxText.data.corpus.left_out import LeftOut
 from MaxText.data.formats import table
 from MaxText.data.formats.files import File, content_digest
 from MaxText.data.formats.records import Columns, Cursor, Part, Record, TokenShard, check_ids
@@ -115,6 +116,7 @@ class Corpus:
     known_digest: str = ""  # Where the content cannot be hashed as files, or has been already.
     reader: Reader | None = None  # With one, the corpus counts as one of ids.
     is_whole: bool = False  # No document is split between sequences.
+    left_out: LeftOut | None = None
 
     @property
     def has_token_files(self) -> bool:
@@ -187,14 +189,17 @@ class Corpus:
         return self._read_blocks([Part(file, 0, file.size)] if file.size else [], Position())
 
     def token_shard(self, file: File) -> TokenShard:
-        """Returns the documents of a token file that are on this side of the holdout."""
+        """Returns the documents of a token file that are on this side of the holdout, and not left out."""
         shard = table.open_tokens(file)._replace(watch=Watch.of([file, *file.side_files]), is_remote=file.remote)
-        if not self.holdout:
-            return shard
-        if self._is_cut(file):
+        tests = [functools.partial(self.left_out.keeps_stored, file)] if self.left_out else []
+        if self.holdout and self._is_cut(file):
             kept = self.holdout.cut(len(shard.tokens))
-            return shard._replace(bounds=np.array([kept.start, kept.stop]))
-        return shard._replace(keeps=functools.partial(self.holdout.keeps_stored, file.size))
+            shard = shard._replace(bounds=np.array([kept.start, kept.stop]))
+        elif self.holdout:
+            tests.append(functools.partial(self.holdout.keeps_stored, file.size))
+        if not tests:
+            return shard
+        return shard._replace(keeps=lambda starts: np.logical_and.reduce([test(starts) for test in tests]))
 
     def empty(self) -> Refusal:
         """Returns the refusal for a corpus that has nothing to learn from."""
@@ -214,6 +219,8 @@ class Corpus:
             cursor = start.cursor if index == start.block else Cursor()
             for record in self._unchanged_records(block, cursor):
                 activity.advance()
+                if self.left_out and self.left_out.has(block.file, record.after):
+                    continue
                 if content := self._content(block.file, record):
                     bytes_read = min(max(record.progress * block.file.size - block.start, 0), block.size)
                     progress = start.epoch + (bytes_before[index] + bytes_read) / bytes_before[-1]

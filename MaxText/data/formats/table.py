@@ -204,6 +204,18 @@ def reader_version(file: File) -> tuple[str, int] | str | None:
     return (file.reading or None) if version is None else (file.format, version)
 
 
+def is_read_by_offset(file: File) -> bool:
+    """Returns whether a reader may begin in the middle of the file, without knowing how many records lie before."""
+    return is_text_file(file) and access(file) is Access.RANDOM
+
+
+def record_key(file: File, after: Cursor) -> int:
+    """Returns a number that tells the record before the cursor from the file's others, wherever its reader began."""
+    if is_token_file(file) or (after.offset and is_read_by_offset(file)):
+        return after.offset
+    return after.number
+
+
 def place(file: File, after: Cursor) -> str:
     """Returns where the record before the cursor is, for a message."""
     if file.format == "text":

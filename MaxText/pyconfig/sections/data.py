@@ -48,6 +48,15 @@ _WITHOUT_SFT = Condition(
     "with use_sft=true, where each conversation stands alone", lambda keys: not keys["use_sft"], "Leave it out."
 )
 
+_EVAL_DATA_IS_READ = Condition(
+    "without eval_interval", lambda keys: keys["eval_interval"] > 0 or keys["eval_tasks"] or keys["decontaminate"]
+)
+_WITHOUT_LINGUA = Condition(
+    "on a lingua run's data, which is read as lingua did",
+    lambda keys: not keys["load_lingua_state_path"],
+    "Leave it out.",
+)
+
 
 class TokenizerKeys(Section):
     """How text becomes token ids."""
@@ -98,7 +107,7 @@ class DataKeys(Section):
 
     dataset_type: Annotated[Literal["auto", "synthetic", "grain", "tfds", "hf"], Trait.NAMES_DATA, Without(REAL_DATA)]
     grain_train_files: Annotated[str, Trait.NAMES_DATA, FROM_FILES]
-    grain_eval_files: Annotated[str, FREE_ON_RESUME, EVALUATING]
+    grain_eval_files: Annotated[str, FREE_ON_RESUME, _EVAL_DATA_IS_READ]
     grain_file_type: Annotated[str, NAMED_FILES]  # Plug-ins add formats, so the loader checks it.
     token_file_dtype: Annotated[Literal["auto", "uint8", "uint16", "uint32", "int32", "int64"], UNTYPED_IDS]
     token_file_separator: Annotated[CountOrUnset | Literal["auto"], FLAT_TOKEN_FILES]
@@ -107,9 +116,9 @@ class DataKeys(Section):
     text_encoding: str
     grain_worker_count: Annotated[Count, FREE_ON_RESUME]
     train_data_columns: Annotated[tuple[str, ...], COLUMNS]
-    eval_data_columns: Annotated[tuple[str, ...], FREE_ON_RESUME, EVALUATING]
+    eval_data_columns: Annotated[tuple[str, ...], FREE_ON_RESUME, _EVAL_DATA_IS_READ]
     tokenize_train_data: Annotated[bool, WITHOUT_DPO]
-    tokenize_eval_data: Annotated[bool, FREE_ON_RESUME, EVALUATING, WITHOUT_DPO]
+    tokenize_eval_data: Annotated[bool, FREE_ON_RESUME, _EVAL_DATA_IS_READ, WITHOUT_DPO]
     dataset_path: Annotated[str, Trait.NAMES_DATA, FROM_TFDS]
     dataset_name: Annotated[str, FROM_TFDS]
     train_split: Annotated[str, TRAIN_SPLITS]
@@ -120,8 +129,8 @@ class DataKeys(Section):
     hf_revision: Annotated[str, FROM_HF]
     hf_data_dir: Annotated[str, FROM_HF]
     hf_train_files: Annotated[str, FROM_HF]
-    hf_eval_split: Annotated[str, FREE_ON_RESUME, EVALUATING, FROM_HF]
-    hf_eval_files: Annotated[str, FREE_ON_RESUME, EVALUATING, FROM_HF]
+    hf_eval_split: Annotated[str, FREE_ON_RESUME, _EVAL_DATA_IS_READ, FROM_HF]
+    hf_eval_files: Annotated[str, FREE_ON_RESUME, _EVAL_DATA_IS_READ, FROM_HF]
     hf_access_token: Annotated[str, FREE_ON_RESUME]
     enable_data_shuffling: bool
     data_shuffle_seed: Annotated[Count, Without(REAL_DATA)]
@@ -133,6 +142,8 @@ class DataKeys(Section):
     max_eval_tokens: Annotated[Count, FREE_ON_RESUME, EVALUATING, WITHOUT_DPO]
     eval_holdout_fraction: Rate
     eval_holdout_seed: Annotated[CountOrUnset, only_with("eval_holdout_fraction")]
+    deduplicate: Annotated[Literal["none", "exact", "near"], _WITHOUT_LINGUA]
+    decontaminate: Annotated[bool, _WITHOUT_LINGUA]
     token_cache: Annotated[AutoBool, FREE_ON_RESUME]
     token_cache_dir: Annotated[str, FREE_ON_RESUME]
     rebuild_token_cache: Annotated[bool, FREE_ON_RESUME, CACHED]
@@ -172,8 +183,9 @@ class DataKeys(Section):
 
 
 class InspectKeys(Section):
-    """What `inspect_data` and `replay` look at, and write."""
+    """What `inspect_data`, `audit_data` and `replay` look at, and write."""
 
     batches_file: str
+    audit_output_file: str
     replay_step: CountOrUnset
     replay_output_file: str

@@ -1,0 +1,1 @@
+"""Finds duplicates, repetitive documents and evaluation text in a corpus."""
