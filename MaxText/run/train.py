@@ -130,7 +130,8 @@ def _attempt(
             descriptions = [_description(jobs[: i + 1], own, eval_data, start) for i, own in enumerate(data)]
             callbacks = _callbacks(jobs, compiled[1:], descriptions, evaluations, profiler, checkpoints)
             callbacks.insert(0, Watching(watchdog, {job.start for job in jobs}))
-            callbacks.append(Skipping(rollbacks.skips, phases.steps_without_update(jobs)))
+            if rollbacks.skips.ranges:
+                callbacks.append(Skipping(rollbacks.skips, phases.steps_without_update(jobs)))
             if OneScratchSpace.pays_for(compiled, devices[0].platform):
                 callbacks.insert(0, OneScratchSpace())
             batches = _started(reader, config.run.reuse_example_batch)

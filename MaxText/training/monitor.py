@@ -35,7 +35,7 @@ class Spikes:
         return statistics.median(self.losses[-_LEVEL_STEPS:])
 
     def observe(self, step: int, loss: float) -> None:
-        if math.isfinite(loss) and loss <= self._limit():
+        if math.isfinite(loss) and self._is_usual(loss):
             self.losses = [*self.losses[1 - _NOISE_STEPS :], loss]
             self.first_step = None
             self.steps = 0
@@ -44,14 +44,15 @@ class Spikes:
             self.first_step = step
         self.steps += 1
 
-    def _limit(self) -> float:
+    def _is_usual(self, loss: float) -> bool:
         if len(self.losses) < _WARMUP_STEPS:
-            return math.inf
+            return True
+        level = self.level
+        if loss <= level + _LEAST_RISE * max(abs(level), 1):
+            return True
         # Changes from step to step measure the noise without the curve's trend.
         changes = [abs(after - before) for before, after in itertools.pairwise(self.losses)]
-        deviation = statistics.median(changes) / _MEDIAN_CHANGE
-        level = self.level
-        return level + max(_DEVIATIONS * deviation, _LEAST_RISE * max(abs(level), 1))
+        return loss <= level + _DEVIATIONS * statistics.median(changes) / _MEDIAN_CHANGE
 
 
 @dataclasses.dataclass

@@ -166,3 +166,51 @@ def test_a_planted_document_is_found_across_phases_with_dropout_and_on_another_m
         assert (worst["source"], worst["file"], worst["record"]) == ("late", late["files"], 18)
         assert worst["text"].removeprefix("<bos>").removesuffix("<eos>") in PLANTED
         assert mean_loss(result["documents"]) == pytest.approx(result["loss"], abs=1e-5)
+
+
+EXPERTS = {"decoder_block": "deepseek", "num_experts": 4, "num_experts_per_tok": 2, "base_moe_mlp_dim": 16}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("devices", "keys"),
+    [
+        (1, {"use_dpo": True, "max_target_length": 64}),
+        (1, {"use_sft": True, "enable_lora": True, "max_target_length": 128, "token_cache": False}),
+        (2, EXPERTS | {"first_num_dense_layers": 1, "base_num_decoder_layers": 3, "mtp_num_layers": 1}),
+        (2, {"ici_pipeline_parallelism": 2, "dropout_rate": 0.1, "dtype": "bfloat16", "opt_type": "muon"}),
+        (1, {"dataset_type": "synthetic", "grain_train_files": "", "tokenizer_type": "auto"}),
+    ],
+)
+def test_every_way_of_training_is_replayed_bit_for_bit(tmp_path, capsys, devices, keys):
+    records = [{"text": f"warp {index}"} for index in range(40)]
+    if "use_dpo" in keys:
+        records = [{"prompt": f"{index}?", "chosen": f" warp {index}", "rejected": " weft"} for index in range(40)]
+    if "use_sft" in keys:
+        records = [{"prompt": f"{index}?", "completion": f"warp {index}"} for index in range(40)]
+    (tmp_path / "data.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    run = mishaps.Run(tmp_path, tmp_path / "data.jsonl").train(devices=devices, **keys)
+    result = replay(run, 4, devices)
+    assert "bit for bit" in capsys.readouterr().out
+    norms = result["gradient_norms"]
+    assert {f"layer_{index:03d}" for index in range(keys.get("base_num_decoder_layers", 2))} <= norms.keys()
+    assert np.linalg.norm(list(norms.values())) == pytest.approx(run.metric("learning/raw_grad_norm")[4][1], 0.01)
+    if keys.keys() & {"use_dpo", "use_sft"}:
+        assert all(f"{each['record'] - 1}?" in each["text"] for each in result["documents"])
+    elif "num_experts" not in keys:
+        assert mean_loss(result["documents"]) == pytest.approx(result["loss"], 1e-3)
+
+
+@pytest.mark.exhaustive
+def test_three_hosts_go_on_with_a_streamed_run_of_one_and_replay_it(run):
+    """Two sequences on three hosts leave the last one with padding alone."""
+    keys = {"token_cache": False, "per_device_batch_size": 2, "learning_rate_schedule_steps": 6}
+    straight = mishaps.Run(run.folder / "straight", run.corpus).train(**keys)
+    run.train(steps=3, **keys)
+    for process in kit.start_hosts(3, "train", *kit.arguments(run.keys(**keys))):
+        kit.finish(process)
+    np.testing.assert_allclose(run.metric(), straight.metric(), rtol=1e-5)
+    arguments = [f"base_output_directory={run.folder}", "run_name=run", "replay_step=5"]
+    outputs = [kit.finish(process) for process in kit.start_hosts(3, "replay", *arguments)]
+    assert "bit for bit" in outputs[0] and f"{run.corpus}, record" in outputs[0]
+    assert replay(run, 5)["loss"] == pytest.approx(run.metric()[5][1], 1e-5)
