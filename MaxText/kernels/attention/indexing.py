@@ -92,12 +92,13 @@ def divergence(
 
 def _index_scores(index: Index, options: AttentionOptions) -> jax.Array:
     products = scores.products("bqhd,bsd->bqhs", index.query, index.key[:, :, 0], options)
-    return (index.weights[..., None] * jax.nn.relu(products)).sum(2)
+    rectified = products * (products > 0)  # The gradient of `relu` is a `where`; see `scores.masked`.
+    return (index.weights[..., None] * rectified).sum(2)
 
 
 def _summed_weights(logits: jax.Array, reads: jax.Array, sinks: jax.Array | None) -> jax.Array:
     """Takes [batch, heads, queries, keys] to a distribution [batch, queries, keys]."""
-    logits = jnp.where(reads[:, None], logits, MASKED)
+    logits = scores.masked(logits, reads)
     weights = jax.nn.softmax(logits)
     if sinks is not None:  # Each head counts by the share that its sink leaves.
         shares = jax.nn.log_sigmoid(jax.nn.logsumexp(logits, axis=-1) - sinks[:, None])

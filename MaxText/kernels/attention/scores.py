@@ -130,6 +130,14 @@ def of_heads(query: jax.Array, key: jax.Array, options: AttentionOptions) -> jax
     return products("bqkgd,bskd->bkgqs", grouped, key, options).reshape(batch, heads, queries, -1)
 
 
+def masked(logits: jax.Array, reads: jax.Array) -> jax.Array:
+    """Hides the logits outside `reads` [batch, queries, keys].
+
+    A `where` would be given a constant of the logits' size, which JAX moves out of the loop and so stores.
+    """
+    return logits + jnp.where(reads, 0, MASKED)[:, None]
+
+
 def largest(
     query: jax.Array, key: jax.Array, span: Span, chosen: jax.Array | None, options: AttentionOptions, layout: Layout
 ) -> jax.Array:
@@ -138,6 +146,6 @@ def largest(
     def work(tile: Tile) -> tuple[jax.Array, None]:
         own_query, own_chosen = tile.by_query
         logits = of_heads(own_query, tile.by_key, options)
-        return jnp.where(tile.unpacked(own_chosen)[:, None], logits, MASKED).max(-1).swapaxes(1, 2), None
+        return masked(logits, tile.unpacked(own_chosen)).max(-1).swapaxes(1, 2), None
 
     return by_tile(work, (query, chosen), key, span, query.shape[2], layout)[0]
