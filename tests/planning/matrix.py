@@ -64,6 +64,7 @@ FEATURES = {
         "global": {},
         "window": {"attention_type": "local_sliding", "sliding_window_size": 64},
         "mla": _MLA,
+        "sparse": _MLA | {"use_indexer": True, "indexer_n_heads": 4, "indexer_topk": 64},
         "chunk": {
             "attention_type": "chunk",
             "chunk_attn_window_size": 64,
@@ -106,6 +107,7 @@ EXCLUSIONS = [
     {("experts_on_fsdp", "on"), ("experts", "dense")},
     {("expert_parts", "on"), ("experts", "dense")},
     *({("sinks", "on"), ("mixer", name)} for name in ("delta_net", "kda", "mamba")),
+    {("ring", "on"), ("mixer", "sparse")},
     # Without a GPU, Mosaic compiles for Hopper alone.
     {("target", "b200-8"), ("kernel", "tokamax")},
     {("target", "b200-8"), ("experts", "tokamax")},
@@ -117,7 +119,7 @@ _ELSEWHERE = {
 # These get cases after the others, so that the cases that CI compiles stay the same.
 _LATER = {("expert_parts", "on"), ("mixer", "chunk"), ("mixer", "delta_net"), ("sinks", "on")}
 _LATER |= {("sft", "on"), ("lora", "on"), ("groups", "on"), ("ring", "on"), ("padded_exchange", "on")}
-_LATER |= {("mixer", "kda"), ("mixer", "mamba")}
+_LATER |= {("mixer", "kda"), ("mixer", "mamba"), ("mixer", "sparse")}
 _TRIES = 12
 
 
