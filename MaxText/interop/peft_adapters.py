@@ -288,7 +288,7 @@ def _by_expert(
     if is_inward and len(ups) == downs.shape[2] and len(inputs) == 1:  # Both parameters have this shape.
         is_inward = module.endswith(_INNER) or "down_proj" not in str(fields.get("target_parameters"))
     alpha = _alpha(fields, module, inward_name if is_inward else "down_proj")
-    layer = module.removesuffix(_INNER).rsplit(".", 2)[0]
+    layer = re.split(r"(?<=\d)\.", module)[0]  # Up to the layer's number.
     ours = inputs if is_inward else ("wo",)
     if theirs.architecture.stacks_experts:
         for expert in range(experts):
