@@ -18,10 +18,7 @@ def training_time(config: Config, topology: Topology) -> tuple[float | None, str
         with console.showing_only(lambda line: False):
             if topology.missing_compiler:
                 job = elastic.build_jobs(config, topology.stand_ins())[0]
-                cost = job.step_cost()
-                if not cost.peak_tflops:
-                    raise Refusal(f"That needs {topology.missing_compiler}")
-                seconds = cost.tflops / (_ASSUMED_MFU * cost.peak_tflops)
+                seconds = job.step_cost().tflops / (_ASSUMED_MFU * topology.accelerator.tflops)
                 method = f"at an assumed MFU of {_ASSUMED_MFU:.0%}. An estimate needs {topology.missing_compiler}"
             else:
                 job, compiled = preview.compile_ahead(elastic.build_jobs(config, find_target(config).devices))

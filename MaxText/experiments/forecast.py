@@ -19,7 +19,7 @@ from MaxText.experiments.results_file import read_rungs
 from MaxText.experiments.shapes import Shape
 from MaxText.experiments.sources import tokens_by_source
 from MaxText.parallel.topology import Topology
-from MaxText.pyconfig import Config, Request, load
+from MaxText.pyconfig import Config, Request, Trait, keys_with, load
 from MaxText.run.config import config_for_planning, config_for_training
 from MaxText.store.run_store import RunStore
 
@@ -212,6 +212,8 @@ def _cautions(config: Config, rungs: Sequence[Rung], target: Target, devices: in
     if is_chosen_here and not 1.3 * fewest < ratio < most / 1.3:
         yield f"The best size lies at the ladder's edge: it has tried {fewest:.3g} to {most:.3g} tokens per parameter."
     if not keys.ladder_flops:
+        if not config.changed().keys() & keys_with(Trait.NAMES_DATA):
+            yield "The command has only default keys for the data and the recipe. Give forecast those of your runs."
         return
     if config.run.eval_interval <= 0:
         yield "Nothing is evaluated, so this is a forecast of the training loss. Set eval_interval for a held-out one."

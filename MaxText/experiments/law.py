@@ -1,4 +1,4 @@
-"""The scaling law, loss = E + A / parameters^a + B / tokens^b: its fit, its check on held-out runs, and its interval.
+"""The scaling law, loss = E + (A / parameters^a + B / tokens^b)^c: its fit, its check, and its interval.
 
 The law's form errs by more than the fit's noise. So the form is chosen, and the interval is sized, by how well the
 smaller runs predict the largest.
@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from scipy import optimize, stats
@@ -26,6 +26,11 @@ _EXPONENTS = (0.02, 2.0)
 _CLEARLY_BETTER = 0.5  # The share of the held-out error below which a second exponent has earned its place.
 _LEAST_DEVIATION = 0.004  # Of a forecast, in log loss. A few held-out runs may be hit by luck.
 _MOST_REFITS = 20
+# Tiny models saturate, and gain less from tokens than larger ones. A plain sum can only take that for a high floor,
+# which shows as an exponent far above the 0.2 to 0.4 of published ladders.
+_STEEPEST_SUM = 0.5
+
+Form = Literal["one exponent", "two exponents", "joint"]  # a = b and c = 1; c = 1; a = b.
 
 
 class Rung(NamedTuple):
@@ -41,28 +46,32 @@ class Rung(NamedTuple):
 
 
 class Law(NamedTuple):
-    """E, A and B as their logarithms, and the exponents a and b."""
+    """E, A and B as their logarithms, and the exponents a, b and c."""
 
     log_floor: float
     log_of_parameters: float
     log_of_tokens: float
     parameter_exponent: float
     token_exponent: float
+    power: float
 
     def log_loss(self, parameters: np.ndarray | float, tokens: np.ndarray | float) -> np.ndarray:
         of_parameters = self.log_of_parameters - self.parameter_exponent * np.log(parameters)
         of_tokens = self.log_of_tokens - self.token_exponent * np.log(tokens)
-        return np.logaddexp(self.log_floor, np.logaddexp(of_parameters, of_tokens))
+        return np.logaddexp(self.log_floor, self.power * np.logaddexp(of_parameters, of_tokens))
 
     def loss(self, parameters: float, tokens: float) -> float:
         return math.exp(self.log_loss(parameters, tokens))
 
     def __str__(self) -> str:
         floor, of_parameters, of_tokens = np.exp(self[:3])
-        return (
-            f"loss = {floor:.3f} + {of_parameters:.4g} / parameters^{self.parameter_exponent:.3f} "
+        terms = (
+            f"{of_parameters:.4g} / parameters^{self.parameter_exponent:.3f} "
             f"+ {of_tokens:.4g} / tokens^{self.token_exponent:.3f}"
         )
+        if self.power != 1:
+            terms = f"({terms})^{self.power:.3f}"
+        return f"loss = {floor:.3f} + {terms}"
 
 
 class Check(NamedTuple):
@@ -90,14 +99,16 @@ class Fit:
     def of(cls, rungs: Sequence[Rung]) -> "Fit":
         rungs = sorted(rungs)
         check_ladder(rungs)
-        tied_checks = _checks(rungs, is_tied=True)
-        free_checks = _checks(rungs, is_tied=False)
-        is_tied = _typical_error(free_checks) > _CLEARLY_BETTER * _typical_error(tied_checks)
-        law = _fit(rungs, is_tied)
+        form: Form = "joint" if _fit(rungs, "one exponent").parameter_exponent > _STEEPEST_SUM else "one exponent"
+        checks = _checks(rungs, form)
+        with_two = _checks(rungs, "two exponents")
+        if _typical_error(with_two) < _CLEARLY_BETTER * _typical_error(checks):
+            form, checks = "two exponents", with_two
+        law = _fit(rungs, form)
         parts = min(len(rungs), _MOST_REFITS)
         without_each = ([rung for index, rung in enumerate(rungs) if index % parts != part] for part in range(parts))
-        refits = [_fit(rest, is_tied, near=law) for rest in without_each]
-        fit = cls(rungs, law, tied_checks if is_tied else free_checks, refits)
+        refits = [_fit(rest, form, near=law) for rest in without_each]
+        fit = cls(rungs, law, checks, refits)
         fit._check_loss_falls()
         return fit
 
@@ -177,7 +188,7 @@ def _reach(rungs: Sequence[Rung], parameters: float, tokens: float) -> float:
     return reach
 
 
-def _checks(rungs: Sequence[Rung], is_tied: bool) -> list[Check]:
+def _checks(rungs: Sequence[Rung], form: Form) -> list[Check]:
     """Holds out the largest model, and then the quarter of the runs with the most compute."""
     largest = max(rung.parameters for rung in rungs)
     costly = np.quantile([rung.compute for rung in rungs], 0.75, method="higher")
@@ -185,7 +196,7 @@ def _checks(rungs: Sequence[Rung], is_tied: bool) -> list[Check]:
     for held in ([rung.parameters == largest for rung in rungs], [rung.compute >= costly for rung in rungs]):
         rest = [rung for rung, is_held in zip(rungs, held, strict=True) if not is_held]
         if rest:
-            law = _fit(rest, is_tied)
+            law = _fit(rest, form)
             checks += [
                 Check(rung, law.loss(*rung[:2]), _reach(rest, *rung[:2])) for rung in itertools.compress(rungs, held)
             ]
@@ -196,34 +207,32 @@ def _typical_error(checks: Sequence[Check]) -> float:
     return math.sqrt(np.mean([check.error**2 for check in checks]))
 
 
-def _fit(rungs: Sequence[Rung], is_tied: bool, near: Law | None = None) -> Law:
-    """Returns the law with the least Huber loss. With `is_tied`, both exponents are the same."""
+def _fit(rungs: Sequence[Rung], form: Form, near: Law | None = None) -> Law:
+    """Returns the law of this form with the least Huber loss."""
     parameters, tokens, losses = np.array(rungs, np.float64).T
     # Counted from the ladder's middle, a coefficient hardly moves with its exponent, which the solver needs.
     centres = np.log([parameters, tokens]).mean(axis=1)
 
     def law_of(point: np.ndarray) -> Law:
-        exponents = point[[3, -1]]
-        return Law(*map(float, (point[0], *(point[1:3] + exponents * centres), *exponents)))
+        exponents = point[[3, 4 if form == "two exponents" else 3]]
+        power = point[4] if form == "joint" else 1
+        return Law(*map(float, (point[0], *(point[1:3] + exponents * centres), *exponents, power)))
 
     def residuals(point: np.ndarray) -> np.ndarray:
         return law_of(point).log_loss(parameters, tokens) - np.log(losses)
 
-    count = 1 if is_tied else 2
     if near:
-        exponents = np.array(near[3:])
-        starts = [[near.log_floor, *(np.array(near[1:3]) - exponents * centres), *exponents[:count]]]
+        terms = np.array(near[1:3]) - np.array(near[3:5]) * centres
+        last = near.power if form == "joint" else near.token_exponent
+        starts = [[near.log_floor, *terms, near.parameter_exponent, last]]
     else:
-        least = losses.min()
-        starts = [
-            [*np.log([share * least, *[(losses.mean() - share * least) / 2] * 2]), *[exponent] * count]
-            for share, exponent in ((0.2, 0.15), (0.5, 0.3), (0.8, 0.5))
-        ]
-    bounds = np.transpose([(-20, 20)] * 3 + [_EXPONENTS] * count)
-    results = [
-        optimize.least_squares(
-            residuals, np.clip(start, *bounds), bounds=bounds, loss="soft_l1", f_scale=_HUBER_DELTA, max_nfev=200
-        )
-        for start in starts
-    ]
+        starts = []
+        for share, exponent in ((0.2, 0.15), (0.5, 0.3), (0.8, 0.5)):
+            floor = share * losses.min()
+            term = math.log((losses.mean() - floor) / 2)
+            starts.append([math.log(floor), term, term, exponent, 1 if form == "joint" else exponent])
+    unknowns = 4 if form == "one exponent" else 5
+    bounds = np.transpose([(-20, 20)] * 3 + [_EXPONENTS] * (unknowns - 3))
+    options = {"bounds": bounds, "loss": "soft_l1", "f_scale": _HUBER_DELTA, "max_nfev": 200}
+    results = [optimize.least_squares(residuals, np.clip(start[:unknowns], *bounds), **options) for start in starts]
     return law_of(min(results, key=lambda result: result.cost).x)

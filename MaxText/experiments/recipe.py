@@ -50,6 +50,8 @@ class Recipe:
         steps = max(round(tokens / batch_tokens), 1)
         keys = shape.keys | batch | {"learning_rate": float(f"{rate:.3g}"), "steps": steps}
         keys |= dict.fromkeys(REFERENCE_KEYS, 0) | {"max_train_tokens": 0, "learning_rate_schedule_steps": -1}
+        if self.config.run.eval_steps > 0 and not self.config.batch.eval_per_device_batch_size:
+            keys["eval_per_device_batch_size"] = self.config.batch.per_device_batch_size  # It decides what is scored.
         if optimizer.lr_schedule_type == "wsd" and optimizer.warmup_steps == -1:
             warmup = round(optimizer.warmup_steps_fraction * _SHORTEST_SHARE * usual_steps)
             keys |= {

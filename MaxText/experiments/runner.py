@@ -102,7 +102,7 @@ def _train(trial: Trial, further_keys: dict[str, Any], is_over: bool, is_shown: 
     if not is_over:
         hosts.from_first(_keep, trial, UNFINISHED)
     try:
-        with console.showing_only(is_shown):
+        with console.showing_only(lambda line: not is_over and is_shown(line)):
             train_run(config_for_training(trial.request.imposing(further_keys)))
         status = hosts.from_first(_status_at_end, trial)
     except (Divergence, RepeatedDivergence):

@@ -9,7 +9,7 @@ from MaxText.errors import Refusal
 from MaxText.experiments import mixtures, output, pages, runner, table, trials
 from MaxText.experiments.runner import UNFINISHED, Result
 from MaxText.experiments.table import Ranking
-from MaxText.pyconfig import Config, Request, load
+from MaxText.pyconfig import Config, Request, Trait, keys_with, load
 from MaxText.run.config import config_for_training
 
 _USED = ("sweep", "sweep_seeds", "sweep_mixtures", "sweep_trial")
@@ -75,6 +75,8 @@ def _variants(config: Config) -> list[trials.Variant]:
 def _base(request: Request, config: Config, variants: Sequence[trials.Variant]) -> Config:
     """Returns the keys that the variants start from. Where only they name the data, this is not the demo."""
     with console.showing_only(lambda line: line.startswith("***")):
+        if not variants[0].keys.keys() & {"model_name", "load_parameters_path", *keys_with(Trait.NAMES_DATA)}:
+            return config_for_training(request, resumes=False)
         first = config_for_training(request.imposing(variants[0].keys), resumes=False)
     written = config.flat()
     return first.replace(**{key: written[key] for key in variants[0].keys})

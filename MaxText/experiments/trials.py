@@ -99,6 +99,7 @@ def plan(request: Request, base: Config, variants: Sequence[Variant], shared: Ma
         raise Refusal("All trials would write the same metrics_file. Leave it out; each has its own metrics.jsonl.")
     varied = _keys_of(variants)
     request = as_one_run(request).imposing(_same_for_all(base, varied) | dict(shared))
+    implied = base.flat()
     trials: list[Trial] = []
     for variant in variants:
         own = request.imposing(variant.keys)
@@ -107,13 +108,14 @@ def plan(request: Request, base: Config, variants: Sequence[Variant], shared: Ma
         name = variant.name or _name({key: typed[key] for key in variant.keys}, is_alone=len(variants) == 1)
         if any(trial.variant == name for trial in trials):
             raise Refusal(f"The sweep has {name} twice. Leave one out; sweep_seeds repeats each with other seeds.")
+        # A key that nobody has set for this variant may be implied, by the demo or by loaded weights.
+        values = {key: (typed if key in config.given else implied)[key] for key in varied}
         places = {"base_output_directory": str(root.path / name)}
         if local := config.checkpoint.local_checkpoint_directory:
             places["local_checkpoint_directory"] = f"{local}/{base.run.run_name}/{name}"
         for offset in range(base.experiments.sweep_seeds):
             run_name = f"seed={config.run.init_weights_seed + offset}"
             seeded = own.imposing(places | _seeds(config, offset) | {"run_name": run_name})
-            values = {key: typed[key] for key in varied}
             trials.append(Trial(name, f"{name}/{run_name}".lstrip("/"), values, seeded, load(seeded)))
     return trials
 

@@ -51,6 +51,23 @@ def test_a_known_law_gives_its_compute_optimal_size(tmp_path):
     assert tokens == pytest.approx(result["tokens"], rel=1e-4)
 
 
+@pytest.mark.exhaustive
+def test_the_days_lie_between_those_at_peak_speed_and_at_a_tenth_of_it(tmp_path):
+    keys = {"forecast_results_file": write(tmp_path / "runs.csv", LADDER), "base_output_directory": tmp_path}
+    keys |= {"compile_topology": "v5e-4", "per_device_batch_size": 2, "base_emb_dim": 1024, "base_mlp_dim": 2816}
+    result = api.forecast(**keys, base_num_query_heads=8, base_num_kv_heads=8, target_flops=1e20)
+    at_peak = 1e20 / (4 * 197e12) / 86400
+    assert at_peak < result["days"] < 10 * at_peak
+
+
+def test_a_ladder_of_models_that_saturate_gets_the_joint_law():
+    def loss(parameters, tokens):
+        return 1.6 + (6e4 / parameters + 6e5 / tokens) ** 0.45
+
+    fit = Fit.of([Rung(size, tokens, loss(size, tokens)) for size in (2e4, 4e4, 8e4) for tokens in (5e5, 1e6, 4e6)])
+    assert fit.law.loss(4e5, 4e6) == pytest.approx(loss(4e5, 4e6), rel=1e-3)
+
+
 def test_real_ladders_are_forecast_from_their_runs_under_a_billion_parameters(reference_data):
     errors, inside = {}, 0
     for corpus in ("redpajama", "c4"):
