@@ -193,13 +193,11 @@ def _with_parameters(family: Sequence[Shape], parameters: float) -> Shape:
 def _findings(fit: Fit, result: dict[str, Any]) -> list[str]:
     errors = np.abs(np.expm1([check.error for check in fit.checks]))
     low, high = result["interval"]
-    beyond = result["parameters"] * result["tokens"] / max(rung.compute for rung in fit.rungs)
     return [
         f"The law, from {len(fit.rungs)} runs: {fit.law}",
         f"Fitted without the largest runs, it predicts them within {errors.mean():.1%} on average, "
         f"and {errors.max():.1%} at worst.",
-        f"Target: {result['parameters']:,} parameters on {result['tokens']:,} tokens, {result['flops']:.3g} FLOPs, "
-        f"about {beyond:.3g} times the largest run",
+        f"Target: {result['parameters']:,} parameters on {result['tokens']:,} tokens, {result['flops']:.3g} FLOPs",
         f"Forecast: loss {result['loss']:.4f}, with the 95% interval {low:.4f} to {high:.4f}",
     ]
 

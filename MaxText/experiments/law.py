@@ -15,7 +15,8 @@ from scipy import optimize, stats
 
 from MaxText.errors import Refusal
 
-_FEWEST_RUNS = 6
+_MOST_UNKNOWNS = 5
+_FEWEST_RUNS = _MOST_UNKNOWNS + 1
 _FEWEST_SIZES = 3
 # The least ratios of the largest run to the smallest.
 _LEAST_SPANS = {"parameters": 2, "tokens": 2, "compute": 4}
@@ -25,7 +26,7 @@ _HUBER_DELTA = 0.01  # In log loss. A run that lies further off counts linearly,
 _EXPONENTS = (0.02, 2.0)
 _CLEARLY_BETTER = 0.5  # The share of the held-out error below which a second exponent has earned its place.
 _LEAST_DEVIATION = 0.004  # Of a forecast, in log loss. A few held-out runs may be hit by luck.
-_MOST_REFITS = 20
+_REFITS = 24
 # Tiny models saturate, and gain less from tokens than larger ones. A plain sum can only take that for a high floor,
 # which shows as an exponent far above the 0.2 to 0.4 of published ladders.
 _STEEPEST_SUM = 0.5
@@ -93,7 +94,7 @@ class Fit:
     rungs: Sequence[Rung]
     law: Law
     checks: Sequence[Check]
-    refits: Sequence[Law]  # Each without one part of the runs: a jackknife.
+    refits: Sequence[Law]  # To the same runs, with their scatter drawn anew.
 
     @classmethod
     def of(cls, rungs: Sequence[Rung]) -> "Fit":
@@ -105,10 +106,7 @@ class Fit:
         if _typical_error(with_two) < _CLEARLY_BETTER * _typical_error(checks):
             form, checks = "two exponents", with_two
         law = _fit(rungs, form)
-        parts = min(len(rungs), _MOST_REFITS)
-        without_each = ([rung for index, rung in enumerate(rungs) if index % parts != part] for part in range(parts))
-        refits = [_fit(rest, form, near=law) for rest in without_each]
-        fit = cls(rungs, law, checks, refits)
+        fit = cls(rungs, law, checks, _bootstrap(rungs, form, law))
         fit._check_loss_falls()
         return fit
 
@@ -117,7 +115,7 @@ class Fit:
         usual_reach = max(float(np.mean([check.reach for check in self.checks])), math.log(2))
         growth = max(_reach(self.rungs, parameters, tokens) / usual_reach, 1)
         of_form = max(_typical_error(self.checks), _LEAST_DEVIATION) ** 2 * growth
-        of_fit = (len(self.refits) - 1) * np.var([law.log_loss(parameters, tokens) for law in self.refits])
+        of_fit = np.var([law.log_loss(parameters, tokens) for law in self.refits], ddof=1)
         half = stats.t.ppf(0.975, len(self.checks)) * math.sqrt(of_form + of_fit)
         loss = self.law.loss(parameters, tokens)
         return loss * math.exp(-half), loss * math.exp(half)
@@ -203,6 +201,17 @@ def _checks(rungs: Sequence[Rung], form: Form) -> list[Check]:
     return checks
 
 
+def _bootstrap(rungs: Sequence[Rung], form: Form, law: Law) -> list[Law]:
+    fitted = np.array([law.loss(*rung[:2]) for rung in rungs])
+    # A fit lies nearer to its own runs than the truth does.
+    scatter = np.log([rung.loss for rung in rungs] / fitted) * math.sqrt(len(rungs) / (len(rungs) - _MOST_UNKNOWNS))
+    draws = fitted * np.exp(np.random.default_rng(0).choice(scatter, (_REFITS, len(rungs))))
+    return [
+        _fit([rung._replace(loss=loss) for rung, loss in zip(rungs, losses, strict=True)], form, near=law)
+        for losses in draws
+    ]
+
+
 def _typical_error(checks: Sequence[Check]) -> float:
     return math.sqrt(np.mean([check.error**2 for check in checks]))
 
@@ -231,7 +240,7 @@ def _fit(rungs: Sequence[Rung], form: Form, near: Law | None = None) -> Law:
             floor = share * losses.min()
             term = math.log((losses.mean() - floor) / 2)
             starts.append([math.log(floor), term, term, exponent, 1 if form == "joint" else exponent])
-    unknowns = 4 if form == "one exponent" else 5
+    unknowns = 4 if form == "one exponent" else _MOST_UNKNOWNS
     bounds = np.transpose([(-20, 20)] * 3 + [_EXPONENTS] * (unknowns - 3))
     options = {"bounds": bounds, "loss": "soft_l1", "f_scale": _HUBER_DELTA, "max_nfev": 200}
     results = [optimize.least_squares(residuals, np.clip(start[:unknowns], *bounds), **options) for start in starts]
