@@ -106,9 +106,8 @@ class Fit:
         if _typical_error(with_two) < _CLEARLY_BETTER * _typical_error(checks):
             form, checks = "two exponents", with_two
         law = _fit(rungs, form)
-        fit = cls(rungs, law, checks, _bootstrap(rungs, form, law))
-        fit._check_loss_falls()
-        return fit
+        _check_loss_falls(rungs, law, checks)
+        return cls(rungs, law, checks, _bootstrap(rungs, form, law))
 
     def interval(self, parameters: float, tokens: float) -> tuple[float, float]:
         """Returns a 95% interval for the loss of one run. It widens with the distance from the ladder."""
@@ -120,14 +119,15 @@ class Fit:
         loss = self.law.loss(parameters, tokens)
         return loss * math.exp(-half), loss * math.exp(half)
 
-    def _check_loss_falls(self) -> None:
-        smallest, *_, largest = sorted(self.rungs, key=lambda rung: rung.compute)
-        gain = self.law.log_loss(*smallest[:2]) - self.law.log_loss(*largest[:2])
-        if gain <= max(_typical_error(self.checks), _LEAST_DEVIATION):
-            raise Refusal(
-                "The loss does not fall with compute by more than the runs' scatter, so no law can be fitted.\n"
-                "Check the learning rate, and that the data is not repeated often, or widen the ladder."
-            )
+
+def _check_loss_falls(rungs: Sequence[Rung], law: Law, checks: Sequence[Check]) -> None:
+    smallest, *_, largest = sorted(rungs, key=lambda rung: rung.compute)
+    gain = law.log_loss(*smallest[:2]) - law.log_loss(*largest[:2])
+    if gain <= max(_typical_error(checks), _LEAST_DEVIATION):
+        raise Refusal(
+            "The loss does not fall with compute by more than the runs' scatter, so no law can be fitted.\n"
+            "Check the learning rate, and that the data is not repeated often, or widen the ladder."
+        )
 
 
 def ratio_range(rungs: Sequence[Rung]) -> tuple[float, float]:

@@ -27,7 +27,7 @@ svg .background { fill: none } .axis .line { stroke: #8883 }
 .series .dot { fill: currentColor } .restart .line { stroke-dasharray: 3 4; opacity: .6 }
 .phase .line { stroke-dasharray: 1 3; stroke-width: 1.8 } .raw { opacity: .22 } .average .line { stroke-dasharray: 6 3 }
 .not-finite .dot { fill: none; stroke: currentColor; stroke-width: 1.5 }
-.legend { font-size: .85em; margin: .2em 0 } .legend span { margin-right: 1.2em }
+.legend { font-size: .85em; margin: .2em 0 } .legend span { display: inline-block; margin-right: 1.2em }
 .legend i { display: inline-block; width: .8em; height: .8em; margin-right: .4em; border-radius: 2px }
 """
 
@@ -98,6 +98,8 @@ def scatter(
     ranges = {"xrange": _with_room(min(places), max(places)), "range": _with_room(min(heights), max(heights))}
     plot = pygal.XY(**_OPTIONS | ranges, x_title=x_title, value_formatter="{:.5g}".format, dots_size=3)
     plot.config.x_value_formatter = lambda place: f"{10**place if logarithmic else place:.3g}"
+    if logarithmic and not (ticks and len(ticks) <= _MOST_TICKS):
+        ticks = _round_ticks(*ranges["xrange"])
     if ticks and len(ticks) <= _MOST_TICKS:
         labels = {place_of(x): _printable(text)[-_TICK_LETTERS // len(ticks) :] for x, text in sorted(ticks.items())}
         plot.x_labels = [{"value": place, "label": text} for place, text in labels.items()]
@@ -108,6 +110,17 @@ def scatter(
     drawing = _inline(title, plot, [(own.look, own.colour) for own in series])
     key = legend([(own.label, own.colour) for own in series if own.label])
     return f"<figure><figcaption>{escape(title)}</figcaption>{drawing}{key}</figure>"
+
+
+def _round_ticks(low: float, high: float) -> dict[float, str]:
+    """Returns labels for an axis between two powers of ten. If even the powers are too many, pygal chooses."""
+    powers = range(math.floor(low), math.ceil(high) + 1)
+    for digits in ((1, 2, 5), (1, 3), (1,)):
+        values = [digit * 10.0**power for power in powers for digit in digits]
+        ticks = {value: f"{value:g}" for value in values if low <= math.log10(value) <= high}
+        if len(ticks) <= _MOST_TICKS:
+            break
+    return ticks
 
 
 def _with_room(low: float, high: float) -> tuple[float, float]:

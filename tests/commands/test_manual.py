@@ -119,6 +119,16 @@ def test_the_tutorial_from_raw_text_to_chat(tmp_path):
     assert (fields["vocab_size"], fields["eos_token_id"][-1]) == (1026, 1025)
 
 
+@pytest.mark.exhaustive
+def test_the_tutorial_from_a_budget_to_the_final_command(tmp_path):
+    follow(TUTORIALS / "decide.md", tmp_path)
+
+    forecast = json.loads((tmp_path / "forecast.json").read_text())
+    assert forecast["flops"] == pytest.approx(8e12, rel=0.01)
+    assert forecast["interval"][0] < forecast["loss"] < min(run["loss"] for run in forecast["held_out"])
+    assert pyconfig.load(pyconfig.Request.parse(shlex.split(forecast["command"])[2:])).run.run_name == "ladder-target"
+
+
 def commands(page):
     """Yields the command's name and its arguments, for each call of maxloom in the page's `sh` blocks."""
     for language, text in FENCE.findall(page.read_text()):
