@@ -53,6 +53,7 @@ PEERS = {
     "gated_conv": Peer("lfm2", "lfm2.Lfm2ShortConv", {"layer_types": ["conv"]}),
 }
 SMALL_MODEL = {"hidden_size": WIDTH, "num_hidden_layers": 1, "vocab_size": 8, "intermediate_size": 8}
+SMALL_MODEL |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
 
 
 def peers(options: argparse.Namespace) -> None:
@@ -142,7 +143,7 @@ def their_pass(name: str, dtype: str) -> Pass:
     import transformers
 
     peer = PEERS[name]
-    config = transformers.AutoConfig.for_model(peer.model_type, **SMALL_MODEL | peer.fields, pad_token_id=None)
+    config = transformers.AutoConfig.for_model(peer.model_type, **SMALL_MODEL | peer.fields)
     package, _, module = peer.module.partition(".")
     mixer = getattr(importlib.import_module(f"transformers.models.{package}.modeling_{package}"), module)(config, 0)
     for parameter_name, parameter in mixer.named_parameters():

@@ -51,7 +51,8 @@ def by_formula(rule):
 def results_and_gradients(function, tokens, starts):
     def run(tokens):
         outputs, state = function(tokens, starts)
-        return jnp.sin(outputs.astype(jnp.float32)).sum() + jnp.cos(state).sum(), (outputs, state)
+        rng = np.random.default_rng(1)  # Fixed weights, so that rounding a result does not change its own gradient.
+        return sum((x * rng.normal(size=x.shape).astype(np.float32)).sum() for x in (outputs, state)), (outputs, state)
 
     gradients, results = jax.jit(jax.grad(run, has_aux=True))(tokens)
     return gradients._asdict(), results
