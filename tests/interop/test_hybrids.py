@@ -56,7 +56,9 @@ VARIANTS = {
     | {"linear_attn_config": {"full_attn_layers": [1], "kda_layers": [2, 3, 4], "head_dim": 5, "num_heads": 2}}
     | {"mlp_layer_types": ["sparse", "dense", "sparse", "sparse"], "q_lora_rank": 11, "attention_bias": True}
     | {"n_group": 3, "topk_group": 2, "n_shared_experts": 2, "linear_conv_kernel_dim": 1, "norm_topk_prob": False},
+    # With the usual epsilon, PyTorch's own gradients for this model move by 9e-5 when its weights move by 1e-7.
     "qwen3_5_text scaled": BASE
+    | {"rms_norm_eps": 1e-3}
     | DELTA
     | depth(5)
     | {"rope_parameters": MROPE | YARN | {"mrope_interleaved": True}, "attention_bias": True},
