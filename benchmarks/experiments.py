@@ -1,14 +1,15 @@
 """Measures whether the small runs can be trusted, and what a sweep saves.
 
     python benchmarks/experiments.py sweep            # 12 trials against 12 commands: wall and CPU time
-    python benchmarks/experiments.py kills compare mixture forecast --folder kept
+    python benchmarks/experiments.py kills compare noise mixture forecast --folder kept
 
 Only `sweep` is a timing, and needs a quiet machine. The others are about losses, and take minutes of one core each.
-With --folder, a second call goes on where the first has stopped.
+With --folder, a second call goes on where the first has stopped. `noise` finds Shakespeare through REFERENCE_DATA.
 """
 
 import argparse
 import json
+import os
 import random
 import resource
 import shlex
@@ -30,6 +31,10 @@ MAXLOOM = [sys.executable, "-m", "MaxText"]
 RATES = [2.5e-3, 5e-3, 1e-2, 2e-2, 4e-2, 8e-2]
 TINY = ["steps=20", "max_eval_tokens=4096", "grain_train_files={stdlib}/[a-c]*.py", "eval_holdout_fraction=0.2"]
 TINY += ["tokenizer_type=bytes"]
+PLAIN: dict[str, Any] = {"tokenizer_type": "bytes", "vocab_size": 264, "dtype": "float32", "max_target_length": 32}
+PLAIN |= {"base_emb_dim": 32, "base_num_query_heads": 2, "base_num_kv_heads": 2, "head_dim": 16, "base_mlp_dim": 96}
+PLAIN |= {"base_num_decoder_layers": 2, "per_device_batch_size": 16, "steps": 150, "eval_interval": 150}
+PLAIN |= {"enable_checkpointing": False}
 # Debian's vim-runtime and linux-libc-dev bring the last two.
 SOURCES = {
     "python": (sysconfig.get_path("stdlib"), "*.py"),
@@ -91,6 +96,31 @@ def compare(folder: Path) -> None:
     print(f"20 pairs that differ in their seeds: {winners} winner(s)")
     for title, result in [*(("one run", own) for own in single), ("three runs", folders)]:
         print(f"A has a quarter of the learning rate, {title} a side: {_verdict(result)}")
+
+
+def noise(folder: Path) -> None:
+    """Plain AdamW on bytes, whose seeds differ more. The first nine tenths of the text are trained on."""
+    from MaxText import api
+
+    text = (Path(os.environ["REFERENCE_DATA"]) / "data" / "tinyshakespeare.txt").read_text()
+    end = len(text) * 9 // 10
+    (folder / "train.txt").write_text(text[:end])
+    (folder / "unseen.txt").write_text(text[end : end + 16000])
+    place = {"base_output_directory": str(folder)}
+    keys = place | {"grain_train_files": folder / "train.txt", "grain_eval_files": folder / "unseen.txt"}
+    rows = api.sweep(**PLAIN | keys, run_name="plain", sweep={"learning_rate": [0.0025, 0.01]}, sweep_seeds=10)
+    low, high = ([f"plain/{row['run']}" for row in own] for own in (rows[:10], rows[10:]))
+
+    def verdicts(first: Sequence[str], second: Sequence[str]) -> list[str]:
+        return [api.compare(compare_runs=pair, **place)["verdict"] for pair in zip(first, second, strict=True)]
+
+    same = verdicts(low + high, low[1:] + low[:1] + high[1:] + high[:1])
+    other = verdicts(low, high[1:] + high[:1])
+    for own in (rows[:10], rows[10:]):
+        losses = [row["loss"] for row in own]
+        print(f"10 seeds: loss {statistics.mean(losses):.4f}, deviation {statistics.stdev(losses):.4f}")
+    print(f"20 pairs that differ in their seeds: {20 - same.count('unclear')} winner(s)")
+    print(f"10 pairs in which A has a quarter of the learning rate: B wins {other.count('B')}")
 
 
 def mixture(folder: Path) -> None:
@@ -164,7 +194,7 @@ def _timed(commands: Sequence[Sequence[str]]) -> tuple[float, float]:
 
 
 def main() -> None:
-    measurements = {each.__name__: each for each in (sweep, kills, compare, mixture, forecast)}
+    measurements = {each.__name__: each for each in (sweep, kills, compare, noise, mixture, forecast)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("measurements", nargs="+", choices=measurements)
     parser.add_argument("--folder", type=Path, help="where the runs are kept; by default they are removed")

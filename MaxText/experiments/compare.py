@@ -18,6 +18,7 @@ from MaxText.experiments.significance import Paired, assumed_deviation, document
 from MaxText.experiments.trials import SEED_KEYS
 from MaxText.pyconfig import Config, Request, load
 from MaxText.pyconfig.files import defaults
+from MaxText.pyconfig.sections.telemetry import TelemetryKeys
 from MaxText.store.run_store import RunStore
 from MaxText.training import sharing
 
@@ -25,6 +26,7 @@ _NAMING_DATA = ("eval_sets", "grain_eval_files")
 _OF_SCORING = (*_NAMING_DATA, "max_eval_tokens", "eval_steps", "eval_data_columns", "tokenize_eval_data")
 _BESIDE_THE_LOSS = ("eval_tasks", "eval_tasks_limit", "eval_tasks_num_fewshot", "eval_prompts", "eval_sets")
 _INCIDENTAL = {"run_name", "base_output_directory", "token_cache_dir", "local_checkpoint_directory", "log_config"}
+_INCIDENTAL |= {"jax_cache_dir", *TelemetryKeys.model_fields}
 
 
 class _Run(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import yaml
+from scipy.stats import qmc
 
 from MaxText import console
 from MaxText.errors import Refusal
@@ -25,15 +26,18 @@ _FOLDS = 8
 
 
 def draw(config: Config) -> list[Variant]:
-    """Returns equal weights, and then draws from a flat Dirichlet. A higher `sweep_mixtures` only adds to them."""
+    """Returns equal weights, then those with each source nearly left out, and then draws from a flat Dirichlet.
+
+    The draws are quasi-random, since a few random ones leave much untried. A higher `sweep_mixtures` only adds to them.
+    """
     count = len(_names(config))
     _check(config, count)
-    variants = []
-    for index in range(config.experiments.sweep_mixtures):
-        drawn = np.random.default_rng(index).dirichlet(np.ones(count)) if index else np.full(count, 1 / count)
-        weights = (1 - _EVEN_SHARE) * drawn + _EVEN_SHARE / count
-        variants.append(Variant({"data_mixture": _with_weights(config, weights)}, f"mixture={index}"))
-    return variants
+    drawn = -np.log1p(-qmc.Halton(count, seed=0).random(config.experiments.sweep_mixtures - count - 1))
+    shares = np.concatenate([np.ones((1, count)), 1 - np.eye(count), drawn])
+    weights = (1 - _EVEN_SHARE) * shares / shares.sum(axis=1, keepdims=True) + _EVEN_SHARE / count
+    return [
+        Variant({"data_mixture": _with_weights(config, own)}, f"mixture={index}") for index, own in enumerate(weights)
+    ]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+import unicodedata
 
 from MaxText import console, storage
 from MaxText.data.formats import csv, decoding
@@ -35,7 +36,7 @@ def read_rungs(path: str, keys: DataKeys) -> list[Rung]:
     rungs = []
     with naming_faults(path):
         for record in csv.read(Part(file, 0, file.size), _COLUMNS, Cursor()) if file.size else ():
-            *cells, status = (" ".join((cell or "").split()).lower() for cell in record.cells)
+            *cells, status = map(_plain, record.cells)
             try:
                 if status in (DIVERGED, TOO_LARGE, UNFINISHED) or cells[-1] in ("nan", "inf"):
                     console.warn(
@@ -48,6 +49,11 @@ def read_rungs(path: str, keys: DataKeys) -> list[Rung]:
             if len(rungs) > _MOST_RUNS:
                 raise Refusal(f"{_KEY}={path} has more than {_MOST_RUNS:,} rows. It should have one for each run.")
     return rungs
+
+
+def _plain(cell: str | None) -> str:
+    """Full-width digits become plain ones, and so does any kind of space."""
+    return " ".join(unicodedata.normalize("NFKC", cell or "").lower().split())
 
 
 def _number(column: str, cell: str) -> float:

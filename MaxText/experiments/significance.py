@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-# With one run a side, nothing measures the seeds' noise. These lie above what tiny models show, which have the most.
+# With one run a side, nothing measures the seeds' noise. These cover what tiny models show, which have the most.
 # docs/reference/performance.md has the figures.
-_LEAST_DEVIATION = 0.005  # As a share of the loss.
+_LEAST_DEVIATION = 0.015  # As a share of the loss.
 _SHARE_OF_LATE_GAIN = 0.12
 _QUANTILE = 0.975
 
