@@ -160,7 +160,7 @@ def test_an_architecture_keeps_its_parts_at_every_size(name):
 
 @pytest.mark.exhaustive
 def test_a_ladder_branches_without_changing_its_runs_and_its_command_trains_the_target(keys, tmp_path, capsys):
-    keys |= {"lr_schedule_type": "wsd", "wsd_decay_steps_fraction": 0.3}
+    keys |= {"lr_schedule_type": "wsd", "wsd_decay_steps_fraction": 0.3, "warmup_steps": 4}
     result = api.forecast(**keys, ladder_flops=[1e9, 2e9, 5e9], target_flops=1e10)
     printed = capsys.readouterr().out
     assert printed.count("it branches from") == 6
