@@ -13,6 +13,7 @@ from MaxText.experiments import shapes
 from MaxText.experiments.law import Fit, Rung, check_target
 from MaxText.experiments.mixing_law import MixingLaw, best_weights
 from MaxText.experiments.results_file import read_rungs
+from MaxText.training import sharing
 from tests import kit
 
 
@@ -166,7 +167,10 @@ def test_a_ladder_branches_without_changing_its_runs_and_its_command_trains_the_
     assert printed.count("it branches from") == 6
 
     branch = tmp_path / "runs" / "S" / re.findall(r"trial \d+ of 9: (\S+)\n  it branches", printed)[-1]
-    whole = api.train(branch / "config.yml", load_full_state_path="", run_name="whole", base_output_directory=tmp_path)
+    with sharing.programs():  # As in the ladder, so that it rounds alike.
+        whole = api.train(
+            branch / "config.yml", load_full_state_path="", run_name="all", base_output_directory=tmp_path
+        )
     assert 0 < len(kit.metric(branch)) < whole.steps
     assert kit.metric(branch) == kit.metric(whole.folder)[-len(kit.metric(branch)) :]
 
