@@ -329,6 +329,12 @@ use_dpo: false  # Train on chosen and rejected answers with DPO.
 dpo_beta: 0.1  # DPO's beta: a higher one keeps the policy closer to the reference model.
 dpo_label_smoothing: 0.0  # Assumed fraction of wrong preferences.
 
+## Distillation
+distill_teacher_path: ""  # A frozen teacher with the same tokenizer: anything that load_parameters_path takes. A run that names no tokenizer gets the teacher's.
+distill_alpha: 0.5  # The teacher's share of the loss. Cross-entropy on the data has the rest.
+distill_temperature: 1.0  # Softens both models' predictions. The KL divergence is multiplied by its square.
+distill_top_k: 0  # When positive, store this many of the teacher's logits for each token beside the token cache, and train without the teacher.
+
 ## Tokenizer
 tokenizer_type: auto  # auto (from the file), bytes, sentencepiece, huggingface, tiktoken or super.
 add_bos: true  # Start each document with BOS.
@@ -376,6 +382,7 @@ use_truncation: false  # Cut documents to one sequence instead of continuing the
 num_epoch: 0  # Epochs, after which the run ends. 0: repeat.
 max_eval_tokens: 0  # When positive, evaluate on this many tokens at most.
 eval_holdout_seed: -1  # Chooses the documents that eval_holdout_fraction holds out. -1: data_shuffle_seed.
+fim_rate: 0.0  # Fill in the middle (FIM): the share of training documents that are rewritten as prefix, suffix, middle. A source in data_mixture may have its own.
 deduplicate: none  # Train only on the first copy of each document in a source: exact, or near, which also takes MinHash's near duplicates.
 decontaminate: false  # Leave out training documents that contain text of the evaluation data, eval_sets or eval_tasks.
 token_cache: auto  # Tokenize once into memory-mapped files. auto: for small local corpora.

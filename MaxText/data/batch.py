@@ -36,6 +36,29 @@ class Batch(NamedTuple):
         return cls(ids[0], ids[1], ids[2], ids[3], np.zeros((rows, length), np.float32))
 
 
+class TaughtBatch(NamedTuple):
+    """A `Batch`, and then a teacher's k likeliest tokens for each target, side by side as [rows, length * k]."""
+
+    inputs: Any
+    targets: Any
+    positions: Any
+    segment_ids: Any
+    loss_weights: Any
+    top_ids: Any  # int32
+    top_log_probs: Any  # float32
+    rest: Any  # float32 [rows, length]: the probability of all other tokens.
+
+    @classmethod
+    def padding(cls, rows: int, length: int, k: int) -> "TaughtBatch":
+        wide = (rows, length * k)
+        return cls(
+            *Batch.padding(rows, length),
+            np.zeros(wide, np.int32),
+            np.zeros(wide, np.float32),
+            np.zeros((rows, length), np.float32),
+        )
+
+
 class Origin(NamedTuple):
     """Where one document of a sequence comes from."""
 
@@ -53,7 +76,7 @@ class BatchWithState(NamedTuple):
     the same step, so a loop can leave on it before it dispatches the step.
     """
 
-    batch: Batch
+    batch: Any  # A `Batch`, or a `TaughtBatch`.
     state: State  # A source that is given this state continues after the batch.
     metrics: dict[str, float]
     ended: bool = False  # The data ran out before this batch, which is all padding. It stays true from then on.

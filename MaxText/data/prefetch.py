@@ -56,7 +56,7 @@ class Prefetcher:
         self._on_host.close()
 
     def _place(self, loaded: BatchWithState) -> BatchWithState:
-        return loaded._replace(batch=Batch(*map(self._placement.place, loaded.batch)))
+        return loaded._replace(batch=jax.tree.map(self._placement.place, loaded.batch))
 
 
 def _padded(source: Source, shard: HostShard, rows: int, states: Sequence[State]) -> Batches:
@@ -67,7 +67,7 @@ def _padded(source: Source, shard: HostShard, rows: int, states: Sequence[State]
     widths = ((0, len(shard.rows) - len(real)), (0, 0))
     with contextlib.closing(source.batches(HostShard(rows, read), states)) as batches:
         for loaded in batches:
-            yield loaded._replace(batch=Batch(*(np.pad(array[: len(real)], widths) for array in loaded.batch)))
+            yield loaded._replace(batch=jax.tree.map(lambda array: np.pad(array[: len(real)], widths), loaded.batch))
 
 
 def _ended_on_all_hosts(ended_here: bool, mesh: Mesh) -> bool:

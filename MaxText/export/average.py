@@ -20,9 +20,7 @@ from MaxText.store.run_store import RunStore
 from MaxText.store.source import ModelSource
 from MaxText.store.tokenizers import tokenizer_if_any
 from MaxText.store.weights import initial_params
-from MaxText.tokenizer import Tokenizer
 
-_PROBE = "The loom's 12 shuttles cost 3.50 €.\n  def weave(warp): return 織"
 # These change neither what the weights compute nor, once they are read, how they lie.
 _OF_TRAINING = {
     "load_balance_loss_weight",
@@ -102,7 +100,7 @@ def _check_alike(terms: Sequence[_Term], last: _Term, model: Transformer) -> Non
     last_tokenizer = tokenizer_if_any(last.config)
     for term in terms:
         differences = _differences(term, last, model)
-        if not _have_same_ids(tokenizer_if_any(term.config), last_tokenizer):
+        if not tokenizer.have_same_ids(tokenizer_if_any(term.config), last_tokenizer):
             differences.append("tokenizer")
         if differences:
             raise Refusal(
@@ -120,13 +118,3 @@ def _differences(term: _Term, last: _Term, model: Transformer) -> list[str]:
     theirs = last.source.keys
     shared = sorted(deciding & own.keys() & theirs.keys())
     return [f"{key}: {own[key]} and {theirs[key]}" for key in shared if own[key] != theirs[key]]
-
-
-def _have_same_ids(first: Tokenizer | None, second: Tokenizer | None) -> bool:
-    """An export converts a tokenizer, so equal ones may have other files."""
-    if first is None or second is None or tokenizer.digest(first) == tokenizer.digest(second):
-        return True
-    if first.kind == second.kind and first.pieces() != second.pieces():
-        return False
-    first_ids, second_ids = (each.encode([_PROBE])[0].tolist() for each in (first, second))
-    return first.vocab_size == second.vocab_size and first_ids == second_ids

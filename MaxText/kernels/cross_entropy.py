@@ -7,6 +7,7 @@ For one token with logits z, target t and weight w, let L = logsumexp(z) and p =
 
 That gradient needs nothing from later in the program. So the forward pass multiplies it out to the gradients of the
 hidden states and the kernel while a chunk's logits are at hand, and the backward pass only scales those.
+A teacher's soft targets (`soft_targets.py`) join in the same chunks.
 """
 
 import dataclasses
@@ -20,6 +21,7 @@ from jax import lax
 
 from MaxText.kernels.attention.options import MASKED, soft_cap
 from MaxText.kernels.matmul import Matmul
+from MaxText.kernels.soft_targets import SoftTargets, Taught
 from MaxText.parallel.layout import Layout, partition
 
 # Logits in one chunk on one device.
@@ -33,6 +35,14 @@ class LossSums(NamedTuple):
 
     objective: jax.Array  # With the z-loss. Gradients flow through this one alone.
     cross_entropy: jax.Array
+
+
+class _Scores(NamedTuple):
+    """Each token's parts of the loss."""
+
+    cross_entropy: jax.Array
+    logsumexp: jax.Array
+    kl: jax.Array | None = None  # From a teacher's predictions.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,13 +69,29 @@ class Head:
         self, hidden: jax.Array, kernel: jax.Array, targets: jax.Array, weights: jax.Array, z_loss: float = 0.0
     ) -> LossSums:
         """`targets` and `weights` are [batch, length]."""
-        objective, cross_entropy = _loss(self, z_loss, hidden, kernel, targets, weights)
+        objective, (cross_entropy, _) = _loss(self, z_loss, None, hidden, kernel, targets, weights, None)
         return LossSums(objective, lax.stop_gradient(cross_entropy))
+
+    def loss_with_teacher(
+        self,
+        hidden: jax.Array,
+        kernel: jax.Array,
+        targets: jax.Array,
+        weights: jax.Array,
+        z_loss: float,
+        soft: SoftTargets,
+        taught: Taught,
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Returns the sums of the objective, the cross-entropy and the KL. Gradients flow through the first alone."""
+        objective, (cross_entropy, kl) = _loss(
+            self, z_loss, soft, hidden, kernel, targets, weights, lax.stop_gradient(taught)
+        )
+        return objective, lax.stop_gradient(cross_entropy), lax.stop_gradient(kl)
 
     def token_losses(self, hidden: jax.Array, kernel: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
         """Returns each token's cross-entropy times its weight, [batch, length], without a gradient."""
         hidden, kernel = lax.stop_gradient((hidden, kernel))
-        return _sweep(self, 0.0, hidden, kernel, targets, weights, with_grads=False)[0] * weights
+        return _sweep(self, 0.0, hidden, kernel, targets, weights, with_grads=False)[0].cross_entropy * weights
 
 
 def _sweep(
@@ -77,8 +103,10 @@ def _sweep(
     weights: jax.Array,
     with_grads: bool,
     is_frozen: bool = False,
-) -> tuple[jax.Array, jax.Array, Any]:
-    """Returns each token's cross-entropy and logsumexp and, if asked, the gradients of hidden and kernel."""
+    soft: SoftTargets | None = None,
+    taught: Taught | None = None,
+) -> tuple[_Scores, Any]:
+    """Returns each token's scores and, if asked, the gradients of hidden and kernel."""
     layout = head.layout
     names = ("activation_embed_and_logits_batch", "activation_length", "activation_vocab")
     batch, length, vocab = layout.assign(names, (*targets.shape, kernel.shape[1]))
@@ -87,13 +115,13 @@ def _sweep(
     scattered = tuple(axis for axis in stored if axis in batch + length)
     summed = tuple(axis for axis in batch + length if axis not in scattered)
     is_padded = kernel.shape[1] > head.vocab_size
-    shard = _Shard(head, z_loss, vocab, scattered, summed, kernel.dtype, is_padded, with_grads, is_frozen)
+    shard = _Shard(head, z_loss, vocab, scattered, summed, kernel.dtype, is_padded, with_grads, is_frozen, soft)
 
     by_token = partition(batch, length)
     by_column = partition(scattered, vocab)
-    outputs = (by_token, by_token, (by_token, by_column) if with_grads else None)
-    run = layout.per_device(shard.sweep, (by_token, by_column, by_token, by_token), outputs)
-    return run(hidden, kernel.astype(head.matmul.dtype), targets, weights)
+    inputs = (by_token, by_column, by_token, by_token, by_token, partition((), vocab))
+    run = layout.per_device(shard.sweep, inputs, (by_token, (by_token, by_column) if with_grads else None))
+    return run(hidden, kernel.astype(head.matmul.dtype), targets, weights, *(taught or (None, None)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,9 +137,18 @@ class _Shard:
     is_padded: bool
     with_grads: bool
     is_frozen: bool  # Nothing reads the kernel's gradient, so the compiler is free to drop it.
+    soft: SoftTargets | None
 
-    def sweep(self, hidden: jax.Array, kernel: jax.Array, targets: jax.Array, weights: jax.Array) -> Any:
-        """As `_sweep`."""
+    def sweep(
+        self,
+        hidden: jax.Array,
+        kernel: jax.Array,
+        targets: jax.Array,
+        weights: jax.Array,
+        taught: Any,
+        teachers_kernel: Any,
+    ) -> Any:
+        """As `_sweep`. The last two are the fields of `Taught`."""
         head = self.head
         platform = head.layout.platform
         if self.scattered_axes:
@@ -125,16 +162,16 @@ class _Shard:
         start = jnp.zeros(kernel.shape, sum_dtype) if self.with_grads else None
 
         size = _chunk_size(targets.size, width, head.chunk_logits or CHUNK_LOGITS[platform])
-        score = functools.partial(self._chunk, kernel, kernel_t, columns)
-        tokens = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), (hidden, targets, weights))
+        score = functools.partial(self._chunk, kernel, kernel_t, teachers_kernel, columns)
+        tokens = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), (hidden, targets, weights, taught))
         if head.skips:
             size = min(size, _chunk_size(targets.size, _LEAST_CHUNKS_TO_SKIP, targets.size))
             kernel_grad, outputs = self._over_tokens_with_a_loss(score, start, tokens, size)
         else:
             kernel_grad, outputs = lax.scan(score, start, _into_chunks(size, tokens))
             outputs = _from_chunks(targets.size, outputs)
-        losses, logsumexp, hidden_grad = jax.tree.map(lambda x: x.reshape(*targets.shape, *x.shape[1:]), outputs)
-        return losses, logsumexp, self._across_devices(hidden_grad, kernel_grad) if self.with_grads else None
+        scores, hidden_grad = jax.tree.map(lambda x: x.reshape(*targets.shape, *x.shape[1:]), outputs)
+        return scores, self._across_devices(hidden_grad, kernel_grad) if self.with_grads else None
 
     def _over_tokens_with_a_loss(self, score: Callable[..., Any], start: Any, tokens: Any, size: int) -> Any:
         """Sorts those tokens to the front, and scores only the chunks that hold any. The other results are zero."""
@@ -151,27 +188,45 @@ class _Shard:
             return kernel_grad, jax.tree.map(lambda all_, x: all_.at[index].set(x), outputs, own)
 
         no_loss = jnp.zeros(chunks[2].shape, jnp.float32)
-        zeros = no_loss, no_loss, jnp.zeros_like(chunks[0]) if self.with_grads else None
+        no_scores = _Scores(no_loss, no_loss, no_loss if self.soft else None)
+        zeros = no_scores, jnp.zeros_like(chunks[0]) if self.with_grads else None
         with jax.named_scope(SCORED_CHUNKS):
             kernel_grad, outputs = lax.fori_loop(0, count, step, (start, zeros))
         places = jnp.argsort(order)
         return kernel_grad, jax.tree.map(lambda x: x[places], _from_chunks(len(order), outputs))
 
     def _chunk(
-        self, kernel: jax.Array, kernel_t: jax.Array | None, columns: jax.Array, kernel_grad: Any, chunk: Any
+        self,
+        kernel: jax.Array,
+        kernel_t: jax.Array | None,
+        teachers_kernel: Any,
+        columns: jax.Array,
+        kernel_grad: Any,
+        chunk: Any,
     ) -> tuple[Any, Any]:
         """Scores one chunk of tokens and, if asked, adds its share to the kernel's gradient."""
-        hidden, targets, weights = chunk
+        hidden, targets, weights, taught = chunk
         head = self.head
         matmul = head.matmul
         capped = head.padded_logits(hidden, kernel)
         logits = jnp.where(columns < head.vocab_size, capped, MASKED) if self.is_padded else capped
         logsumexp, target_logits = self._logsumexp_and_target(logits, targets - columns[0])
+        scores = _Scores(logsumexp - target_logits, logsumexp)
+        soft = self.soft
+        if soft:
+            kl, excess = soft.compare(
+                capped, columns, head.vocab_size, Taught(taught, teachers_kernel), self._across_vocab
+            )
+            scores = scores._replace(kl=kl)
         if not self.with_grads:
-            return None, (logsumexp - target_logits, logsumexp, None)
+            return None, (scores, None)
 
-        probs = jnp.exp(logits - logsumexp[:, None]) * (1 + 2 * self.z_loss * logsumexp)[:, None]
-        grad = (probs - (columns == targets[:, None])) * (weights * head.scale)[:, None]
+        probs = jnp.exp(logits - logsumexp[:, None])
+        is_target = columns == targets[:, None]
+        grad = probs * (1 + 2 * self.z_loss * logsumexp)[:, None] - is_target
+        if soft:
+            grad += soft.alpha * (soft.temperature * excess - (probs - is_target))
+        grad *= (weights * head.scale)[:, None]
         if head.soft_cap:
             grad *= 1 - jnp.square(capped / head.soft_cap)
         grad = grad.astype(matmul.dtype)
@@ -181,7 +236,7 @@ class _Shard:
             hidden_grad = matmul.wide("tv,dv->td", grad, kernel).astype(hidden.dtype)
         else:
             hidden_grad = matmul.wide("tv,vd->td", grad, kernel_t).astype(hidden.dtype)
-        return kernel_grad, (logsumexp - target_logits, logsumexp, hidden_grad)
+        return kernel_grad, (scores, hidden_grad)
 
     def _logsumexp_and_target(self, logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Reduces over the whole vocabulary. `targets` count from this device's first column, and may lie elsewhere."""
@@ -226,33 +281,45 @@ def _from_chunks(tokens: int, arrays: Any) -> Any:
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:tokens], arrays)
 
 
-def _sums(z_loss: float, losses: jax.Array, logsumexp: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-    cross_entropy = jnp.sum(losses * weights)
-    return cross_entropy + z_loss * jnp.sum(jnp.square(logsumexp) * weights), cross_entropy
+def _sums(z_loss: float, soft: SoftTargets | None, scores: _Scores, weights: jax.Array) -> tuple[jax.Array, Any]:
+    """Returns the objective, and the pair of the cross-entropy and the KL."""
+    main = cross_entropy = jnp.sum(scores.cross_entropy * weights)
+    kl = None
+    if soft and scores.kl is not None:
+        kl = jnp.sum(scores.kl * weights)
+        main = (1 - soft.alpha) * cross_entropy + soft.alpha * soft.temperature**2 * kl
+    return main + z_loss * jnp.sum(jnp.square(scores.logsumexp) * weights), (cross_entropy, kl)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _loss(
-    head: Head, z_loss: float, hidden: jax.Array, kernel: jax.Array, targets: jax.Array, weights: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    losses, logsumexp, _ = _sweep(head, z_loss, hidden, kernel, targets, weights, with_grads=False)
-    return _sums(z_loss, losses, logsumexp, weights)
+    head: Head,
+    z_loss: float,
+    soft: SoftTargets | None,
+    hidden: jax.Array,
+    kernel: jax.Array,
+    targets: jax.Array,
+    weights: jax.Array,
+    taught: Taught | None,
+) -> tuple[jax.Array, Any]:
+    scores, _ = _sweep(head, z_loss, hidden, kernel, targets, weights, with_grads=False, soft=soft, taught=taught)
+    return _sums(z_loss, soft, scores, weights)
 
 
-def _forward(head: Head, z_loss: float, *primals: Any) -> tuple[tuple[jax.Array, jax.Array], Any]:
-    hidden, kernel, targets, weights = (primal.value for primal in primals)
+def _forward(head: Head, z_loss: float, soft: SoftTargets | None, *primals: Any) -> tuple[tuple[jax.Array, Any], Any]:
+    hidden, kernel, targets, weights, taught = jax.tree.map(lambda primal: primal.value, primals)
     is_frozen = not primals[1].perturbed
-    losses, logsumexp, grads = _sweep(
-        head, z_loss, hidden, kernel, targets, weights, with_grads=True, is_frozen=is_frozen
-    )
-    return _sums(z_loss, losses, logsumexp, weights), grads
+    scores, grads = _sweep(head, z_loss, hidden, kernel, targets, weights, True, is_frozen, soft, taught)
+    return _sums(z_loss, soft, scores, weights), grads
 
 
-def _backward(head: Head, z_loss: float, grads: Any, upstream: tuple[Any, Any]) -> tuple[Any, ...]:
+def _backward(
+    head: Head, z_loss: float, soft: SoftTargets | None, grads: Any, upstream: tuple[Any, Any]
+) -> tuple[Any, ...]:
     if isinstance(upstream[0], jax.custom_derivatives.SymbolicZero):
-        return None, None, None, None
+        return None, None, None, None, None
     hidden_grad, kernel_grad = ((grad * upstream[0]).astype(grad.dtype) for grad in grads)
-    return hidden_grad, kernel_grad, None, None
+    return hidden_grad, kernel_grad, None, None, None
 
 
 _loss.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -17,6 +17,7 @@ from MaxText.pyconfig.section import Section, Trait
 from MaxText.pyconfig.sections.checkpoint import CheckpointKeys, GuardKeys
 from MaxText.pyconfig.sections.cluster import LaunchKeys, MeshKeys, PipelineKeys, PlanningKeys, RuntimeKeys
 from MaxText.pyconfig.sections.data import DataKeys, InspectKeys, TokenizerKeys
+from MaxText.pyconfig.sections.distillation import DistillationKeys
 from MaxText.pyconfig.sections.evaluation import EvaluationKeys
 from MaxText.pyconfig.sections.execution import AttentionKeys, ExpertKernelKeys, MemoryKeys
 from MaxText.pyconfig.sections.experiments import ExperimentKeys
@@ -54,6 +55,7 @@ class Config:
     chat: ChatKeys
     lora: LoraKeys
     preference: PreferenceKeys
+    distillation: DistillationKeys
     tokenizer: TokenizerKeys
     data: DataKeys
     checkpoint: CheckpointKeys

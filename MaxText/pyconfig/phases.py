@@ -17,7 +17,14 @@ ROPE_KEYS = frozenset(PositionKeys.model_fields) - {
     "use_rope",
 }
 BATCH_SIZE_KEYS = frozenset({"global_batch_size", "per_device_batch_size", "gradient_accumulation_steps"})
-_CHANGEABLE = {"data_mixture", "data_mixture_unit", "remat_policy", *BatchKeys.model_fields, *ROPE_KEYS}
+_CHANGEABLE = {
+    "data_mixture",
+    "data_mixture_unit",
+    "distill_alpha",
+    "remat_policy",
+    *BatchKeys.model_fields,
+    *ROPE_KEYS,
+}
 _OTHER_SOURCES = ("grain_train_files", "hf_path", "dataset_path")
 VARYING_KEYS = frozenset({*_CHANGEABLE, *_OTHER_SOURCES})  # All that may differ between a run's checkpoints by phase.
 _MOST_RAMPUP_STAGES = 64  # Each is a program to compile.
@@ -97,7 +104,7 @@ def _changed_by(entry: PhaseEntry, earlier: list[Phase]) -> Config:
     if others := sorted(keys.keys() - _CHANGEABLE):
         raise Refusal(
             f"{others[0]} cannot change in a phase. A phase takes data_mixture, the batch keys, max_target_length, "
-            "the RoPE keys, remat_policy, restart_data and rewarmup_steps."
+            "the RoPE keys, remat_policy, distill_alpha, restart_data and rewarmup_steps."
         )
     # Either of these settles the other, so the one that the phase sets wins.
     if "global_batch_size" in keys:
@@ -115,11 +122,11 @@ def _changed_by(entry: PhaseEntry, earlier: list[Phase]) -> Config:
 
 
 def _with_known_files(mixture: Any, earlier: list[Phase]) -> Any:
-    """A source that an earlier phase has need not repeat its files and its tokenizer."""
+    """A source that an earlier phase has need not repeat its files, its tokenizer and its fim_rate."""
     if not isinstance(mixture, list | tuple) or not all(isinstance(source, Mapping) for source in mixture):
         return mixture  # The key's own type refuses it.
     known = {
-        source.name: {"files": source.files, "tokenizer": source.tokenizer}
+        source.name: {"files": source.files, "tokenizer": source.tokenizer, "fim_rate": source.fim_rate}
         for phase in earlier
         for source in phase.config.data.data_mixture
     }

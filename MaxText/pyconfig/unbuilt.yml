@@ -313,11 +313,11 @@ groups:
       skip_step_interval: 128, skip_step_scaling_factor: 6.0, abort_on_nan_loss: true, abort_on_inf_loss: true,
     }
   - verdict: refused
-    reason: the built-in objectives are next-token prediction and DPO
+    reason: the built-in objectives are next-token prediction, DPO and distillation from logits
     defaults: {
       causal_block_size: 32, training_objective: causal_lm, block_diffusion_mask_id: -1,
       block_diffusion_min_noise: 0.001, block_diffusion_logit_alignment: same_position,
-      block_diffusion_canvas_policy: all_masked, distill_alpha: 0.5, distill_temperature: 1.0, distill_beta: 0.0,
+      block_diffusion_canvas_policy: all_masked, distill_beta: 0.0,
       distill_feature_loss_type: cosine, distill_layer_indices: null, distill_alpha_end: null,
       distill_alpha_schedule: constant, distill_temperature_end: null, distill_temperature_schedule: constant,
       distill_beta_end: null, distill_beta_schedule: constant,

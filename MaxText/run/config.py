@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from MaxText import console, hub, pyconfig
+from MaxText import console, hub, pyconfig, tokenizer
 from MaxText.data.build import lingua
 from MaxText.data.build.length import with_length_for_tuning
 from MaxText.data.lingua import state as lingua_state
@@ -11,10 +11,11 @@ from MaxText.errors import with_true_exit_code
 from MaxText.model.architecture import steers_routing_bias
 from MaxText.pyconfig import Config, Request, Trait, keys_with, phases
 from MaxText.pyconfig.files import CONFIGS, read_keys
-from MaxText.store import adapters, architecture, migrate
+from MaxText.store import adapters, architecture, migrate, teacher
 from MaxText.store.checkpoints import check_path
 from MaxText.store.implied_keys import (
     keys_for_training,
+    of_sections,
     stored_keys,
     with_vocabulary,
 )
@@ -23,6 +24,7 @@ from MaxText.store.source import ModelSource
 from MaxText.store.tokenizers import size_with_template
 
 _NO_DEMO = keys_with(Trait.NAMES_DATA) | {
+    "distill_teacher_path",
     "hf_train_files",
     "model_name",
     "load_parameters_path",
@@ -50,6 +52,8 @@ def config_for_training(request: Request, resumes: bool = True, has_demo: bool =
     source = ModelSource.of(config)
     implied = keys_for_training(source, config, stored)
     implied |= adapters.implied_layout(config) | implied_by_data(config)
+    if config.distillation.distill_teacher_path and not source.path and not tokenizer.is_named(config.tokenizer):
+        implied |= _text_keys_of_teacher(config, stored)
     if resumes:
         implied |= _keys_of_optimizer_state(config, stored)
     config = with_vocabulary(pyconfig.load(request, implied))
@@ -69,7 +73,11 @@ def config_for_training(request: Request, resumes: bool = True, has_demo: bool =
 def config_for_planning(request: Request) -> Config:
     """As for training, but no data is needed, so there is no demo."""
     config = pyconfig.load(request)
-    shaped_elsewhere = config.checkpoint.load_parameters_path or config.model.vocab_size == -1
+    shaped_elsewhere = (
+        config.checkpoint.load_parameters_path
+        or config.model.vocab_size == -1
+        or config.distillation.distill_teacher_path
+    )
     if shaped_elsewhere:
         return config_for_training(request, resumes=False)
     return with_length_for_tuning(pyconfig.load(request, adapters.implied_layout(config)), needs_data=False)
@@ -99,10 +107,22 @@ def _left_out(config: Config, stored: dict[str, Any]) -> dict[str, Any]:
     names = {"init_weights_seed", "enable_dropout", "skip_batches", *config.flat("optimizer"), *_OF_LENGTH}
     if config.preference.use_dpo:
         names.update(config.flat("preference"))
+    if config.distillation.distill_teacher_path:
+        names.update(config.flat("distillation"))
     if config.given & _OF_LENGTH:  # Any one of them replaces the others.
         names -= _OF_LENGTH
     names -= config.given | keys_with(Trait.GUARDED) | {"learning_rate_ramp"}  # The checkpoint itself has its ramp.
     return {key: stored[key] for key in names & stored.keys()}
+
+
+def _text_keys_of_teacher(config: Config, stored: dict[str, Any]) -> dict[str, Any]:
+    """A student that names no tokenizer has its teacher's. One that has begun has kept a copy."""
+    if not stored:
+        return teacher.text_keys(config)
+    keys = of_sections(stored, "tokenizer") | {"vocab_size": stored["vocab_size"]}
+    if keys["tokenizer_path"]:
+        keys["tokenizer_path"] = str(RunStore.named(config.run).tokenizer)
+    return keys
 
 
 def _with_steady_routing(config: Config) -> Config:

@@ -25,7 +25,7 @@ from MaxText.store import integrity, trees
 from MaxText.store.checkpoints import Saved, data_states_of, metadata_of
 from MaxText.store.run_store import RunStore
 from MaxText.telemetry.files import METRICS, read_records
-from MaxText.training import phases, sharing, starts
+from MaxText.training import phases, sharing, starts, teaching
 from MaxText.training.diagnosis import diagnose
 from MaxText.training.job import Job, Tuning
 from MaxText.training.resume import Start, find_start
@@ -81,16 +81,18 @@ def replay(request: Request) -> dict[str, Any]:
             planned = stretch.planned_devices if stretch else elastic.planned_devices(config, len(devices), folder)
             jobs = elastic.build_jobs(config, devices, planned)
             data = open_phases([job.config for job in jobs], [job.plan for job in jobs])
+            data = teaching.identified(config, data)
             start = find_start(jobs, data, _checkpoint_before(folder, step), lambda *_, **__: None)
             steps = range(int(start.state.step), step + 1)
             if not steps or step >= jobs[0].steps:
                 raise Refusal(f"replay_step={step}, but the run has steps {steps.start} to {jobs[0].steps - 1}.")
+            taught = teaching.with_stored_logits(jobs, data, steps, start.data_states, start.run_id)
             differences = _differences(stretch, stored, config, jobs[0], data, steps)
             programs = _compile(jobs, steps, stretch, is_same=not differences)
         console.say(
             f"computing steps {steps.start} to {step} again" if len(steps) > 1 else f"computing step {step} again"
         )
-        replayed = _run(jobs, programs, data, start, steps)
+        replayed = _run(jobs, programs, taught, start, steps)
         with hosts.together():
             documents = _documents(jobs, data, replayed, step) if hosts.is_first() else []
 
@@ -169,7 +171,11 @@ def _differences(
     keys = config.flat()
     deciding = keys_with(Trait.COMPILED) | keys_with(Trait.GUARDED) | set(config.flat("batch", "phases"))
     deciding |= {"steps", "max_train_tokens", "skip_batches", "reuse_example_batch"}
-    deciding -= keys_with(Trait.NAMES_DATA) | {"plugins", "tokenizer_path"}  # Their content is compared.
+    deciding -= keys_with(Trait.NAMES_DATA) | {
+        "distill_teacher_path",
+        "plugins",
+        "tokenizer_path",
+    }  # Their content is compared.
     reasons += [f"it had {key}={stored[key]}" for key in sorted(deciding & stored.keys()) if keys[key] != stored[key]]
     if stretch.first_step > steps.start:
         reasons.append(f"it was restarted with other settings at step {stretch.first_step}, whose checkpoint is gone")

@@ -34,7 +34,7 @@ from MaxText.telemetry.profiler import Profiler
 from MaxText.telemetry.recorder import Recorder
 from MaxText.telemetry.sinks import Attempt
 from MaxText.telemetry.watchdog import Watchdog
-from MaxText.training import extensions, groups, phases, resume_check, starts
+from MaxText.training import extensions, groups, phases, resume_check, starts, teaching
 from MaxText.training.callbacks import (
     Checkpointing,
     Evaluation,
@@ -96,6 +96,7 @@ def _attempt(
         with hosts.together():
             profiler = stack.enter_context(contextlib.closing(Profiler(config.telemetry, folder.path, stop.fail)))
             data = open_phases([job.config for job in jobs], [job.plan for job in jobs])
+            data = teaching.identified(config, data)
             eval_data = in_training.read_eval_data(jobs, data)
             intervals = [part.interval for part in in_training.RunEvaluation(jobs, data, eval_data).parts()]
             startup.check_inputs(data, eval_data)
@@ -120,6 +121,7 @@ def _attempt(
 
         # Compile every phase that is still to come, while the first batches load. Only then is anything written.
         with hosts.together():
+            data = teaching.with_stored_logits(jobs, data, steps, start.data_states, start.run_id)
             reader = PhasedBatches(list(map(phases.reading, jobs, data)), steps.start, start.data_states, hosts.gather)
             stack.callback(reader.close)
             now = phases.index_at(jobs, steps.start)

@@ -30,7 +30,7 @@ def config_for_trained(request: Request) -> Config:
 def with_keys_of_weights(request: Request, config: Config, also_implied: Mapping[str, Any]) -> Config:
     """Completes what `with_weights_named` has returned with the keys that the weights imply."""
     source = trained_source(config)
-    implied = _keys_of_weights(source, config) | dict(also_implied)
+    implied = keys_of_weights(source, config) | dict(also_implied)
     if "add_bos" not in implied:
         implied |= _bos_of_named_tokenizer(config)
     if not config.phases.phases:
@@ -86,7 +86,7 @@ def trained_source(config: Config) -> ModelSource:
 def config_for_teacher(config: Config, path: str) -> Config:
     """Returns the run's keys with the architecture of other weights, which then share its mesh and precision."""
     usual = {key: defaults()[key] for key in config.flat(*ARCHITECTURE)}
-    found = _keys_of_weights(ModelSource.at(path, config), config, with_text=False)
+    found = keys_of_weights(ModelSource.at(path, config), config, with_text=False)
     if not found:
         raise Refusal(f"The teacher {path} is neither a run, a run's checkpoint nor a Hugging Face model. Check it.")
     shape = {key: value for key, value in found.items() if key in usual or key in config.plugin_keys}
@@ -124,7 +124,7 @@ def _bos_of_named_tokenizer(config: Config) -> dict[str, Any]:
     return {"add_bos": False} if tokenizer.declines_bos(keys.tokenizer_path, config.data.hf_access_token) else {}
 
 
-def _keys_of_weights(source: ModelSource, config: Config, with_text: bool = True) -> dict[str, Any]:
+def keys_of_weights(source: ModelSource, config: Config, with_text: bool = True) -> dict[str, Any]:
     """Returns the shape that the weights were saved with, and how their text was prepared, if that is known."""
     if source.hf:
         keys = hf_config.read(source.hf.config).keys
@@ -205,7 +205,7 @@ def _keys_for_tuning(source: ModelSource, config: Config, first_start: dict[str,
     if first_start and (source.lone_checkpoint or config.lora.hf_lora_adapter_path):
         return first_start
     try:
-        implied = _keys_of_weights(source, config)
+        implied = keys_of_weights(source, config)
     except Refusal:
         if not first_start:
             raise

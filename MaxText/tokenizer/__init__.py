@@ -237,3 +237,16 @@ def _mapping(name: str, home: str, location: str, token: str) -> dict[str, int]:
         if (content := locate.read_one(folder, path, token)) is not None:
             return json.loads(content)
     raise Refusal(f"The superset's member {name} has no mapping. Put {file} in {home}.")
+
+
+def have_same_ids(first: Tokenizer | None, second: Tokenizer | None) -> bool:
+    """Returns whether two tokenizers are alike, or one is unknown. After an export, equal ones may have other files."""
+    if first is None or second is None or digest(first) == digest(second):
+        return True
+    if first.kind == second.kind and first.pieces() != second.pieces():
+        return False
+    first_ids, second_ids = (
+        each.encode(["The loom's 12 shuttles cost 3.50 €.\n  def weave(warp): return 織"])[0].tolist()
+        for each in (first, second)
+    )
+    return first.vocab_size == second.vocab_size and first_ids == second_ids

@@ -17,6 +17,7 @@ from MaxText.model.weights import Tree
 from MaxText.pyconfig import Config
 from MaxText.store.implied_keys import config_for_teacher
 from MaxText.training import extensions
+from MaxText.training.distillation import Distillation
 from MaxText.training.groups import build_optimizer, settings_of
 from MaxText.training.guards import Guard
 from MaxText.training.objective import NextToken, StepObjective
@@ -24,6 +25,7 @@ from MaxText.training.optimizers import Settings
 from MaxText.training.optimizers.qk_clip import QkClip
 from MaxText.training.preference import Preference
 from MaxText.training.schedule import Rewarmup, Size, learning_rate_schedule, rate_factor, schedule_length
+from MaxText.training.state import UNSAVED_TEACHER
 from MaxText.training.step import TrainStep
 from MaxText.training.trainable import Freeze
 from MaxText.training.units import Units
@@ -69,7 +71,7 @@ def build_train_step(config: Config, model: Transformer, plan: BatchPlan, steps:
         schedule=schedule,
         guard=Guard(config.guards),
         freeze=freeze,
-        teachers=objective.teachers if isinstance(objective, UserLoss) else {},
+        teachers=_teachers_of(objective),
         accumulation=plan.accumulation,
         clip=config.optimizer.gradient_clipping_threshold,
         grad_dtype=config.optimizer.grad_dtype,
@@ -139,6 +141,9 @@ def _units(config: Config, model: Transformer) -> Units:
 
 def _objective(config: Config, model: Transformer, freeze: Freeze) -> StepObjective:
     z_loss = config.optimizer.z_loss_multiplier
+    if config.distillation.distill_teacher_path:
+        _check_distillation(config, model)
+        return Distillation.of(config, model)
     if users := extensions.objective(config):
         teachers = {name: _teacher(config, os.fspath(path), model) for name, path in users.teachers.items()}
         return UserLoss(model, z_loss, loss=users.loss, teachers=teachers)
@@ -147,6 +152,21 @@ def _objective(config: Config, model: Transformer, freeze: Freeze) -> StepObject
         shared = freeze if model.adapters else Freeze()
         return Preference(model, beta=keys.dpo_beta, smoothing=keys.dpo_label_smoothing, shared=shared)
     return NextToken(model, z_loss)
+
+
+def _check_distillation(config: Config, model: Transformer) -> None:
+    if "objective" in config.extensions.replacements:
+        raise Refusal("distill_teacher_path and your own objective both define the loss. Keep one.")
+    if config.distillation.distill_top_k > model.spec.vocab_size:
+        raise Refusal(
+            f"distill_top_k is more than vocab_size={model.spec.vocab_size}. Lower it."
+        )
+
+
+def _teachers_of(objective: StepObjective) -> Mapping[str, Teacher]:
+    if isinstance(objective, Distillation) and objective.teacher:
+        return {UNSAVED_TEACHER: objective.teacher}
+    return objective.teachers if isinstance(objective, UserLoss) else {}
 
 
 def _teacher(config: Config, path: str, student: Transformer) -> Teacher:

@@ -245,7 +245,7 @@ class Checkpointing(Callback):
         }
         results["spikes"] = dataclasses.asdict(loop.monitor.spikes)
         data_state = progress.data_state() if progress.data_state else {}
-        return Contents(pytrees.plain(loop.state), data_state, self.metadata(progress.steps - 1) | results)
+        return Contents(pytrees.plain(loop.state.to_save()), data_state, self.metadata(progress.steps - 1) | results)
 
     def _restart_point(self) -> str:
         if self.checkpoints is None or self.checkpoints.newest is None:

@@ -14,6 +14,7 @@ from MaxText.kernels.dropout import subkey
 from MaxText.model.execution import Context
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
+from MaxText.training.distillation import plain
 from MaxText.training.job import Job
 from MaxText.training.state import TrainState
 from MaxText.training.step import TrainStep
@@ -26,7 +27,7 @@ def diagnose(job: Job, state: TrainState, batch: Batch) -> tuple[np.ndarray, dic
 
     def look(state: TrainState, batch: Batch) -> tuple[jax.Array, dict[str, jax.Array]]:
         grads = step.units.scaled(step.gradients(state, batch)[1])
-        return _token_losses(step, state, batch, job.config.batch.max_target_length), _squares(job.model, grads)
+        return _token_losses(step, state, plain(batch), job.config.batch.max_target_length), _squares(job.model, grads)
 
     jitted = jax.jit(look, out_shardings=layout.sharding())
     program = compile_program(lambda: jitted.trace(state, batch), layout.device, job.tuning.compiler_options)

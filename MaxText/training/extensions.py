@@ -82,7 +82,8 @@ def describe(config: Config, train_step: TrainStep, identity: Mapping[str, str])
     if "dataset" in words:
         words["dataset"] += f", with the content {identity['dataset']}"
     for name, teacher in sorted(train_step.teachers.items()):
-        words["objective"] += f", with {name}={teacher.path}"
+        if not teacher.keys:
+            words["objective"] += f", with {name}={teacher.path}"
     return words
 
 

@@ -14,7 +14,7 @@ import jax
 from jax.sharding import NamedSharding
 
 from MaxText import console, storage
-from MaxText.data.batch import Batch, BatchPlan, plan_batches
+from MaxText.data.batch import Batch, BatchPlan, TaughtBatch, plan_batches
 from MaxText.errors import Refusal
 from MaxText.kernels.compiler import compile_program
 from MaxText.model import cost
@@ -32,7 +32,9 @@ from MaxText.store.run_store import RunStore
 from MaxText.telemetry.recorder import StepCost
 from MaxText.training import sharing
 from MaxText.training.build_step import build_train_step, model_to_train, peak_rate
+from MaxText.training.distillation import Distillation
 from MaxText.training.schedule import Ramp
+from MaxText.training.state import UNSAVED_TEACHER
 from MaxText.training.step import TrainStep
 
 
@@ -84,6 +86,12 @@ class Job:
         return _with_mesh(self.config, self.refit)
 
     @property
+    def top_k(self) -> int:
+        """The number of a teacher's stored logits that each token of a training batch comes with."""
+        objective = self.train_step.objective
+        return objective.top_k if isinstance(objective, Distillation) else 0
+
+    @property
     def planned_devices(self) -> int:
         """The number of devices for which the batch keys count."""
         return self.refit.planned_devices if self.refit else len(self.devices)
@@ -123,16 +131,18 @@ class Job:
 
     def trace_evaluation(self) -> Any:
         state = self.train_step.abstract_state
-        batch = self._abstract_batch(self.plan.evaluation + self.plan.evaluation_padding)
+        batch = self._abstract_batch(self.plan.evaluation + self.plan.evaluation_padding, is_training=False)
         return jax.jit(self.train_step.eval_step).trace(state.params, state.buffers, batch)
 
     def lower(self) -> Any:
         return self.trace().lower()
 
-    def _abstract_batch(self, rows: int) -> Batch:
-        shape = (rows, self.plan.length)
+    def _abstract_batch(self, rows: int, is_training: bool = True) -> Any:
+        one_token = TaughtBatch.padding(1, 1, self.top_k) if is_training and self.top_k else Batch.padding(1, 1)
         sharding = self.batch_sharding(rows)
-        return Batch(*(jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding) for x in Batch.padding(1, 1)))
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((rows, self.plan.length * x.size), x.dtype, sharding=sharding), one_token
+        )
 
     def step_cost(self) -> StepCost:
         """Returns one device's work in a step. Frozen weights count as if they trained, except under LoRA."""
@@ -142,6 +152,8 @@ class Job:
             return cost.weight_flops(model.spec) + cost.attention_flops(model.spec, self.config.batch.max_target_length)
 
         forward_only = [teacher.model for teacher in self.train_step.teachers.values()]
+        if not self.config.distillation.distill_alpha:  # A teacher without a share is not run.
+            forward_only = []
         if self.config.preference.use_dpo:
             forward_only.append(self.model)  # The reference model.
         flops = flops_of(self.model) + sum(flops_of(model) / 3 for model in forward_only)
@@ -177,6 +189,8 @@ class Job:
             f"model: {count:,} parameters, {len(self.model.spec.blocks)} layers, {execution.dtype}, attention="
             f"{attention} scan_layers={memory.scan_layers} remat_policy={memory.remat_policy}"
         )
+        if teacher := self.train_step.teachers.get(UNSAVED_TEACHER):
+            console.say(f"teacher: {teacher.model.parameter_count:,} parameters, from {teacher.path}")
         if self.train_step.freeze.names:
             trainable = jax.tree.leaves(self.train_step.freeze.trainable(self.model.weights))
             console.say(f"trainable: {sum(math.prod(weight.stored_shape) for weight in trainable):,} parameters")

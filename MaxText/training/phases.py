@@ -167,7 +167,7 @@ def changes(before: Job, job: Job) -> str:
 
 def program_of(job: Job) -> Any:
     """Returns a value that is equal for the phases of a run that can share their compiled programs."""
-    return job.plan, job.config.positions, job.config.memory
+    return job.plan, job.config.positions, job.config.memory, job.config.distillation
 
 
 def of_phase(refusal: Refusal, start: int) -> Refusal:

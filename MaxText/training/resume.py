@@ -18,7 +18,7 @@ from MaxText.pyconfig import Config, Trait, keys_with
 from MaxText.pyconfig.files import defaults
 from MaxText.store import trees
 from MaxText.store.checkpoints import Saved, data_states_of, metadata_of
-from MaxText.store.weights import initial_params, load_params
+from MaxText.store.weights import initial_params
 from MaxText.training import extensions, phases, resume_check, sharing
 from MaxText.training.job import Job
 from MaxText.training.schedule import (
@@ -29,7 +29,7 @@ from MaxText.training.schedule import (
     ramp_from,
     schedule_length,
 )
-from MaxText.training.state import TrainState, shardings
+from MaxText.training.state import UNSAVED_TEACHER, TrainState, shardings
 
 # Parts of the train state, by their names in a checkpoint.
 _OPTIMIZER = "opt_state"
@@ -147,7 +147,7 @@ def _branch(jobs: Sequence[Job], data: Sequence[Data]) -> Start:
     if metadata["identity"].get("dataset") != data[phase].identity.get("dataset"):
         changed.add("dataset")
     saved_states = data_states_of(items.parent)
-    is_same_data = metadata["identity"] == dict(data[phase].identity)
+    is_same_data = resume_check.of_data(metadata["identity"]) == resume_check.of_data(data[phase].identity)
     if is_same_data and data[phase].corpora and not job.config.phases.restart_data:
         _check_place_is_kept(job, saved_states, changed)
     states = _data_states(job, data[phase], saved_states, changed, job.config.phases.restart_data)
@@ -218,7 +218,8 @@ def _read_state(job: Job, items: epath.Path, renewed: list[str], local: bool = F
     leaves = pytrees.flat(tree)
     if new:
         leaves |= _new_leaves(job, tree["params"]["params"], tree["step"], {name: wanted[name] for name in new})
-        parts = {_OPTIMIZER if name.startswith(_OPTIMIZER) else "/".join(name.split("/")[:2]) for name in new}
+    if remarkable := [name for name in new if UNSAVED_TEACHER not in name]:
+        parts = {_OPTIMIZER if name.startswith(_OPTIMIZER) else "/".join(name.split("/")[:2]) for name in remarkable}
         console.say(f"note: not taken from the checkpoint, but started anew: {', '.join(sorted(parts))}")
     return pytrees.shaped_like(template, pytrees.nested(leaves))
 
@@ -239,7 +240,7 @@ def _new_leaves(job: Job, params: Any, step: Any, wanted: dict[str, Any]) -> dic
 
 def _teachers(job: Job) -> dict[str, Any]:
     teachers = job.train_step.teachers
-    return {name: load_params(job.config, teacher.path, teacher.model) for name, teacher in teachers.items()}
+    return {name: teacher.load(job.config) for name, teacher in teachers.items()}
 
 
 def check_rate_lasts(config: Config, steps: int, done: int, saved: Mapping[str, Any]) -> None:

@@ -47,6 +47,11 @@ def describe(job: Job, identity: Mapping[str, str]) -> dict[str, Any]:
     }
 
 
+def of_data(identity: Mapping[str, str]) -> dict[str, str]:
+    """Returns the digests without that of a teacher."""
+    return {key: digest for key, digest in identity.items() if key != "distill_teacher_path"}
+
+
 def check_allowed_names(config: Config) -> None:
     """Refuses an entry of `allow_resume_changes` that is not a key."""
     keys = config.flat(secrets=True)
@@ -91,6 +96,7 @@ def check_finished(job: Job, saved: Mapping[str, Any]) -> None:
     """Refuses to hand out a finished run as the result of other settings, which it would ignore."""
     before = saved.get("keys", {})
     now = job.config.flat("optimizer", "preference", "precision", "quantization", "guards")
+    now |= job.config.distillation.model_dump(exclude={"distill_teacher_path"})
     now |= job.config.run.model_dump(include={"init_weights_seed", "enable_dropout"})
     del now["learning_rate_ramp"]
     if changed := [f"{key}={before[key]}" for key, value in now.items() if before.get(key, value) != value]:
@@ -167,7 +173,7 @@ def changes(job: Job, identity: Mapping[str, str], saved: Mapping[str, Any]) -> 
             changes[key] = f"the content of {_short(now[key])} has changed"
 
     # dataset_type=auto means whichever source is named.
-    same_sources = identity.keys() == saved["identity"].keys()
+    same_sources = of_data(identity).keys() == of_data(saved["identity"]).keys()
     if same_sources and "auto" in (before["dataset_type"], now["dataset_type"]):
         changes.pop("dataset_type", None)
 

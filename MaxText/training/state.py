@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from MaxText.model.weights import Tree, path_name
 from MaxText.parallel.layout import Layout, partition
 
+UNSAVED_TEACHER = "distillation-teacher"  # The name of the teacher that is loaded anew on each start.
 _SMALLEST_SHARDED = 256  # Counts and coefficients are not worth a collective.
 
 
@@ -27,6 +28,14 @@ class TrainState(NamedTuple):
             return self
         objective = self.buffers["objective"] | {"teachers": teachers}
         return self._replace(buffers=self.buffers | {"objective": objective})
+
+    def to_save(self) -> "TrainState":
+        """Returns the state without the weights of a distillation's teacher."""
+        objective = self.buffers["objective"]
+        if UNSAVED_TEACHER not in objective.get("teachers", {}):
+            return self
+        others = {name: value for name, value in objective.items() if name != "teachers"}
+        return self._replace(buffers=self.buffers | {"objective": others})
 
 
 def shard_like_params(tree: Any, params: Tree, layout: Layout, memory_kind: str | None = None) -> Any:

@@ -14,6 +14,8 @@ from MaxText.errors import Refusal
 from MaxText.model.execution import Context
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
+from MaxText.pyconfig import Config
+from MaxText.store.weights import initial_params, load_params
 from MaxText.training.objective import NextToken, Sums
 
 # Takes the model's `Output`, the `Batch`, and each teacher's `Output` by keyword. Returns each token's loss
@@ -83,6 +85,15 @@ class Teacher(NamedTuple):
 
     model: Transformer
     path: str
+    keys: Config | None = (
+        None  # Its own, which name it as `load_parameters_path`. Only a distillation's teacher has them.
+    )
+
+    def load(self, config: Config) -> Tree:
+        """Reads its weights onto the devices."""
+        if self.keys:
+            return initial_params(self.keys, self.model)
+        return load_params(config, self.path, self.model)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

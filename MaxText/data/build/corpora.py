@@ -35,7 +35,18 @@ _TRAINING_TWINS = {
 
 def train_corpora(spec: DataSpec) -> list[Corpus]:
     """Returns the corpora to train on: one, unless they are a mixture."""
-    return [_checked(corpus) for corpus in conversations.read_as_asked(spec, _train_corpora(spec))]
+    corpora = conversations.read_as_asked(spec, _train_corpora(spec))
+    return [_checked(_with_fim_rate(spec, corpus)) for corpus in corpora]
+
+
+def _with_fim_rate(spec: DataSpec, corpus: Corpus) -> Corpus:
+    own = next((entry.fim_rate for entry in spec.keys.data_mixture if entry.name == corpus.name), None)
+    rate = spec.keys.fim_rate if own is None else own
+    if not rate:
+        return corpus
+    if not corpus.is_text:
+        raise Refusal(f"fim_rate rewrites text, but {corpus.key} has token ids or conversations. Set it to 0 for that.")
+    return dataclasses.replace(corpus, fim_rate=rate)
 
 
 def eval_corpora(spec: DataSpec, source: str, training: Sequence[Corpus]) -> list[Corpus]:
@@ -84,7 +95,9 @@ def held_out(spec: DataSpec, corpus: Corpus) -> Corpus:
     """Returns the part of a training corpus that `eval_holdout_fraction` keeps for evaluation."""
     holdout = Holdout(spec.keys.eval_holdout_fraction, spec.keys.holdout_seed, held=True)
     key = f"the held-out part of {corpus.key}"
-    return dataclasses.replace(corpus, key=key, holdout=holdout, known_digest=corpus.digest, left_out=None)
+    return dataclasses.replace(
+        corpus, key=key, holdout=holdout, known_digest=corpus.digest, left_out=None, fim_rate=0.0
+    )
 
 
 def unread_corpora(spec: DataSpec, split: str) -> list[Corpus]:

@@ -83,7 +83,12 @@ def open_splits(
     all_training = AllPhases(_each_once(training), [plan.rows for plan in plans])
     all_evaluation = AllPhases(_each_once(evaluation), [plan.evaluation for plan in plans])
     everything = [*all_training.corpora, *all_evaluation.corpora]
-    tokenizer = tokenizer_for(spec, all_training.corpora if chat_encoder_in(everything) else training[0])
+    has_later_fim = any(corpus.fim_rate for corpus in all_training.corpora) and not any(
+        corpus.fim_rate for corpus in training[0]
+    )
+    # A tokenizer that is trained here has to have the sentinels of a later phase.
+    needs_all = chat_encoder_in(everything) or has_later_fim
+    tokenizer = tokenizer_for(spec, all_training.corpora if needs_all else training[0])
     if not tokenizer and any(corpus.is_text for corpus in everything):
         tokenizer = spec.tokenizer_choice.found
     spec.report_idle_keys(_verdicts_of_corpora(spec, all_training.corpora, everything, tokenizer))
@@ -195,7 +200,9 @@ def _show_example(source: str, documents: Sequence[Document], tokenizer: Tokeniz
 
 
 def _each_once(by_phase: Sequence[Sequence[Corpus]]) -> list[Corpus]:
-    return list({(corpus.name, corpus.digest): corpus for corpora in by_phase for corpus in corpora}.values())
+    return list(
+        {(corpus.name, corpus.digest, corpus.fim_rate): corpus for corpora in by_phase for corpus in corpora}.values()
+    )
 
 
 def _open_synthetic(spec: DataSpec, evaluated: bool) -> Data:
@@ -236,6 +243,8 @@ def _encoder(spec: DataSpec, tokenizer: PreparedTokenizer, corpora: Sequence[Cor
     encoder = Encoder(tokenizer, keys, spec.keys.data_shuffle_seed)
     members = encoder.superset.names if encoder.superset else []
     for corpus in corpora:
+        if corpus.fim_rate:
+            _ = encoder.fill_in_middle  # It refuses a tokenizer without sentinels, before anything is tokenized.
         if corpus.member and corpus.member not in members:
             raise Refusal(
                 f"{corpus.key} has tokenizer={corpus.member}, which is not among superset_tokenizers={members}. Add it."
@@ -262,7 +271,8 @@ def _identity(key: str, training: Split) -> dict[str, str]:
         (corpus.name, corpus.weight, members.index(corpus.member) if corpus.member else "", corpus.digest)
         for corpus in training.corpora
     ]
-    digest = xxhash.xxh3_128_hexdigest(repr(sources).encode())
+    rates = [corpus.fim_rate for corpus in training.corpora]
+    digest = xxhash.xxh3_128_hexdigest(repr([sources, rates] if any(rates) else sources).encode())
     keys = [key, "hf_train_files"] if key == "hf_path" else [key]
     identity = dict.fromkeys(keys, digest) | _tokenizer_identity(encoder)
     screens = training.spec.keys

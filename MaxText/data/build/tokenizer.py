@@ -11,6 +11,7 @@ from MaxText import console
 from MaxText.data.build.spec import DataSpec
 from MaxText.data.corpus.cache import describe_corpus
 from MaxText.data.corpus.corpus import Corpus, Position, chat_encoder_in
+from MaxText.data.corpus.fill_in_middle import SENTINELS
 from MaxText.errors import Refusal
 from MaxText.tokenizer import Tokenizer, sentence_piece
 from MaxText.tokenizer.prepared import PreparedTokenizer, TextRules
@@ -43,7 +44,10 @@ def train_model(spec: DataSpec, corpora: Sequence[Corpus]) -> bytes:
     rules = TextRules(spec.text)
     mixed = heapq.merge(*(_weighted_texts(corpus, budget) for corpus in corpora))
     texts = (plain for _, text in mixed for plain in rules.split(text)[::2])
-    return sentence_piece.train(texts, spec.vocab_size, budget, list(rules.markers.values()))
+    specials = list(rules.markers.values())
+    if any(corpus.fim_rate for corpus in corpora):
+        specials += SENTINELS[0]
+    return sentence_piece.train(texts, spec.vocab_size, budget, specials)
 
 
 def _weighted_texts(corpus: Corpus, budget: int) -> Iterator[tuple[float, str]]:
@@ -64,6 +68,8 @@ def _trained(spec: DataSpec, corpora: Sequence[Corpus]) -> Tokenizer:
     vocab_size = spec.vocab_size
     options = spec.text.model_dump(mode="json", include={"lowercase", "special_markers", "max_corpus_chars"})
     inputs = [options, vocab_size, [(describe_corpus(corpus), corpus.weight) for corpus in corpora]]
+    if any(corpus.fim_rate for corpus in corpora):
+        inputs.append(SENTINELS[0])
     digest = xxhash.xxh3_128_hexdigest(json.dumps(inputs, sort_keys=True).encode())
     path = spec.cache_root / f"tokenizer-{digest}.model"
     if not path.exists() or spec.keys.rebuild_token_cache:

@@ -116,6 +116,7 @@ class Corpus:
     known_digest: str = ""  # Where the content cannot be hashed as files, or has been already.
     reader: Reader | None = None  # With one, the corpus counts as one of ids.
     is_whole: bool = False  # No document is split between sequences.
+    fim_rate: float = 0.0  # The share of its texts that are rewritten to fill in the middle.
     left_out: LeftOut | None = None
 
     @property

@@ -14,6 +14,7 @@ from MaxText import activity, console, tokenizer
 from MaxText.data import grain_ops
 from MaxText.data.corpus.corpus import Corpus, Entry, Position
 from MaxText.data.corpus.documents import Document
+from MaxText.data.corpus.fill_in_middle import FillInMiddle
 from MaxText.data.formats.files import File
 from MaxText.data.formats.text import LongText
 from MaxText.data.permutation import hash_seed
@@ -32,6 +33,7 @@ _CHUNK_ENTRIES = 256
 _PARALLEL_BYTES = 2**20  # Less is tokenized in the time that it takes to import Grain.
 _CHUNKS_PER_WORKER = 8  # That are read at a time, where threads share the tokenizing.
 _MARK_CHARS = 64  # Enough for the name of BOS or EOS.
+_FIM_DRAWS = 1  # Keeps these draws apart from those of a holdout, which hash the same text.
 _NO_IDS = np.empty(0, np.int32)
 
 
@@ -76,10 +78,42 @@ class Encoder:
         described = self.keys.model_dump(mode="json", include={"add_bos", "add_eos", "lowercase", "special_markers"})
         if self.superset:
             described["routing"] = [self._own_member(corpus), self.keys.suitable_tokenizer_probability, self.seed]
+        if corpus.fim_rate:
+            described["fill_in_middle"] = [corpus.fim_rate, self.seed]
         return described | {"tokenizer": self.digest}
 
     def encode(self, corpus: Corpus, entries: Sequence[Entry]) -> list[np.ndarray | ScratchIds]:
         """Returns the ids of each entry's text, as int32 [size]."""
+        if not corpus.fim_rate:
+            return self._encode_in_order(corpus, entries)
+        # A text's own hash decides, so it is cut alike in a cache, in any stream and after any resume.
+        texts = [str(entry.content) for entry in entries]
+        draws = [
+            random.Random(xxhash.xxh3_64_intdigest(text.encode(), hash_seed(self.seed, _FIM_DRAWS))) for text in texts
+        ]
+        are_cut = [own.random() < corpus.fim_rate for own in draws]
+        uncut = iter(
+            self._encode_in_order(corpus, [entry for entry, is_cut in zip(entries, are_cut, strict=True) if not is_cut])
+        )
+        return [
+            self._with_middle_last(text, own, entry) if is_cut else next(uncut)
+            for text, own, entry, is_cut in zip(texts, draws, entries, are_cut, strict=True)
+        ]
+
+    @functools.cached_property
+    def fill_in_middle(self) -> FillInMiddle:
+        if self.superset:
+            raise Refusal(
+                "fim_rate needs one tokenizer's sentinels, but tokenizer_type=super has several. Leave it out."
+            )
+        return FillInMiddle(self.tokenizer)
+
+    def _with_middle_last(self, text: str, draws: random.Random, entry: Entry) -> np.ndarray:
+        dropout_seed = hash_seed(self.seed, *entry.after)
+        ids = self.fill_in_middle.encode(text, draws, lambda part: self._ids(part, 0, dropout_seed))
+        return np.concatenate((self._bos, ids, self._eos))
+
+    def _encode_in_order(self, corpus: Corpus, entries: Sequence[Entry]) -> list[np.ndarray | ScratchIds]:
         if not self.superset and not self.keys.tokenizer_dropout:
             return self._encode_plainly([entry.content for entry in entries])
         texts = [str(entry.content) for entry in entries]

@@ -97,6 +97,7 @@ class MixtureEntry(BaseModel):
     files: Paths
     weight: NonNegative = 1.0
     tokenizer: str = ""
+    fim_rate: Share | None = None  # None: that of the key.
 
 
 class DataKeys(Section):
@@ -142,6 +143,7 @@ class DataKeys(Section):
     max_eval_tokens: Annotated[Count, FREE_ON_RESUME, EVALUATING, WITHOUT_DPO]
     eval_holdout_fraction: Rate
     eval_holdout_seed: Annotated[CountOrUnset, only_with("eval_holdout_fraction")]
+    fim_rate: Annotated[Share, TEXT, _WITHOUT_SFT, WITHOUT_DPO, _WITHOUT_LINGUA]
     deduplicate: Annotated[Literal["none", "exact", "near"], _WITHOUT_LINGUA]
     decontaminate: Annotated[bool, _WITHOUT_LINGUA]
     token_cache: Annotated[AutoBool, FREE_ON_RESUME]
