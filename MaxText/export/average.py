@@ -15,11 +15,10 @@ from MaxText.parallel import runtime
 from MaxText.pyconfig import Config, Request, Trait, keys_with
 from MaxText.store.architecture import ARCHITECTURE
 from MaxText.store.implied_keys import config_for_trained
-from MaxText.store.orbax_weights import StoredWeights
 from MaxText.store.run_store import RunStore
 from MaxText.store.source import ModelSource
 from MaxText.store.tokenizers import tokenizer_if_any
-from MaxText.store.weights import initial_params
+from MaxText.store.weights import WeightReader
 
 # These change neither what the weights compute nor, once they are read, how they lie.
 _OF_TRAINING = {
@@ -31,27 +30,6 @@ _OF_TRAINING = {
 }
 
 
-class _Term:
-    """One of the models. A checkpoint is read a weight at a time; a Hugging Face model or an adapter is held whole."""
-
-    def __init__(self, own: Config, model: Transformer) -> None:
-        self.config = own
-        self.source = ModelSource.of(own)
-        self._stored = None
-        self._whole: dict[str, jax.Array] = {}
-        if self.source.hf or own.lora.hf_lora_adapter_path:
-            self.name = own.lora.hf_lora_adapter_path or self.source.path
-            self._whole = pytrees.flat(initial_params(own, model))
-        else:
-            self._stored = StoredWeights(self.source.path, model, own.checkpoint.use_ema)
-            self.name = str(self._stored.items.parent)
-            self.source = ModelSource.at(self.name, own)
-        self.weights = list(self._stored.weights if self._stored else self._whole)
-
-    def take(self, name: str) -> jax.Array:
-        return self._stored.read([name], "float32")[name] if self._stored else self._whole.pop(name).astype("float32")
-
-
 def average(request: Request) -> None:
     """Writes the mean of `average_checkpoints` as the run `run_name`.
 
@@ -61,7 +39,7 @@ def average(request: Request) -> None:
     config = next((own for own in reversed(configs) if not ModelSource.of(own).hf), configs[-1])
     model = build_model(config, runtime.start(config.runtime))
     export.check_is_free(RunStore.named(config.run))
-    terms = [_Term(own, model) for own in configs]
+    terms = [WeightReader(own, model) for own in configs]
     _check_alike(terms, terms[configs.index(config)], model)
 
     # Besides the result, the devices hold only one weight's sum and one of its terms.
@@ -69,9 +47,9 @@ def average(request: Request) -> None:
     finish = jax.jit(lambda total: (total / len(terms)).astype(config.precision.weight_dtype), donate_argnums=0)
     means = {}
     for name in terms[0].weights:
-        total = terms[0].take(name)
+        total = terms[0].read(name)
         for term in terms[1:]:
-            total = add(total, term.take(name))
+            total = add(total, term.read(name))
         means[name] = finish(total)
     for term in terms:
         console.say(f"averaged: {term.name}")
@@ -92,7 +70,7 @@ def _config_at(path: str, request: Request) -> Config:
     return config_for_trained(request.overriding(named))
 
 
-def _check_alike(terms: Sequence[_Term], last: _Term, model: Transformer) -> None:
+def _check_alike(terms: Sequence[WeightReader], last: WeightReader, model: Transformer) -> None:
     """Weights of the same shapes may still mean other things, under another RoPE or with another tokenizer."""
     for first, second in itertools.combinations(terms, 2):
         if first.name == second.name:
@@ -110,7 +88,7 @@ def _check_alike(terms: Sequence[_Term], last: _Term, model: Transformer) -> Non
             raise Refusal(f"Only one of {term.name} and {last.name} has an MTP module. Add mtp_num_layers=0.")
 
 
-def _differences(term: _Term, last: _Term, model: Transformer) -> list[str]:
+def _differences(term: WeightReader, last: WeightReader, model: Transformer) -> list[str]:
     if term.source.hf:
         return comparison.differences(model.spec, hf_config.read(term.source.hf.config).spec)
     deciding = last.config.flat(*ARCHITECTURE).keys() & keys_with(Trait.GUARDED) - _OF_TRAINING

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -128,11 +129,11 @@ def write_parameters(config: Config) -> None:
     write_weights(config, model, initial_params(config, model))
 
 
-def write_weights(config: Config, model: Transformer, params: Tree) -> None:
-    """Writes weights, under MaxText's names, as the run `run_name`."""
+def write_weights(config: Config, model: Transformer, params: Tree, metadata: Mapping[str, Any] = {}) -> None:
+    """Writes weights, under MaxText's names, as the run `run_name`. `metadata` joins the checkpoint's own."""
     stored = orbax_weights.as_maxtext_stores(params, model, config.export.force_unroll)
     step = jax.device_put(np.int32(0), model.execution.layout.sharding())
-    write_as_new_run(RunStore.named(config.run), config, {"step": step, "params": {"params": stored}})
+    write_as_new_run(RunStore.named(config.run), config, {"step": step, "params": {"params": stored}}, metadata)
 
 
 def check_is_free(folder: RunStore) -> None:
@@ -140,7 +141,7 @@ def check_is_free(folder: RunStore) -> None:
         raise Refusal(f"{folder.path} has checkpoints already, and nothing is overwritten. Choose another name.")
 
 
-def write_as_new_run(folder: RunStore, config: Config, tree: Tree) -> None:
+def write_as_new_run(folder: RunStore, config: Config, tree: Tree, metadata: Mapping[str, Any] = {}) -> None:
     """Writes a tree as the only checkpoint of a new run, with the keys and the tokenizer that open it."""
     store = CheckpointFolder(folder.checkpoints, config.checkpoint)
     encoder = tokenizer_if_any(config)
@@ -154,8 +155,8 @@ def write_as_new_run(folder: RunStore, config: Config, tree: Tree) -> None:
         if encoder:
             hosts.from_first(tokenizer.save, encoder, folder.tokenizer)
         store.clear_leftovers()
-        metadata = {"parameters_of": config.checkpoint.load_parameters_path, "keys_of_parameters": config.flat()}
-        store.write(folder.checkpoints / "0", Contents(tree, {}, metadata), on_copied=lambda: None)
+        own = {"parameters_of": config.checkpoint.load_parameters_path, "keys_of_parameters": config.flat()}
+        store.write(folder.checkpoints / "0", Contents(tree, {}, own | dict(metadata)), on_copied=lambda: None)
     except (OSError, ValueError) as error:
         raise RunFailure(f"{folder.path} cannot be written: {storage.reason(error)}. Check the path.") from None
     console.say(f"parameters: written to {folder.checkpoints / '0' / 'items'}")

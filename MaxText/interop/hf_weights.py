@@ -1,6 +1,7 @@
 """Reads and makes Hugging Face tensors, one at a time and without PyTorch."""
 
 import collections
+import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -29,6 +30,11 @@ Box = tuple[range, ...]  # The part of an array that one shard holds, by axis.
 
 def load_params(source: Source, model: Transformer) -> Tree:
     """Returns the model's weights, without any multi-token prediction module. Each host keeps only its own shards."""
+    return pytrees.nested({path: read() for path, read in readers(source, model).items()})
+
+
+def readers(source: Source, model: Transformer) -> dict[str, Callable[[], jax.Array]]:
+    """Checks the files, and returns a function for each weight that reads it alone."""
     hf_config.check_mixers(model.spec)
     theirs = hf_config.read(source.config)
     files = source.tensors()
@@ -43,12 +49,10 @@ def load_params(source: Source, model: Transformer) -> Tree:
     for link in all_links:
         links_by_path[link.path].append(link)
     shapes = pytrees.flat(model.abstract_params())
-    return pytrees.nested(
-        {
-            path: _assemble(shapes[path], own, stored.read, files.are_read_together)
-            for path, own in links_by_path.items()
-        }
-    )
+    return {
+        path: functools.partial(_assemble, shapes[path], own, stored.read, files.are_read_together)
+        for path, own in links_by_path.items()
+    }
 
 
 def tensors(params: Tree, model: Transformer, theirs: HfConfig) -> Iterator[tuple[str, np.ndarray]]:

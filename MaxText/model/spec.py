@@ -123,6 +123,13 @@ class MixerSpec(abc.ABC):
         """Returns the mixer as it would be if it neither lent nor borrowed."""
         return self
 
+    def places_in(self, larger: Self) -> dict[str | None, Sequence[int]] | None:
+        """Says how `grow` fits it into a larger mixer that computes the same. None: it does not fit.
+
+        Each logical axis that grows gets, for each of its entries, the old entry that it copies, or -1 for a new one.
+        """
+        return {} if larger == self else None
+
     @property
     def query_heads(self) -> int:
         """The number of heads whose largest logit it can record. 0: it has no softmax."""

@@ -83,15 +83,20 @@ def trained_source(config: Config) -> ModelSource:
     return ModelSource.at(path, config)
 
 
-def config_for_teacher(config: Config, path: str) -> Config:
-    """Returns the run's keys with the architecture of other weights, which then share its mesh and precision."""
+def with_shape_of(config: Config, path: str) -> Config | None:
+    """Returns the same keys with the architecture of these weights. None: that is unknown."""
     usual = {key: defaults()[key] for key in config.flat(*ARCHITECTURE)}
     found = keys_of_weights(ModelSource.at(path, config), config, with_text=False)
-    if not found:
-        raise Refusal(f"The teacher {path} is neither a run, a run's checkpoint nor a Hugging Face model. Check it.")
     shape = {key: value for key, value in found.items() if key in usual or key in config.plugin_keys}
-    without_mtp = {key: value for key, value in shape.items() if not key.startswith("mtp_")}
-    return config.replace(**usual | without_mtp)
+    return config.replace(**usual | shape) if found else None
+
+
+def config_for_teacher(config: Config, path: str) -> Config:
+    """Returns the run's keys with the architecture of its teacher, which predicts only the next token."""
+    own = with_shape_of(config, path)
+    if own is None:
+        raise Refusal(f"The teacher {path} is neither a run, a run's checkpoint nor a Hugging Face model. Check it.")
+    return own.replace(**{key: defaults()[key] for key in own.flat("model") if key.startswith("mtp_")})
 
 
 def with_vocabulary(config: Config) -> Config:

@@ -2,19 +2,52 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
 
 from MaxText import console, pytrees
 from MaxText.errors import Refusal
-from MaxText.interop import hf_config, hf_files
+from MaxText.interop import hf_config, hf_files, hf_weights
 from MaxText.model.lora import is_adapter
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
 from MaxText.pyconfig import Config
 from MaxText.store import adapters, origin
+from MaxText.store.orbax_weights import StoredWeights
 from MaxText.store.source import ModelSource
+
+
+class WeightReader:
+    """The weights that the keys name, to be read one at a time. Only a base with a PEFT adapter is held whole."""
+
+    def __init__(self, config: Config, model: Transformer) -> None:
+        self.config = config
+        self.source = ModelSource.of(config)
+        self.name = config.lora.hf_lora_adapter_path or self.source.path
+        self._readers: Mapping[str, Callable[[], jax.Array]]
+        has_more_tokens = self.source.hf and self.source.vocab_size != model.spec.vocab_size
+        if config.lora.hf_lora_adapter_path or has_more_tokens:
+            whole = pytrees.flat(initial_params(config, model))
+            self._readers = {name: functools.partial(whole.__getitem__, name) for name in whole}
+        elif self.source.hf:
+            _check_is_plain_model(self.source.hf, config, config.checkpoint.use_ema)
+            self._readers = hf_weights.readers(self.source.hf, model)
+        else:
+            stored = StoredWeights(self.source.path, model, config.checkpoint.use_ema)
+            self.name = str(stored.items.parent)
+            self.source = ModelSource.at(self.name, config)
+            self._readers = {name: functools.partial(_read_one, stored, name) for name in stored.weights}
+        self.weights = list(self._readers)
+
+    def read(self, name: str) -> jax.Array:
+        """Returns a weight in float32, as a new array that the caller may donate."""
+        return jnp.array(self._readers[name](), jnp.float32)
+
+
+def _read_one(stored: StoredWeights, name: str) -> jax.Array:
+    return stored.read([name], "float32")[name]
 
 
 def load_params(config: Config, path: str, model: Transformer, use_ema: bool = False) -> Tree:

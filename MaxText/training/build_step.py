@@ -158,9 +158,7 @@ def _check_distillation(config: Config, model: Transformer) -> None:
     if "objective" in config.extensions.replacements:
         raise Refusal("distill_teacher_path and your own objective both define the loss. Keep one.")
     if config.distillation.distill_top_k > model.spec.vocab_size:
-        raise Refusal(
-            f"distill_top_k is more than vocab_size={model.spec.vocab_size}. Lower it."
-        )
+        raise Refusal(f"distill_top_k is more than vocab_size={model.spec.vocab_size}. Lower it.")
 
 
 def _teachers_of(objective: StepObjective) -> Mapping[str, Teacher]:

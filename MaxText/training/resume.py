@@ -16,8 +16,9 @@ from MaxText.errors import Refusal
 from MaxText.parallel import hosts
 from MaxText.pyconfig import Config, Trait, keys_with
 from MaxText.pyconfig.files import defaults
-from MaxText.store import trees
+from MaxText.store import data_position, trees
 from MaxText.store.checkpoints import Saved, data_states_of, metadata_of
+from MaxText.store.source import ModelSource
 from MaxText.store.weights import initial_params
 from MaxText.training import extensions, phases, resume_check, sharing
 from MaxText.training.job import Job
@@ -117,12 +118,20 @@ def _new_run(job: Job, data: Data) -> Start:
             "rewarmup_steps is for a run that branches by load_full_state_path or resumes, and this one is new. "
             "Use warmup_steps, or put it into the entry of phases at which the learning rate is to rise again."
         )
-    if job.config.phases.restart_data:
+    data_states = []
+    position = data_position.passed_on_by(ModelSource.of(job.config))
+    if position and all(position["keys"].get(key, False) == job.config.flat()[key] for key in ("use_sft", "use_dpo")):
+        data_states = _taken_over(job, data, position, position["states"], "load_parameters_path")
+        if data_states is position["states"]:
+            console.say(
+                "note: the weights were grown, so each source that the smaller model read goes on where it was."
+            )
+    elif job.config.phases.restart_data:
         console.say("note: restart_data has no effect on a new run. In an entry of phases, it restarts the data there.")
     initial_state = sharing.shared(job.config, ("initial state", job.refit), lambda: job.train_step.initial_state)
     state = initial_state(initial_params(job.config, job.model), data.first_step)
     is_loaded = bool(job.config.checkpoint.load_parameters_path)  # Then there is a loss to improve on.
-    return Start(state.with_teachers(_teachers(job)), _new_run_id(), eval_pending=is_loaded)
+    return Start(state.with_teachers(_teachers(job)), _new_run_id(), data_states, eval_pending=is_loaded)
 
 
 def _branch(jobs: Sequence[Job], data: Sequence[Data]) -> Start:
@@ -142,24 +151,27 @@ def _branch(jobs: Sequence[Job], data: Sequence[Data]) -> Start:
         return Start(state, _new_run_id())
     console.say(f"state: loaded from {path}; continuing at step {step}")
     phase = phases.index_at(jobs, step)
-    job = jobs[phase]
-    changed = set(resume_check.changes(job, data[phase].identity, metadata))
-    if metadata["identity"].get("dataset") != data[phase].identity.get("dataset"):
-        changed.add("dataset")
-    saved_states = data_states_of(items.parent)
-    is_same_data = resume_check.of_data(metadata["identity"]) == resume_check.of_data(data[phase].identity)
-    if is_same_data and data[phase].corpora and not job.config.phases.restart_data:
-        _check_place_is_kept(job, saved_states, changed)
-    states = _data_states(job, data[phase], saved_states, changed, job.config.phases.restart_data)
+    states = _taken_over(jobs[phase], data[phase], metadata, data_states_of(items.parent), "load_full_state_path")
     return Start(state, _new_run_id(), states, branched_from=metadata)
 
 
-def _check_place_is_kept(job: Job, saved: list[State], changed: set[str]) -> None:
-    """Refuses a branch that would read its data again from the beginning, without having been asked to."""
+def _taken_over(job: Job, data: Data, metadata: Mapping[str, Any], saved: list[State], key: str) -> list[State]:
+    """Returns the states with which the data goes on from another run, whose checkpoint this key names."""
+    changed = set(resume_check.changes(job, data.identity, metadata))
+    if metadata["identity"].get("dataset") != data.identity.get("dataset"):
+        changed.add("dataset")
+    is_same_data = resume_check.of_data(metadata["identity"]) == resume_check.of_data(data.identity)
+    if is_same_data and data.corpora and not job.config.phases.restart_data:
+        _check_place_is_kept(job, saved, changed, key)
+    return _data_states(job, data, saved, changed, job.config.phases.restart_data)
+
+
+def _check_place_is_kept(job: Job, saved: list[State], changed: set[str], key: str) -> None:
+    """Refuses a run that would read its data again from the beginning, without having been asked to."""
     reason = _why_place_is_lost(job, saved, changed, can_hand_over=places.have_places(saved))
     if reason:
         raise Refusal(
-            f"load_full_state_path cannot keep its data position, {reason}, so the run would repeat what it has "
+            f"{key} cannot keep its data position, {reason}, so the run would repeat what it has "
             "been trained on.\nPut that back, or add restart_data=true."
         )
 

@@ -140,6 +140,12 @@ def check_average(stored, source, folder, capsys, monkeypatch):
     assert stored.loss_of(folder / "mean", folder) == pytest.approx(stored.expected.loss, rel=2e-5)
 
 
+def check_grow(stored, source, folder, capsys, monkeypatch):
+    larger = {"base_num_decoder_layers": 3, "base_emb_dim": 48}
+    folders.run("grow", load_parameters_path=source, base_output_directory=folder, run_name="big", **larger)
+    assert stored.loss_of(folder / "big", folder) == pytest.approx(stored.expected.loss, rel=2e-5)
+
+
 def check_report(stored, source, folder, capsys, monkeypatch):
     has_history = (source / "metrics.jsonl").exists()
     folders.run("report", 0 if has_history else 2, report_runs=[str(source)], report_path=folder / "report.html")

@@ -48,6 +48,11 @@ class GatedConvSpec(MixerSpec):
         projections = projection_costs(cost.weights, embed, (self.channels,) * 3, self.channels)
         return {"": TensorCost(0, cost.mixing_flops / 3)} | projections
 
+    def places_in(self, larger: Self) -> dict[str | None, Sequence[int]] | None:
+        if larger != dataclasses.replace(self, channels=larger.channels):
+            return None
+        return {"mlp": [*range(self.channels), *[-1] * (larger.channels - self.channels)]}
+
     @classmethod
     def settings(cls, layers: Sequence[Self]) -> dict[str, Any]:
         return {"gated_conv_kernel_dim": layers[0].convolution, "gated_conv_bias": layers[0].bias}

@@ -62,6 +62,11 @@ class GroupedSpec(AttentionSpec):
     def alone(self) -> Self:
         return dataclasses.replace(super().alone(), lends_kv=False, borrows_kv=False)
 
+    def places_in(self, larger: Self) -> dict[str | None, Sequence[int]] | None:
+        if self.qk_norm == "all_heads" and (larger.heads, larger.kv_heads) != (self.heads, self.kv_heads):
+            return None
+        return super().places_in(larger)
+
     def module(self, model: ModelSpec, execution: Execution) -> nnx.Module:
         return GroupedAttention(self, model, execution)
 

@@ -107,6 +107,23 @@ class AttentionSpec(MixerSpec):
             return CHUNKED
         return SLIDING if self.window else FULL
 
+    def places_in(self, larger: Self) -> dict[str | None, Sequence[int]] | None:
+        """A query head keeps its KV head. Where the groups get smaller, a KV head is copied for each of its parts."""
+        sizes: dict[str, Any] = {"heads": larger.heads, "kv_heads": larger.kv_heads}
+        if larger != dataclasses.replace(self, dropout_rate=larger.dropout_rate, **sizes):
+            return None
+        group, new_group = self.heads // self.kv_heads, larger.heads // larger.kv_heads
+        copies = -(-group // new_group)
+        if self.kv_heads * copies > larger.kv_heads:
+            return None
+        keys = [-1] * larger.kv_heads
+        queries = [-1] * larger.heads
+        for head in range(self.kv_heads):
+            keys[head * copies : (head + 1) * copies] = [head] * copies
+            start = head * copies * new_group
+            queries[start : start + group] = range(head * group, (head + 1) * group)
+        return {"kv_heads": keys, "q_heads": queries, "heads": queries, None: queries}
+
     def alone(self) -> Self:
         if not self.indexer:
             return self
