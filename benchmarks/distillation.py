@@ -21,8 +21,9 @@ def main() -> None:
     student = shape(64, 1) | {"per_device_batch_size": 2, "data_shuffle_seed": 1}
     alone, _ = tuned(folder, f"alone-{options.steps}", steps=options.steps, **student)
     student |= {"steps": options.steps // 2, "distill_teacher_path": str(folder / "teacher"), "distill_alpha": 1.0}
-    live, rate = tuned(folder, f"distilled-{options.steps // 2}", **student)
-    stored = train(folder, f"stored-{options.steps // 2}", learning_rate=rate, distill_top_k=64, **student)
+    live, _ = tuned(folder, f"distilled-{options.steps // 2}", **student)
+    student |= {"distill_top_k": 64, "distill_alpha": 0.8}  # Only the data tells the rarer tokens apart.
+    stored, _ = tuned(folder, f"stored-{options.steps // 2}", **student)
     for result in (live, stored):
         with_teacher = (result.seconds + teacher.seconds) / alone.seconds
         print(

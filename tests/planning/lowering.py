@@ -57,7 +57,9 @@ def check_lowering(config):
     with job_for_tpus(config) as job:
         text = job.trace().lower(lowering_platforms=("tpu",)).as_text()
     spec = job.model.spec
-    has_splash = job.model.execution.attention.name == "splash" and any(block.mixer.head_dim for block in spec.blocks)
+    models = [job.model, *(teacher.model for teacher in job.train_step.teachers.values())]
+    has_attention = any(mixer.head_dim for model in models for mixer in model.spec.mixers)
+    has_splash = job.model.execution.attention.name == "splash" and has_attention
     has_megablox = bool(spec.moe) and spec.moe.kernel != "dense" and config.expert_kernel.grouped_matmul == "auto"
     assert ("splash_m" in text) == has_splash
     assert ("@tgmm" in text or "@gmm" in text) == has_megablox

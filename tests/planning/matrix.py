@@ -6,6 +6,7 @@ A new feature adds itself to `FEATURES`, and what it cannot be combined with to 
 
 import itertools
 import random
+from pathlib import Path
 
 SHAPE = {
     "base_emb_dim": 256,
@@ -36,6 +37,7 @@ MOST_AXES = 3  # Each takes two of a slice's eight devices. `data` takes the res
 TARGETS = {"tpu": ["v5e-8", "v5p-16", "v6e-8", "tpu7x-8"], "gpu": ["h100-8", "b200-8"]}
 _MOE = {"decoder_block": "mixtral", "num_experts": 4, "num_experts_per_tok": 2}
 _EXPERT_PARTS = {"routed_mlp_bias": True, "base_shared_mlp_dim": 256, "shared_expert_gate": True}
+_TEACHER = {"distill_teacher_path": str(Path(__file__).with_name("teacher"))}  # Compiling needs no weights.
 _SETS = [{"name": "set", "files": "unread"}]
 _MLA = {"attention_type": "mla", "q_lora_rank": 128, "kv_lora_rank": 128}
 
@@ -87,6 +89,7 @@ FEATURES = {
     "groups": switch(param_groups=[{"match": "vector", "learning_rate_scale": 2}]),
     "dpo": switch(use_dpo=True),
     "sft": switch(use_sft=True),
+    "teacher": {"off": {}, "live": _TEACHER, "stored": _TEACHER | {"distill_top_k": 8}},
     "lora": switch(enable_lora=True, frozen_weight_dtype="bfloat16"),
     "quantization": {"none": {}, **{kind: {"quantization": kind} for kind in ("int8", "fp8", "fp8_full")}},
     "bfloat16_grads": switch(grad_dtype="bfloat16"),
@@ -96,6 +99,7 @@ FEATURES = {
     "averaging": switch(ema_decay=0.99, rewarmup_steps=2),
     "evaluation": {"off": {}, "on": {"eval_interval": 1}, "sets": {"eval_interval": 1, "eval_sets": _SETS}},
     "decoding": switch(),  # The test compiles the programs of `decode` as well.
+    "growth": switch(),  # The test compiles the growth of a narrower model into this one as well.
 }
 # Pairs that are refused, or that mean nothing.
 EXCLUSIONS = [
@@ -103,6 +107,7 @@ EXCLUSIONS = [
     {("dpo", "on"), ("packing", "off")},
     {("dpo", "on"), ("sft", "on")},
     {("sft", "on"), ("packing", "off")},
+    *({("dpo", "on"), ("teacher", kind)} for kind in ("live", "stored")),
     {("experts_on_fsdp", "on"), ("expert", "on")},
     {("experts_on_fsdp", "on"), ("experts", "dense")},
     {("expert_parts", "on"), ("experts", "dense")},
@@ -120,6 +125,7 @@ _ELSEWHERE = {
 _LATER = {("expert_parts", "on"), ("mixer", "chunk"), ("mixer", "delta_net"), ("sinks", "on")}
 _LATER |= {("sft", "on"), ("lora", "on"), ("groups", "on"), ("ring", "on"), ("padded_exchange", "on")}
 _LATER |= {("mixer", "kda"), ("mixer", "mamba"), ("mixer", "sparse")}
+_LAST = {("teacher", "live"), ("teacher", "stored"), ("growth", "on")}
 _TRIES = 12
 
 
@@ -151,7 +157,7 @@ def cases(compiler, seed=1):
     plain = {name: own[0] for name, own in values(compiler).items()}
     covered = set()
     found = []
-    for without in (_LATER, frozenset()):
+    for without in (_LATER | _LAST, _LAST, frozenset()):
         features = values(compiler, without)
         missing = all_pairs(compiler, without) - covered
         while missing:

@@ -6,7 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from MaxText import cli, pyconfig
+from MaxText import cli, pyconfig, pytrees
+from MaxText.export.growth.weights import Growth
 from MaxText.kernels.compiler import compile_program
 from MaxText.model.build import build_model
 from MaxText.planning import hlo, preview
@@ -56,6 +57,8 @@ def test_the_compiler_accepts(compiler, case, capfd, monkeypatch):
     if compiler == "gpu" and case["experts"] != "loop":
         loops = hlo.data_dependent_loops(Program(steps[0].as_text()))
         assert all("exchange_rounds" in loop or "scored_chunks" in loop for loop in loops)
+    if case["growth"] == "on":
+        compile_growth(pyconfig.load(pyconfig.Request(overrides=keys)))
     if case["decoding"] == "on":
         if case["pipeline"] == "off":  # Every layer runs the same program.
             keys["base_num_decoder_layers"] = 1
@@ -69,3 +72,11 @@ def compile_decoding(config):
     tokens = np.zeros((1, 129), np.int32)
     generate = jax.jit(lambda params: kit.cached_logits(model, params, tokens, prompt=128))
     compile_program(lambda: generate.trace(model.abstract_params()), devices[0])
+
+
+def compile_growth(config):
+    devices = find_target(config).devices
+    small = build_model(config.replace(base_emb_dim=128, base_mlp_dim=256), devices)
+    growth = Growth(small, build_model(config, devices))
+    grow = jax.jit(lambda params: growth.weights(pytrees.flat(params).__getitem__, seed=0))
+    compile_program(lambda: grow.trace(small.abstract_params()), devices[0])

@@ -69,7 +69,7 @@ class Growth:
                 make = functools.partial(self._with_layers, name, recipe, np.array(layers).T)
                 compiled = jax.jit(make, donate_argnums=0, out_shardings=abstract[name].sharding)
                 values = compiled(values, read(recipe.source) if recipe.source else None)
-            grown[name] = values.block_until_ready()
+            grown[name] = jax.block_until_ready(values)
         return grown
 
     def _of_block(self, place: Place, old_place: Place | None, ancestor: Ancestor) -> dict[str, _Recipe]:
