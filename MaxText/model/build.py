@@ -17,20 +17,29 @@ from MaxText.model.execution import Execution
 from MaxText.model.spec import ModelSpec
 from MaxText.model.transformer import Transformer
 from MaxText.parallel import host_memory
+from MaxText.parallel.layout import Layout
 from MaxText.parallel.mesh import build_layout, count_slices
 from MaxText.pyconfig import Config
 from MaxText.pyconfig.sections.execution import MemoryKeys
 
+_Dot = Callable[[jax.Array, jax.Array], jax.Array]
 _DEEPEST_UNROLLED_ON_CPU = 12
 
 
 def build_model(config: Config, devices: Sequence[Any], tokens: int = 0, packed: bool = True) -> Transformer:
     """`tokens` is the size of a training micro batch; without it, the model is for inference."""
+    layout = build_layout(config.mesh, devices)
+    quantized = _quantized_dot(config, layout.platform, count_slices(config.mesh, devices)) if tokens else None
+    return build_on_layout(config, layout, tokens, packed, quantized)
+
+
+def build_on_layout(
+    config: Config, layout: Layout, tokens: int = 0, packed: bool = True, quantized: _Dot | None = None
+) -> Transformer:
+    """As `build_model`, on a mesh that exists already."""
     spec = build_spec(config)
     keys = config.flat()
     precision = config.precision
-    layout = build_layout(config.mesh, devices)
-    quantized = _quantized_dot(config, layout.platform, count_slices(config.mesh, devices)) if tokens else None
     execution = Execution(
         layout=layout,
         precision=precision,
@@ -62,7 +71,7 @@ def _with_plain_defaults(keys: MemoryKeys, spec: ModelSpec, platform: str, token
     return keys.model_copy(update={key: value for key, value in plain.items() if getattr(keys, key) == "auto"})
 
 
-def _quantized_dot(config: Config, platform: str, slices: int) -> Callable[[jax.Array, jax.Array], jax.Array] | None:
+def _quantized_dot(config: Config, platform: str, slices: int) -> _Dot | None:
     keys = config.quantization
     if not keys.quantization:
         return None

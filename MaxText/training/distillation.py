@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from MaxText.data.batch import Batch, TaughtBatch
 from MaxText.kernels.soft_targets import SoftTargets, Taught, TopK
-from MaxText.model.build import build_model
+from MaxText.model.build import build_on_layout
 from MaxText.model.execution import Context
 from MaxText.model.transformer import Transformer
 from MaxText.model.weights import Tree
@@ -84,7 +84,7 @@ def build_teacher(config: Config, student: Transformer) -> Teacher:
     execution = student.execution
     kernels = {"attention": execution.attention.keys.attention, "grouped_matmul": execution.experts.grouped_matmul}
     keys = teacher_config(config).replace(**kernels)
-    model = build_model(keys, list(execution.layout.mesh.devices.flat), packed=execution.packed)
+    model = build_on_layout(keys, execution.layout, packed=execution.packed)
     return Teacher(model, config.distillation.distill_teacher_path, keys)
 
 
