@@ -18,6 +18,7 @@ from MaxText.evaluation import of_weights as evaluation
 from MaxText.experiments import compare as comparing
 from MaxText.experiments import forecast as forecasting
 from MaxText.experiments import sweep as sweeping
+from MaxText.export.growth import grow as growing
 from MaxText.inference.model import Model
 from MaxText.model.mixers.plugged_in import Mixer, Weight
 from MaxText.parallel import runtime
@@ -53,6 +54,7 @@ __all__ = [
     "audit_data",
     "evaluate",
     "forecast",
+    "grow",
     "load",
     "replay",
     "sweep",
@@ -185,6 +187,20 @@ def evaluate(source: str | os.PathLike[str], **keys: Any) -> dict[str, float]:
     for line in lines(Results(samples=results.samples)):
         console.say(line)
     return results.metrics
+
+
+def grow(config: str | os.PathLike[str] = "base.yml", **keys: Any) -> str:
+    """Writes a larger model that computes the same function, as `maxloom grow` does.
+
+    Args:
+        config: A YAML file of keys.
+        **keys: `load_parameters_path`, `run_name`, and those of the larger shape.
+
+    Returns:
+        The new run's folder, which `load` opens and `train` takes as its `load_parameters_path`.
+    """
+    with runtime.as_guest(), plugins.loaded(Request(os.fspath(config), keys)) as request:
+        return str(growing.grow(request).path)
 
 
 def sweep(config: str | os.PathLike[str] = "base.yml", **keys: Any) -> list[dict[str, Any]]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from small_runs import SHARED, prepared, shape, tuned
 
-from MaxText import cli, pyconfig
+from MaxText import api, pyconfig
 from MaxText.model import cost
 from MaxText.model.architecture import build_spec
 
@@ -39,9 +39,8 @@ def main() -> None:
     small, _ = tuned(folder, f"small-{small_steps}", steps=small_steps, **_BATCH | _SMALL)
     start = folder / f"grown-from-{small.name}"
     if not start.exists():
-        keys = {"base_output_directory": folder, "run_name": start.name, "load_parameters_path": folder / small.name}
-        if cli.main(["grow", *(f"{key}={value}" for key, value in (keys | _LARGE).items())]):
-            raise SystemExit(1)
+        source = str(folder / small.name)
+        api.grow(base_output_directory=str(folder), run_name=start.name, load_parameters_path=source, **_LARGE)
     keys = {"steps": int(_SHARE_OF_GROWN * steps), "load_parameters_path": str(start)}
     grown, _ = tuned(folder, f"grown-{steps}", **keys | _BATCH | _LARGE)
     print(

@@ -6,8 +6,6 @@ It may have more layers, a wider residual stream, wider MLPs, more heads, or exp
 A run that starts from it, by load_parameters_path, goes on in the data where the smaller model stopped.
 """
 
-from MaxText import pyconfig
-from MaxText.errors import Refusal
 from MaxText.export.growth.grow import grow
 from MaxText.pyconfig import Request
 from MaxText.store.quiet import mute_echoes_of_failed_writes
@@ -27,7 +25,5 @@ MAIN_KEYS = (
 
 
 def run(request: Request) -> None:
-    if not pyconfig.load(request).checkpoint.weights_path:
-        raise Refusal("grow needs the smaller model. Add load_parameters_path=RUN, or a Hugging Face model.")
     mute_echoes_of_failed_writes()
     grow(request)

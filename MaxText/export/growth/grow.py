@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from MaxText import console, pytrees
+from MaxText import console, pyconfig, pytrees
 from MaxText.errors import Refusal
 from MaxText.export import model as export
 from MaxText.export.growth.matching import Inexact
@@ -17,8 +17,11 @@ from MaxText.store.run_store import RunStore
 from MaxText.store.weights import WeightReader
 
 
-def grow(request: Request) -> None:
+def grow(request: Request) -> RunStore:
     """Writes the weights of `load_parameters_path`, in the larger shape that the keys give, as the run `run_name`."""
+    named = pyconfig.load(request)
+    if not (named.checkpoint.weights_path or named.lora.hf_lora_adapter_path):
+        raise Refusal("grow needs the smaller model. Add load_parameters_path=RUN, or a Hugging Face model.")
     given = config_for_trained(request)
     folder = RunStore.named(given.run)
     path = given.checkpoint.load_parameters_path
@@ -49,6 +52,7 @@ def grow(request: Request) -> None:
         console.say("note: the multi-token prediction module starts anew; the logits do not depend on it.")
     console.say(f"grown: {reader.name}, from {small.parameter_count:,} to {large.parameter_count:,} parameters")
     export.write_weights(config, large, pytrees.nested(weights), data_position.to_pass_on(reader.source))
+    return folder
 
 
 def _with_exact_choices(config: Config, before: Config) -> Config:
