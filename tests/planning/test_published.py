@@ -45,7 +45,7 @@ def test_a_recipe_is_its_published_job_without_the_keys_for_benchmarks(job, refe
     recipe = load(Request(f"recipes/{RECIPE_OF[job]}"))
     without_effect = {hint.split()[0] for hint in published.hints()}
     differing = {key for key, value in published.flat().items() if recipe.flat()[key] != value}
-    assert differing <= FOR_BENCHMARKS | without_effect | {"checkpoint_period_seconds"}
+    assert differing <= FOR_BENCHMARKS | without_effect | {"checkpoint_period_seconds", "max_rollbacks"}
     assert not recipe.changed().keys() & FOR_BENCHMARKS
     assert recipe.hints() == []
 

@@ -34,16 +34,16 @@ def test_the_type_follows_the_default(default, text, value, wrong):
 
 
 def test_a_plugin_key_is_a_key_like_any_other():
-    register_key("distill_alpha", 0.5, "MaxText has this key too, and it is not built.")
-    register_key("distill_alpha", 0.5, "A second import does no harm.")
-    config = load(Request(overrides={"distill_alpha": 0.25}))
-    assert config.changed() == {"distill_alpha": 0.25}
-    assert config.given == {"distill_alpha"}
+    register_key("distill_beta", 0.5, "MaxText has this key too, and it is not built.")
+    register_key("distill_beta", 0.5, "A second import does no harm.")
+    config = load(Request(overrides={"distill_beta": 0.25}))
+    assert config.changed() == {"distill_beta": 0.25}
+    assert config.given == {"distill_beta"}
     assert config.hints() == []
-    assert config.replace(steps=1).flat()["distill_alpha"] == 0.25
-    assert config.replace(distill_alpha=1).plugin_keys == {"distill_alpha": 1.0}
-    with pytest.raises(Refusal, match="Did you mean distill_alpha"):
-        load(Request(overrides={"distil_alpha": 0.25}))
+    assert config.replace(steps=1).flat()["distill_beta"] == 0.25
+    assert config.replace(distill_beta=1).plugin_keys == {"distill_beta": 1.0}
+    with pytest.raises(Refusal, match="Did you mean distill_beta"):
+        load(Request(overrides={"distil_beta": 0.25}))
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,7 @@ class MixtureEntry(BaseModel):
     files: Paths
     weight: NonNegative = 1.0
     tokenizer: str = ""
-    fim_rate: Share | None = None  # None: that of the key.
+    fim_rate: Share | None = Field(None, exclude_if=lambda rate: rate is None)  # None: that of the key.
 
 
 class DataKeys(Section):
