@@ -92,7 +92,8 @@ def _compiled_once(job):
         "record_internal_nn_metrics"
     }
     keys = {key: value for key, value in config.flat().items() if key not in outside}
-    name = json.dumps([keys, str(job.tuning), job.model.execution.packed, job.model.execution.layout.mesh.size])
+    execution = job.model.execution
+    name = json.dumps([keys, str(job.tuning), str(job.plan), execution.packed, execution.layout.mesh.size])
     if name not in _compiled:
         _compiled[name] = _compile(job)
     return _compiled[name]

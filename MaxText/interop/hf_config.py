@@ -209,6 +209,8 @@ def write_over(keys: Mapping[str, Any], spec: ModelSpec, source: Fields, context
     old = write(build(defaults() | theirs.keys).flat(), theirs.spec, preferred=new["model_type"])
     changed = {field: value for field, value in new.items() if value != old.get(field) and field != _CONTEXT}
     fields = {field: value for field, value in source.items() if field not in _DROPPED}
+    if _sizes(spec) != _sizes(theirs.spec):  # A field that is left out, such as head_dim, may follow from the sizes.
+        changed |= {field: new[field] for field in new.keys() - {_CONTEXT, *hf_rope.FIELDS}}
     is_rope_new = bool(changed.keys() & hf_rope.FIELDS)
     if theirs.architecture.rope_theta and (is_rope_new or any(mixer.rope for mixer in spec.mixers)):
         rope = {field: value for field, value in new.items() if field in hf_rope.FIELDS}
@@ -226,6 +228,11 @@ def write_over(keys: Mapping[str, Any], spec: ModelSpec, source: Fields, context
     if "num_nextn_predict_layers" in (*source, *new):
         fields["num_nextn_predict_layers"] = 0
     return _with_context(fields | changed | {"architectures": new["architectures"]}, context, is_rope_new)
+
+
+def _sizes(spec: ModelSpec) -> list[Any]:
+    """Returns what `grow` may have changed."""
+    return [spec.embed, *((block.mixer.query_heads, block.mixer.cached_shapes, block.mlp) for block in spec.blocks)]
 
 
 def context_length(fields: Fields) -> int:

@@ -179,11 +179,11 @@ def test_a_grown_run_goes_on_with_the_same_loss_and_the_next_batch_and_resumes(u
 
 
 def assert_transformers_agrees(source, folder, growth):
+    """In float64, since the rounding of float32 alone moves SmolLM2's logits by 1e-4."""
     tokens = [[5, 17, 250, 3, 99, 41, 8, 120]]
     small = folders.export(source, folder / "small", weight_dtype="float32")
     large = folders.export(grow(source, folder, **growth), folder / "large")
-    before, after = (np.array(saved_by_transformers.logits(each, tokens)) for each in (small, large))
-    print(f"largest difference: {np.abs(after - before).max():.2g} of {np.abs(before).max():.3g}")
+    before, after = (np.array(saved_by_transformers.logits(each, tokens, "float64")) for each in (small, large))
     np.testing.assert_allclose(after, before, rtol=0, atol=1e-4)
 
 
@@ -205,3 +205,9 @@ def test_the_export_gives_the_same_logits_in_transformers(unbroken, tmp_path, gr
 )
 def test_smollm2_grows(tmp_path, growth):
     assert_transformers_agrees("HuggingFaceTB/SmolLM2-135M", tmp_path, growth)
+
+
+def test_a_size_that_the_first_config_left_to_be_derived_is_stated(tmp_path):
+    big = grow(folders.write(tmp_path / "hf"), tmp_path, base_emb_dim=24, base_num_query_heads=4)
+    fields = folders.read(folders.export(big, tmp_path / "large") / "config.json")
+    assert (fields["hidden_size"], fields["head_dim"], fields["num_key_value_heads"]) == (24, 8, 2)

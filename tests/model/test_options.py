@@ -217,6 +217,7 @@ def test_a_key_that_cannot_apply_is_announced(keys, warning, capsys, monkeypatch
         ({"partial_rotary_factor": 0.4}, "of a head of 8 is 3"),
         (MOE | {"num_experts_per_tok": 9}, "more than num_experts=8"),
         (MOE | {"first_num_dense_layers": 2}, "leaves none"),
+        ({"base_num_kv_heads": 3}, "base_num_kv_heads=3 does not divide .*=4"),
         (MOE | {"n_routing_groups": 3}, "does not divide"),
         (MOE | {"n_routing_groups": 8, "topk_routing_group": 1}, "between 2"),
         ({"vocab_size": -1}, "none is named"),

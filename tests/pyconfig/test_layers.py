@@ -81,7 +81,6 @@ def test_a_presets_rules_replace_their_namesakes_and_go_last(tmp_path):
         ("steps=many", "steps='many'.*integer"),
         ("dtype=int3", "bfloat16"),
         ("learning_rate=nan", "finite"),
-        ("base_num_kv_heads=5", "5 does not divide .*16"),
         ("model_name=lama2-7b", "llama2-7b"),
         ("model_name=Qwen/Qwen3-8B", "load_parameters_path=Qwen/Qwen3-8B"),
         ("use_vertex_tensorboard=true", "cannot be changed.*Vertex"),

@@ -210,13 +210,6 @@ class ModelKeys(Section):
     def check(self) -> None:
         if self.global_parameter_scale.bit_count() != 1:
             raise Refusal(f"global_parameter_scale={self.global_parameter_scale} is not a power of two.")
-        for key in ("base_num_kv_heads", "global_num_kv_heads"):
-            kv_heads = getattr(self, key)
-            if kv_heads and self.base_num_query_heads % kv_heads and self.attention_type != "mla":
-                raise Refusal(
-                    f"{key}={kv_heads} does not divide base_num_query_heads={self.base_num_query_heads}. "
-                    "Set it to a divisor."
-                )
 
 
 class PositionKeys(Section):

@@ -137,6 +137,11 @@ def build(layer: Layer, borrows: bool) -> GroupedSpec:
     kv_heads = keys.global_num_kv_heads if is_global and keys.global_num_kv_heads else keys.base_num_kv_heads
     head_dim = keys.global_head_dim if is_global and keys.global_head_dim else keys.head_dim
     key_is_value = is_global and keys.share_kv_projections
+    if keys.base_num_query_heads % kv_heads:  # Only now, since loaded weights may have implied one of the two.
+        key = "base_num_kv_heads" if kv_heads == keys.base_num_kv_heads else "global_num_kv_heads"
+        raise Refusal(
+            f"{key}={kv_heads} does not divide base_num_query_heads={keys.base_num_query_heads}. Set it to a divisor."
+        )
     if keys.fused_qkv and kv_heads != keys.base_num_query_heads:
         raise Refusal(
             "fused_qkv stores equally many query and kv heads, but there are "
