@@ -183,7 +183,8 @@ def assert_transformers_agrees(source, folder, growth):
     tokens = [[5, 17, 250, 3, 99, 41, 8, 120]]
     small = folders.export(source, folder / "small", weight_dtype="float32")
     large = folders.export(grow(source, folder, **growth), folder / "large")
-    before, after = (np.array(saved_by_transformers.logits(each, tokens, "float64")) for each in (small, large))
+    options = {"dtype": "float64", "experts_implementation": "eager"}
+    before, after = (np.array(saved_by_transformers.logits(each, tokens, **options)) for each in (small, large))
     np.testing.assert_allclose(after, before, rtol=0, atol=1e-4)
 
 

@@ -249,13 +249,13 @@ def tokenize(folder, texts):
     return {"ids": ids, "texts": decoded, "eos": tokenizer.eos_token_id, "inputs": sorted(tokenizer("a"))}
 
 
-def logits(folder, tokens, dtype="auto"):
+def logits(folder, tokens, **options):
     """Returns a model's logits. It must use every tensor in the files, and lack none."""
     import torch
     import transformers
 
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, attn_implementation="eager", output_loading_info=True, dtype=dtype
+        folder, attn_implementation="eager", output_loading_info=True, **options
     )
     assert not (report["missing_keys"] or report["unexpected_keys"]), report
     with torch.no_grad():
