@@ -2,7 +2,7 @@
 
 A tiny model trains on several processes, and meets a fault at a fixed interval: a kill of the last process, a
 preemption, a kill of the first, and a frozen process, in turn. As JobSet does, this script ends the other processes
-once one has failed, and starts the job again. A callback holds each step for a while, as an accelerator would.
+once one has failed, and starts the job again. Each step sleeps for a while, as if an accelerator ran it.
 """
 
 import argparse
@@ -27,8 +27,19 @@ _FAULTS = [(-1, signal.SIGKILL), (0, signal.SIGTERM), (0, signal.SIGKILL), (-1, 
 _PACE = """
 import time
 
+import jax
+import numpy as np
+
+def wait(value):
+    time.sleep(0.25)
+    return np.float32(0)
+
+def slow_loss(output, batch):
+    value = jax.lax.stop_gradient(output.cross_entropy.sum())
+    return output.cross_entropy + jax.pure_callback(wait, jax.ShapeDtypeStruct((), np.float32), value)
+
 def register(plugin):
-    plugin.add_callback(lambda keys: lambda event: time.sleep(0.25))
+    plugin.set_objective(lambda keys: slow_loss)
 """
 _KEYS = {
     "run_name": "run",
@@ -39,7 +50,7 @@ _KEYS = {
     "base_num_query_heads": 4,
     "base_num_kv_heads": 4,
     "head_dim": 16,
-    "base_num_decoder_layers": 2,
+    "base_num_decoder_layers": 1,
     "max_target_length": 64,
     "per_device_batch_size": 4,
     "learning_rate": 0.003,
