@@ -56,7 +56,7 @@ _KEYS = {
     "learning_rate": 0.003,
     "dtype": "float32",
     "steps": 1_000_000,
-    "checkpoint_period_seconds": 5,
+    "checkpoint_period_seconds": 4,
     "max_num_checkpoints_to_keep": 2,
 }
 

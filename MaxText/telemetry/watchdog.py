@@ -20,7 +20,7 @@ from MaxText.pyconfig.sections.telemetry import TelemetryKeys
 _LEAST_STEP_LIMIT = 300.0
 _LIMIT_IN_STEPS = 10
 _MEASURED_STEPS = 32
-_SILENCE_SECONDS = 24.0  # With the delays of a beat and of ending, a dead host ends the job within 30 s.
+_SILENCE_SECONDS = 20.0  # With the delays of a beat and of ending, a dead host ends the job within 30 s.
 _TICK_SECONDS = 0.25
 _SECONDS_FOR_SAVES = 60.0  # That a hung job gives to a checkpoint which is being written.
 # For each host to print its own message before another's exit ends it. The first waits twice, as JAX aborts without it.
