@@ -275,7 +275,7 @@ def test_a_preset_has_as_many_parameters_as_in_transformers(name):
     model = build_model(config, jax.devices()[:1])
     with torch.device("meta"):
         theirs = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(**hf_config.write(config.flat(), model.spec))
+            transformers.AutoConfig.for_model(**hf_config.for_file(hf_config.write(config.flat(), model.spec)))
         )
     # Their routing bias is a buffer.
     biases = sum(

@@ -55,12 +55,11 @@ def free_ports(count):
 
 
 @pytest.fixture
-def slurm(tmp_path, monkeypatch):
+def slurm(tmp_path_factory, monkeypatch):
     """Yields each node's daemon, by its name. Jobs find their first task on loopback, as the names are in no DNS."""
     if not shutil.which("slurmctld") or os.geteuid():
         pytest.skip("needs root, and Debian's slurmctld, slurmd and munge")
-    folder = tmp_path / "slurm"
-    folder.mkdir()
+    folder = tmp_path_factory.mktemp("slurm")  # Under a test's own folder, the sockets' paths would be too long.
     port, coordinator, *node_ports = free_ports(6)
     host = socket.gethostname().partition(".")[0]
     nodes = {f"node{index}": own for index, own in enumerate(node_ports)}
