@@ -266,22 +266,20 @@ def test_twenty_adamw_steps_follow_pytorch(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in (kit.ROOT / "configs" / "models").glob("*.yml")))
-def test_a_preset_has_as_many_parameters_as_in_transformers(name):
+def test_a_preset_has_as_many_parameters_as_in_transformers(name, tmp_path):
     import torch
     import transformers
 
     keys = {"model_name": name, "make_vocab_size_divisible_by": 1, "tokenizer_type": "bytes"}
     config = with_vocabulary(pyconfig.load(pyconfig.Request(overrides=keys)))
     model = build_model(config, jax.devices()[:1])
+    (tmp_path / "config.json").write_text(json.dumps(hf_config.for_file(hf_config.write(config.flat(), model.spec))))
     with torch.device("meta"):
-        theirs = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(**hf_config.for_file(hf_config.write(config.flat(), model.spec)))
-        )
-    # Their routing bias is a buffer.
-    biases = sum(
-        leaf.size for path, leaf in pytrees.flat(model.abstract_params()).items() if path.endswith("gate/bias")
-    )
-    assert model.parameter_count - biases == theirs.num_parameters()
+        theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(tmp_path))
+    # They keep the routing bias and a layer's fixed output scale as buffers.
+    weights = pytrees.flat(model.abstract_params())
+    buffers = sum(leaf.size for path, leaf in weights.items() if path.endswith(("gate/bias", "/factor")))
+    assert model.parameter_count - buffers == theirs.num_parameters()
 
 
 @pytest.mark.parametrize(
