@@ -50,8 +50,8 @@ def _read_one(stored: StoredWeights, name: str) -> jax.Array:
     return stored.read([name], "float32")[name]
 
 
-def load_params(config: Config, path: str, model: Transformer, use_ema: bool = False) -> Tree:
-    """Reads the weights of a run, a checkpoint or a Hugging Face model onto the devices."""
+def load_params(config: Config, path: str, model: Transformer, use_ema: bool = False, label: str = "weights") -> Tree:
+    """Reads the weights of a run, a checkpoint or a Hugging Face model onto the devices. The log calls them `label`."""
     source = ModelSource.at(path, config)
     if source.hf:
         _check_is_plain_model(source.hf, config, use_ema)
@@ -62,14 +62,14 @@ def load_params(config: Config, path: str, model: Transformer, use_ema: bool = F
         spec = dataclasses.replace(model.spec, vocab_size=stored_size)
         stored = Transformer(spec, model.execution, model.adapters, model.dtypes)
     params = source.read_weights(stored, use_ema)
-    console.say(f"weights: {'their moving average, ' if use_ema else ''}loaded from {path}")
+    console.say(f"{label}: {'their moving average, ' if use_ema else ''}loaded from {path}")
     if stored_size < size:
         console.say(f"note: the vocabulary grows from {stored_size} to {size}. New tokens start at the others' mean.")
         params = _with_grown_vocabulary(params, stored_size, model)
     return params
 
 
-def initial_params(config: Config, model: Transformer) -> Tree:
+def initial_params(config: Config, model: Transformer, label: str = "weights") -> Tree:
     """Returns the weights of `load_parameters_path`, or else random ones."""
     seed = config.run.init_weights_seed
     path = config.checkpoint.load_parameters_path
@@ -77,7 +77,7 @@ def initial_params(config: Config, model: Transformer) -> Tree:
         if config.lora.hf_lora_adapter_path:
             raise Refusal("hf_lora_adapter_path needs its base. Set load_parameters_path.")
         return model.init(seed)
-    params = load_params(config, path, model, config.checkpoint.use_ema)
+    params = load_params(config, path, model, config.checkpoint.use_ema, label)
     if "mtp" in model.weights and "mtp" not in params:
         console.say("note: they have no multi-token prediction module, so that starts from random weights.")
     if config.lora.hf_lora_adapter_path:

@@ -85,15 +85,14 @@ class Teacher(NamedTuple):
 
     model: Transformer
     path: str
-    keys: Config | None = (
-        None  # Its own, which name it as `load_parameters_path`. Only a distillation's teacher has them.
-    )
+    # Its own keys, which name it as `load_parameters_path`. Only a distillation's teacher has them.
+    keys: Config | None = None
 
     def load(self, config: Config) -> Tree:
         """Reads its weights onto the devices."""
         if self.keys:
-            return initial_params(self.keys, self.model)
-        return load_params(config, self.path, self.model)
+            return initial_params(self.keys, self.model, label="teacher")
+        return load_params(config, self.path, self.model, label="teacher")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,11 +1,13 @@
 """Goodput accounts for all of a run's time."""
 
 import statistics
+import threading
 import time
 
 import pytest
 
 from MaxText.telemetry.goodput import Goodput
+from MaxText.training.callbacks import Evaluation
 from tests import mishaps
 
 
@@ -42,9 +44,13 @@ def test_every_second_has_one_use():
     assert (goodput.lost_steps, goodput.fraction) == (2, 26 / 210)
 
 
-def test_a_resumed_run_reports_its_lost_steps_and_its_wait_for_data(tmp_path, unbroken):
+def test_a_resumed_run_reports_its_lost_steps_and_its_wait_for_data(tmp_path, unbroken, monkeypatch):
+    has_begun = threading.Event()
+    monkeypatch.setattr(Evaluation, "after_step", lambda *_: has_begun.set())
+
     def stall(index, batch):
         if index == 3:
+            assert has_begun.wait(60)  # Batches are read ahead, so a slow start would hide the stall.
             time.sleep(1.2)
         return batch
 

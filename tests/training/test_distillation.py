@@ -135,7 +135,8 @@ def test_a_student_resumes_bit_for_bit_without_a_copy_and_refuses_another_teache
 
     moved = keys | {"distill_teacher_path": str(unbroken.checkpoint(5))}
     assert run.copy(tmp_path / "resumed", without=[4, 5]).train(**moved).metric() == run.metric()
-    assert "started anew" not in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert "started anew" not in output and f"teacher: loaded from {teacher.path}" in output
     shutil.rmtree(teacher.checkpoint(5))
     run.copy(tmp_path / "other", without=[4, 5]).train(2, **keys)
     assert "distill_teacher_path: the content of" in capsys.readouterr().err
