@@ -113,7 +113,7 @@ def our_pass(name: str, batch: tuple[int, int], dtype: str) -> tuple[Pass, int]:
 
     from MaxText import pyconfig
     from MaxText.interop import hf_config
-    from MaxText.kernels.devices import compiler_options
+    from MaxText.kernels.devices import compiler_options, options_for_recurrence
     from MaxText.model.build import build_model
     from MaxText.model.execution import Context
     from MaxText.model.weights import Blueprint
@@ -134,7 +134,8 @@ def our_pass(name: str, batch: tuple[int, int], dtype: str) -> tuple[Pass, int]:
         return jnp.square(y.astype(jnp.float32)).mean()
 
     arguments = weights, x, Context(positions, documents + 1)
-    program = jax.jit(jax.grad(loss, (0, 1))).lower(*arguments).compile(compiler_options(device))
+    options = compiler_options(device) | options_for_recurrence([device])  # As in a training step.
+    program = jax.jit(jax.grad(loss, (0, 1))).lower(*arguments).compile(options)
     return lambda: jax.block_until_ready(program(*arguments)), program.memory_analysis().temp_size_in_bytes
 
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -31,6 +32,15 @@ def compiler_options(device: Any) -> dict[str, Any]:
     if device.platform == "gpu" and hardware.is_described(device):
         options |= described_gpu.COMPILER_OPTIONS
     return options
+
+
+def options_for_recurrence(devices: Sequence[Any]) -> dict[str, Any]:
+    """Returns what a step with recurrent mixers adds to those.
+
+    JAX 0.10 gives a batch of small matmuls one core, so the others get work only from matmuls that run beside it.
+    """
+    is_one_cpu = len(devices) == 1 and devices[0].platform == "cpu"
+    return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_CONCURRENCY_OPTIMIZED"} if is_one_cpu else {}
 
 
 def compute_capability(gpu: Any) -> float:

@@ -30,7 +30,7 @@ def diagnose(job: Job, state: TrainState, batch: Batch) -> tuple[np.ndarray, dic
         return _token_losses(step, state, plain(batch), job.config.batch.max_target_length), _squares(job.model, grads)
 
     jitted = jax.jit(look, out_shardings=layout.sharding())
-    program = compile_program(lambda: jitted.trace(state, batch), layout.device, job.tuning.compiler_options)
+    program = compile_program(lambda: jitted.trace(state, batch), layout.device, job.compiler_options)
     losses, squares = jax.device_get(program(state, batch))
     names = sorted(squares, key=lambda name: ("embedder" not in name, not name.startswith("layer_"), name))
     return losses, {name: float(np.sqrt(squares[name])) for name in names}

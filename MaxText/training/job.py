@@ -17,6 +17,7 @@ from MaxText import console, storage
 from MaxText.data.batch import Batch, BatchPlan, TaughtBatch, plan_batches
 from MaxText.errors import Refusal
 from MaxText.kernels.compiler import compile_program
+from MaxText.kernels.devices import options_for_recurrence
 from MaxText.model import cost
 from MaxText.model.build import build_model
 from MaxText.model.pipeline import count_microbatches
@@ -98,6 +99,12 @@ class Job:
 
     def batch_sharding(self, rows: int) -> NamedSharding:
         return batch_sharding(self.config, self.model, rows)
+
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        """What the job's programs are compiled with, besides the options of every program."""
+        is_recurrent = any(mixer.state for mixer in self.model.spec.mixers)
+        return (options_for_recurrence(self.devices) if is_recurrent else {}) | self.tuning.compiler_options
 
     def tuned(self, tuning: Tuning) -> "Job":
         """Returns the same job with other choices for the keys that are `auto`. Its state has the same layout."""
@@ -305,7 +312,7 @@ def compile_step(job: Job) -> Any:
     if sharing.applies_to(job.config):
         return sharing.SharedStep(_compile_to_share(job, job.trace_to_share), job.train_step)
     with _dumping(job) as dump_options:
-        options = job.tuning.compiler_options | dump_options
+        options = job.compiler_options | dump_options
         # A CPU program from the cache cannot be saved again: the file would lack its kernels.
         is_saved = bool(job.config.planning.compiled_trainstep_file)
         return compile_program(job.trace, device, options, use_cache=not (dump_options or is_saved))
@@ -315,7 +322,7 @@ def compile_without_update(job: Job) -> Any:
     """Returns the step for a batch that is skipped. It is a program of its own, so that other steps pay nothing."""
     guard = dataclasses.replace(job.train_step.guard, rejects_all=True)
     skipping = dataclasses.replace(job, train_step=dataclasses.replace(job.train_step, guard=guard))
-    return compile_program(skipping.trace, job.model.execution.layout.device, job.tuning.compiler_options)
+    return compile_program(skipping.trace, job.model.execution.layout.device, job.compiler_options)
 
 
 def compile_evaluation(job: Job) -> Any:
@@ -327,7 +334,7 @@ def _compile_to_share(job: Job, trace: Callable[[], Any]) -> Any:
     execution = job.model.execution
     name = trace.__name__, job.plan, job.tuning, job.refit, execution.packed, job.train_step.rewarmup
     return sharing.shared(
-        job.config, name, lambda: compile_program(trace, execution.layout.device, job.tuning.compiler_options)
+        job.config, name, lambda: compile_program(trace, execution.layout.device, job.compiler_options)
     )
 
 

@@ -96,6 +96,14 @@ def test_a_cpu_unrolls_a_deep_model_only_for_long_steps(rows, scanned, monkeypat
     assert tuning.candidates(job, {})[0].keys == {"scan_layers": scanned, "remat_policy": "none"}
 
 
+@pytest.mark.parametrize(
+    ("mixer", "devices", "is_concurrent"), [("mamba2", 1, True), ("mamba2", 2, False), ("attention", 1, False)]
+)
+def test_one_cpu_runs_the_matmuls_of_a_recurrent_mixer_side_by_side(mixer, devices, is_concurrent):
+    options = kit.job(devices, token_mixers=[mixer], sharding_tolerance=1).compiler_options
+    assert ("CONCURRENCY" in options.get("xla_cpu_scheduler_type", "")) == is_concurrent
+
+
 def test_a_choice_that_does_not_fit_steps_down(tmp_path, monkeypatch, capsys):
     compile_step = fit.compile_step
 

@@ -65,6 +65,8 @@ def in_chunks(
     longest_span = chunk if matmul.platform == "cpu" else _SPAN_TOKENS
     spans = math.ceil(length / longest_span)
     chunks = math.ceil(length / (spans * chunk))
+    correcting = _correcting_one_chunk if chunks == 1 else _correcting
+    rule = correcting if corrects else _adding
 
     def cut(x: jax.Array) -> jax.Array:
         """Takes [batch, length, ...] to [spans, chunks * batch, chunk, ...]. Padding neither decays nor writes."""
@@ -72,7 +74,6 @@ def in_chunks(
         return x.reshape(batch, spans * chunks, -1).swapaxes(0, 1).reshape(spans, -1, chunk, *x.shape[2:])
 
     def span(state: jax.Array, inputs: tuple[Tokens, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        rule = _correcting if corrects else _adding
         state, outputs = rule(matmul, state, *inputs)
         return state, outputs.reshape(-1, heads, chunk, value_dim).swapaxes(1, 2).astype(tokens.value.dtype)
 
@@ -126,11 +127,7 @@ def _correcting(matmul: Matmul, state: jax.Array, tokens: Tokens, starts: jax.Ar
         O = d * Q S + (D * Q K') U,   and the new state is d[last] S + (e * K)' U.
     """
     query, key, value, log_decay, strength = map(_by_head, tokens)
-
-    def for_each_head(x: jax.Array) -> jax.Array:
-        """Repeats what a key head has. Unlike a broadcast's, the gradient is a plain sum that fuses with others."""
-        return jnp.stack([x] * (len(value) // len(x)), axis=1).reshape(-1, *x.shape[1:])
-
+    for_each_head = functools.partial(_repeated, heads=len(value))
     if log_decay.ndim == key.ndim:
         left, scores, overlaps = decays.of_channels(matmul, query, key, log_decay, starts)
         scores, overlaps = keep((scores.astype(matmul.dtype), overlaps))
@@ -156,6 +153,36 @@ def _correcting(matmul: Matmul, state: jax.Array, tokens: Tokens, starts: jax.Ar
     state, states, corrections = pass_state(step, matmul.dtype, state, inputs)
     outputs = matmul.narrow("nik,nvk->niv", left.of_state * query, states)
     return state, outputs + matmul.narrow("nij,njv->niv", scores, corrections)
+
+
+def _correcting_one_chunk(
+    matmul: Matmul, state: jax.Array, tokens: Tokens, starts: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Is `_correcting` with fewer and larger matmuls. S is known, so Q and K read it together before U is solved."""
+    query, key, value, log_decay, strength = map(_by_head, tokens)
+    heads, chunk, _ = value.shape
+    both = jnp.concatenate([query, key], axis=1)
+    if log_decay.ndim == key.ndim:
+        left, scores, overlaps = decays.of_channels(matmul, query, key, log_decay, starts)
+        scores, overlaps = keep((scores.astype(matmul.dtype), overlaps))
+    else:
+        left = decays.of_heads(log_decay, starts)
+        products = _repeated(keep(matmul.wide("nik,njk->nij", both, key)), heads)
+        scores = left.of_token * products[:, :chunk]
+        overlaps = left.of_token * products[:, chunk:]
+
+    readers = jnp.concatenate([left.of_state] * 2, axis=1) * _repeated(both, heads)
+    recalled = matmul.narrow("nik,nvk->niv", readers, state)
+    errors = keep(value - recalled[:, chunk:])
+    corrections = triangular.solve(matmul, strength[..., None] * overlaps, strength[..., None] * errors)
+    outputs = recalled[:, :chunk] + matmul.narrow("nij,njv->niv", scores, corrections)
+    written = matmul.narrow("niv,nik->nvk", corrections, left.at_end * _repeated(key, heads))
+    return left.of_state[:, -1:] * state + written, outputs
+
+
+def _repeated(x: jax.Array, heads: int) -> jax.Array:
+    """Repeats what a key head has. Unlike a broadcast's, the gradient is a plain sum that fuses with others."""
+    return jnp.stack([x] * (heads // len(x)), axis=1).reshape(-1, *x.shape[1:])
 
 
 def _by_head(x: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""The inverse of a unit lower triangular matrix, by matmuls alone. A power series would cancel badly."""
+"""Inverts and solves a unit lower triangular system by matmuls alone. A power series would cancel badly."""
 
 import functools
 
@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from MaxText.kernels.matmul import Matmul
 from MaxText.kernels.recurrence.passing import keep
 
 _SMALLEST_HALVED = 32
@@ -54,3 +55,25 @@ def _backward(inverse: jax.Array, grad: jax.Array) -> tuple[jax.Array]:
 
 
 inverse_of_unit_lower.defvjp(_forward, _backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def solve(matmul: Matmul, matrix: jax.Array, right: jax.Array) -> jax.Array:
+    """Returns the float32 U for which (I + strictly_lower(matrix)) U = right."""
+    return _solve_forward(matmul, matrix, right)[0]
+
+
+def _solve_forward(matmul: Matmul, matrix: jax.Array, right: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    inverse = keep(inverse_of_unit_lower(matrix))
+    solution = keep(matmul.wide("nij,njc->nic", inverse, right))
+    return solution, (inverse, solution)
+
+
+def _solve_backward(matmul: Matmul, saved: tuple[jax.Array, ...], grad: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """For U = T R, dR = T' dU and dA = -dR U'. That spares the two matmuls of the inverse's own gradient."""
+    inverse, solution = saved
+    right_grad = matmul.wide("nij,nic->njc", inverse, grad)
+    return -jnp.tril(matmul.wide("nic,njc->nij", right_grad, solution), -1), right_grad
+
+
+solve.defvjp(_solve_forward, _solve_backward)
