@@ -88,5 +88,9 @@ def test_the_recipe_on_a_mesh_and_as_llama(tmp_path):
 def test_a_branch_of_another_length_goes_on_from_the_last_learning_rate(tmp_path, capsys):
     trunk = train(tmp_path, steps=2, learning_rate_schedule_steps=100, warmup_steps=0)
     keys = {"load_full_state_path": trunk / "checkpoints" / "1", "warmup_steps": 0, "wsd_decay_steps": 2}
-    train(tmp_path, run_name="branch", **keys)
-    assert f"The learning rate goes on from {rates(trunk)[1]:.3g}," in capsys.readouterr().out
+    branch = train(tmp_path, run_name="branch", **keys)
+    last = rates(trunk)[1]
+    assert f"The learning rate goes on from {last:.3g}," in capsys.readouterr().out
+    # The ramp lasts for as many steps as the trunk has had.
+    peak = last * (100 / 6) ** 0.25
+    assert rates(branch) == pytest.approx({2: (last + peak) / 2, 3: peak, 4: peak, 5: peak / 2})
