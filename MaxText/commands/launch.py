@@ -7,6 +7,7 @@
 
 With neither launch_cluster nor launch_backend, the JobSet is printed. launch_compile=false skips the compile.
 With the keys of sweep, each trial is a job: of one Slurm array, or a JobSet or XPK workload of its own.
+With ladder_flops, one job runs forecast.
 """
 
 import contextlib
@@ -23,6 +24,7 @@ import yaml
 
 from MaxText import console, storage
 from MaxText.errors import Refusal, RunFailure
+from MaxText.experiments.forecast import requests_of_sizes
 from MaxText.experiments.sweep import requests_of_variants
 from MaxText.launch import slurm
 from MaxText.launch.submission import Submission, job_name
@@ -76,24 +78,33 @@ _BACKENDS_OF = {
 def run(request: Request) -> None:
     config = load(request)
     with contextlib.redirect_stdout(sys.stderr):  # Standard output is the manifest alone.
-        runs = requests_of_variants(request) if config.experiments.is_sweep else [request]
+        topology = Topology.from_keys(config.planning) if config.planning.compile_topology else None
+        runs = _runs(request, config, topology)
         for own in map(load, runs):
             _check(own)
             family_of(own.model)  # A misspelled name is refused even if the job is not compiled here.
             optimizer_of(own.optimizer)
-        topology = Topology.from_keys(config.planning) if config.planning.compile_topology else None
         if config.launch.backend == "slurm":
             counts = [set(_node_counts(own, topology)) for own in runs]
             submit = _for_slurm(config, topology, sorted(set.intersection(*counts), reverse=True))
         else:
             submit = _for_gke(config, topology)
         if topology:
-            with sharing.programs() if config.experiments.is_sweep else contextlib.nullcontext():
+            with sharing.programs() if _command_name(config) != "train" else contextlib.nullcontext():
                 for own_request in runs:
                     _try_out(config_for_planning(own_request), topology)
         elif config.launch.launch_compile:
             _refuse_unchecked(config, "That needs compile_topology.")
     submit()
+
+
+def _runs(request: Request, config: Config, topology: Topology | None) -> list[Request]:
+    """Returns a request for each kind of run that the job trains."""
+    if not config.experiments.ladder_flops:
+        return requests_of_variants(request) if config.experiments.is_sweep else [request]
+    if _asks_for_a_range(config) or config.launch.launch_min_nodes:
+        raise Refusal("A ladder's batches follow the devices, so it cannot take a range of nodes. Ask for one number.")
+    return requests_of_sizes(request, len(topology.stand_ins()) if topology else 1)
 
 
 def _for_gke(config: Config, topology: Topology | None) -> Callable[[], None]:
@@ -133,8 +144,7 @@ def _for_slurm(config: Config, topology: Topology | None, node_counts: Sequence[
     folder = RunStore.path_of(config.run)
     if topology and node_counts and not config.recovery.planned_devices:
         config = config.override(planned_devices=len(topology.stand_ins()))
-    has_range = any(re.fullmatch(slurm.NODE_RANGE, option) for option in config.launch.launch_options)
-    if has_range and not config.recovery.planned_devices:
+    if _asks_for_a_range(config) and not config.recovery.planned_devices:
         console.warn("On a range of nodes, the first start decides the global batch. Set planned_devices to fix it.")
     command = [sys.executable, "-m", "MaxText", *_command(config)]
     log_folder = "" if storage.is_remote(folder) else str(folder)
@@ -154,6 +164,10 @@ def _for_slurm(config: Config, topology: Topology | None, node_counts: Sequence[
         _call([sbatch], script)
 
     return submit
+
+
+def _asks_for_a_range(config: Config) -> bool:
+    return any(re.fullmatch(slurm.NODE_RANGE, option) for option in config.launch.launch_options)
 
 
 def _node_counts(request: Request, topology: Topology | None) -> list[int]:
@@ -252,13 +266,19 @@ def _refuse_unchecked(config: Config, reason: str) -> None:
 
 
 def _command(config: Config) -> list[str]:
-    return ["sweep" if config.experiments.is_sweep else "train", *_arguments(config)]
+    return [_command_name(config), *_arguments(config)]
+
+
+def _command_name(config: Config) -> str:
+    if config.experiments.ladder_flops:
+        return "forecast"
+    return "sweep" if config.experiments.is_sweep else "train"
 
 
 def _trials(config: Config) -> int:
     """Returns the number of a sweep's jobs, or 0 for one job."""
     keys = config.experiments
-    return keys.trial_count if keys.is_sweep and keys.sweep_trial == -1 else 0
+    return keys.trial_count if _command_name(config) == "sweep" and keys.sweep_trial == -1 else 0
 
 
 def _arguments(config: Config) -> list[str]:

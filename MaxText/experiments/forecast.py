@@ -53,11 +53,7 @@ def forecast(request: Request) -> dict[str, Any]:
     recipe = _recipe(config, family, devices)
 
     if keys.ladder_flops:
-        ladder = Ladder.sized(recipe, family)
-        law.check_ladder(ladder.rungs)
-        law.check_target(ladder.rungs, *_target(config, ladder.rungs, family, lambda *_: 0)[:2])
-        ladder.describe()
-        rungs = ladder.train(request, config)
+        rungs = _ladder(recipe, family).train(request, config)
     fit = Fit.of(rungs)
     target = _target(config, rungs, family, fit.law.loss)
     law.check_target(rungs, target.parameters, target.tokens)
@@ -103,6 +99,24 @@ def forecast(request: Request) -> dict[str, Any]:
     output.write(page, pages.of_forecast(title, fit, result, findings + warnings))
     console.say(f"Wrote {page}")
     return result
+
+
+def requests_of_sizes(request: Request, devices: int) -> list[Request]:
+    """Returns one run's request for each size of the ladder, so that `launch` can check them before it submits it."""
+    _check_keys(load(request))
+    config = config_for_planning(request)
+    family = shapes.family(config)
+    planned = _ladder(_recipe(config, family, devices), family).as_trials(request, config)
+    return list({trial.config.model.base_emb_dim: trial.request for trial in planned}.values())
+
+
+def _ladder(recipe: Recipe, family: Sequence[Shape]) -> Ladder:
+    """Sizes the ladder and shows it. One that could not forecast the target is refused."""
+    ladder = Ladder.sized(recipe, family)
+    law.check_ladder(ladder.rungs)
+    law.check_target(ladder.rungs, *_target(recipe.config, ladder.rungs, family, lambda *_: 0)[:2])
+    ladder.describe()
+    return ladder
 
 
 def _check_keys(config: Config) -> None:

@@ -90,9 +90,12 @@ class Ladder:
         ]
         output.say_table(heads, rows)
 
+    def as_trials(self, request: Request, config: Config) -> list[Trial]:
+        return trials.plan(request, config, [Variant(run.keys, run.name) for run in self.runs], {})
+
     def train(self, request: Request, config: Config) -> list[Rung]:
         """Trains or resumes the runs, and returns those that have finished."""
-        planned = trials.plan(request, config, [Variant(run.keys, run.name) for run in self.runs], {})
+        planned = self.as_trials(request, config)
         shown = ("base_emb_dim", "base_num_decoder_layers", "global_batch_size", "learning_rate", "steps")
         planned = [dataclasses.replace(trial, values={key: trial.values[key] for key in shown}) for trial in planned]
         folder = trials.folder_of(config)

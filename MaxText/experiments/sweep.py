@@ -11,6 +11,7 @@ from MaxText.experiments.runner import UNFINISHED, Result
 from MaxText.experiments.table import Ranking
 from MaxText.pyconfig import Config, Request, Trait, keys_with, load
 from MaxText.run.config import config_for_training
+from MaxText.store.run_store import RESULTS
 
 _USED = ("sweep", "sweep_seeds", "sweep_mixtures", "sweep_trial")
 _USED_FOR_MIXTURES = ("target_tokens", "mixture_max_epochs")
@@ -39,7 +40,7 @@ def sweep(request: Request) -> list[dict[str, Any]]:
 
     results = runner.run_trials(planned, on_progress, keys.sweep_trial)
     if not _are_over(results):
-        console.say(f"The job that ends last writes {folder / table.RESULTS}.")
+        console.say(f"The job that ends last writes {folder / RESULTS}.")
         return table.rows_of(results)
 
     ranking = Ranking.of(results)
@@ -57,7 +58,7 @@ def sweep(request: Request) -> list[dict[str, Any]]:
         for line in proposal:
             console.say(line)
     output.write(folder / pages.PAGE, pages.of_sweep(config.run.run_name, ranking, findings + warnings))
-    console.say(f"Wrote {folder / table.RESULTS} and {folder / pages.PAGE}")
+    console.say(f"Wrote {folder / RESULTS} and {folder / pages.PAGE}")
     return table.rows_of(results)
 
 

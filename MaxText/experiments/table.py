@@ -14,8 +14,7 @@ from etils import epath
 from MaxText.experiments import output
 from MaxText.experiments.runner import FINISHED, Result
 from MaxText.experiments.runs import Outcome
-
-RESULTS = "results.csv"
+from MaxText.store.run_store import RESULTS
 
 
 def rows_of(results: Sequence[Result]) -> list[dict[str, Any]]:

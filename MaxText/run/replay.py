@@ -82,10 +82,12 @@ def replay(request: Request) -> dict[str, Any]:
             jobs = elastic.build_jobs(config, devices, planned)
             data = open_phases([job.config for job in jobs], [job.plan for job in jobs])
             data = teaching.identified(config, data)
+            if step >= jobs[0].steps:
+                raise Refusal(f"replay_step={step}, but the run's last step is {jobs[0].steps - 1}. Lower it.")
             start = find_start(jobs, data, _checkpoint_before(folder, step), lambda *_, **__: None)
             steps = range(int(start.state.step), step + 1)
-            if not steps or step >= jobs[0].steps:
-                raise Refusal(f"replay_step={step}, but the run has steps {steps.start} to {jobs[0].steps - 1}.")
+            if not steps:
+                raise Refusal(f"replay_step={step}, but the run is a branch from step {steps.start}. Raise it.")
             taught = teaching.with_stored_logits(jobs, data, steps, start.data_states, start.run_id)
             differences = _differences(stretch, stored, config, jobs[0], data, steps)
             programs = _compile(jobs, steps, stretch, is_same=not differences)

@@ -226,6 +226,7 @@ def _description(jobs_so_far: Sequence[Job], data: Data, eval_data: EvalData, st
 def _claim(folder: RunStore, config: Config, job: Job, stop: Stop, stack: contextlib.ExitStack) -> None:
     """Locks the run's folder until `stack` closes."""
     with folder.refusing_bad_storage():
+        folder.check_is_no_sweep()
         stack.enter_context(lock.hold(folder.path, stop.evict))
     if not folder.has_checkpoints():
         folder.check_none_was_saved(before=min((first for first, _ in config.recovery.skip_batches), default=math.inf))

@@ -24,6 +24,7 @@ from MaxText.telemetry.files import EVENTS, read_records
 
 # Keys from all over the file, so that one which was cut short lacks some.
 _IN_EVERY_CONFIG = {"run_name", "vocab_size", "num_experts", "use_dpo", "tokenizer_path", "serve_port", "batches_file"}
+RESULTS = "results.csv"  # A sweep's table, in the folder above its runs.
 _CHECKSUM = "xxh3_64"
 _FORMAT_WITHOUT_CHECKSUM = 1
 
@@ -193,6 +194,12 @@ class RunStore:
     def write_config(self, config: Config) -> None:
         text = yaml.safe_dump(config.flat(), sort_keys=False, default_flow_style=None)
         storage.write(self.config, text.encode())
+
+    def check_is_no_sweep(self) -> None:
+        """Refuses to begin a run in a sweep's folder, since the sweep could then not go on."""
+        table = self.path / RESULTS
+        if storage.is_file(str(table)) and not self.config.exists() and b"seed,run,status," in storage.read(table):
+            raise Refusal(f"{self.path} holds a sweep, and a run needs a folder of its own. Choose another run_name.")
 
     def check_none_was_saved(self, before: float = math.inf) -> None:
         """Refuses to start a run anew whose checkpoints are gone, since that would overwrite what is left of it.

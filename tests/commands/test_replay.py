@@ -78,7 +78,12 @@ def test_a_flipped_bit_is_reported_with_the_step_at_which_it_shows(run):
 
 @pytest.mark.parametrize(
     ("keys", "cause"),
-    [({}, "needs replay_step"), ({"replay_step": 10**6}, "has logged is 5"), ({"run_name": "absent"}, "no run in")],
+    [
+        ({}, "needs replay_step"),
+        ({"replay_step": 6}, "last step is 5"),
+        ({"replay_step": 10**6}, "has logged is 5"),
+        ({"run_name": "absent"}, "no run in"),
+    ],
 )
 def test_a_step_that_is_not_there_is_refused(unbroken, keys, cause):
     with pytest.raises(api.Refusal, match=cause):

@@ -6,6 +6,7 @@ import shlex
 
 import numpy as np
 import pytest
+import yaml
 
 from MaxText import api, cli, pyconfig
 from MaxText.errors import Refusal
@@ -180,6 +181,49 @@ def test_a_ladder_branches_without_changing_its_runs_and_its_command_trains_the_
         assert kit.metric(target, f"total/{name}")[-1][1] == pytest.approx(result[name], rel=1e-6)
     assert result["flops"] == pytest.approx(1e10, rel=0.02)
     assert api.forecast(**keys, ladder_flops=[1e9, 2e9, 5e9], target_flops=1e10) == result
+
+
+def launch_arguments(keys):
+    ladder = {"ladder_flops": [1e9, 2e9, 5e9], "target_flops": 1e10, "sharding_tolerance": 9}
+    return ["launch", *kit.arguments(ladder | {"launch_compile": False} | keys)]
+
+
+@pytest.mark.slow
+def test_launch_gives_a_ladder_one_job_whatever_its_seeds(keys, capsys):
+    keys |= {"base_output_directory": "/data/runs", "launch_volumes": ["claim:/data"], "launch_image": "image"}
+    keys |= {"compile_topology": "v5e-4", "per_device_batch_size": 1, "sweep_seeds": 2}
+    assert cli.main(launch_arguments(keys)) == 0
+    (manifest,) = yaml.safe_load_all(capsys.readouterr().out)
+    pod = manifest["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]["spec"]
+    _, name, *arguments = pod["containers"][0]["command"]
+    sent = pyconfig.load(pyconfig.Request.parse(arguments)).experiments
+    assert (name, sent.ladder_flops, sent.sweep_seeds, sent.sweep_trial) == ("forecast", (1e9, 2e9, 5e9), 2, -1)
+
+
+@pytest.mark.parametrize(
+    ("own", "cause"),
+    [
+        ({"launch_options": ["--nodes=2-4"]}, "range of nodes"),
+        ({"target_flops": 0}, "needs target_flops"),
+        pytest.param({"ladder_flops": [1e6, 2e9]}, "buys a model", marks=pytest.mark.slow),
+    ],
+)
+def test_launch_refuses_a_bad_ladder(keys, capsys, own, cause):
+    assert cli.main(launch_arguments(keys | {"launch_backend": "slurm", "launch_dry_run": True} | own)) == 2
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.exhaustive
+def test_two_hosts_train_the_ladder_that_launch_submits(keys, tmp_path, capsys):
+    keys |= {"launch_backend": "slurm", "launch_dry_run": True, "per_device_batch_size": 4}
+    assert cli.main(launch_arguments(keys | {"forecast_output_file": tmp_path / "forecast.json"})) == 0
+    (command,) = re.findall(r" -m MaxText (forecast .*?)(?: &)?$", capsys.readouterr().out, re.MULTILINE)
+    for process in kit.start_hosts(2, *shlex.split(command)):
+        kit.finish(process)
+    result = json.loads((tmp_path / "forecast.json").read_text())
+    rungs = read_rungs(str(tmp_path / "runs" / "S" / "results.csv"), kit.config().data)
+    assert len(rungs) == 9
+    assert result["loss"] == pytest.approx(Fit.of(rungs).law.loss(result["parameters"], result["tokens"]), rel=1e-3)
 
 
 def test_the_best_mixture_of_known_laws_is_found_within_its_limits():

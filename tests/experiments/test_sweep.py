@@ -206,6 +206,14 @@ def test_train_refuses_a_sweep(keys):
         api.train(**keys, sweep={"learning_rate": [1, 2]})
 
 
+def test_train_refuses_the_folder_of_a_sweep(keys, tmp_path):
+    api.sweep(**keys, sweep={"learning_rate": [0.01]})
+    before = sorted((tmp_path / "runs" / "S").iterdir())
+    with pytest.raises(Refusal, match="holds a sweep"):
+        api.train(**keys)
+    assert sorted((tmp_path / "runs" / "S").iterdir()) == before
+
+
 def test_launch_gives_each_trial_a_jobset(keys, capsys):
     keys |= {
         "base_output_directory": "/data/runs",
