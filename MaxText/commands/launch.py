@@ -29,10 +29,11 @@ from MaxText.experiments.sweep import requests_of_variants
 from MaxText.launch import slurm
 from MaxText.launch.submission import Submission, job_name
 from MaxText.model.families import family_of
+from MaxText.parallel import runtime
 from MaxText.parallel.hardware import GIB
 from MaxText.parallel.topology import Topology
 from MaxText.planning import elastic, hlo, preview
-from MaxText.planning.target import find_target
+from MaxText.planning.target import find_target, start_alone
 from MaxText.pyconfig import Config, Request, Trait, keys_with, load
 from MaxText.pyconfig.files import ROOT
 from MaxText.run.config import config_for_planning
@@ -77,7 +78,8 @@ _BACKENDS_OF = {
 
 def run(request: Request) -> None:
     config = load(request)
-    with contextlib.redirect_stdout(sys.stderr):  # Standard output is the manifest alone.
+    # Standard output is the manifest alone. The job must not inherit the variables that the checks set.
+    with contextlib.redirect_stdout(sys.stderr), runtime.as_guest():
         topology = Topology.from_keys(config.planning) if config.planning.compile_topology else None
         runs = _runs(request, config, topology)
         for own in map(load, runs):
@@ -104,6 +106,7 @@ def _runs(request: Request, config: Config, topology: Topology | None) -> list[R
         return requests_of_variants(request) if config.experiments.is_sweep else [request]
     if _asks_for_a_range(config) or config.launch.launch_min_nodes:
         raise Refusal("A ladder's batches follow the devices, so it cannot take a range of nodes. Ask for one number.")
+    start_alone(config, topology)  # Counting a size's parameters takes a device.
     return requests_of_sizes(request, len(topology.stand_ins()) if topology else 1)
 
 

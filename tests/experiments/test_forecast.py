@@ -16,6 +16,7 @@ from MaxText.experiments.mixing_law import MixingLaw, best_weights
 from MaxText.experiments.results_file import read_rungs
 from MaxText.training import sharing
 from tests import kit
+from tests.planning.compilers import marked, needs_gpu_compiler
 
 
 def chinchilla(parameters, tokens):
@@ -200,6 +201,17 @@ def test_launch_gives_a_ladder_one_job_whatever_its_seeds(keys, capsys):
     assert (name, sent.ladder_flops, sent.sweep_seeds, sent.sweep_trial) == ("forecast", (1e9, 2e9, 5e9), 2, -1)
 
 
+@pytest.mark.slow
+def test_a_slurm_job_inherits_no_variable_that_checking_a_ladder_has_set(keys, tmp_path, monkeypatch):
+    sbatch = tmp_path / "sbatch"
+    sbatch.write_text('#!/bin/sh\necho "$TF_CPP_MIN_LOG_LEVEL" > "$0.seen"\n')
+    sbatch.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("TF_CPP_MIN_LOG_LEVEL", "1")
+    assert cli.main(launch_arguments(keys | {"launch_backend": "slurm"})) == 0
+    assert (tmp_path / "sbatch.seen").read_text() == "1\n"
+
+
 @pytest.mark.parametrize(
     ("own", "cause"),
     [
@@ -211,6 +223,16 @@ def test_launch_gives_a_ladder_one_job_whatever_its_seeds(keys, capsys):
 def test_launch_refuses_a_bad_ladder(keys, capsys, own, cause):
     assert cli.main(launch_arguments(keys | {"launch_backend": "slurm", "launch_dry_run": True} | own)) == 2
     assert cause in capsys.readouterr().err
+
+
+@marked([*needs_gpu_compiler, pytest.mark.exhaustive])
+def test_launch_compiles_each_size_of_a_ladder(keys):
+    keys |= {"launch_backend": "slurm", "launch_dry_run": True, "launch_compile": True}
+    keys |= {"compile_topology": "h100-8", "per_device_batch_size": 1}
+    # A process of its own, in which nothing has started JAX yet.
+    printed = kit.finish(kit.start(*launch_arguments(keys), env={"JAX_PLATFORMS": ""}))
+    widths = set(re.findall(r"^\de\+09 +(\d+) ", printed, re.MULTILINE))
+    assert printed.count("The job compiles for h100-8") == len(widths) >= 3
 
 
 @pytest.mark.exhaustive
