@@ -137,6 +137,7 @@ def write_weights(config: Config, model: Transformer, params: Tree, metadata: Ma
 
 
 def check_is_free(folder: RunStore) -> None:
+    folder.check_is_no_sweep()
     if hosts.from_first(folder.has_checkpoints):
         raise Refusal(f"{folder.path} has checkpoints already, and nothing is overwritten. Choose another name.")
 

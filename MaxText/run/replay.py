@@ -117,6 +117,8 @@ def _logged_steps(folder: RunStore, asked: Config) -> dict[int, dict[str, float]
     step = asked.inspect.replay_step
     if not folder.config.exists():
         raise Refusal(f"There is no run in {folder.path}. Check run_name and base_output_directory.")
+    if "parameters_of" in folder.newest_metadata():
+        raise Refusal(f"{folder.path} holds parameters alone, and has no step to replay. Name a run that was trained.")
     if step < 0:
         raise Refusal("replay needs replay_step, the step to compute again. `maxloom report` lists a run's spikes.")
     logged = {int(record["step"]): record for record in read_records(folder.path / METRICS) if _COMPARED[0] in record}

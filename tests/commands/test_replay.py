@@ -90,6 +90,14 @@ def test_a_step_that_is_not_there_is_refused(unbroken, keys, cause):
         api.replay(**{"base_output_directory": str(unbroken.folder), "run_name": "run"} | keys)
 
 
+def test_a_run_of_parameters_alone_is_refused(unbroken, tmp_path):
+    keys = {"base_output_directory": str(tmp_path), "run_name": "grown"}
+    with kit.on_devices(1):
+        api.grow(**keys, load_parameters_path=str(unbroken.folder / "run"), base_num_decoder_layers=4)
+    with pytest.raises(api.Refusal, match="holds parameters alone"):
+        api.replay(**keys, replay_step=0)
+
+
 def write_numbered(folder):
     """Writes records that spell their own file and number, in three formats."""
     rng = random.Random(0)

@@ -206,11 +206,14 @@ def test_train_refuses_a_sweep(keys):
         api.train(**keys, sweep={"learning_rate": [1, 2]})
 
 
-def test_train_refuses_the_folder_of_a_sweep(keys, tmp_path):
+def test_no_run_begins_in_the_folder_of_a_sweep(keys, tmp_path):
     api.sweep(**keys, sweep={"learning_rate": [0.01]})
     before = sorted((tmp_path / "runs" / "S").iterdir())
     with pytest.raises(Refusal, match="holds a sweep"):
         api.train(**keys)
+    larger = {"load_parameters_path": str(tmp_path / "runs" / "S" / "learning_rate=0.01" / "seed=0")}
+    with pytest.raises(Refusal, match="holds a sweep"):
+        api.grow(base_output_directory=str(tmp_path / "runs"), run_name="S", base_num_decoder_layers=2, **larger)
     assert sorted((tmp_path / "runs" / "S").iterdir()) == before
 
 
